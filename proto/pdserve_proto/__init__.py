@@ -1,0 +1,1 @@
+"""The pdserve.v1 contract: .proto files and their generated stubs."""
