@@ -1,0 +1,35 @@
+"""What a worker tells its engine at start."""
+
+import ipaddress
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+Role = Literal["prefill", "decode"]
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    role: Role
+    model: str
+    kv_host: str = "127.0.0.1"
+    kv_port: int
+    lease_seconds: int = 30
+    stall_seconds: float = 120
+    flags: Sequence[str] = ()
+    """The engine's own command-line flags."""
+    any_vllm_version: bool = False
+    json_logs: bool = False
+    otlp_endpoint: str | None = None
+
+    @property
+    def handoff_seconds(self) -> float:
+        """How long a hand-off is good for. The rest of the lease is the margin for clock skew."""
+        return self.lease_seconds * 2 / 3

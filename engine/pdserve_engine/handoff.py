@@ -1,0 +1,120 @@
+"""Hand-offs: who may load a prompt's KV, once, and until when."""
+
+import time
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from pdserve_engine.errors import Kind, ServeError
+from pdserve_engine.protocol import Engine
+from pdserve_engine.sealed import Unreadable, digest, unseal
+from pdserve_engine.types import Job, Transfer
+
+# Outlasts any step back of the clock that could make an expired hand-off look fresh.
+_REMEMBER_SECONDS = 120
+
+
+class Handoff(Struct, frozen=True):
+    id: str
+    decode_worker_id: str
+    pairing: str
+    tokens: int
+    kv_digest: str
+    transfer: Transfer
+
+
+def pairing_digest(engine: Engine) -> str:
+    return digest(repr(sorted(engine.facts.pairing.items())).encode())
+
+
+def _refused(reason: str) -> ServeError:
+    return ServeError(Kind.HANDOFF_REFUSED, f"the hand-off is refused: {reason}", "handoff")
+
+
+class Ledger:
+    """A decode worker's memory of the hand-offs that it has seen.
+
+    The engine must see none twice: it would silently read blocks that now belong to another request.
+    """
+
+    def __init__(self, worker_id: str, engine: Engine) -> None:
+        self._worker_id = worker_id
+        self._engine = engine
+        self._pairing = pairing_digest(engine)
+        self._seen: dict[str, float] = {}
+
+    def read(self, data: bytes) -> Handoff:
+        try:
+            handoff = unseal(data, Handoff)
+        except Unreadable as error:
+            raise _refused(str(error)) from error
+        if handoff.decode_worker_id != self._worker_id:
+            raise _refused("it names another decode worker")
+        if handoff.pairing != self._pairing:
+            raise _refused("its prefill worker has another model or other settings")
+        try:
+            self._engine.check(handoff.transfer, handoff.tokens)
+        except ValueError as error:
+            raise _refused(str(error)) from error
+        return handoff
+
+    def claim(self, handoff: Handoff) -> bool:
+        """Whether this is its first use. If so, the caller must consume or release it."""
+        now = time.time()
+        while self._seen and self._seen[oldest := next(iter(self._seen))] < now:
+            del self._seen[oldest]
+        if handoff.id in self._seen:
+            return False
+        self._seen[handoff.id] = max(now, handoff.transfer.expires_at) + _REMEMBER_SECONDS
+        return True
+
+
+class Claims:
+    """The hand-offs of one decode call. Leaving the block releases each that the engine did not take."""
+
+    def __init__(self, ledger: Ledger, engine: Engine, on_release: Callable[[], None]) -> None:
+        self._ledger = ledger
+        self._on_release = on_release
+        self._engine = engine
+        self._owned: dict[str, Handoff] = {}
+
+    def __enter__(self) -> "Claims":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for handoff in self._owned.values():
+            self._engine.release(handoff.transfer)
+            self._on_release()
+
+    def claim_all(self, sealed: list[bytes]) -> list[Handoff | None]:
+        """Claims every good one before it raises for a bad one, so that none is left behind."""
+        handoffs: list[Handoff | None] = []
+        refusal = None
+        for data in sealed:
+            try:
+                handoffs.append(self._claim(data) if data else None)
+            except ServeError as error:
+                refusal = error
+        if refusal:
+            raise refusal
+        return handoffs
+
+    def _claim(self, data: bytes) -> Handoff:
+        handoff = self._ledger.read(data)
+        if not self._ledger.claim(handoff):
+            raise _refused("it has been used")
+        self._owned[handoff.id] = handoff
+        return handoff
+
+    def taken(self, handoff: Handoff) -> None:
+        del self._owned[handoff.id]
+
+
+def check_fit(handoff: Handoff, job: Job) -> None:
+    """The KV must be fresh and this job's own: all of its tokens, or all but the one that prefill sampled."""
+    if time.time() > handoff.transfer.expires_at:
+        raise _refused("it has expired")
+    token_ids = job.token_ids
+    covered = token_ids[: handoff.tokens]
+    if len(token_ids) - handoff.tokens not in (0, 1) or job.prompt.plan.kv_digest(covered) != handoff.kv_digest:
+        raise _refused("it holds the KV of another prompt")

@@ -1,0 +1,29 @@
+"""The most that one request may ask for. docs/limits.md lists these."""
+
+from pdserve_engine.errors import invalid
+
+MIB = 1 << 20
+
+BODY_BYTES = 64 * MIB
+JSON_DEPTH = 64
+PROMPTS = 1024
+N = 128
+CHOICES = 1024
+MESSAGE_PARTS = 16384
+STOP_STRINGS = 64
+STOP_LENGTH = 1024
+REQUEST_ID_LENGTH = 256
+UNSENT_BYTES = 64 * MIB
+
+MEDIA_COUNT = 64
+MEDIA_BYTES = 256 * MIB
+PICTURE_PIXELS = 150_000_000
+REQUEST_PIXELS = 2_000_000_000
+VIDEO_FRAMES = 500_000
+FETCH_SECONDS = 30
+REDIRECTS = 5
+
+
+def at_most(value: int, limit: int, what: str, param: str = "") -> None:
+    if value > limit:
+        raise invalid(f"{what} is {value:,}; the limit is {limit:,}", param)

@@ -1,0 +1,75 @@
+"""The scripted engine's KV: a prefix cache, held blocks with a lease, and a side channel that settles them."""
+
+import asyncio
+import contextlib
+from collections import Counter
+
+from pdserve_engine.config import EngineConfig
+from pdserve_engine.types import Job, Transfer
+
+BLOCK_SIZE = 16
+_MOST_CACHED_BLOCKS = 1 << 18
+
+
+class ScriptedCache:
+    def __init__(self, config: EngineConfig) -> None:
+        self._config = config
+        self._server: asyncio.Server | None = None
+        self._prefixes: set[int] = set()
+        self._held: dict[str, tuple[int, asyncio.TimerHandle]] = {}
+        self.outcomes: Counter[str] = Counter()
+        """How often KV was held ("hold"), settled in each way, or settled "again"."""
+
+    @property
+    def blocks_held(self) -> int:
+        return sum(blocks for blocks, _ in self._held.values())
+
+    def remember(self, job: Job) -> int:
+        """Caches the job's prompt, and returns how much of it was cached before."""
+        if len(self._prefixes) > _MOST_CACHED_BLOCKS:
+            self._prefixes.clear()
+        token_ids, cached = job.token_ids, 0
+        prefix = hash((job.prompt.plan.cache_salt, job.prompt.media))
+        for end in range(BLOCK_SIZE, len(token_ids), BLOCK_SIZE):
+            prefix = hash((prefix, *token_ids[end - BLOCK_SIZE : end]))
+            if prefix in self._prefixes:
+                cached = end
+            self._prefixes.add(prefix)
+        return cached
+
+    def hold(self, key: str, tokens: int) -> None:
+        lease = asyncio.get_running_loop().call_later(self._config.lease_seconds, self.settle, key, "expire")
+        self._held[key] = (-(-tokens // BLOCK_SIZE), lease)
+        self.outcomes["hold"] += 1
+
+    def settle(self, key: str, outcome: str) -> bool:
+        held = self._held.pop(key, None)
+        if held:
+            held[1].cancel()
+        self.outcomes[outcome if held else "again"] += 1
+        return held is not None
+
+    async def listen(self) -> None:
+        self._server = await asyncio.start_server(self._answer, self._config.kv_host, self._config.kv_port)
+
+    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
+            outcome, key = (await reader.readline()).decode().split()
+            writer.write(b"1" if self.settle(key, outcome) else b"0")
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+        for _, lease in self._held.values():
+            lease.cancel()
+
+
+async def ask(outcome: str, transfer: Transfer) -> bool:
+    """Settles KV on the engine that holds it. Returns whether it was still held."""
+    try:
+        reader, writer = await asyncio.open_connection(transfer.params["host"], transfer.params["port"])
+        with contextlib.closing(writer):
+            writer.write(f"{outcome} {transfer.params['key']}\n".encode())
+            return await reader.read(1) == b"1"
+    except OSError:
+        return False

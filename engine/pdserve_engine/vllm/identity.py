@@ -1,0 +1,68 @@
+"""The media identity: per item its hash, its place in the prompt, and the small tensors that positions need."""
+
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import Any
+
+import msgspec
+from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems, PlaceholderRange
+from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+
+_MOST_BYTES = 8 << 20
+
+
+class EngineMedia(msgspec.Struct, frozen=True):
+    """The parts of vLLM's multimodal input, each by modality."""
+
+    items: Any
+    hashes: Mapping[str, Sequence[str]]
+    placeholders: Mapping[str, Sequence[PlaceholderRange]]
+    identity_only: bool = False
+
+
+class _Item(msgspec.Struct):
+    modality: str
+    hash: str
+    placeholder: PlaceholderRange
+    kept: MultiModalKwargsItem
+
+
+def _check_fit(items: Sequence[_Item], token_ids: Sequence[int]) -> None:
+    if not items or not token_ids:
+        raise ValueError("the prompt has no media or no token ids")
+    for item in items:
+        place = item.placeholder
+        if place.offset < 0 or place.length < 1 or place.offset + place.length > len(token_ids):
+            raise ValueError(f"a placeholder lies outside the prompt's {len(token_ids)} tokens")
+        if place.is_embed is not None and tuple(place.is_embed.shape) != (place.length,):
+            raise ValueError("an embedding mask does not match its placeholder")
+
+
+def build(media: EngineMedia, token_ids: Sequence[int], metadata_fields: Callable[[str], Set[str]]) -> bytes:
+    """Keeps what vLLM itself leaves on the CPU or calls metadata, so it needs no list of models."""
+    items = []
+    for modality, places in media.placeholders.items():
+        if not places:
+            continue
+        wanted = metadata_fields(modality)
+        for place, digest, item in zip(places, media.hashes[modality], media.items[modality], strict=True):
+            kept = {key: element for key, element in item.items() if element.field.keep_on_cpu or key in wanted}
+            items.append(_Item(modality, digest, place, MultiModalKwargsItem(kept)))
+    _check_fit(items, token_ids)
+    data, *oversized = MsgpackEncoder(size_threshold=_MOST_BYTES).encode(items)
+    if oversized or len(data) > _MOST_BYTES:
+        raise ValueError(f"the identity would be over {_MOST_BYTES:,} bytes")
+    return bytes(data)
+
+
+def restore(identity: bytes, token_ids: Sequence[int]) -> EngineMedia:
+    items: list[_Item] = MsgpackDecoder(list[_Item]).decode(identity)
+    _check_fit(items, token_ids)
+    groups: dict[str, list[_Item]] = {}
+    for item in items:
+        groups.setdefault(item.modality, []).append(item)
+    return EngineMedia(
+        items=MultiModalKwargsItems({key: [item.kept for item in group] for key, group in groups.items()}),
+        hashes={key: [item.hash for item in group] for key, group in groups.items()},
+        placeholders={key: [item.placeholder for item in group] for key, group in groups.items()},
+        identity_only=True,
+    )

@@ -1,0 +1,74 @@
+"""The engine's load, and whether its core still answers."""
+
+import asyncio
+import contextlib
+import time
+from typing import Any
+
+import psutil
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineDeadError
+from vllm.v1.metrics.loggers import StatLoggerBase
+
+from pdserve_engine.protocol import Health
+from pdserve_engine.types import Load
+
+_PING_SECONDS = 1.0
+_SUSPECT_SECONDS = 3.0
+
+
+class _Recorder(StatLoggerBase):  # type: ignore[misc]
+    """Does nothing that can raise: an exception here would end vLLM's output handler."""
+
+    def __init__(self, latest: dict[int, Any], engine_index: int) -> None:
+        self._latest = latest
+        self._index = engine_index
+
+    def record(self, scheduler_stats: Any, *_: Any, **__: Any) -> None:
+        if scheduler_stats is not None:
+            self._latest[self._index] = scheduler_stats
+
+    def log_engine_initialized(self) -> None:
+        pass
+
+
+class Monitor:
+    def __init__(self, stall_seconds: float) -> None:
+        self._stall_seconds = stall_seconds
+        self._latest: dict[int, Any] = {}
+        self._asked_at: float | None = None
+
+    def recorder(self, _config: Any, engine_index: int) -> _Recorder:
+        return _Recorder(self._latest, engine_index)
+
+    def load(self, blocks: int) -> Load:
+        ranks = list(self._latest.values())
+        usage = sum(stats.kv_cache_usage for stats in ranks) / max(1, len(ranks))
+        return Load(
+            running=sum(stats.num_running_reqs for stats in ranks),
+            waiting=sum(stats.num_waiting_reqs + stats.num_skipped_waiting_reqs for stats in ranks),
+            blocks_used=round(usage * blocks),
+        )
+
+    async def ping(self, llm: AsyncLLM) -> None:
+        """The core answers between steps, so a ping stays open for as long as it is stuck."""
+        with contextlib.suppress(EngineDeadError):
+            while True:
+                self._asked_at = time.monotonic()
+                await llm.is_sleeping()
+                self._asked_at = None
+                await asyncio.sleep(_PING_SECONDS)
+
+    def health(self) -> Health:
+        silent = 0 if self._asked_at is None else time.monotonic() - self._asked_at
+        # A long step and a hang look alike, but a stopped process need not be waited for.
+        if silent > self._stall_seconds or (silent > _SUSPECT_SECONDS and _a_child_is_stopped()):
+            return "stalled"
+        return "ok"
+
+
+def _a_child_is_stopped() -> bool:
+    try:
+        return any(child.status() == psutil.STATUS_STOPPED for child in psutil.Process().children(recursive=True))
+    except psutil.NoSuchProcess:
+        return False
