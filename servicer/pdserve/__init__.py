@@ -1,0 +1,1 @@
+"""Disaggregated prefill/decode serving on vLLM. The Python client is `pdserve.client`."""

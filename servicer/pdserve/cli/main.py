@@ -1,0 +1,69 @@
+"""Reads the command line and runs one command."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from pdserve.cli.options import Parser
+from pdserve_engine.errors import SetupError
+
+# Each module has `add_arguments(parser, command)` and `run(args) -> int`, and is loaded only when it is needed.
+COMMANDS = {
+    "up": ("up", "Run a router, a prefill worker and a decode worker on this machine."),
+    "prefill": ("worker", "Run a prefill worker."),
+    "decode": ("worker", "Run a decode worker."),
+    "router": ("router", "Run a router."),
+    "chat": ("chat", "Ask a running router a question, and stream the answer."),
+    "status": ("status", "Show a router's workers."),
+    "bench": ("bench", "Measure an OpenAI endpoint or a router's gRPC under load."),
+}
+_TAKE_ENGINE_FLAGS = ("up", "prefill", "decode")
+
+
+def command_parser(command: str) -> argparse.ArgumentParser:
+    module_name, description = COMMANDS[command]
+    module = importlib.import_module(f"pdserve.cli.{module_name}")
+    epilog = (
+        "Other flags go to vLLM, under the names that `vllm serve` uses." if command in _TAKE_ENGINE_FLAGS else None
+    )
+    parser = Parser(prog=f"pdserve {command}", description=description, epilog=epilog, allow_abbrev=False)
+    module.add_arguments(parser, command)
+    parser.set_defaults(command=command, run=module.run)
+    return parser
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    if not argv or argv[0] not in COMMANDS:
+        top = Parser(prog="pdserve", description="Disaggregated prefill/decode serving on vLLM.")
+        top.add_argument("--version", action="version", version=metadata.version("pdserve"))
+        commands = top.add_subparsers(required=True, metavar="COMMAND")
+        for name, (_, description) in COMMANDS.items():
+            commands.add_parser(name, help=description)
+        top.parse_args(argv or ["--help"])
+    command, *rest = argv
+    parser = command_parser(command)
+    if command not in _TAKE_ENGINE_FLAGS:
+        return parser.parse_args(rest)
+    # The model must come first: later on, it cannot be told from an engine flag's value.
+    model = rest[0] if rest and not rest[0].startswith("-") else ""
+    args, engine_flags = parser.parse_known_args([model, *rest[bool(model) :]])
+    args.engine_flags = engine_flags
+    return args
+
+
+def main() -> None:
+    try:
+        args = parse(sys.argv[1:])
+        code = args.run(args)
+    except SetupError as error:
+        print(f"pdserve: {error}", file=sys.stderr)
+        code = 2
+    except KeyboardInterrupt:
+        code = 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = 141
+    sys.exit(code)

@@ -1,0 +1,1 @@
+"""The OpenAI HTTP front, over the same flow as gRPC."""

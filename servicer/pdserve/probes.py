@@ -1,0 +1,42 @@
+"""The HTTP routes that every process has: /health, /ready and /metrics."""
+
+import ssl
+from collections.abc import Callable
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, REGISTRY, CollectorRegistry, generate_latest
+
+SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160)
+
+Check = Callable[[], str]
+"""Returns what is wrong, or nothing."""
+
+
+def routes(registry: CollectorRegistry, unhealthy: Check, unready: Check) -> list[web.RouteDef]:
+    def probe(path: str, check: Check) -> web.RouteDef:
+        async def answer(_: web.Request) -> web.Response:
+            problem = check()
+            return web.Response(status=503 if problem else 200, text=f"{problem or 'ok'}\n")
+
+        return web.get(path, answer)
+
+    async def metrics(_: web.Request) -> web.Response:
+        # The default registry has the process's own metrics, and vLLM's.
+        body = generate_latest(registry) + generate_latest(REGISTRY)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    return [probe("/health", unhealthy), probe("/ready", unready), web.get("/metrics", metrics)]
+
+
+async def listen(app: web.Application, host: str, port: int, tls: ssl.SSLContext | None = None) -> web.AppRunner:
+    # Cancelling a handler is how a caller's disconnect reaches the engine.
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    await web.TCPSite(runner, host, port, ssl_context=tls, backlog=4096).start()
+    return runner
+
+
+async def listen_alone(defined: list[web.RouteDef], host: str, port: int) -> web.AppRunner:
+    app = web.Application()
+    app.add_routes(defined)
+    return await listen(app, host, port)

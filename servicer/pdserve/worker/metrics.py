@@ -1,0 +1,39 @@
+"""A worker's own metrics. vLLM adds its own to the default registry."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from pdserve.probes import SECONDS
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        self.requests = Gauge("pdserve_worker_requests", "Choices taken and not finished.", registry=registry)
+        self.kv_blocks_used = Gauge(
+            "pdserve_worker_kv_blocks_used", "KV blocks held by requests and hand-offs.", registry=registry
+        )
+        self.kv_usage = Gauge("pdserve_worker_kv_usage_ratio", "The share of KV blocks held.", registry=registry)
+        self.media = Counter(
+            "pdserve_media_processed_total", "Pictures, videos and recordings processed.", registry=registry
+        )
+        self.identities = Counter(
+            "pdserve_identities_total",
+            "Media identities: built or dropped on prefill, used or dropped on decode.",
+            ["outcome"],
+            registry=registry,
+        )
+        self.handoffs = Counter(
+            "pdserve_handoffs_total",
+            "Hand-offs: created or abandoned on prefill; consumed, released, refused or failed on decode.",
+            ["outcome"],
+            registry=registry,
+        )
+        self.kv_wait = Histogram(
+            "pdserve_kv_wait_seconds",
+            "From submitting a hand-off to decode's first token.",
+            buckets=SECONDS,
+            registry=registry,
+        )
+        self.render = Histogram(
+            "pdserve_render_seconds", "Fetching, processing and tokenizing.", buckets=SECONDS, registry=registry
+        )
