@@ -1,0 +1,1 @@
+"""The load generator behind `pdserve bench`. Start at `run.py`."""

@@ -1,0 +1,108 @@
+"""The results format. Within a version, fields are only ever added, and readers skip those they do not know."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from pdserve.bench import text
+from pdserve_engine.errors import SetupError
+
+FORMAT = "pdserve-bench"
+VERSION = 1
+
+Count = Annotated[int, Meta(ge=0, le=2**53)]
+Amount = Annotated[float, Meta(ge=0, le=1e15)]
+
+
+class Spread(Struct, frozen=True, kw_only=True):
+    samples: Count
+    mean: Amount
+    p50: Amount
+    p90: Amount
+    p99: Amount
+    max: Amount
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    """A request counts towards goodput if it keeps to each one that is set."""
+
+    first_token_ms: Amount | None = None
+    per_token_ms: Amount | None = None
+    request_ms: Amount | None = None
+
+
+class Failure(Struct, frozen=True, kw_only=True):
+    cause: str
+    count: Count
+    example: str
+
+
+class Level(Struct, frozen=True, kw_only=True):
+    """One step of a sweep. Tokens and times are those of the requests that succeeded."""
+
+    concurrency: Count | None
+    rate: Amount | None
+    requests: Count
+    failed: Count
+    failures: list[Failure]
+    seconds: Amount
+    prompt_tokens: Count
+    cached_tokens: Count
+    output_tokens: Count
+    requests_per_second: Amount
+    output_tokens_per_second: Amount
+    good_requests_per_second: Amount | None
+    first_token_ms: Spread | None
+    second_token_ms: Spread | None
+    between_tokens_ms: Spread | None
+    per_token_ms: Spread | None
+    request_ms: Spread | None
+    generator_cores: Amount
+
+
+class Results(Struct, frozen=True, kw_only=True):
+    format: str = FORMAT
+    version: int = VERSION
+    pdserve_version: str
+    started: str
+    endpoint: str
+    protocol: str
+    api: str
+    model: str
+    seed: int
+    workload: dict[str, Any]
+    goodput_limits: Limits | None
+    max_failure_rate: Amount
+    warm_up: Level | None
+    levels: Annotated[list[Level], Meta(min_length=1)]
+
+    @property
+    def all_levels(self) -> list[Level]:
+        return [self.warm_up, *self.levels] if self.warm_up else self.levels
+
+    @property
+    def failure_rate(self) -> float:
+        return sum(level.failed for level in self.all_levels) / max(1, sum(x.requests for x in self.all_levels))
+
+    @property
+    def passed(self) -> bool:
+        return self.failure_rate <= self.max_failure_rate
+
+
+def encode(results: Results) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(results)) + b"\n"
+
+
+def read(path: Path) -> Results:
+    try:
+        document = msgspec.json.decode(text.read(path))
+        if not isinstance(document, dict) or document.get("format") != FORMAT:
+            raise SetupError(f"{path} does not hold the results of `pdserve bench --json`")
+        if (version := document.get("version")) != VERSION:
+            found = text.line(repr(version))[:20]
+            raise SetupError(f"{path} has results format {found}, and this pdserve reads format {VERSION}")
+        return msgspec.convert(document, Results, strict=False)
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"cannot read results from {path}: {text.line(str(error))}") from None

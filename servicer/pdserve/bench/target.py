@@ -1,0 +1,45 @@
+"""What the load generator needs from an endpoint, and what it notes about each request."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+Body = dict[str, Any]
+"""An OpenAI request body: chat if it has `messages`, otherwise a completion."""
+
+Api = Literal["chat", "completions"]
+
+
+class RequestFailed(Exception):
+    """Failures are grouped by `cause`, so whatever varies between requests belongs in `detail`."""
+
+    def __init__(self, cause: str, detail: str = "") -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.detail = " ".join(detail[:2000].split())[:300]
+
+
+@dataclass(slots=True)
+class Trace:
+    """Times are readings of `time.perf_counter`."""
+
+    sent: float = 0
+    chunks: list[float] = field(default_factory=list)
+    """When each chunk that carried generated output arrived."""
+    ended: float = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    failure: RequestFailed | None = None
+
+
+class Target(Protocol):
+    async def model(self) -> str:
+        """The name to ask for when the user gave none. Raises `SetupError` if the endpoint cannot be reached."""
+
+    def encode(self, body: Body) -> bytes:
+        """Does all the work on a request that can be done before the clock starts."""
+
+    async def send(self, payload: bytes, trace: Trace) -> None:
+        """Fills in the chunks as they arrive, and then the counts. Raises `RequestFailed`."""
+
+    async def close(self) -> None: ...
