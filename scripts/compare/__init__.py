@@ -1,0 +1,1 @@
+"""`make bench`: pdserve beside one `vllm serve`, SMG and vllm-router. Start at `run.py`."""

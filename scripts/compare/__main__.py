@@ -1,0 +1,120 @@
+"""Reads the command line of `make bench`, runs the comparison and reports it."""
+
+import argparse
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+
+import uvloop
+
+from pdserve.cli import options
+from pdserve.cli.options import add
+from pdserve_engine import device
+from pdserve_engine.errors import SetupError
+from scripts import models
+from scripts.compare import peers, report
+from scripts.compare.config import MEASURES, OURS, STACKS, Config
+from scripts.compare.run import Run
+from scripts.compare.samples import Samples
+from scripts.compare.stack import Failed
+
+
+def _some_of(known: Collection[str]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        if unknown := [name for name in text.split(",") if name not in known]:
+            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(known)}")
+        return [name for name in known if name in text.split(",")]
+
+    return parse
+
+
+def parse(argv: Sequence[str]) -> Config:
+    parser = options.Parser(
+        prog="python -m scripts.compare",
+        description="Measures pdserve beside one `vllm serve`, SMG and vllm-router.",
+        epilog="Flags after -- go to every engine, under the names that `vllm serve` uses.",
+        allow_abbrev=False,
+    )
+    add(parser, "--model", "MODEL", "A Hugging Face name or a folder. A tiny random Qwen3-VL if not given.")
+    add(parser, "--stacks", "A,B", f"Some of {', '.join(STACKS)}. All if not given.", type=_some_of(STACKS))
+    add(parser, "--measures", "A,B", f"Some of {', '.join(MEASURES)}. All if not given.", type=_some_of(MEASURES))
+    add(parser, "--rounds", "N", "How often each measure is taken.", type=options.count, default=5)
+    parser.add_argument(
+        "--in-turn",
+        action="store_true",
+        help="Run one stack at a time, to save memory, instead of interleaving them. Always so on a GPU.",
+    )
+    add(parser, "--start-timeout", "SECONDS", "How long a stack may take to start.", type=options.seconds, default=900)
+    add(parser, "--out", "FOLDER", "Where results and logs go.", type=Path, default=Path("out/bench"))
+    split = argv.index("--") if "--" in argv else len(argv)
+    args = parser.parse_args(argv[:split])
+
+    stacks = args.stacks or STACKS
+    measures = [name for name in args.measures or MEASURES if not set(stacks).isdisjoint(MEASURES[name])]
+    for name in set(args.measures or ()) - set(measures):
+        raise SetupError(f"the measure {name} needs one of these stacks: {', '.join(MEASURES[name])}")
+    measured = [stack for stack in stacks if any(stack in MEASURES[name] for name in measures)]
+    for name in set(args.stacks or ()) - set(measured):
+        raise SetupError(f"none of these measures applies to the stack {name}")
+    needs_model, engine_flags = measures != ["scale"], argv[split + 1 :]
+    if not needs_model and (args.model or engine_flags):
+        raise SetupError("the measure scale runs no model: drop --model and the engine flags")
+    on = device.detect()
+    return Config(
+        model=args.model or (str(models.qwen3_vl()) if needs_model else "scripted"),
+        tiny=not args.model,
+        engine_flags=engine_flags,
+        device=on,
+        stacks=measured,
+        measures=measures,
+        rounds=args.rounds,
+        in_turn=args.in_turn or on == "cuda",
+        start_seconds=args.start_timeout,
+        out=args.out,
+    )
+
+
+async def _run(config: Config, samples: Samples) -> str | None:
+    """Returns why it failed, if it did. A signal cancels the run, which stops every stack on its way out."""
+    run = asyncio.create_task(Run(config, samples).all())
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, run.cancel)
+    try:
+        await run
+    except Failed as error:
+        return str(error)
+    except asyncio.CancelledError:
+        return "interrupted"
+    return None
+
+
+def main(argv: Sequence[str]) -> int:
+    config, samples = parse(argv), Samples()
+    try:
+        (config.out / "logs").mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SetupError(f"cannot make --out {config.out}: {error.strerror}") from None
+    if list(config.stacks) != [OURS] or "agreement" in config.measures:
+        peers.install(config.device)
+    # The routers started here would demand it, and the requests carry none.
+    os.environ.pop(options.API_KEY_VARIABLE, None)
+    failure = uvloop.run(_run(config, samples))
+    if samples.values:
+        report.write(samples, config, failure)
+        print(f"\n{report.markdown(samples)}\nResults and logs: {config.out}")
+    if failure:
+        print(f"compare: the run failed: {failure}", file=sys.stderr)
+    return 1 if failure else 0
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except SetupError as error:
+        print(f"compare: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,102 @@
+"""The measures that every stack takes through its OpenAI front. Each returns one round's figures."""
+
+import asyncio
+import itertools
+import time
+
+from pdserve.bench import figures
+from pdserve.bench.results import Spread
+from pdserve.bench.synthetic import Synthetic
+from pdserve.bench.target import Trace
+from scripts.compare import processes
+from scripts.compare.stack import Failed, Stack
+
+Figures = dict[str, float]
+
+_PICTURE = Synthetic(input_tokens=16, images=1, image_size=(1920, 1080))
+_TEXT = Synthetic(input_tokens=2000)
+_SHORT = Synthetic(input_tokens=32)
+_PICTURES, _TEXTS = 4, 10
+_STREAMS, _STREAM_TOKENS = 64, 256
+_RUNNING_STREAMS, _RUNNING_TOKENS, _ARRIVING_PICTURES = 8, 4000, 4
+_PAUSE_SECONDS = 0.05
+
+
+def timed(spread: Spread | None) -> Spread:
+    if spread is None:
+        raise Failed("no chunk carried any output, so there is nothing to time")
+    return spread
+
+
+async def warm_up(stack: Stack, with_pictures: bool) -> None:
+    loads = [(_SHORT, 8, 8), (_TEXT, 2, 1), *([(_PICTURE, 2, 1)] if with_pictures else [])]
+    for workload, count, concurrency in loads:
+        stack.summed_up(await stack.sender.at_concurrency(stack.payloads(workload, 8, count), concurrency), 8)
+
+
+async def _cold(stack: Stack, name: str, workload: Synthetic, count: int) -> Figures:
+    """Answers have two tokens, so the last chunk is the second token even where a stack merges chunks."""
+    traces = []
+    for payload in stack.payloads(workload, 2, count):
+        await asyncio.sleep(_PAUSE_SECONDS)  # The engines free the last request's KV after it has ended.
+        traces += await stack.sender.at_concurrency([payload], 1)
+    level = stack.summed_up(traces, 2)
+    return {
+        f"{name}_first_token_ms": timed(level.first_token_ms).p50,
+        f"{name}_second_token_ms": timed(level.second_token_ms).p50,
+        f"{name}_prompt_tokens": level.prompt_tokens / count,
+    }
+
+
+async def picture(stack: Stack) -> Figures:
+    return await _cold(stack, "picture", _PICTURE, _PICTURES)
+
+
+async def text(stack: Stack) -> Figures:
+    return await _cold(stack, "text", _TEXT, _TEXTS)
+
+
+async def streams(stack: Stack) -> Figures:
+    payloads = stack.payloads(_SHORT, _STREAM_TOKENS, _STREAMS)
+    meter = processes.Meter(stack.children.values())
+    traces = await stack.sender.at_concurrency(payloads, _STREAMS)
+    used = meter.seconds()
+    level = stack.summed_up(traces, _STREAM_TOKENS)
+    if sum(name.endswith(processes.ENGINE) for name in used) != len(stack.recipe.engines):
+        raise Failed(f"cannot tell {stack.name}'s engine cores from its other processes by their titles")
+    micros = 1e6 / level.output_tokens
+    return {
+        "streams_cpu_us_per_token": processes.outside_engines(used) * micros,
+        "streams_tokens_per_second": level.output_tokens_per_second,
+        "streams_tokens_per_chunk": level.output_tokens / max(1, sum(len(trace.chunks) for trace in traces)),
+        **{f"streams_cpu_us_per_token:{name}": seconds * micros for name, seconds in used.items()},
+    }
+
+
+async def interference(stack: Stack) -> Figures:
+    """Times the gaps in long streams while picture requests come one after another."""
+    pictures = stack.payloads(_PICTURE, 2, _ARRIVING_PICTURES)
+    running = [Trace() for _ in range(_RUNNING_STREAMS)]
+    payloads = stack.payloads(_SHORT, _RUNNING_TOKENS, len(running))
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(stack.sender.one(*pair)) for pair in zip(payloads, running, strict=True)]
+        while not all(len(trace.chunks) > 8 or trace.ended for trace in running):
+            await asyncio.sleep(0.02)
+        began = time.perf_counter()
+        arrived = await stack.sender.at_concurrency(pictures, 1)
+        ended = time.perf_counter()
+        # A gap that is still open belongs to the pictures too.
+        while not all(trace.ended or trace.chunks[-1] > ended for trace in running):
+            await asyncio.sleep(0.02)
+        for task in tasks:
+            task.cancel()
+    stack.require_success(running)
+    level = stack.summed_up(arrived, 2)
+    pairs = (pair for trace in running for pair in itertools.pairwise(trace.chunks))
+    gaps = timed(figures.spread(after - before for before, after in pairs if after > began and before < ended))
+    return {
+        "interference_p50_ms": gaps.p50,
+        "interference_p99_ms": gaps.p99,
+        "interference_max_ms": gaps.max,
+        "interference_picture_first_token_ms": timed(level.first_token_ms).p50,
+    }

@@ -1,0 +1,123 @@
+"""A running stack: its processes, and the means to send it requests."""
+
+import asyncio
+import contextlib
+import itertools
+import random
+import shlex
+import time
+from collections.abc import AsyncIterator, Iterable
+from pathlib import Path
+
+from pdserve.bench import figures
+from pdserve.bench.load import Sender
+from pdserve.bench.openai_target import OpenAiTarget
+from pdserve.bench.results import Level
+from pdserve.bench.synthetic import Synthetic
+from pdserve.bench.target import Body, Trace
+from pdserve.bench.text import line
+from pdserve.cli import children
+from pdserve.cli.children import Child
+from scripts.compare import processes
+from scripts.compare.commands import HOST, Command, Recipe
+
+REQUEST_SECONDS = 180
+_STOP_SECONDS = 5
+_SETTLE_SECONDS = 30
+_SETTLED_CORES = 0.1
+
+
+class Failed(Exception):
+    """The run cannot give honest figures. The message is one line."""
+
+
+class Stack:
+    def __init__(self, recipe: Recipe, logs: Path) -> None:
+        self.recipe = recipe
+        self.name = recipe.name
+        self.children: dict[str, Child] = {}
+        self.idle_cores = 0.0
+        self.logs = logs
+        self.url = f"http://{HOST}:{(recipe.router or recipe.engines[0]).port}"
+        self.sender = Sender(OpenAiTarget(f"{self.url}/v1"), REQUEST_SECONDS)
+
+    async def start(self, seconds: float) -> None:
+        """Returns once it has answered a request."""
+        recipe, deadline = self.recipe, time.monotonic() + seconds
+        waves = [[engine] for engine in recipe.engines] if recipe.in_turn else [list(recipe.engines)]
+        for wave in (*waves, [recipe.router] if recipe.router else []):
+            for command in wave:
+                self._spawn(command)
+            for command in wave:
+                while not await _listens(command.port):
+                    await self._wait(deadline, f"{command.name} does not listen")
+        # Routers listen before they have found their workers.
+        while True:
+            await self.sender.one(self.payloads(Synthetic(input_tokens=8), 2, 1)[0], trace := Trace())
+            if not trace.failure:
+                return
+            await self._wait(deadline, f"{trace.failure.cause}: {trace.failure.detail}")
+
+    def _spawn(self, command: Command) -> None:
+        log = self.logs / f"{self.name}-{command.name}.log"
+        log.write_text(shlex.join([*(f"{k}={v}" for k, v in command.env.items()), *command.line]) + "\n")
+        self.children[command.name] = Child(command.name, command.line, log, command.env)
+
+    async def _wait(self, deadline: float, why: str) -> None:
+        self.check()
+        if time.monotonic() > deadline:
+            raise Failed(f"{self.name} did not start in time ({line(why)}); see {self.logs}")
+        await asyncio.sleep(0.25)
+
+    def check(self) -> None:
+        for child in self.children.values():
+            if not child.alive:
+                status, last = child.process.returncode, line(child.tail()[-1])[:200]
+                raise Failed(f"{self.name}'s {child.name} exited with status {status}: {last} (log: {child.log})")
+
+    async def settle(self) -> None:
+        """Waits until it has finished what a measure left behind, which would slow the next stack's."""
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while await processes.busy_cores(self.children.values(), 0.2) > 1.1 * self.idle_cores + _SETTLED_CORES:
+            if time.monotonic() > deadline:
+                raise Failed(f"{self.name} is still busy {_SETTLE_SECONDS} s after its last request")
+
+    def bodies(self, workload: Synthetic, output_tokens: int, count: int) -> list[Body]:
+        """Greedy, unseeded, of a fixed length, and never seen before."""
+        options = {"model": self.recipe.model, "max_tokens": output_tokens, "ignore_eos": True, "temperature": 0}
+        return [prompt | options for prompt in itertools.islice(workload.prompts("chat", random.Random()), count)]
+
+    def payloads(self, workload: Synthetic, output_tokens: int, count: int) -> list[bytes]:
+        return [self.sender.target.encode(body) for body in self.bodies(workload, output_tokens, count)]
+
+    def require_success(self, traces: Iterable[Trace]) -> None:
+        if failure := next(filter(None, (trace.failure for trace in traces)), None):
+            self.check()
+            raise Failed(f"a request to {self.name} failed with {failure.cause}: {line(failure.detail)}")
+
+    def summed_up(self, traces: list[Trace], output_tokens: int) -> Level:
+        self.require_success(traces)
+        # A stack that dropped `ignore_eos` would be doing less work than the others.
+        if odd := [trace.output_tokens for trace in traces if trace.output_tokens != output_tokens]:
+            raise Failed(f"{self.name} gave {odd[0]} tokens where {output_tokens} were asked for")
+        return figures.level(traces)
+
+
+async def _listens(port: int) -> bool:
+    try:
+        _, writer = await asyncio.open_connection(HOST, port)
+    except OSError:
+        return False
+    writer.close()
+    return True
+
+
+@contextlib.asynccontextmanager
+async def running(recipe: Recipe, logs: Path, start_seconds: float) -> AsyncIterator[Stack]:
+    stack = Stack(recipe, logs)
+    try:
+        await stack.start(start_seconds)
+        yield stack
+    finally:
+        children.stop(list(stack.children.values()), _STOP_SECONDS)
+        await stack.sender.target.close()

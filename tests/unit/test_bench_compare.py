@@ -1,0 +1,123 @@
+import dataclasses
+import json
+import os
+import sys
+import time
+
+import psutil
+import pytest
+
+from pdserve import net
+from pdserve_engine.errors import SetupError
+from scripts.compare import commands, processes, report, targets
+from scripts.compare.__main__ import parse
+from scripts.compare.config import MEASURES, STACKS, Config
+from scripts.compare.samples import Samples
+from scripts.compare.stack import Failed, running
+
+
+@pytest.fixture
+def config(tmp_path):
+    return Config(
+        model="a/model",
+        tiny=False,
+        engine_flags=["--max-model-len", "4096"],
+        device="cpu",
+        stacks=STACKS,
+        measures=list(MEASURES),
+        rounds=3,
+        in_turn=False,
+        start_seconds=30,
+        out=tmp_path,
+    )
+
+
+def sampled(**figures):
+    samples = Samples()
+    for figure, stacks in figures.items():
+        for stack, rounds in stacks.items():
+            for value in rounds:
+                samples.add(stack, {figure: value})
+    return samples
+
+
+def test_targets_compare_medians_with_the_better_peer():
+    samples = sampled(
+        text_first_token_ms={"pdserve": [104, 900, 90], "vllm": [100], "smg": [130], "vllm-router": [104]},
+        streams_tokens_per_second={"pdserve": [95], "smg": [90], "vllm-router": [100]},
+        streams_cpu_us_per_token={"pdserve": [50], "smg": [200]},
+        admission_identity_ms={"pdserve": [30]},
+        admission_reprocess_ms={"pdserve": [1000]},
+    )
+    assert [(v.against, v.ratio, v.met) for v in targets.judge(samples)] == [
+        ("vllm-router (better peer)", 1, False),
+        ("vllm", 1.04, True),
+        ("smg (only peer run)", 0.25, True),
+        ("vllm-router (better peer)", 0.95, False),
+        ("reprocessing", 0.03, False),
+    ]
+
+
+def test_the_report_has_the_spread_and_says_when_the_run_failed(config):
+    report.write(sampled(text_first_token_ms={"pdserve": [110, 130, 120], "vllm": [100]}), config, "a request failed")
+    table, document = (config.out / "results.md").read_text(), json.loads((config.out / "results.json").read_text())
+    assert table.startswith("This run failed")
+    assert "120 (110 to 130)" in table
+    assert "missed" in table
+    assert (document["version"], document["failure"]) == (1, "a request failed")
+    assert document["figures"]["text_first_token_ms"]["pdserve"]["rounds"] == [110, 130, 120]
+    assert (config.out / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("name", ["vllm", "vllm-chunked", "smg", "vllm-router"])
+def test_the_others_get_our_flags_our_cpu_fixes_and_loopback(config, name):
+    ours, recipe = commands.recipe("pdserve", config).engines[0], commands.recipe(name, config)
+    for engine in recipe.engines:
+        line = " ".join(engine.line)
+        assert "--max-model-len 4096" in line
+        assert "--dtype float32" in line
+        assert "--worker-cls pdserve_engine.vllm.cpu_worker.CpuWorker" in line
+        assert "--host 127.0.0.1" in line
+        assert line.endswith(" --enable-chunked-prefill") == (name == "vllm-chunked")
+        assert ours.env.items() <= engine.env.items()
+    if recipe.router:
+        assert "--host 127.0.0.1" in " ".join(recipe.router.line)
+        assert "--prometheus-host 127.0.0.1" in " ".join(recipe.router.line)
+
+
+def test_on_one_gpu_every_pair_shares_it_and_starts_in_turn(config, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    for name in ("smg", "vllm-router", "pdserve"):
+        recipe = commands.recipe(name, dataclasses.replace(config, device="cuda"))
+        assert recipe.in_turn
+        for engine in recipe.engines:
+            assert engine.env["CUDA_VISIBLE_DEVICES"] == "3"
+            assert "--gpu-memory-utilization 0.45" in " ".join(engine.line)
+            assert "--worker-cls" not in engine.line
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--stacks sglang", "is not one of"),
+        ("--stacks smg --measures admission", "needs one of these stacks: pdserve"),
+        ("--stacks smg,pdserve --measures scale", "applies to the stack smg"),
+        ("--measures scale -- --dtype half", "runs no model"),
+    ],
+)
+def test_a_choice_that_would_measure_nothing_is_refused(flags, message):
+    with pytest.raises(SetupError, match=message):
+        parse(flags.split())
+
+
+def test_the_cpu_clock_is_the_processs_own():
+    assert time.process_time() <= processes.cpu_seconds(os.getpid()) <= time.process_time()
+
+
+async def test_a_stack_that_cannot_start_says_why_and_leaves_nothing_running(tmp_path):
+    scripts = {"decode": "raise SystemExit('no such model')", "prefill": "import time; time.sleep(60)"}
+    engines = [commands.Command(name, [sys.executable, "-c", code], net.free_port()) for name, code in scripts.items()]
+    before = set(psutil.Process().children())
+    with pytest.raises(Failed, match="decode exited with status 1: no such model"):
+        await running(commands.Recipe("broken", "m", engines), tmp_path, 30).__aenter__()
+    assert set(psutil.Process().children()) <= before
