@@ -18,7 +18,12 @@ _ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 # Small caches let every stack stay in memory at once. No measured request repeats, so none would be hit.
 _TINY_FLAGS = ("--kv-cache-memory-bytes", str(128 << 20))
 _TINY_MEDIA_CACHE = ("--mm-processor-cache-gb", "0.3")
-_SMG_ENVIRONMENT = {"SMG_VLLM_MM_PROCESSOR": "inprocess", "SMG_VLLM_SERVICER_WARMUP": "0"}
+_SMG_ENVIRONMENT = {
+    "SMG_VLLM_MM_PROCESSOR": "inprocess",
+    "SMG_VLLM_SERVICER_WARMUP": "0",
+    # Its publisher would listen on every address, and with one worker to a role there is nothing to route by.
+    "SMG_VLLM_SERVICER_KV_EVENTS": "0",
+}
 
 
 @dataclass(frozen=True)
