@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from typing import Any
 
 import grpc
 from grpc import StatusCode
@@ -88,7 +89,7 @@ def from_proto(error: pb.Error) -> ServeError:
 
 def from_rpc(error: grpc.RpcError) -> ServeError:
     """A failure of the transport itself has no trailer, and gets the nearest kind."""
-    for key, value in tuple(error.trailing_metadata() or ()):  # type: ignore[misc, has-type, unused-ignore]
-        if key == TRAILER:
-            return from_proto(pb.Error.FromString(value))
+    trailers: Any = error.trailing_metadata() or ()
+    if typed := dict(tuple(trailers)).get(TRAILER):
+        return from_proto(pb.Error.FromString(typed))
     return ServeError(_WITHOUT_TRAILER.get(error.code(), Kind.INTERNAL), error.details() or error.code().name)

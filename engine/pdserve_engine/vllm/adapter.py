@@ -58,8 +58,8 @@ def _engine_input(job: Job) -> Any:
     if media is None:
         return tokens_input(job.token_ids, cache_salt=salt)
     built = mm_input(job.token_ids, media.items, media.hashes, media.placeholders, cache_salt=salt)
-    if media.identity_only:
-        built["mm_metadata_only"] = True  # Honoured from vLLM 0.35 on.
+    if media.identity_only:  # Honoured from vLLM 0.35 on.
+        built["mm_metadata_only"] = {modality: set(range(len(found))) for modality, found in media.hashes.items()}
     return built
 
 
@@ -168,7 +168,7 @@ class VllmEngine:
         return identity.build(prompt.media, prompt.token_ids, self._renderer.metadata_fields)
 
     def restore(self, data: bytes, token_ids: Sequence[int], /) -> Any:
-        return identity.restore(data, token_ids)
+        return identity.restore(data, token_ids, self._llm.model_config.uses_mrope)
 
     def pipeline(self, prompt: Prompt, index: int) -> Pipeline:
         return self._renderer.pipeline(prompt, index)

@@ -1,6 +1,7 @@
 """Turns vLLM's command-line flags into its configuration, with what disaggregation needs added."""
 
 import argparse
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -68,6 +69,9 @@ def _refuse(name: str, reason: str) -> NoReturn:
 def parse(config: EngineConfig, on: Device) -> argparse.Namespace:
     parser = make_arg_parser(FlexibleArgumentParser(allow_abbrev=False))
     parser.error = _fail
+    if config.role == "decode":
+        # A resumed request keeps its first arrival as its priority, so the oldest always advances.
+        parser.set_defaults(scheduling_policy="priority", mm_processor_cache_gb=0)
     if on == "cpu":
         parser.set_defaults(**CPU_DEFAULTS)
     defaults = vars(parser.parse_args([]))
@@ -84,21 +88,20 @@ def parse(config: EngineConfig, on: Device) -> argparse.Namespace:
     if on == "cpu" and "worker_cls" in given:
         _refuse("worker_cls", "on a CPU the worker needs its own")
     if config.role == "decode":
-        _fit_to_decode(args, given, on)
+        _check_for_decode(args, on)
     _checked(lambda: _load_parsers(args), "the parser or template flags are wrong")
     return args
 
 
-def _fit_to_decode(args: argparse.Namespace, given: list[str], on: Device) -> None:
+def _check_for_decode(args: argparse.Namespace, on: Device) -> None:
     if args.pipeline_parallel_size > 1:
         _refuse("pipeline_parallel_size", "NIXL cannot load KV into a pipeline-parallel decode engine")
-    if "mm_processor_cache_gb" in given and args.mm_processor_cache_gb:
+    if args.mm_processor_cache_gb:
         _refuse("mm_processor_cache_gb", "on decode, identities would overwrite the cached media")
+    if args.scheduling_policy != "priority":
+        _refuse("scheduling_policy", "decode needs the priority policy, so that resumed requests advance")
     if on == "cpu" and args.enable_chunked_prefill:
         _refuse("enable_chunked_prefill", "on a CPU decode worker, it lets a seeded request kill the engine")
-    args.mm_processor_cache_gb = 0
-    # A resumed request keeps its first arrival as its priority, so the oldest always advances.
-    args.scheduling_policy = "priority"
 
 
 def _load_parsers(args: argparse.Namespace) -> None:
@@ -139,7 +142,7 @@ def engine_config(args: argparse.Namespace, config: EngineConfig, on: Device) ->
     if model.runner_type != "generate" or model.is_encoder_decoder or model.is_diffusion:
         raise SetupError(f"cannot serve {config.model}: choose a decoder-only model that generates text")
     if config.json_logs:
-        resolved.logging_config.formatter = "json"
+        resolved.logging_config = dataclasses.replace(resolved.logging_config, formatter="json")
     scheduler = "GuardedAsyncScheduler" if resolved.scheduler_config.async_scheduling else "GuardedScheduler"
     resolved.scheduler_config.scheduler_cls = f"pdserve_engine.vllm.guard.{scheduler}"
     return resolved

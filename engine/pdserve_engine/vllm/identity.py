@@ -54,9 +54,12 @@ def build(media: EngineMedia, token_ids: Sequence[int], metadata_fields: Callabl
     return bytes(data)
 
 
-def restore(identity: bytes, token_ids: Sequence[int]) -> EngineMedia:
-    items: list[_Item] = MsgpackDecoder(list[_Item]).decode(identity)
+def restore(identity: bytes, token_ids: Sequence[int], needs_grids: bool) -> EngineMedia:
+    """`needs_grids`: the model computes positions from them, and a missing one would kill its engine."""
+    items: list[_Item] = MsgpackDecoder(list[_Item]).decode(bytearray(identity))
     _check_fit(items, token_ids)
+    if needs_grids and not all(item.kept for item in items):
+        raise ValueError("an item has no grid, and this model's positions need one")
     groups: dict[str, list[_Item]] = {}
     for item in items:
         groups.setdefault(item.modality, []).append(item)

@@ -43,7 +43,7 @@ def _dialled(host: str) -> str:
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
 
 
-def _ready(host: str, port: int) -> bool:
+def is_ready(host: str, port: int) -> bool:
     connection = http.client.HTTPConnection(host, port, timeout=2)
     try:
         connection.request("GET", "/ready")
@@ -87,7 +87,7 @@ class _Stack:
     def wait_for(self, name: str, host: str = "127.0.0.1") -> None:
         child, started = next(child for child in self.children if child.name == name), time.monotonic()
         with self.console.status("") as spinner:
-            while not _ready(host, self._probes[name]):
+            while not is_ready(host, self._probes[name]):
                 self.check()
                 doing = connect.printable((child.tail() or ["starting"])[-1]).rpartition("] ")[2]
                 line = f"{name}, {time.monotonic() - started:.0f} s: {doing}"

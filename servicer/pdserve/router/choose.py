@@ -13,7 +13,7 @@ from pdserve.router.worker import Worker
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_proto.v1 import inference_pb2 as pb
 
-# A worker is passed over beyond factor * mean + slack. The slack keeps affinity whole when traffic is light.
+# A worker is passed over beyond both mean * factor and mean + slack. The slack keeps affinity in light traffic.
 _LOAD_BOUND = (1.25, 4)
 _RECENT_BOUND = (1.15, 8)
 _KEY_LENGTH = 4096
@@ -57,7 +57,8 @@ def affinity_key(request: pb.GenerateRequest) -> bytes:
 
 
 def _within(values: Sequence[float], bound: tuple[float, int]) -> list[bool]:
-    limit = bound[0] * sum(values) / len(values) + bound[1]
+    mean = sum(values) / len(values)
+    limit = max(mean * bound[0], mean + bound[1])
     return [value <= limit for value in values]
 
 

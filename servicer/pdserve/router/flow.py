@@ -61,6 +61,7 @@ class Flow:
             )
 
     async def _attempt(self, pair: Pair) -> None:
+        continuation: wb.Continuation | None
         with pair.decode.reserve(len(self._answer.open)):
             if pair.prefill:
                 continuation, send_request = await self._prefill(pair.prefill, pair.decode)

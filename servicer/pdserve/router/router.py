@@ -144,6 +144,8 @@ class Router:
         """One timer for the request, where a timeout on each write would cost one per token."""
         loop, patience = asyncio.get_running_loop(), self.config.caller_timeout_seconds
 
+        timer: asyncio.TimerHandle
+
         def look() -> None:
             nonlocal timer
             if outbox.busy_since is not None and time.monotonic() - outbox.busy_since > patience:
