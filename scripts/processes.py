@@ -1,0 +1,140 @@
+"""Real workers, routers and `vllm serve` as child processes, for the end-to-end tests and the chaos run."""
+
+import contextlib
+import os
+import signal
+import time
+import urllib.request
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from pdserve import net
+from pdserve.cli.children import PDSERVE, Child
+from pdserve_engine import device
+from pdserve_engine.vllm import launch
+
+# The same on a CPU and on a GPU, so that several engines fit and their answers compare.
+SMALL_ENGINE = (
+    "--served-model-name=tiny",
+    "--dtype=float32",
+    "--enforce-eager",
+    "--skip-mm-profiling",
+    "--max-model-len=4096",
+    "--block-size=128",
+    "--kv-cache-memory-bytes=128M",
+    "--gpu-memory-utilization=0.1",
+)
+_START_SECONDS = 400
+_NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def wait_until(condition: Callable[[], object], seconds: float, what: str) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {seconds:g} s for {what}")
+        time.sleep(0.05)
+
+
+class Process:
+    """A server that can be started again on the same ports."""
+
+    def __init__(
+        self, name: str, command: Sequence[str], logs: Path, env: Mapping[str, str], port: int, http_port: int
+    ) -> None:
+        self.address = f"127.0.0.1:{port}"
+        self.url = f"http://127.0.0.1:{http_port}"
+        self.ready_path = "/ready"
+        self._make: Callable[[], Child] = lambda: Child(name, command, logs / f"{name}.log", env)
+        self.child = self._make()
+
+    def restart(self) -> None:
+        self.child.kill()
+        self.child = self._make()
+
+    def get(self, path: str) -> str | None:
+        try:
+            with _NO_PROXY.open(self.url + path, timeout=5) as response:
+                return str(response.read().decode())
+        except OSError:
+            return None
+
+    def wait_ready(self) -> Self:
+        def ready() -> bool:
+            if not self.child.alive:
+                raise RuntimeError(f"{self.child.name} exited:\n" + "\n".join(self.child.tail()[-30:]))
+            return self.get(self.ready_path) is not None
+
+        wait_until(ready, _START_SECONDS, self.child.name)
+        return self
+
+    def metric(self, name: str, **labels: str) -> float:
+        """The sum of the samples that have these labels."""
+        families = text_string_to_metric_families(self.get("/metrics") or "")
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def family(self) -> list[psutil.Process]:
+        own = psutil.Process(self.child.process.pid)
+        return [own, *own.children(recursive=True)]
+
+    def signal(self, number: signal.Signals, target: str = "all") -> None:
+        """`target` is "all", "worker" for the front process alone, or "engine" for what it started."""
+        family = self.family()
+        for process in {"all": family, "worker": family[:1], "engine": family[1:]}[target]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process.pid, number)
+
+
+class Fleet:
+    """Starts servers, and kills them all on the way out."""
+
+    def __init__(self, logs: Path, env: Mapping[str, str] | None = None) -> None:
+        logs.mkdir(parents=True, exist_ok=True)
+        self._logs = logs
+        self._env = dict(env or {})
+        self._processes: list[Process] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for process in self._processes:
+            process.child.kill()
+
+    def _add(self, kind: str, command: Sequence[str], env: Mapping[str, str], port: int, http_port: int) -> Process:
+        process = Process(f"{kind}-{port}", command, self._logs, {**self._env, **env}, port, http_port)
+        self._processes.append(process)
+        return process
+
+    def worker(self, role: str, model: Path | str, *flags: str, program: Sequence[str] = PDSERVE) -> Process:
+        port, http_port = net.free_port(), net.free_port()
+        ports = [f"--port={port}", f"--kv-port={net.free_port()}", f"--metrics-port={http_port}"]
+        return _in_turn(self._add(role, [*program, role, str(model), *ports, *flags], {}, port, http_port))
+
+    def router(
+        self, prefill: Sequence[Process], decode: Sequence[Process], *flags: str, program: Sequence[str] = PDSERVE
+    ) -> Process:
+        port, http_port = net.free_port(), net.free_port()
+        workers = [f"--prefill={each.address}" for each in prefill] + [f"--decode={each.address}" for each in decode]
+        command = [*program, "router", *workers, f"--grpc-port={port}", f"--http-port={http_port}", *flags]
+        return self._add("router", command, {}, port, http_port)
+
+    def single_server(self, model: Path, *flags: str) -> Process:
+        """Plain `vllm serve`: the reference for every answer."""
+        port, on_cpu = net.free_port(), device.detect() == "cpu"
+        command = [PDSERVE[0], "-m", "vllm.entrypoints.openai.api_server", f"--model={model}", "--host=127.0.0.1"]
+        command += [f"--port={port}", "--enable-prompt-tokens-details", *flags]
+        env = {"VLLM_NO_USAGE_STATS": "1", **launch.LOOPBACK_ENVIRONMENT, **(launch.CPU_ENVIRONMENT if on_cpu else {})}
+        process = self._add("vllm", [*command, *["--no-enable-chunked-prefill"] * on_cpu], env, port, port)
+        process.ready_path = "/health"
+        return _in_turn(process)
+
+
+def _in_turn(process: Process) -> Process:
+    """Engines that start on one GPU at once misjudge its free memory."""
+    return process.wait_ready() if device.detect() == "cuda" else process

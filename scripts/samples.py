@@ -1,0 +1,63 @@
+"""Media made on the spot, for the demo, the tests and the chaos run."""
+
+import base64
+import io
+import wave
+from typing import Any
+
+import av
+import numpy as np
+from PIL import Image, ImageDraw
+
+
+def encoded(image: Image.Image, kind: str = "PNG", **options: Any) -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def circle(colour: str) -> bytes:
+    image = Image.new("RGB", (512, 512), "white")
+    ImageDraw.Draw(image).ellipse((96, 96, 416, 416), fill=colour)
+    return encoded(image)
+
+
+def pattern(seed: int, width: int = 320, height: int = 192) -> Image.Image:
+    """Coloured tiles, different for each seed."""
+    tiles = np.random.default_rng(seed).integers(0, 256, (12, 12, 3), dtype=np.uint8)
+    return Image.fromarray(tiles).resize((width, height), Image.Resampling.NEAREST)
+
+
+def picture(seed: int, width: int = 320, height: int = 192) -> bytes:
+    return encoded(pattern(seed, width, height))
+
+
+def video(seed: int, frames: int = 8, width: int = 128, height: int = 96) -> bytes:
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", format="mp4") as container:
+        stream = container.add_stream("mpeg4", rate=2)
+        stream.width, stream.height = width, height
+        for number in range(frames):
+            container.mux(stream.encode(av.VideoFrame.from_image(pattern(seed * 1000 + number, width, height))))
+        container.mux(stream.encode())
+    return buffer.getvalue()
+
+
+def tone(hertz: float, seconds: float = 1, rate: int = 16000) -> bytes:
+    wave_form = np.sin(2 * np.pi * hertz * np.arange(int(seconds * rate)) / rate)
+    buffer = io.BytesIO()
+    with wave.open(buffer, "wb") as file:
+        file.setparams((1, 2, rate, 0, "NONE", ""))
+        file.writeframes((wave_form * 20000).astype("<i2").tobytes())
+    return buffer.getvalue()
+
+
+def part(modality: str, source: bytes | str, mime: str = "application/octet-stream") -> dict[str, Any]:
+    """An OpenAI chat part."""
+    url = source if isinstance(source, str) else f"data:{mime};base64,{base64.b64encode(source).decode()}"
+    return {"type": f"{modality}_url", f"{modality}_url": {"url": url}}
+
+
+def user(text: str, *parts: dict[str, Any]) -> list[dict[str, Any]]:
+    """The messages of a one-turn chat."""
+    return [{"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}]

@@ -1,0 +1,213 @@
+"""Membership, pairing, routing and the sidecar."""
+
+import asyncio
+import itertools
+import random
+import socket
+
+import pytest
+
+from pdserve.client import chat, pb
+from pdserve.net import free_port
+from pdserve.router import choose, pool
+from tests.support.cluster import text, until
+
+SYSTEM = "You are a careful assistant. " * 20
+
+
+def conversation(number, turns):
+    rng = random.Random(number)
+    messages = [pb.Message(role="system", parts=[{"text": SYSTEM}])]
+    for role in ["user", "assistant"] * turns:
+        messages.append(pb.Message(role=role, parts=[{"text": rng.randbytes(40).hex()}]))
+    return pb.GenerateRequest(chat={"messages": messages[:-1]}, sampling={"max_tokens": 2})
+
+
+async def converse(cluster, salt):
+    """Returns the prompt tokens that missed the cache, and each worker's share of the requests."""
+    missed, served, limit = 0, [], asyncio.Semaphore(16)
+
+    async def one(number, turns):
+        nonlocal missed
+        request = conversation(number, turns)
+        request.cache_salt = salt
+        async with limit:
+            summary = (await cluster.client.complete(request)).summary
+        missed += summary.usage.prompt_tokens - summary.usage.cached_tokens
+        served.extend(leg.worker_id for leg in summary.legs)
+
+    for turns in range(1, 13):
+        await asyncio.gather(*(one(number, turns) for number in random.Random(turns).sample(range(64), 64)))
+    return missed, [served.count(worker.id) for worker in (*cluster.prefills, *cluster.decodes)]
+
+
+async def test_affinity_halves_cache_misses_and_keeps_the_load_even(cluster, monkeypatch, record_property):
+    await cluster.start(8, 8)
+    missed, shares = await converse(cluster, "a")
+    turn = itertools.count()
+    monkeypatch.setattr(choose, "by_affinity", lambda workers, _: workers[next(turn) % len(workers)])
+    round_robin, _ = await converse(cluster, "b")
+    record_property("misses_against_round_robin", missed / round_robin)
+    record_property("busiest_against_mean", max(shares) * len(shares) / sum(shares))
+    assert missed <= round_robin / 2
+    assert max(shares) <= 1.25 * sum(shares) / len(shares)
+
+
+async def test_a_rolling_restart_of_sixteen_workers_fails_no_request(cluster):
+    await cluster.start(8, 8, step_ms=5, worker={"grace_seconds": 0.05})
+    request = [chat(f"{number}", images=[b"picture"], max_tokens=30, seed=number or None) for number in range(12)]
+    expected = [(await cluster.client.complete(each)).text for each in request]
+    done = asyncio.Event()
+
+    async def load(number):
+        while not done.is_set():
+            assert (await cluster.client.complete(request[number])).text == expected[number]
+
+    async def roll(workers):
+        for old in list(workers):
+            await old.drain()
+            await cluster.joined(await cluster.worker(old.config.engine.role, "--step-ms=5", port=old.config.port))
+
+    async with asyncio.TaskGroup() as callers:
+        for number in range(12):
+            callers.create_task(load(number))
+        await asyncio.gather(roll(cluster.prefills), roll(cluster.decodes))
+        done.set()
+    assert cluster.router.metric("pdserve_resumes_total", cause="draining")
+    await cluster.settled()
+
+
+async def test_replicas_agree_on_a_key_and_keys_spread(cluster):
+    await cluster.start(prefills=4)
+    first = cluster.client
+    await cluster.add_router(prefill=[worker.address for worker in reversed(cluster.prefills)])
+    await cluster.joined(*cluster.prefills, cluster.decode)
+
+    async def prefill_for(client, prompt, key):
+        return (await client.complete(pb.GenerateRequest(text=prompt, prompt_cache_key=key))).summary.legs[0].worker_id
+
+    chosen = [await prefill_for(first, "one", f"key {number}") for number in range(8)]
+    assert chosen == [await prefill_for(cluster.client, "two", f"key {number}") for number in range(8)]
+    assert len(set(chosen)) > 1
+
+
+async def test_one_hot_key_spills_over(cluster):
+    await cluster.start(prefills=4)
+    for worker in cluster.prefills:
+        worker.hang("prefill", times=99)
+    asking = [asyncio.create_task(cluster.client.complete(text())) for _ in range(40)]
+    await until(lambda: sum(worker.state.requests for worker in cluster.prefills) == 40)
+    assert max(worker.state.requests for worker in cluster.prefills) <= 1.25 * 10 + 5
+    for task in asking:
+        task.cancel()
+
+
+async def test_decode_load_counts_from_the_moment_of_choosing(cluster):
+    await cluster.start(decodes=3)
+    cluster.prefill.hang("prefill", times=99)
+    asking = [asyncio.create_task(cluster.client.complete(text())) for _ in range(9)]
+    await until(lambda: cluster.prefill.state.requests == 9)
+    assert [member.worker.load for member in cluster.router.router.pool.members[1:]] == [3, 3, 3]
+    for task in asking:
+        task.cancel()
+
+
+async def test_decode_with_little_free_kv_is_passed_over(cluster):
+    await cluster.start(decodes=2)
+    cluster.decode.engine.cache.hold("ballast", 15 << 20)
+    await until(lambda: cluster.router.router.pool.members[1].worker.status.kv_blocks_used)
+    assert {(await cluster.client.complete(text())).summary.legs[1].worker_id for _ in range(8)} == {
+        cluster.decodes[1].id
+    }
+
+
+async def test_workers_pair_only_within_their_group_and_the_rest_are_explained(cluster, caplog):
+    old = [await cluster.worker(role) for role in ("prefill", "decode")]
+    new = [await cluster.worker("prefill", "--revision=v2")]
+    port = free_port()
+    await cluster.start(0, 0, decode=[old[1].address, f"127.0.0.1:{port}", old[0].address])
+
+    async def pairs():
+        answers = [await cluster.client.complete(text(f"{number}")) for number in range(24)]
+        return {tuple(leg.worker_id for leg in answer.summary.legs) for answer in answers}
+
+    assert await pairs() == {(old[0].id, old[1].id)}
+    reasons = [getattr(record, "reason", "") for record in caplog.records]
+    assert "no decode worker agrees with it on weights (v2 here, main there)" in reasons
+    assert "it is a prefill worker, but was given as --decode" in reasons
+    new.append(await cluster.worker("decode", "--revision=v2", port=port))
+    await cluster.joined(*new)
+    assert await pairs() == {(old[0].id, old[1].id), (new[0].id, new[1].id)}
+
+
+async def test_a_stream_does_not_resume_in_another_group(cluster):
+    for flags in ((), ("--revision=v2",)):
+        for role in ("prefill", "decode"):
+            (await cluster.worker(role, *flags)).hang("step", skip=2)
+    await cluster.start(0, 0, worker_wait_seconds=0.1)
+    async with cluster.post({"prompt": "x", "stream": True}) as response:
+        await until(lambda: any(worker.state.requests for worker in cluster.decodes))
+        await cluster.busy_decode().kill()
+        assert "no decode worker for this request" in await response.text()
+
+
+async def test_workers_join_and_leave_through_dns_under_load(cluster, monkeypatch):
+    port, hosts = free_port(), ["127.0.0.2"]
+
+    async def resolve(name, port):
+        if not hosts:
+            raise socket.gaierror("down")
+        return {f"{host}:{port}" for host in hosts}
+
+    monkeypatch.setattr(pool, "resolve", resolve)
+    await cluster.worker("prefill")
+    first, second = [await cluster.worker("decode", host=host, port=port) for host in ("127.0.0.2", "127.0.0.3")]
+    await cluster.add_router(decode=[f"decode.test:{port}"], dns_seconds=0.02)
+    gate = asyncio.Event()
+    reached = first.at("step", gate.wait)
+    open_request = asyncio.create_task(cluster.client.complete(text()))
+    await reached.wait()
+
+    hosts[:] = ["127.0.0.3"]
+    await until(lambda: cluster.router.serving() == {cluster.prefill.id, second.id})
+    assert (await cluster.client.complete(text())).summary.legs[1].worker_id == second.id
+    gate.set()
+    assert [leg.worker_id for leg in (await open_request).summary.legs[1:]] == [first.id]
+    await until(lambda: len(cluster.router.router.pool.members) == 2)
+
+    hosts.clear()
+    await asyncio.sleep(0.1)
+    assert (await cluster.client.complete(text())).summary.legs[1].worker_id == second.id
+
+
+async def test_a_real_name_is_resolved(cluster):
+    await cluster.worker("prefill")
+    decode = await cluster.worker("decode")
+    await cluster.start(0, 0, decode=[f"localhost:{decode.config.port}", decode.address])
+    assert cluster.router.metric("pdserve_workers", role="decode") == 1
+
+
+async def test_short_text_prompts_stay_on_decode(cluster):
+    await cluster.start(short_prompt_bytes=100)
+    requests = [text("short"), chat("short"), text("long" * 26), chat("short", images=[b"x"])]
+    assert [len((await cluster.client.complete(each)).summary.legs) for each in requests] == [1, 1, 2, 2]
+
+
+async def test_the_sidecar_follows_the_header_and_without_one_stays_on_decode(cluster):
+    await cluster.start(prefills=3, sidecar=True)
+    expected = await cluster.ask({"prompt": "x"})
+    assert not any(worker.engine.cache.outcomes for worker in cluster.prefills)
+    for worker in cluster.prefills:
+        assert await cluster.ask({"prompt": "x"}, headers={"x-prefiller-host-port": worker.address}) == expected
+        assert worker.engine.cache.outcomes["read"] == 1
+    await cluster.prefill.kill()
+    assert await cluster.ask({"prompt": "x"}, headers={"x-prefiller-host-port": cluster.prefill.address}) == expected
+
+
+@pytest.mark.parametrize("stranger", ["prefill", "decode"])
+async def test_the_header_is_honoured_only_for_a_member_of_the_pool(cluster, stranger):
+    await cluster.start(sidecar=True)
+    named = await cluster.worker("prefill") if stranger == "prefill" else cluster.decode
+    error = await cluster.refusal({"prompt": "x"}, headers={"x-prefiller-host-port": named.address})
+    assert (error["code"], error["param"]) == (400, "x-prefiller-host-port")
+    assert not named.engine.cache.outcomes

@@ -1,0 +1,244 @@
+"""Every recovery, as the caller sees it."""
+
+import asyncio
+import itertools
+
+import pytest
+
+from pdserve.client import Kind, ServeError, chat
+from pdserve.net import free_port
+from pdserve_engine import scripted
+from scripts.samples import part, user
+from tests.support import http
+from tests.support.cluster import text, until
+
+both_modes = pytest.mark.parametrize("sampling", [{}, {"seed": 1}], ids=["continue", "replay"])
+
+
+def failure(kind):
+    return ServeError(kind, "scripted")
+
+
+def same(answer, expected):
+    for each in (answer, expected):
+        for choice in each.choices:
+            choice.usage.ClearField("cached_tokens")
+    return answer.choices == expected.choices
+
+
+def later(work):
+    """Runs `work` apart from the engine hook that triggers it, and holds the engine meanwhile."""
+    tasks = []
+
+    async def action():
+        tasks.append(asyncio.create_task(work()))
+        await asyncio.Event().wait()
+
+    return action
+
+
+@both_modes
+async def test_preemption_never_counts_against_the_bound(cluster, sampling):
+    await cluster.start(max_attempts=1)
+    request = chat("Hi", images=[b"picture"], max_tokens=40, **sampling)
+    expected = await cluster.client.complete(request)
+    cluster.decode.at("step", failure(Kind.PREEMPTED), skip=5, times=20)
+    assert same(await cluster.client.complete(request), expected)
+    assert cluster.router.metric("pdserve_resumes_total", cause="preempted") == 20
+    await cluster.settled()
+
+
+async def test_a_resumed_request_keeps_its_first_arrival_as_its_priority(pair):
+    priorities = []
+
+    async def hook(point, job):
+        if point == "submit":
+            priorities.append(job.priority)
+            if len(priorities) == 1:
+                raise failure(Kind.PREEMPTED)
+
+    pair.decode.engine.hook = hook
+    await pair.client.complete(text())
+    await pair.client.complete(text())
+    assert priorities[0] == priorities[1] < priorities[2]
+
+
+@both_modes
+async def test_a_failed_load_is_resumed(pair, sampling):
+    expected = await pair.client.complete(text(n=2, **sampling))
+    pair.decode.at("load", failure(Kind.KV_LOAD_FAILED))
+    assert same(await pair.client.complete(text(n=2, **sampling)), expected)
+
+
+async def test_an_expired_handoff_is_refused_released_and_resumed(cluster, monkeypatch):
+    await cluster.start(worker={"lease": 1.5})
+    expected = await cluster.client.complete(text())
+    real, calls = cluster.prefill.engine.prefill, itertools.count()
+
+    async def slow_to_answer(job):
+        result = await real(job)
+        await asyncio.sleep(0 if next(calls) else 1.05)
+        return result
+
+    monkeypatch.setattr(cluster.prefill.engine, "prefill", slow_to_answer)
+    answer = await cluster.client.complete(text())
+    assert same(answer, expected)
+    assert cluster.router.metric("pdserve_resumes_total", cause="handoff_refused") == 1
+
+
+@both_modes
+@pytest.mark.parametrize("point", ["submit", "load", "step"])
+async def test_a_killed_decode_worker_is_replaced(cluster, sampling, point):
+    await cluster.start(decodes=2)
+    request = chat("Hi", images=[b"picture"], **sampling)
+    expected, killed = await cluster.client.complete(request), []
+
+    async def kill():
+        killed.append(cluster.busy_decode())
+        for worker in cluster.decodes:
+            worker.engine.hook = None
+        await killed[0].kill()
+
+    for worker in cluster.decodes:
+        worker.at(point, later(kill), skip=7 if point == "step" else 0)
+    answer = await cluster.client.complete(request)
+    assert same(answer, expected)
+    assert answer.summary.legs[1].worker_id == killed[0].id != answer.summary.legs[-1].worker_id
+
+
+@pytest.mark.parametrize("point", ["render", "prefill", "load"])
+async def test_a_killed_prefill_worker_restarts_on_its_port_and_rejoins(cluster, point):
+    await cluster.start()
+    expected, old = await cluster.client.complete(text()), cluster.prefill
+
+    async def restart():
+        await old.kill()
+        await cluster.worker("prefill", port=old.config.port)
+
+    if point == "load":
+        cluster.decode.at(point, restart)
+    else:
+        old.at(point, later(restart))
+    assert same(await cluster.client.complete(text()), expected)
+
+
+@pytest.mark.parametrize("state", ["stalled", "dead"])
+async def test_a_stuck_or_dead_engine_fails_health_and_its_requests_move(cluster, state):
+    await cluster.start(decodes=2)
+    expected = await cluster.client.complete(text())
+    for worker in cluster.decodes:
+        worker.hang("step", skip=3)
+    answering = asyncio.create_task(cluster.client.complete(text()))
+    await until(lambda: any(worker.state.requests for worker in cluster.decodes))
+    stuck = cluster.busy_decode()
+    next(worker for worker in cluster.decodes if worker is not stuck).engine.hook = None
+    stuck.engine.state = state
+    assert same(await answering, expected)
+    assert stuck.state.unhealthy()
+    if state == "dead":
+        assert await stuck.task is False
+    else:
+        stuck.engine.state = "ok"
+        await cluster.joined(stuck)
+
+
+async def test_attempts_without_progress_are_bounded(pair):
+    pair.decode.at("load", failure(Kind.KV_LOAD_FAILED), times=99)
+    error = await pair.refusal({"prompt": "x"})
+    assert (error["code"], error["message"]) == (503, "4 attempts failed, the last because scripted")
+
+
+async def test_progress_renews_the_attempts(cluster):
+    await cluster.start(max_attempts=2)
+    for skip in (2, 4, 6, 8):
+        cluster.decode.at("step", failure(Kind.KV_LOAD_FAILED), skip=skip)
+    assert len((await cluster.client.complete(text())).summary.legs) == 10
+
+
+@pytest.mark.parametrize(("role", "point"), [("prefill", "prefill"), ("decode", "step")])
+async def test_a_poisonous_request_kills_two_workers_at_most(cluster, role, point):
+    await cluster.start(prefills=4, decodes=4)
+    workers = getattr(cluster, f"{role}s")
+    for worker in workers:
+        worker.at(point, lambda engine=worker.engine: setattr(engine, "state", "dead"))
+    with pytest.raises(ServeError, match="2 workers died while serving this request"):
+        await cluster.client.complete(text())
+    assert [worker.engine.state for worker in workers].count("ok") == 2
+
+
+async def test_a_replay_that_differs_is_never_spliced(pair, monkeypatch):
+    def diverge():
+        real = scripted._script
+        monkeypatch.setattr(scripted, "_script", lambda job: real(scripted.Job(job.prompt, index=7)))
+        raise failure(Kind.PREEMPTED)
+
+    body = {"prompt": "x", "seed": 1, "max_tokens": 20}
+    first = (await pair.ask(body))["choices"][0]["text"]
+    pair.decode.at("step", diverge, skip=8)
+    async with pair.post(http.streamed(body)) as response:
+        *chunks, last = http.events(await response.text())
+    assert http.gather(chunks)["choices"][0]["text"] == first[:8]
+    assert last["error"]["code"] == 503 and "send the request again" in last["error"]["message"]
+
+    # A caller that has received nothing starts over.
+    second = await pair.ask(body)
+    monkeypatch.undo()
+    pair.decode.at("step", diverge, skip=8)
+    assert await pair.ask(body) == second
+
+
+async def test_media_that_changes_before_a_resume_is_not_spliced(cluster):
+    await cluster.start(worker={"allowed_media_hosts": ["127.0.0.1"]})
+    cluster.decode.at("step", failure(Kind.PREEMPTED), skip=2)
+    with http.file_server(lambda path, times: b"picture %d" % times) as (url, _):
+        async with cluster.post(http.streamed({"messages": user("Hi", part("image", url))})) as response:
+            assert "the media changed" in http.events(await response.text())[-1]["error"]["message"]
+
+
+async def test_with_no_prefill_worker_the_answer_is_a_503_after_the_wait(cluster):
+    await cluster.start(prefills=0, prefill=[f"127.0.0.1:{free_port()}"], worker_wait_seconds=0.1)
+    async with cluster.post({"prompt": "x"}) as response:
+        assert (response.status, response.headers["Retry-After"]) == (503, "1")
+        assert "no prefill worker" in await response.text()
+
+
+@both_modes
+async def test_decode_can_stand_in_for_prefill_also_on_a_resume(cluster, sampling):
+    await cluster.start(decode_fallback=True)
+    request = chat("Hi", images=[b"picture"], n=2, **sampling)
+    expected = await cluster.client.complete(request)
+
+    async def lose_prefill():
+        await cluster.prefill.kill()
+        await until(lambda: cluster.prefill.id not in cluster.router.serving())
+        raise failure(Kind.PREEMPTED)
+
+    cluster.decode.at("step", lose_prefill, skip=6)
+    assert same(await cluster.client.complete(request), expected)
+    assert same(await cluster.client.complete(request), expected)
+    assert cluster.router.metric("pdserve_decode_prefills_total", reason="fallback") == 2
+
+
+@pytest.mark.parametrize(("grace", "legs"), [(30, 2), (0.05, 4)], ids=["finishes", "resumes_elsewhere"])
+async def test_a_draining_decode_worker_loses_nothing(cluster, grace, legs):
+    await cluster.start(decodes=2, step_ms=10, worker={"grace_seconds": grace}, max_attempts=1)
+    answering = asyncio.create_task(cluster.client.complete(text("say: " + "x" * 60, max_tokens=99)))
+    await until(lambda: any(worker.engine.tokens_generated for worker in cluster.decodes))
+    assert await cluster.busy_decode().drain()
+    answer = await answering
+    assert (answer.text, len(answer.summary.legs)) == ("x" * 60, legs)
+    await cluster.settled()
+
+
+async def test_a_draining_prefill_worker_waits_for_its_handoffs(cluster):
+    await cluster.start()
+    gate = asyncio.Event()
+    loading = cluster.decode.at("load", gate.wait)
+    answering = asyncio.create_task(cluster.client.complete(text()))
+    await loading.wait()
+    cluster.prefill.stop.set()
+    await asyncio.wait([cluster.prefill.task], timeout=1.2)
+    assert cluster.prefill.state.unready() and not cluster.prefill.task.done()
+    gate.set()
+    assert len((await answering).summary.legs) == 2
+    assert await cluster.prefill.task

@@ -1,0 +1,178 @@
+"""A router and scripted workers in one event loop, over real gRPC and HTTP."""
+
+import asyncio
+import contextlib
+import inspect
+
+import aiohttp
+
+from pdserve import net, rpc
+from pdserve.client import AsyncClient, pb
+from pdserve.router.config import RouterConfig
+from pdserve.router.server import RouterServer
+from pdserve.worker.config import WorkerConfig
+from pdserve.worker.server import WorkerServer
+from pdserve_engine.config import EngineConfig
+from pdserve_engine.scripted import ScriptedEngine
+from pdserve_proto.v1 import worker_pb2 as wb
+from pdserve_proto.v1 import worker_pb2_grpc as stubs
+from tests.support import http
+
+
+async def until(condition, seconds=20):
+    async with asyncio.timeout(seconds):
+        while not condition():
+            await asyncio.sleep(0.002)
+
+
+def text(prompt="Hello", **sampling):
+    return pb.GenerateRequest(text=prompt, sampling=sampling)
+
+
+class Node:
+    def __init__(self, server):
+        self.server = server
+        self.stop = asyncio.Event()
+        self.task = asyncio.create_task(server.run(self.stop))
+
+    async def drain(self):
+        self.stop.set()
+        return await self.task
+
+    async def kill(self):
+        await self.server.rpc.grpc.stop(None)
+        self.task.cancel()
+        await asyncio.gather(self.task, return_exceptions=True)
+
+
+class WorkerNode(Node):
+    def __init__(self, config, engine):
+        super().__init__(WorkerServer(config, engine))
+        self.config, self.engine, self.state = config, engine, self.server.state
+        self.address, self.id = net.join(config.host, config.port), self.state.info.worker_id
+
+    def metric(self, name, **labels):
+        return self.state.metrics.registry.get_sample_value(name, labels) or 0
+
+    def at(self, point, action, *, skip=0, times=1):
+        """At the engine's `point`, after `skip` visits, raises `action` or calls it. Returns an event set then."""
+        reached, visits, earlier = asyncio.Event(), 0, self.engine.hook
+
+        async def hook(here, job):
+            nonlocal visits
+            if earlier:
+                await earlier(here, job)
+            visits += here == point
+            if here == point and skip < visits <= skip + times:
+                reached.set()
+                if isinstance(action, BaseException):
+                    raise action
+                if inspect.isawaitable(result := action()):
+                    await result
+
+        self.engine.hook = hook
+        return reached
+
+    def hang(self, point, **options):
+        return self.at(point, asyncio.Event().wait, **options)
+
+
+class RouterNode(Node):
+    def __init__(self, config):
+        super().__init__(RouterServer(config))
+        self.router = self.server.router
+        self.url, self.address = f"http://127.0.0.1:{config.http_port}", f"127.0.0.1:{config.grpc_port}"
+
+    def metric(self, name, **labels):
+        return self.router.metrics.registry.get_sample_value(name, labels) or 0
+
+    def serving(self):
+        return {w.id for group in self.router.pool.groups.values() for w in (*group.prefill, *group.decode)}
+
+
+class Cluster:
+    def __init__(self):
+        self.prefills, self.decodes = [], []
+        self._exits = contextlib.AsyncExitStack()
+
+    async def __aenter__(self):
+        self.session = await self._exits.enter_async_context(
+            aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+        )
+        return self
+
+    async def __aexit__(self, *_):
+        await self._exits.aclose()
+
+    async def worker(self, role, *flags, lease=30, model="m", port=None, **settings):
+        engine = EngineConfig(role=role, model=model, kv_port=net.free_port(), flags=flags, lease_seconds=lease)
+        config = WorkerConfig(engine=engine, port=port or net.free_port(), **settings)
+        node = WorkerNode(config, await ScriptedEngine.start(engine))
+        self._exits.push_async_callback(node.kill)
+        (self.prefills if role == "prefill" else self.decodes).append(node)
+        await asyncio.sleep(0)
+        return node
+
+    async def add_router(self, **settings):
+        addresses = {"prefill": [w.address for w in self.prefills], "decode": [w.address for w in self.decodes]}
+        ports = {"http_port": net.free_port(), "grpc_port": net.free_port()}
+        self.router = node = RouterNode(RouterConfig(**{"warm_up": False, **addresses, **ports, **settings}))
+        self._exits.push_async_callback(node.kill)
+        self.client = await self._exits.enter_async_context(AsyncClient(node.address))
+        await asyncio.sleep(0.01)
+        return node
+
+    async def start(self, prefills=1, decodes=1, step_ms=0, worker=None, **router):
+        for role in ["prefill"] * prefills + ["decode"] * decodes:
+            await self.worker(role, f"--step-ms={step_ms}", **(worker or {}))
+        await self.add_router(**router)
+        await self.joined(*self.prefills, *self.decodes)
+        return self
+
+    async def joined(self, *workers):
+        await until(lambda: {worker.id for worker in workers} <= self.router.serving())
+
+    @property
+    def prefill(self):
+        return self.prefills[0]
+
+    @property
+    def decode(self):
+        return self.decodes[0]
+
+    def busy_decode(self):
+        return next(worker for worker in self.decodes if worker.state.requests)
+
+    def post(self, body, **options):
+        return self.session.post(self.router.url + http.route(body), json=body, **options)
+
+    async def ask(self, body, **options):
+        async with self.post(body, **options) as response:
+            return http.read(response.status, await response.text(), body)
+
+    async def refusal(self, body, **options):
+        async with self.post(body, **options) as response:
+            assert response.content_type == "application/json"
+            error = (await response.json())["error"]
+            assert error["code"] == response.status
+            return error
+
+    async def direct(self):
+        """Stubs for a caller with its own router."""
+        channels = [
+            await self._exits.enter_async_context(rpc.channel(w.address, None)) for w in (self.prefill, self.decode)
+        ]
+        return stubs.PrefillServiceStub(channels[0]), stubs.DecodeServiceStub(channels[1])
+
+    def prefill_request(self, request, **fields):
+        return wb.PrefillRequest(request=request, decode_worker_id=self.decode.id, **fields)
+
+    async def settled(self):
+        """Waits until nothing runs or is held, and checks that each hand-off was settled exactly once."""
+        alive = [worker for worker in (*self.prefills, *self.decodes) if not worker.task.done()]
+        await until(lambda: not any(w.state.requests or w.engine.load().blocks_used for w in alive), 10)
+        pool = self.router.router.pool
+        await until(lambda: not any(member.worker and member.worker.reserved for member in pool.members))
+        for worker in alive:
+            outcomes = worker.engine.cache.outcomes
+            assert not outcomes["again"] and not outcomes["expire"], outcomes
