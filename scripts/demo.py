@@ -1,0 +1,42 @@
+"""`make demo`: starts everything, asks about a picture, and stops."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from pdserve import net
+from pdserve.cli.children import PDSERVE
+from pdserve.cli.up import is_ready
+from scripts import samples
+
+QUESTION, COLOUR = "What colour is the circle?", "red"
+
+
+def main() -> int:
+    folder = Path(tempfile.mkdtemp(prefix="pdserve-demo-"))
+    picture = folder / "circle.png"
+    picture.write_bytes(samples.circle(COLOUR))
+    http_port, grpc_port = net.free_port(), net.free_port()
+    up = subprocess.Popen(
+        [*PDSERVE, "up", f"--http-port={http_port}", f"--grpc-port={grpc_port}", f"--log-dir={folder}"]
+    )
+    try:
+        while not is_ready("127.0.0.1", http_port):
+            if up.poll() is not None:
+                return 1
+            time.sleep(0.5)
+        time.sleep(0.5)  # Lets `up` finish printing.
+        print(f'\n$ pdserve chat "{QUESTION}" --image {picture} --legs', flush=True)
+        options = ["--legs", "--temperature=0", "--max-tokens=24", f"--router=127.0.0.1:{grpc_port}"]
+        return subprocess.run([*PDSERVE, "chat", QUESTION, f"--image={picture}", *options]).returncode
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        up.terminate()
+        up.wait()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

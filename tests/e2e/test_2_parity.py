@@ -1,0 +1,328 @@
+"""The same requests to us and to `vllm serve`."""
+
+import base64
+import json
+import re
+
+import openai
+import pydantic
+import pytest
+from PIL import Image
+
+from pdserve.client import Client, Kind, ServeError, chat, pb
+from scripts.samples import encoded, part, pattern, picture, user, video
+from tests.support import http
+from tests.support.real import GREEDY, salt
+
+TEXT = "Tell me a story."
+PICTURE = part("image", picture(21))
+BASE = {"model": "tiny", "temperature": 0, "max_tokens": 10}
+SEEDED = {"temperature": 1, "seed": 7}
+EOS = 2
+CITY = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Oslo", "Lima"]}, "warm": {"type": "boolean"}},
+    "required": ["city", "warm"],
+    "additionalProperties": False,
+}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": CITY}} for name in ("weather", "time")]
+CALL = '<tool_call>\n{"name": "%s", "arguments": {"city": "Oslo", "warm": false}}\n</tool_call>'
+# A random model would fill a schema's gaps with white space for ever.
+NO_PADDING = {"logit_bias": {str(EOS): 30}, "max_tokens": 120}
+
+OPTIONS = {
+    "greedy": {},
+    "seed": SEEDED,
+    "n": {**SEEDED, "n": 3},
+    "top_p": {**SEEDED, "top_p": 0.3},
+    "top_k": {**SEEDED, "top_k": 4},
+    "min_p": {**SEEDED, "min_p": 0.4},
+    "unseeded_top_1": {"temperature": 1, "top_k": 1},
+    "presence_penalty": {"presence_penalty": 2, "allowed_token_ids": [500, 501, 502, 503]},
+    "frequency_penalty": {"frequency_penalty": 1.5, "allowed_token_ids": [500, 501, 502, 503]},
+    "repetition_penalty": {"repetition_penalty": 1.9, "allowed_token_ids": [500, 501, 502, 503]},
+    "logit_bias": {"logit_bias": {"700": 9, "701": 9.5}},
+    "one_token": {"max_tokens": 1},
+    "eos_first": {"logit_bias": {str(EOS): 100}},
+    "min_tokens": {"logit_bias": {str(EOS): 100}, "min_tokens": 4},
+    "ignore_eos": {"logit_bias": {str(EOS): 100}, "ignore_eos": True, "skip_special_tokens": False},
+    "stop_token_ids": {"logit_bias": {"700": 100}, "min_tokens": 2, "stop_token_ids": [700]},
+    "bad_words": {"logit_bias": {"260": 100}, "bad_words": [" the the"]},
+    "json_object": {"response_format": {"type": "json_object"}},
+    "json_schema": {"response_format": {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}},
+    "regex": {"structured_outputs": {"regex": "[a-f]{3}-[0-9]{2}"}},
+    "choice": {"structured_outputs": {"choice": ["yes please", "no thanks"]}},
+    "grammar": {"structured_outputs": {"grammar": 'root ::= "(" ("x" | "y") ")"'}},
+    "split_characters": {"structured_outputs": {"choice": ["안녕하세요 🙂🦀"]}, "max_tokens": 40},
+    "bookkeeping": {"user": "u", "metadata": {"a": "b"}, "top_p": None, "stop": None, "seed": None},
+}
+PROMPTS = {
+    "completion": {"prompt": TEXT},
+    "chat": {"messages": user(TEXT)},
+    "picture": {"messages": user(TEXT, PICTURE)},
+}
+
+any_prompt = pytest.mark.parametrize("prompt", PROMPTS.values(), ids=PROMPTS)
+either_way = pytest.mark.parametrize("mode", [dict, http.streamed], ids=["whole", "streamed"])
+
+
+def forced(text, **options):
+    return {**BASE, "messages": user(TEXT), "max_tokens": 200, "structured_outputs": {"choice": [text]}, **options}
+
+
+def with_logprobs(prompt, count):
+    return {**prompt, **({"logprobs": True, "top_logprobs": count} if "messages" in prompt else {"logprobs": count})}
+
+
+@either_way
+@any_prompt
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+def test_options(stack, options, prompt, mode):
+    stack.same_reply(mode({**BASE, **prompt, **options}))
+
+
+@either_way
+@any_prompt
+@pytest.mark.parametrize("options", ["greedy", "n", "min_tokens", "split_characters"])
+@pytest.mark.parametrize("count", [0, 3])
+def test_logprobs(stack, count, options, prompt, mode):
+    stack.same_reply(mode({**BASE, **with_logprobs(prompt, count), **OPTIONS[options]}))
+
+
+@either_way
+@any_prompt
+@pytest.mark.parametrize("include", [False, True])
+@pytest.mark.parametrize("boundary", [0, 1, 5], ids=["in_prefills_token", "across_the_legs", "on_decode"])
+def test_stop_strings(stack, boundary, include, prompt, mode):
+    body = {**BASE, **with_logprobs(prompt, 1)}
+    pieces = [
+        http.ask(stack.single, {**body, "max_tokens": count})["choices"][0]["text"] for count in (max(1, boundary), 10)
+    ]
+    end = len(pieces[0])
+    stop = pieces[1][end - 2 : end + bool(boundary)]
+    reply = stack.same_reply(mode({**body, "stop": ["never", stop], "include_stop_str_in_output": include}))
+    assert reply["choices"][0]["stop_reason"] == stop
+
+
+@either_way
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"prompt": ["One", "Two words"], **SEEDED, "n": 2},
+        {"prompt": [11, 12, 13]},
+        {"prompt": [[11, 12], [13]]},
+        {"prompt": TEXT, "max_tokens": None},
+        {"prompt": TEXT, "echo": True},
+        {"prompt": [500, 600, 700], "echo": True},
+        {"prompt": "Café 안녕", "echo": True, "logprobs": 2},
+        {"prompt": TEXT, "echo": True, "logprobs": 1, "max_tokens": 0},
+        {"prompt": TEXT, "echo": True, "logprobs": 1, **SEEDED, "n": 2},
+        {"messages": user(TEXT), "max_tokens": 3, "max_completion_tokens": 6},
+        {"messages": user(TEXT), "chat_template_kwargs": {"opening": "Once upon"}},
+        {"messages": [{"role": "system", "content": "Be brief."}, *user(TEXT, PICTURE, part("video", video(2)))]},
+    ],
+    ids=lambda options: json.dumps(options)[:70],
+)
+def test_prompt_forms(stack, options, mode):
+    stack.same_reply(mode({**BASE, **options}))
+
+
+def test_chat_echo_repeats_the_message_that_is_continued(stack):
+    messages = [*user(TEXT), {"role": "assistant", "content": "Once upon"}]
+    body = {**BASE, "messages": messages, "echo": True, "prompt_logprobs": 0}
+    reply = stack.same_reply({**body, "continue_final_message": True, "add_generation_prompt": False})
+    assert reply["choices"][0]["text"].startswith("Once upon")
+
+
+@any_prompt
+def test_prompt_logprobs(stack, prompt):
+    reply = stack.same_reply({**BASE, **prompt, "prompt_logprobs": 2})
+    assert len(reply["choices"][0]["prompt_logprobs"]) == reply["usage"]["prompt_tokens"]
+
+
+def test_cached_tokens_are_prefills_own_hits_under_the_same_salt(stack):
+    body = {**BASE, "prompt": list(range(300, 600)), "cache_salt": salt()}
+    for server in (stack.router, stack.single):
+        replies = [http.ask(server, each) for each in (body, body, {**body, "cache_salt": salt()})]
+        assert [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies] == [0, 256, 0]
+
+
+@either_way
+@pytest.mark.parametrize(
+    ("options", "names", "finish"),
+    [
+        (forced(CALL % "weather"), ["weather"], "tool_calls"),
+        (forced("Sure." + CALL % "weather" + CALL % "time", tool_choice="auto"), ["weather", "time"], "tool_calls"),
+        (forced("No call."), [], "stop"),
+        (forced(CALL % "weather", tool_choice="none"), [], "stop"),
+        (forced(CALL % "weather" + CALL % "time", parallel_tool_calls=False), ["weather"], "tool_calls"),
+    ],
+    ids=["auto", "two", "unused", "none", "one_at_most"],
+)
+def test_tool_calls(stack, options, names, finish, mode):
+    (choice,) = stack.same_reply(mode({**options, "tools": TOOLS}))["choices"]
+    assert ([call["name"] for call in choice["calls"].values()], choice["finish"]) == (names, finish)
+    assert len({call["id"] for call in choice["calls"].values()} - {""}) == len(names)
+
+
+@either_way
+@pytest.mark.parametrize("media", [(), (PICTURE,)], ids=["text", "picture"])
+@pytest.mark.parametrize(
+    ("choice", "finish"), [("required", "tool_calls"), ({"type": "function", "function": {"name": "time"}}, "stop")]
+)
+def test_forced_tool_calls(stack, choice, finish, media, mode):
+    body = {**BASE, **NO_PADDING, "messages": user(TEXT, *media), "tools": TOOLS, "tool_choice": choice}
+    (answer,) = stack.same_reply(mode(body))["choices"]
+    assert answer["finish"] == finish
+    assert json.loads(answer["calls"][0]["arguments"]).keys() == {"city", "warm"}
+
+
+def test_earlier_tool_calls_reach_the_template(stack):
+    call = {"id": "c1", "type": "function", "function": {"name": "time", "arguments": '{"city": "Lima"}'}}
+    turns = [{"role": "assistant", "content": None, "tool_calls": [call]}]
+    turns.append({"role": "tool", "tool_call_id": "c1", "content": "noon"})
+    stack.same_reply({**BASE, "messages": [*user(TEXT), *turns], "tools": TOOLS})
+
+
+@either_way
+@pytest.mark.parametrize("include", [True, False])
+def test_reasoning(stack, include, mode):
+    body = forced("<think>Let me see.</think>It is 4.", chat_template_kwargs={"enable_thinking": True})
+    (choice,) = stack.same_reply(mode({**body, "include_reasoning": include, "return_token_ids": False}))["choices"]
+    assert (choice["reasoning"], choice["text"]) == ("Let me see." if include else "", "It is 4.")
+
+
+def _rotated():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    return encoded(pattern(1), "JPEG", exif=exif)
+
+
+def _transparent():
+    image = pattern(2).convert("RGBA")
+    image.putalpha(pattern(3).convert("L"))
+    return encoded(image)
+
+
+@pytest.mark.parametrize(
+    ("data", "mime"),
+    [
+        (_rotated(), "image/jpeg"),
+        (encoded(pattern(1).convert("CMYK"), "JPEG"), "IMAGE/JPEG"),
+        (encoded(pattern(1).convert("P"), transparency=3), "image/png"),
+        (_transparent(), "image/jpeg"),
+        (encoded(pattern(1), "WEBP"), "text/plain"),
+        (encoded(pattern(1), "GIF", save_all=True, append_images=[pattern(2)]), "image/gif"),
+    ],
+    ids=["exif", "cmyk", "paletted", "transparent", "webp", "gif"],
+)
+def test_pictures_as_people_send_them(stack, data, mime):
+    stack.same_reply({**BASE, "messages": user(TEXT, part("image", data, mime))})
+
+
+def test_a_video_given_as_a_list_of_frames(stack):
+    frames = ",".join(base64.b64encode(encoded(pattern(n, 64, 64), "JPEG")).decode() for n in range(4))
+    stack.same_reply({**BASE, "messages": user(TEXT, part("video", f"data:video/jpeg;base64,{frames}"))})
+
+
+def test_thirty_megabytes_of_inline_media_cross_every_hop(stack):
+    padded = picture(22) + bytes(30_000_000)
+    body = {"messages": user(TEXT, part("image", padded)), "cache_salt": salt("builder-raises"), **GREEDY}
+    (choice,) = http.ask(stack.router, body)["choices"]
+    stack.check({**body, "messages": user(TEXT, part("image", picture(22)))}, choice["token_ids"])
+
+
+MISTAKES = {
+    "too_long": ({"prompt": [5] * 5000}, "maximum context length"),
+    "no_room_for_max_tokens": ({"prompt": [5] * 4090}, "maximum context length"),
+    "too_long_with_media": ({"messages": user(TEXT, part("image", picture(1, 2304, 2304)))}, "5[0-9]{3}"),
+    "one_of_a_batch": ({"prompt": [[5], [5] * 5000]}, "maximum context length"),
+    "out_of_vocabulary": ({"prompt": [900_000]}, "vocabulary"),
+    "empty": ({"prompt": ""}, "empty"),
+    "bad_schema": ({"prompt": TEXT, "structured_outputs": {"json": {"type": "nope"}}}, "(?i)schema|grammar|type"),
+    "bad_regex": ({"prompt": TEXT, "structured_outputs": {"regex": "(["}}, "(?i)regex"),
+    "too_many_logprobs": ({"prompt": TEXT, "logprobs": 50}, "logprobs"),
+    "temperature": ({"prompt": TEXT, "temperature": -1}, "temperature"),
+    "greedy_choices": ({"prompt": TEXT, "n": 2}, "n must be 1"),
+    "min_over_max": ({"prompt": TEXT, "min_tokens": 11}, "min_tokens"),
+    "logit_bias": ({"prompt": TEXT, "logit_bias": {"900000": 1}}, "logit_bias"),
+    "corrupt_picture": ({"messages": user(TEXT, part("image", picture(1)[:90]))}, "media item 1 .image.*corrupt"),
+    "corrupt_video": ({"messages": user(TEXT, PICTURE, part("video", b"nope"))}, "media item 2 .video.*corrupt"),
+    "no_such_modality": ({"messages": user(TEXT, part("audio", b"RIFF"))}, "audio"),
+    "unknown_tool": (
+        {"messages": user(TEXT), "tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}},
+        "tool_choice",
+    ),
+    "unknown_model": ({"prompt": TEXT, "model": "other"}, "does not exist"),
+}
+
+
+@either_way
+@pytest.mark.parametrize(("options", "cause"), MISTAKES.values(), ids=MISTAKES)
+def test_mistakes_get_a_single_servers_status_and_are_not_retried(stack, options, cause, mode):
+    resumes = stack.router.metric("pdserve_resumes_total")
+    ours, theirs = http.post(stack.router, mode({**BASE, **options})), http.post(stack.single, {**BASE, **options})
+    assert ours.status_code == theirs.status_code == (404 if "model" in options else 400), (ours.text, theirs.text)
+    error = ours.json()["error"]
+    assert (error["type"], error["code"]) == (
+        theirs.json()["error"]["type"].replace("Bad Request", "BadRequestError"),
+        ours.status_code,
+    )
+    assert re.search(cause, error["message"]), error
+    assert stack.router.metric("pdserve_resumes_total") == resumes
+
+
+@pytest.mark.parametrize(
+    ("image", "cause"),
+    [(encoded(Image.new("1", (13000, 12000))), "pixel count is 156,000,000; the limit"), (b"", "empty")],
+    ids=["pixels", "empty"],
+)
+def test_grpc_callers_get_typed_mistakes_too(stack, image, cause):
+    with Client(stack.router.address) as client, pytest.raises(ServeError, match=cause) as caught:
+        client.complete(chat(TEXT, images=[image]))
+    assert caught.value.kind is Kind.INVALID_REQUEST
+
+
+def test_grpc_gives_what_http_gives(stack):
+    request = chat(TEXT, images=[picture(21)], n=2, max_tokens=10, **SEEDED)
+    request.output.logprobs = 2
+    with Client(stack.router.address) as client:
+        answer = client.complete(request)
+    theirs = http.ask(stack.single, {**BASE, **with_logprobs(PROMPTS["picture"], 2), **OPTIONS["n"], "n": 2})
+    assert [choice.text for choice in answer.choices] == [choice["text"] for choice in theirs["choices"]]
+    assert {choice.finish_reason for choice in answer.choices} == {pb.FINISH_REASON_LENGTH}
+    assert [entry.rank for entry in answer.choices[1].logprobs[4].top] == [1, 2]
+    assert answer.summary.usage.completion_tokens == theirs["usage"]["completion_tokens"]
+
+
+class Weather(pydantic.BaseModel):
+    warm: bool
+
+
+def test_the_official_client(stack):
+    client = openai.OpenAI(base_url=f"{stack.router.url}/v1", api_key="unused", max_retries=0)
+    assert [model.id for model in client.models.list()] == [client.models.retrieve("tiny").id]
+    asked = {**BASE, "messages": user(TEXT, PICTURE), "logprobs": True, "top_logprobs": 2}
+    whole = client.chat.completions.create(**asked)
+    with client.chat.completions.stream(**asked, stream_options={"include_usage": True}) as stream:
+        text = "".join(event.delta for event in stream if event.type == "content.delta")
+        assert stream.current_completion_snapshot.usage.total_tokens == whole.usage.total_tokens
+    assert text == whole.choices[0].message.content
+
+    asked = {**BASE, **NO_PADDING, "messages": user(TEXT)}
+    assert isinstance(
+        client.chat.completions.parse(**asked, response_format=Weather).choices[0].message.parsed, Weather
+    )
+    tools = [openai.pydantic_function_tool(Weather)]
+    with client.chat.completions.stream(**asked, tools=tools, tool_choice="required") as stream:
+        message = stream.get_final_completion().choices[0].message
+    assert isinstance(message.tool_calls[0].function.parsed_arguments, Weather)
+    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "ok"}
+    assert client.chat.completions.create(**BASE, messages=[*user(TEXT), message, result]).choices[0].message.content
+
+    pieces = client.completions.create(**BASE, prompt=TEXT, stream=True)
+    assert "".join(p.choices[0].text for p in pieces) == client.completions.create(**BASE, prompt=TEXT).choices[0].text
+    with pytest.raises(openai.NotFoundError):
+        client.completions.create(model="other", prompt=TEXT)
+    with pytest.raises(openai.BadRequestError):
+        client.completions.create(**BASE, prompt=TEXT, logprobs=99, stream=True)

@@ -1,0 +1,324 @@
+"""Preemption, cancels, freezes and kills, on real engines."""
+
+import asyncio
+import contextlib
+import json
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import aiohttp
+import grpc
+import pytest
+
+from pdserve.client import AsyncClient, Client, chat, pb
+from pdserve_engine import sealed
+from pdserve_engine.handoff import Handoff
+from pdserve_proto.v1 import worker_pb2 as wb
+from scripts.processes import wait_until
+from scripts.samples import part, picture, user
+from tests.support import http
+from tests.support.real import GREEDY, LEASE_SECONDS, Direct, salt
+
+NUMBERS = {"type": "array", "items": {"enum": [f"word{n}" for n in range(50)]}, "minItems": 500}
+SAMPLINGS = {
+    "greedy": {},
+    "seeded": {"temperature": 1, "seed": 5},
+    "schema": {"response_format": {"type": "json_schema", "json_schema": {"name": "words", "schema": NUMBERS}}},
+}
+CANCELS = 50
+# Well inside the lease, so that the lease cannot be what freed the blocks.
+PROMPTLY = LEASE_SECONDS / 3
+
+
+@contextlib.contextmanager
+def router_over(stack, *decodes, flags=()):
+    router = stack.fleet.router([stack.prefill], decodes, "--worker-wait=300", *flags).wait_ready()
+    try:
+        wait_until(lambda: router.metric("pdserve_workers", role="decode") == len(decodes), 20, "the workers")
+        yield router
+    finally:
+        router.child.kill()
+
+
+@contextlib.contextmanager
+def frozen(worker, target):
+    worker.signal(signal.SIGSTOP, target)
+    try:
+        yield
+    finally:
+        worker.signal(signal.SIGCONT, target)
+
+
+def tokens(first, count, **sampling):
+    options = {"temperature": 0, "max_tokens": 32, "ignore_eos": True, **sampling}
+    return pb.GenerateRequest(token_ids={"ids": range(first, first + count)}, sampling=options)
+
+
+@pytest.mark.parametrize("sampling", SAMPLINGS.values(), ids=SAMPLINGS)
+def test_eight_of_eight_survive_preemption_in_34_blocks(stack, small_decode, sampling):
+    common = {**GREEDY, **sampling, "max_tokens": 700, "cache_salt": salt()}
+    bodies = [
+        {"messages": user("Describe this.", part("image", picture(30 + n, 512, 384))), **common} for n in range(8)
+    ]
+    with router_over(stack, small_decode, flags=["--max-attempts=1"]) as router, ThreadPoolExecutor(8) as threads:
+        replies = list(threads.map(lambda body: http.ask(router, http.streamed(body)), bodies))
+        assert router.metric("pdserve_resumes_total", cause="preempted") > 0
+        list(threads.map(stack.check, bodies, [reply["choices"][0]["token_ids"] for reply in replies]))
+    assert {reply["usage"]["completion_tokens"] for reply in replies} == {700}
+    stack.wait_until_idle(small_decode)
+
+
+def test_choices_that_cannot_fit_together_all_finish(stack, small_decode):
+    body = {"messages": user("Hi.", part("image", picture(40))), **GREEDY, **SAMPLINGS["seeded"]}
+    body |= {"n": 12, "max_tokens": 330}
+    with router_over(stack, small_decode) as router:
+        ours = http.ask(router, body)
+    assert ours["choices"] == http.ask(stack.single, body)["choices"]
+    stack.wait_until_idle(small_decode)
+
+
+async def _cancel_after(client, request, deltas):
+    async with contextlib.aclosing(client.generate(request)) as events:
+        async for event in events:
+            deltas -= event.HasField("delta")
+            if not deltas:
+                return
+
+
+async def _in_prefill(stack, client, number):
+    call = asyncio.create_task(client.complete(tokens(number * 100, 1500)))
+    await asyncio.sleep(0.002 * number)
+    call.cancel()
+    await asyncio.gather(call, return_exceptions=True)
+
+
+async def _between_the_legs(stack, client, number):
+    await _cancel_after(client, tokens(number * 100, 300, max_tokens=3000), 1)
+
+
+async def _mid_stream(stack, client, number):
+    await _cancel_after(client, chat("Hi", images=[picture(number)], max_tokens=3000, ignore_eos=True), 4)
+
+
+async def _by_deadline(stack, client, number):
+    with contextlib.suppress(Exception):
+        await client.complete(tokens(number * 100, 300, max_tokens=3000), timeout=0.004 * (number + 1))
+
+
+async def _not_streamed(stack, client, number):
+    body = {"prompt": list(range(number, number + 300)), **GREEDY, "max_tokens": 3000, "n": 2, "temperature": 1}
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(0.004 * (number + 1))) as session:
+        with pytest.raises(TimeoutError):
+            await session.post(stack.router.url + "/v1/completions", json=body)
+
+
+@pytest.mark.parametrize("stage", [_in_prefill, _between_the_legs, _mid_stream, _by_deadline, _not_streamed])
+async def test_cancels_leave_no_blocks(stack, stage, record_property):
+    async with AsyncClient(stack.router.address) as client:
+        for number in range(CANCELS):
+            await stage(stack, client, number)
+    started = time.monotonic()
+    stack.wait_until_idle(seconds=PROMPTLY)
+    record_property("seconds_to_idle", time.monotonic() - started)
+
+
+async def test_cancels_while_queued_on_decode_leave_no_blocks(stack, small_decode, record_property):
+    with router_over(stack, small_decode) as router:
+        async with AsyncClient(router.address) as client:
+            hog = client.generate(tokens(9000, 3000, max_tokens=1000))
+            for _ in range(3):
+                await anext(hog)
+            queued = [client.generate(tokens(5000, 1500)) for _ in range(CANCELS)]
+            await asyncio.gather(*map(anext, queued))
+            wait_until(lambda: small_decode.metric("vllm:num_requests_waiting") >= CANCELS, 10, "a queue")
+            for events in (*queued, hog):
+                await events.aclose()
+        started = time.monotonic()
+        stack.wait_until_idle(small_decode, seconds=PROMPTLY)
+        record_property("seconds_to_idle", time.monotonic() - started)
+
+
+def test_cancels_in_mid_transfer_leave_no_blocks(stack, direct, record_property):
+    held = [direct.prefill(tokens(20000 + number, 200, max_tokens=3000)).continuation for number in range(CANCELS)]
+    with frozen(stack.prefill, "engine"):
+        calls = [direct.decode_stub.Decode(wb.DecodeRequest(continuation=each)) for each in held]
+        wait_until(lambda: stack.decode.metric("pdserve_worker_kv_blocks_used") >= CANCELS, 10, "the loads to start")
+        for call in calls:
+            call.cancel()
+    started = time.monotonic()
+    stack.wait_until_idle(seconds=PROMPTLY)
+    record_property("seconds_to_idle", time.monotonic() - started)
+
+
+def test_an_answer_that_ends_on_prefill_frees_its_blocks(stack):
+    decoded = stack.decode.metric("pdserve_handoffs_total")
+    http.ask(stack.router, {"prompt": list(range(500)), **GREEDY, "max_tokens": 1})
+    stack.wait_until_idle(seconds=PROMPTLY)
+    assert stack.decode.metric("pdserve_handoffs_total") == decoded
+
+
+def test_a_dead_routers_requests_are_dropped(stack):
+    with router_over(stack, stack.decode) as router, Client(router.address) as client:
+        events = client.generate(tokens(1, 10, max_tokens=4000))
+        for _ in range(4):
+            next(events)
+        router.child.kill()
+        stack.wait_until_idle(seconds=PROMPTLY)
+
+
+def _resealed(**changes):
+    def change(data):
+        handoff = sealed.unseal(data, Handoff)
+        handoff.transfer.params.update(changes)
+        return sealed.seal(handoff)
+
+    return change
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[:-5],
+        lambda data: data.replace(b'"tokens":300', b'"tokens":301'),
+        _resealed(remote_block_ids=[]),
+        _resealed(remote_block_ids=[[1]]),
+        _resealed(remote_block_ids=[[1, 2, 3], [4]]),
+        _resealed(remote_block_ids=[[1, 2, 2**70]]),
+        _resealed(remote_host=None),
+        _resealed(remote_num_tokens="300"),
+    ],
+)
+def test_a_malformed_handoff_is_refused_before_the_engine_sees_it(stack, direct, damage):
+    good = direct.prefill(tokens(1, 300)).continuation
+    bad = wb.Continuation.FromString(good.SerializeToString())
+    bad.choices[0].handoff = damage(good.choices[0].handoff)
+    with pytest.raises(grpc.RpcError, match="hand-off is refused"):
+        direct.decode(bad)
+    stack.check({"prompt": list(range(1, 301)), **GREEDY}, direct.decode(good))
+    with pytest.raises(grpc.RpcError, match="has been used"):
+        direct.decode(good)
+
+
+def test_a_failed_load_ends_one_request_and_frees_its_blocks(stack, direct):
+    request = tokens(1, 300)
+    request.cache_salt = salt()
+    continuation = direct.prefill(request).continuation
+    choice = continuation.choices[0]
+    choice.handoff = _resealed(remote_block_ids=[[1, 2, 2**30]])(choice.handoff)
+    with pytest.raises(grpc.RpcError, match="KV transfer failed"):
+        direct.decode(continuation)
+    stack.wait_until_idle(seconds=PROMPTLY)
+    stack.same_tokens({"prompt": list(range(1, 301)), "cache_salt": request.cache_salt, **GREEDY})
+
+
+def test_a_load_that_spans_a_freeze_does_not_poison_the_cache(stack, direct, small_decode):
+    churn = Direct(stack.prefill, small_decode)
+    continuation = direct.prefill(tokens(30000, 600)).continuation
+    with ThreadPoolExecutor(1) as thread:
+        with frozen(stack.decode, "engine"):
+            pending = thread.submit(direct.decode, continuation)
+            wait_until(lambda: stack.decode.metric("pdserve_worker_requests"), 3, "the load to be pending")
+            with frozen(stack.decode, "worker"):
+                wait_until(lambda: not stack.prefill.metric("pdserve_worker_kv_blocks_used"), 60, "the lease to end")
+                for number in range(10):
+                    churn.release(churn.prefill(tokens(number * 2000, 2000)).continuation)
+        with pytest.raises(grpc.RpcError, match="before the hand-off expired"):
+            pending.result()
+    stack.decode.wait_ready()
+    stack.same_tokens({"prompt": list(range(30000, 30600)), **GREEDY})
+
+
+def _serving(workers):
+    return next(worker for worker in workers if worker.metric("pdserve_worker_requests"))
+
+
+def _disturbed(router, body, after_chunks, disturb):
+    """Streams a reply, and calls `disturb` in the middle of it."""
+    body, lines = http.streamed(body), []
+    with http.httpx.stream("POST", router.url + http.route(body), json=body, timeout=400, trust_env=False) as response:
+        for line in filter(None, response.iter_lines()):
+            lines.append(line)
+            if len(lines) == after_chunks:
+                disturb()
+    return http.read(response.status_code, "\n".join(lines), body)
+
+
+LONG = {"messages": user("Describe this.", part("image", picture(50))), **GREEDY, "max_tokens": 300}
+
+
+@pytest.mark.parametrize("target", ["worker", "engine"])
+def test_a_frozen_decode_worker_is_left_and_rejoins(stack, small_decode, target):
+    decodes = (stack.decode, small_decode)
+    with router_over(stack, *decodes, flags=["--worker-timeout=3"]) as router:
+        with contextlib.ExitStack() as thaw:
+            reply = _disturbed(router, LONG, 10, lambda: thaw.enter_context(frozen(_serving(decodes), target)))
+        stack.check(LONG, reply["choices"][0]["token_ids"])
+        assert router.metric("pdserve_resumes_total", cause="worker_lost") == 1
+        wait_until(lambda: router.metric("pdserve_workers", role="decode") == 2, 20, "the worker to rejoin")
+    stack.wait_until_idle(small_decode)
+
+
+def test_killing_a_decode_worker_mid_stream_changes_nothing(stack, small_decode):
+    arguments = {"city": "Oslo " * 150}
+    call = f"<tool_call>\n{json.dumps({'name': 'weather', 'arguments': arguments})}\n</tool_call>"
+    tool = {"messages": user("Hi"), "tools": [{"function": {"name": "weather"}}], "temperature": 0}
+    bodies = [LONG, {**LONG, **SAMPLINGS["seeded"]}, {**tool, "structured_outputs": {"choice": [call]}}]
+    undisturbed = [http.ask(stack.router, body) for body in bodies]
+    engine = small_decode.family()[1:]
+    with router_over(stack, stack.decode, small_decode, flags=["--worker-timeout=2"]) as router:
+        with ThreadPoolExecutor(len(bodies)) as threads:
+            under_way = []
+            # With the other worker away, all three land on the one that is about to die.
+            with frozen(stack.decode, "worker"):
+                wait_until(lambda: router.metric("pdserve_workers", role="decode") == 1, 20, "one to be left")
+                replies = [threads.submit(_disturbed, router, b, 20, lambda: under_way.append(1)) for b in bodies]
+                wait_until(lambda: len(under_way) == len(bodies), 60, "the streams")
+                small_decode.signal(signal.SIGKILL, "worker")
+            replies = [reply.result() for reply in replies]
+        assert router.metric("pdserve_resumes_total", cause="worker_lost") == len(bodies)
+    for reply, expected in zip(replies, undisturbed, strict=True):
+        for each in (reply, expected):
+            each["usage"].pop("prompt_tokens_details")
+            assert all(found.pop("id").startswith("chatcmpl-tool-") for found in each["choices"][0]["calls"].values())
+        assert reply == expected
+    assert json.loads(replies[2]["choices"][0]["calls"][0]["arguments"]) == arguments
+    wait_until(lambda: not any(map(_running, engine)), 10, "the orphaned engine to exit")
+
+
+def _running(process):
+    with contextlib.suppress(Exception):
+        return process.status() != "zombie"
+    return False
+
+
+def test_a_killed_prefill_worker_rejoins_and_loses_nothing(stack):
+    """One request is past its prefill when the engine dies, one is in it, and one comes afterwards."""
+    with ThreadPoolExecutor(2) as threads:
+        others = []
+
+        def kill_and_restart():
+            stack.prefill.signal(signal.SIGSTOP, "engine")
+            others.append(threads.submit(http.ask, stack.router, LONG))
+            wait_until(lambda: stack.prefill.metric("pdserve_worker_requests"), 3, "a prefill to be under way")
+            stack.prefill.signal(signal.SIGKILL, "engine")
+            assert stack.prefill.child.process.wait(60) == 1
+            stack.prefill.restart()
+            others.append(threads.submit(http.ask, stack.router, LONG))
+
+        replies = [_disturbed(stack.router, LONG, 10, kill_and_restart), *(other.result() for other in others)]
+    for reply in replies:
+        stack.check(LONG, reply["choices"][0]["token_ids"])
+
+
+def test_prefill_drains_only_once_its_handoffs_are_pulled(stack, direct):
+    continuation = direct.prefill(tokens(40000, 300)).continuation
+    stack.prefill.signal(signal.SIGTERM, "worker")
+    wait_until(lambda: stack.prefill.get("/ready") is None, 5, "prefill to turn unready")
+    with pytest.raises(grpc.RpcError, match="shutting down"):
+        direct.prefill(tokens(1, 10))
+    time.sleep(2)
+    stack.check({"prompt": list(range(40000, 40300)), **GREEDY}, direct.decode(continuation))
+    assert stack.prefill.child.process.wait(60) == 0
+    stack.prefill.restart()
+    stack.prefill.wait_ready()

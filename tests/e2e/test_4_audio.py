@@ -1,0 +1,65 @@
+"""Audio, byte-fallback tokens and a model's own sampling defaults, on the random Qwen2-Audio."""
+
+import base64
+
+import pytest
+
+from scripts import models
+from scripts.processes import SMALL_ENGINE, Fleet
+from scripts.samples import part, tone, user
+from tests.support import http
+from tests.support.real import GREEDY, Stack
+
+either_way = pytest.mark.parametrize("mode", [dict, http.streamed], ids=["whole", "streamed"])
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory):
+    model = models.qwen2_audio()
+    with Fleet(tmp_path_factory.mktemp("logs")) as fleet:
+        single = fleet.single_server(model, *SMALL_ENGINE)
+        # With no prefix cache, vLLM's own media hashes would be counters.
+        prefill, decode = (
+            fleet.worker(r, model, *SMALL_ENGINE, "--no-enable-prefix-caching") for r in ("prefill", "decode")
+        )
+        router = fleet.router([prefill], [decode])
+        yield Stack(fleet, *(process.wait_ready() for process in (single, prefill, decode, router)))
+
+
+def test_audio_takes_the_identity_path(stack):
+    inline = {"type": "input_audio", "input_audio": {"data": base64.b64encode(tone(220, 2)).decode(), "format": "wav"}}
+    parts = [(part("audio", tone(440)),), (part("audio", tone(3000)),), (inline, part("audio", tone(440, rate=44100)))]
+    answers = [stack.same_tokens({"messages": user("what is this?", *each), **GREEDY}) for each in parts]
+    assert answers[0] != answers[1]
+    assert stack.decode.metric("pdserve_identities_total", outcome="used") == 3
+    assert stack.decode.metric("pdserve_media_processed_total") == 0
+    stack.wait_until_idle()
+
+
+@either_way
+def test_unset_options_take_the_models_own_defaults(stack, mode):
+    body = mode({"prompt": "a b c", "seed": 1, "max_tokens": 24, "ignore_eos": True})
+    neutral = {"temperature": 1, "top_k": -1, "repetition_penalty": 1}
+    assert stack.same_reply(body)["choices"] != stack.same_reply({**body, **neutral})["choices"]
+
+
+@either_way
+@pytest.mark.parametrize("text", ["안", "안녕하세요🙂🦀" * 4, "a 안 b🙂"])
+@pytest.mark.parametrize(
+    "prompt",
+    [{"messages": user("hi"), "logprobs": True, "top_logprobs": 2}, {"prompt": "a 한국어한국어", "logprobs": 1}],
+)
+def test_runs_of_fallback_bytes_arrive_whole_and_aligned(stack, prompt, text, mode):
+    body = {**prompt, "temperature": 0, "max_tokens": 200, "structured_outputs": {"choice": [text]}}
+    (choice,) = stack.same_reply(mode(body))["choices"]
+    spelled = choice["logprobs"].get("tokens") or [entry["token"] for entry in choice["logprobs"]["content"]]
+    assert choice["text"] == text == "".join(spelled[:-1])
+    assert len(spelled) == len(choice["token_ids"]) > len(text.encode()) - 3
+
+
+@either_way
+def test_random_bytes_read_as_they_do_on_one_server(stack, mode):
+    """The first character starts on prefill and ends on decode."""
+    lead, trail = 5 + 0xC3, 5 + 0xA9
+    body = {"prompt": "a b", "temperature": 0, "max_tokens": 9, "logprobs": 0, "allowed_token_ids": [lead, trail, 300]}
+    stack.same_reply(mode({**body, "logit_bias": {str(lead): 6, str(trail): 3}, "repetition_penalty": 2}))

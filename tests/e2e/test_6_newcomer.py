@@ -1,0 +1,67 @@
+"""What a newcomer types."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import psutil
+import pytest
+
+from pdserve.cli.children import PDSERVE
+from pdserve.net import free_port
+from scripts.processes import Fleet
+
+ROOT = Path(__file__).parents[2]
+
+
+def _processes_marked(mark):
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            if process.environ().get("MARK") == mark or mark in os.readlink(f"/proc/{process.pid}/fd/1"):
+                found.append(process)
+    return found
+
+
+@pytest.mark.timeout(1500)
+def test_the_demo_names_the_colour_and_leaves_no_process(tmp_path):
+    mark = tmp_path / uuid.uuid4().hex
+    mark.mkdir()
+    env = {**os.environ, "MARK": mark.name, "TMPDIR": str(mark)}
+    printed = subprocess.check_output([sys.executable, "-m", "scripts.demo"], cwd=ROOT, env=env, text=True)
+    answer = printed.partition("--legs\n")[2]
+    assert re.search(r"(?is)\bred\b.*\nprefill +\d+ ms +media processed: 1\ndecode +\d+ ms +media processed: 0", answer)
+    assert not _processes_marked(mark.name)
+
+
+def test_an_unknown_model_gives_one_line(tmp_path):
+    ports = [f"--http-port={free_port()}", f"--grpc-port={free_port()}"]
+    result = subprocess.run([*PDSERVE, "up", str(tmp_path / "nothing"), *ports], capture_output=True, text=True)
+    assert result.returncode == 2
+    assert re.fullmatch(r"pdserve: cannot load \S+nothing; check the model's name or folder.*\n", result.stderr)
+
+
+def test_the_base_wheel_has_no_torch_and_runs_the_router(tmp_path):
+    uv, python = Path(sys.executable).with_name("uv"), tmp_path / "env" / "bin" / "python"
+    subprocess.run([uv, "build", "--quiet", "--wheel", "--out-dir", tmp_path, ROOT], check=True)
+    subprocess.run([uv, "venv", "--quiet", "--python", sys.executable, tmp_path / "env"], check=True)
+    subprocess.run([uv, "pip", "install", "--quiet", "--python", python, *tmp_path.glob("*.whl")], check=True)
+    assert not re.search("torch|vllm|numpy", subprocess.check_output([uv, "pip", "freeze", "-p", python], text=True))
+
+    pdserve = [str(python.with_name("pdserve"))]
+    refused = subprocess.run(
+        [*pdserve, "prefill", "m", f"--port={free_port()}", f"--kv-port={free_port()}"],
+        capture_output=True,
+        text=True,
+        cwd=tmp_path,
+    )
+    assert re.fullmatch(r"pdserve: .*\[cuda\] or \[cpu\] extra\n", refused.stderr)
+    with Fleet(tmp_path) as fleet:
+        workers = [[fleet.worker(role, "m", "--engine=scripted", program=pdserve)] for role in ("prefill", "decode")]
+        router = fleet.router(*workers, program=pdserve).wait_ready()
+        command = [*pdserve, "chat", "say: hello", f"--router={router.address}"]
+        assert subprocess.check_output(command, text=True, cwd=tmp_path) == "hello\n"
