@@ -1,0 +1,6 @@
+# A router beside each decode worker.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [../workers]
+patches:
+  - path: router-patch.yaml

@@ -1,0 +1,80 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: pdserve-decode
+spec:
+  selector:
+    matchLabels: {app: pdserve, role: decode}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  template:
+    metadata:
+      labels: {app: pdserve, role: decode}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9090"}
+    spec:
+      # Covers --grace. Streams that last longer resume elsewhere.
+      terminationGracePeriodSeconds: 90
+      securityContext: {runAsNonRoot: true, fsGroup: 10001}
+      containers:
+        - name: decode
+          image: pdserve-worker
+          args:
+            - decode
+            - $(MODEL)
+            - --host=0.0.0.0
+            - --port=9000
+            - --kv-host=$(POD_IP)
+            - --kv-port=5600
+            - --metrics-port=9090
+            - --grace=30
+            - --log-format=json
+            - --tls-cert=/tls/tls.crt
+            - --tls-key=/tls/tls.key
+            - --tls-client-ca=/tls/ca.crt
+            - --max-model-len=$(MAX_MODEL_LEN)
+          envFrom:
+            - configMapRef: {name: pdserve-model}
+          env:
+            - name: POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
+          ports:
+            - {name: grpc, containerPort: 9000}
+            - {name: kv, containerPort: 5600}
+            - {name: metrics, containerPort: 9090}
+          resources:
+            requests: {cpu: "4", memory: 24Gi}
+            limits: {nvidia.com/gpu: 1}
+          # The ports open once the model has loaded.
+          startupProbe:
+            httpGet: {path: /health, port: metrics}
+            periodSeconds: 5
+            failureThreshold: 360
+          livenessProbe:
+            httpGet: {path: /health, port: metrics}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /ready, port: metrics}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          volumeMounts:
+            - {name: tls, mountPath: /tls, readOnly: true}
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - name: tls
+          secret: {secretName: pdserve-tls}
+        - name: shm
+          emptyDir: {medium: Memory, sizeLimit: 8Gi}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: pdserve-decode
+spec:
+  # Headless: the name resolves to every pod. Routers judge readiness themselves, and sooner.
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector: {app: pdserve, role: decode}
+  ports:
+    - {name: grpc, port: 9000}

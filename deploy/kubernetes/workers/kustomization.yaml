@@ -1,0 +1,9 @@
+# What both shapes share. Apply fleet/ or sidecar/.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [prefill.yaml, decode.yaml, autoscaling.yaml, network-policy.yaml]
+configMapGenerator:
+  - name: pdserve-model
+    literals:
+      - MODEL=Qwen/Qwen3-VL-8B-Instruct
+      - MAX_MODEL_LEN=32768
