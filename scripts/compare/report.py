@@ -35,6 +35,8 @@ _SIDE_BY_SIDE = {**_PLOTTED, "idle_cores": "Cores used while idle"}
 _OURS_ALONE = {
     "admission_identity_ms": "Decode's CPU to admit 12 megapixels by identity, ms",
     "admission_reprocess_ms": "Decode's CPU to admit 12 megapixels by reprocessing, ms",
+    "admission_identity_ms:decode/engine": "Its engine core's CPU besides, by identity, ms",
+    "admission_reprocess_ms:decode/engine": "Its engine core's CPU besides, by reprocessing, ms",
     **{f"scale_{n}_cpu_us_per_token": f"Router CPU at {n:,} scripted streams, µs per token" for n in (FEW, MANY)},
     **{f"scale_{n}_kb_per_stream": f"Router memory at {n:,} scripted streams, KB per stream" for n in (FEW, MANY)},
 }

@@ -5,13 +5,15 @@ import contextlib
 import time
 from collections.abc import Sequence
 
+import psutil
+
 from pdserve.bench import load
 from pdserve.bench.report import number
 from scripts.compare import admission, agreement, commands, processes, scale, serving
 from scripts.compare.config import OURS, Config
 from scripts.compare.samples import Samples
 from scripts.compare.serving import Figures
-from scripts.compare.stack import Stack, running
+from scripts.compare.stack import Failed, Stack, running
 
 _INTERLEAVED = {
     "picture": serving.picture,
@@ -20,6 +22,13 @@ _INTERLEAVED = {
     "interference": serving.interference,
 }
 _IDLE_SECONDS = 2
+_LEAST_FREE_BYTES = 1 << 30
+
+
+def _require_memory() -> None:
+    """Short of memory, a stack would be timed while it pages, or be killed."""
+    if psutil.virtual_memory().available < _LEAST_FREE_BYTES:
+        raise Failed("less than 1 GiB of memory is free: pass --in-turn, or fewer --stacks")
 
 
 class Run:
@@ -50,6 +59,7 @@ class Run:
         async with contextlib.AsyncExitStack() as started:
             stacks = []
             for name in names:
+                _require_memory()
                 self._say(f"starting {name}")
                 stack = running(commands.recipe(name, config), self._logs, config.start_seconds)
                 stacks.append(await started.enter_async_context(stack))
@@ -60,6 +70,9 @@ class Run:
                 # Each round starts with another stack, so that none always follows the same one.
                 first = round_ % len(stacks)
                 await self._round(stacks[first:] + stacks[:first])
+            # The rest needs only ours, and the memory that the others hold.
+            for other in (stack for stack in stacks if stack.name != OURS):
+                other.stop()
             for ours in (stack for stack in stacks if stack.name == OURS):
                 await self._ours_alone(ours)
 
@@ -75,6 +88,7 @@ class Run:
         for name, measure in _INTERLEAVED.items():
             for stack in stacks:
                 if name in self._config.measures_of(stack.name):
+                    _require_memory()
                     self._note(stack.name, await measure(stack))
                     await stack.settle()
 

@@ -69,6 +69,10 @@ class Stack:
             raise Failed(f"{self.name} did not start in time ({line(why)}); see {self.logs}")
         await asyncio.sleep(0.25)
 
+    def stop(self) -> None:
+        started, self.children = self.children, {}
+        children.stop(list(started.values()), _STOP_SECONDS)
+
     def check(self) -> None:
         for child in self.children.values():
             if not child.alive:
@@ -119,5 +123,5 @@ async def running(recipe: Recipe, logs: Path, start_seconds: float) -> AsyncIter
         await stack.start(start_seconds)
         yield stack
     finally:
-        children.stop(list(stack.children.values()), _STOP_SECONDS)
+        stack.stop()
         await stack.sender.target.close()
