@@ -1,6 +1,6 @@
 """What a worker needs of an engine. Failures are raised as `ServeError`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol
 
 from pdserve_engine.text import Pipeline
@@ -12,6 +12,9 @@ Health = Literal["ok", "stalled", "dead"]
 class Stream(Protocol):
     async def next(self) -> Output:
         """Waits for more tokens. Do not call it once the job has stopped or reached its length."""
+
+    async def pump(self, take: Callable[[Output], bool]) -> None:
+        """Gives `take` each further output until it returns true. Unlike `next`, it wakes no task per token."""
 
     def close(self) -> None:
         """Stops the job, and settles its transfer if it has not been read."""

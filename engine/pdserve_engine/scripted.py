@@ -101,6 +101,10 @@ class _Stream:
         engine.tokens_generated += 1
         return next(self._outputs)
 
+    async def pump(self, take: Callable[[Output], bool]) -> None:
+        while not take(await self.next()):
+            pass
+
     def close(self) -> None:
         self._engine.streams.discard(self)
         if self._transfer:

@@ -145,6 +145,7 @@ class Facts(Struct, frozen=True):
     block_size: int
     blocks: int
     pairing: Mapping[str, str]
+    caches_prefixes: bool = True
 
 
 class Load(Struct, frozen=True):

@@ -1,6 +1,5 @@
 """The command lines of each stack. All get the same model, engine flags and environment."""
 
-import ast
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -45,15 +44,9 @@ class Recipe:
 
 
 def _cpu_flags() -> list[str]:
-    """What a pdserve worker gives itself on a CPU. Read from the source, since importing it would load vLLM."""
-    source = (peers.ROOT / "engine/pdserve_engine/vllm/flags.py").read_text()
-    (defaults,) = (
-        eval(ast.unparse(node.value), {})
-        for node in ast.parse(source).body
-        if isinstance(node, ast.AnnAssign) and node.value and ast.unparse(node.target) == "CPU_DEFAULTS"
-    )
+    """What a pdserve worker gives itself on a CPU."""
     flags = []
-    for name, value in defaults.items():
+    for name, value in launch.CPU_DEFAULTS.items():
         flag = name.replace("_", "-")
         flags += [f"--{flag}"] if value is True else [f"--no-{flag}"] if value is False else [f"--{flag}", str(value)]
     return flags

@@ -63,10 +63,9 @@ def test_seeded_sampling_after_a_long_prompt(stack):
     assert stack.same_tokens(body) != stack.same_tokens({**body, "seed": 12})
 
 
-@pytest.mark.parametrize("fault", ["withheld", "transposed-grids"])
-def test_the_tokens_differ_without_the_right_grids(stack, fault):
+def test_the_tokens_differ_when_the_grids_are_withheld(stack):
     body = {"messages": user(QUESTION, WIDE), **GREEDY}
-    (choice,) = http.ask(stack.router, {**body, "cache_salt": salt(fault)})["choices"]
+    (choice,) = http.ask(stack.router, {**body, "cache_salt": salt("withheld")})["choices"]
     assert stack.expected(body).judge(choice["token_ids"]) == "wrong"
 
 

@@ -27,8 +27,8 @@ CITY = {
 }
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": CITY}} for name in ("weather", "time")]
 CALL = '<tool_call>\n{"name": "%s", "arguments": {"city": "Oslo", "warm": false}}\n</tool_call>'
-# A random model would fill a schema's gaps with white space for ever.
-NO_PADDING = {"logit_bias": {str(EOS): 30}, "max_tokens": 120}
+# A random model would pad JSON for ever. This favours the tokens ! to ~, then the closing " and }, then EOS.
+TERSE = {"logit_bias": dict.fromkeys(range(17, 111), 25) | {18: 50, 109: 50, EOS: 75}, "max_tokens": 200}
 
 OPTIONS = {
     "greedy": {},
@@ -116,7 +116,7 @@ def test_stop_strings(stack, boundary, include, prompt, mode):
         {"prompt": [500, 600, 700], "echo": True},
         {"prompt": "Café 안녕", "echo": True, "logprobs": 2},
         {"prompt": TEXT, "echo": True, "logprobs": 1, "max_tokens": 0},
-        {"prompt": TEXT, "echo": True, "logprobs": 1, **SEEDED, "n": 2},
+        {"prompt": [5] * 4090},
         {"messages": user(TEXT), "max_tokens": 3, "max_completion_tokens": 6},
         {"messages": user(TEXT), "chat_template_kwargs": {"opening": "Once upon"}},
         {"messages": [{"role": "system", "content": "Be brief."}, *user(TEXT, PICTURE, part("video", video(2)))]},
@@ -125,6 +125,13 @@ def test_stop_strings(stack, boundary, include, prompt, mode):
 )
 def test_prompt_forms(stack, options, mode):
     stack.same_reply(mode({**BASE, **options}))
+
+
+def test_every_choice_echoes_the_prompts_logprobs(stack):
+    """`vllm serve` fails on the streamed form."""
+    body = {**BASE, "prompt": TEXT, "echo": True, "logprobs": 1, **SEEDED, "n": 2}
+    whole, streamed = stack.same_reply(body), http.ask(stack.router, http.streamed(body))
+    assert [c["logprobs"]["tokens"] for c in streamed["choices"]] == [c["logprobs"]["tokens"] for c in whole["choices"]]
 
 
 def test_chat_echo_repeats_the_message_that_is_continued(stack):
@@ -171,7 +178,8 @@ def test_tool_calls(stack, options, names, finish, mode):
     ("choice", "finish"), [("required", "tool_calls"), ({"type": "function", "function": {"name": "time"}}, "stop")]
 )
 def test_forced_tool_calls(stack, choice, finish, media, mode):
-    body = {**BASE, **NO_PADDING, "messages": user(TEXT, *media), "tools": TOOLS, "tool_choice": choice}
+    tools = [{**tool, "function": {**tool["function"], "strict": True}} for tool in TOOLS]
+    body = {**BASE, **TERSE, "messages": user(TEXT, *media), "tools": tools, "tool_choice": choice}
     (answer,) = stack.same_reply(mode(body))["choices"]
     assert answer["finish"] == finish
     assert json.loads(answer["calls"][0]["arguments"]).keys() == {"city", "warm"}
@@ -234,7 +242,6 @@ def test_thirty_megabytes_of_inline_media_cross_every_hop(stack):
 
 MISTAKES = {
     "too_long": ({"prompt": [5] * 5000}, "maximum context length"),
-    "no_room_for_max_tokens": ({"prompt": [5] * 4090}, "maximum context length"),
     "too_long_with_media": ({"messages": user(TEXT, part("image", picture(1, 2304, 2304)))}, "5[0-9]{3}"),
     "one_of_a_batch": ({"prompt": [[5], [5] * 5000]}, "maximum context length"),
     "out_of_vocabulary": ({"prompt": [900_000]}, "vocabulary"),
@@ -309,7 +316,7 @@ def test_the_official_client(stack):
         assert stream.current_completion_snapshot.usage.total_tokens == whole.usage.total_tokens
     assert text == whole.choices[0].message.content
 
-    asked = {**BASE, **NO_PADDING, "messages": user(TEXT)}
+    asked = {**BASE, **TERSE, "messages": user(TEXT)}
     assert isinstance(
         client.chat.completions.parse(**asked, response_format=Weather).choices[0].message.parsed, Weather
     )

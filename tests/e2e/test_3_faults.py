@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import copy
 import json
+import random
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +19,7 @@ from pdserve_engine.handoff import Handoff
 from pdserve_proto.v1 import worker_pb2 as wb
 from scripts.processes import wait_until
 from scripts.samples import part, picture, user
-from tests.support import http
+from tests.support import fuzz, http
 from tests.support.real import GREEDY, LEASE_SECONDS, Direct, salt
 
 NUMBERS = {"type": "array", "items": {"enum": [f"word{n}" for n in range(50)]}, "minItems": 500}
@@ -200,6 +202,35 @@ def test_a_malformed_handoff_is_refused_before_the_engine_sees_it(stack, direct,
         direct.decode(good)
 
 
+NUMERIC = {
+    **dict.fromkeys(("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty"), 0.5),
+    **dict.fromkeys(("repetition_penalty", "top_k", "seed", "min_tokens", "n", "prompt_logprobs"), 1),
+    "logit_bias": {"5": 1}, "allowed_token_ids": [2, 5], "stop_token_ids": [5], "bad_words": ["a b"],
+}
+FUZZED = [
+    {"prompt": [[1, 2]], "logprobs": 1, "echo": True, "cache_salt": "a", **NUMERIC},
+    {"prompt": "a", "structured_outputs": {"json": {"type": "object", "properties": {"a": {"enum": [1, "b"]}}}}},
+    {"prompt": "a", "structured_outputs": {"choice": ["a", "b"]}, "stop": ["b"], "logit_bias": {"5": 1}},
+    fuzz.CHAT | {"messages": [*user("a", part("image", picture(1, 64, 64))), fuzz.CHAT["messages"][1]]},
+]
+
+
+@pytest.mark.parametrize("seed_body", FUZZED, ids=["sampling", "schema", "choice", "chat"])
+def test_no_body_gets_a_500_or_kills_an_engine(stack, seed_body):
+    rng = random.Random(0)
+    bodies = [fuzz.mutated_json(rng, copy.deepcopy(seed_body)) | {"max_tokens": 3} for _ in range(250)]
+
+    def status(body):
+        url = stack.router.url + http.route(seed_body)
+        response = http.CLIENT.post(url, content=json.dumps(body))
+        return response.status_code if response.status_code in (200, 400) else (body, response.text)
+
+    with ThreadPoolExecutor(4) as threads:
+        statuses = list(threads.map(status, bodies))
+    assert not [each for each in statuses if each not in (200, 400)]
+    assert {200, 400} == set(statuses)
+
+
 def test_a_failed_load_ends_one_request_and_frees_its_blocks(stack, direct):
     request = tokens(1, 300)
     request.cache_salt = salt()
@@ -236,7 +267,7 @@ def _serving(workers):
 def _disturbed(router, body, after_chunks, disturb):
     """Streams a reply, and calls `disturb` in the middle of it."""
     body, lines = http.streamed(body), []
-    with http.httpx.stream("POST", router.url + http.route(body), json=body, timeout=400, trust_env=False) as response:
+    with http.CLIENT.stream("POST", router.url + http.route(body), json=body) as response:
         for line in filter(None, response.iter_lines()):
             lines.append(line)
             if len(lines) == after_chunks:

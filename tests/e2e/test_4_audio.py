@@ -10,6 +10,7 @@ from scripts.samples import part, tone, user
 from tests.support import http
 from tests.support.real import GREEDY, Stack
 
+BLOCKS = 64
 either_way = pytest.mark.parametrize("mode", [dict, http.streamed], ids=["whole", "streamed"])
 
 
@@ -20,7 +21,8 @@ def stack(tmp_path_factory):
         single = fleet.single_server(model, *SMALL_ENGINE)
         # With no prefix cache, vLLM's own media hashes would be counters.
         prefill, decode = (
-            fleet.worker(r, model, *SMALL_ENGINE, "--no-enable-prefix-caching") for r in ("prefill", "decode")
+            fleet.worker(r, model, *SMALL_ENGINE, "--no-enable-prefix-caching", f"--num-gpu-blocks-override={BLOCKS}")
+            for r in ("prefill", "decode")
         )
         router = fleet.router([prefill], [decode])
         yield Stack(fleet, *(process.wait_ready() for process in (single, prefill, decode, router)))
@@ -34,6 +36,12 @@ def test_audio_takes_the_identity_path(stack):
     assert stack.decode.metric("pdserve_identities_total", outcome="used") == 3
     assert stack.decode.metric("pdserve_media_processed_total") == 0
     stack.wait_until_idle()
+
+
+def test_more_choices_than_prefill_can_hold_at_once(stack):
+    body = {"messages": user("a b " * 1200, part("audio", tone(440))), "n": 5, "seed": 1, "max_tokens": 4}
+    assert stack.same_reply(body)["usage"]["prompt_tokens"] * 5 > BLOCKS * 128
+    assert not stack.router.metric("pdserve_resumes_total")
 
 
 @either_way

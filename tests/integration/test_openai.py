@@ -14,7 +14,7 @@ from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_engine.types import Candidate
 from scripts.samples import part, user
 from tests.support import http
-from tests.support.cluster import until
+from tests.support.cluster import text, until
 
 either_way = pytest.mark.parametrize("mode", [dict, http.streamed], ids=["whole", "streamed"])
 
@@ -139,6 +139,18 @@ async def test_one_prompts_error_cancels_the_rest_of_its_batch(pair):
     pair.prefill.at("render", decoding.wait, skip=1)
     pair.prefill.at("render", invalid("the second is bad"), skip=1)
     assert (await pair.refusal({"prompt": ["one", "two"]}))["message"] == "the second is bad"
+
+
+async def test_a_stream_reaches_its_error_however_busy_its_other_prompts_are(pair):
+    router = pair.router.router
+    pair.decode.at("step", invalid("late"), skip=6)
+    with router.admit({}, "text_completion", "id") as span:
+        async with router.generate([text(max_tokens=60000)] * 2, {}, True, span) as reply:
+            await reply.take()
+            with pytest.raises(ServeError, match="late"):
+                for _ in range(20):
+                    await asyncio.sleep(0.05)
+                    await reply.take()
 
 
 async def test_a_slow_prompt_does_not_hold_back_another_prompts_first_token(pair):

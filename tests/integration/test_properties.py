@@ -14,7 +14,7 @@ from pdserve_engine.errors import invalid
 from pdserve_proto.v1 import worker_pb2 as wb
 from scripts.samples import part, user
 from tests.support import http
-from tests.support.fuzz import mutated_bytes, mutated_json
+from tests.support.fuzz import CHAT, COMPLETION, mutated_bytes, mutated_json
 
 RECOVERABLE = {
     "render": [Kind.DRAINING, Kind.OVERLOADED],
@@ -109,29 +109,11 @@ async def test_each_request_ends_once_and_each_handoff_is_settled_once(cluster, 
     assert not cluster.router.router.open_requests
 
 
-SEEDS = [
-    {
-        "messages": [
-            *user("Hi", part("image", b"x"), {"type": "input_audio", "input_audio": {"data": "eA==", "format": "wav"}}),
-            {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "{}"}}]},
-        ],
-        "tools": [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}],
-        "tool_choice": {"type": "function", "function": {"name": "f"}},
-        "response_format": {"type": "json_schema", "json_schema": {"schema": {}}},
-        "chat_template_kwargs": {"a": 1}, "logprobs": True, "top_logprobs": 1, "logit_bias": {"1": 1}, "n": 1,
-    },
-    {
-        "prompt": [[1, 2], [3]], "stream": True, "stream_options": {"include_usage": True}, "stop": ["a"],
-        "structured_outputs": {"choice": ["a"]}, "echo": True, "seed": 1, "stop_token_ids": [1], "model": "m",
-    },
-]
-
-
 @pytest.mark.parametrize("seed", range(4))
 async def test_no_body_gets_a_500(pair, seed):
     rng, statuses = random.Random(seed), set()
     for _ in range(300):
-        body = rng.choice(SEEDS)
+        body = rng.choice([CHAT, COMPLETION])
         data = json.dumps(mutated_json(rng, copy.deepcopy(body))).encode()
         data = mutated_bytes(rng, data) if rng.random() < 0.2 else data
         async with pair.session.post(pair.router.url + http.route(body), data=data) as response:

@@ -22,21 +22,12 @@ async def start(config):
         if salt.startswith("no-grids"):
             items = {kind: [{} for _ in found] for kind, found in prompt.media.items.items()}
             prompt = replace(prompt, media=replace(prompt.media, items=items))
-        if salt.startswith("transposed-grids"):
-            items = {
-                "image": [{"image_grid_thw": _transposed(i["image_grid_thw"])} for i in prompt.media.items["image"]]
-            }
-            prompt = replace(prompt, media=replace(prompt.media, items=items))
         return real_identify(prompt)
 
     engine.identify = identify
     # With no media at all, decode takes the prompt for plain text and numbers its positions so.
     engine.restore = lambda data, token_ids: None if data == WITHHELD else real_restore(data, token_ids)
     return engine
-
-
-def _transposed(element):
-    return type(element)(element.data[[0, 2, 1]], element.field)
 
 
 if __name__ == "__main__":

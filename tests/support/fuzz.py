@@ -1,5 +1,32 @@
 """Seeded damage to JSON values and to bytes."""
 
+from scripts.samples import part, user
+
+CHAT = {
+    "messages": [
+        *user("Hi", part("image", b"x"), {"type": "input_audio", "input_audio": {"data": "eA==", "format": "wav"}}),
+        {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "{}"}}]},
+    ],
+    "tools": [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}],
+    "tool_choice": {"type": "function", "function": {"name": "f"}},
+    "response_format": {"type": "json_schema", "json_schema": {"schema": {}}},
+    "chat_template_kwargs": {"a": 1},
+    "logprobs": True,
+    "top_logprobs": 1,
+    "logit_bias": {"1": 1},
+    "n": 1,
+}
+COMPLETION = {
+    "prompt": [[1, 2], [3]],
+    "stream": True,
+    "stream_options": {"include_usage": True},
+    "stop": ["a"],
+    "structured_outputs": {"choice": ["a"]},
+    "echo": True,
+    "seed": 1,
+    "stop_token_ids": [1],
+    "model": "m",
+}
 ODD = [
     None,
     True,

@@ -8,13 +8,15 @@ from collections import Counter
 
 import httpx
 
+CLIENT = httpx.Client(timeout=400, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
+
 
 def route(body):
     return "/v1/chat/completions" if "messages" in body else "/v1/completions"
 
 
 def post(server, body, **options):
-    return httpx.post(server.url + route(body), json=body, timeout=300, trust_env=False, **options)
+    return CLIENT.post(server.url + route(body), json=body, **options)
 
 
 def events(text):

@@ -52,6 +52,11 @@ def test_cpu_defaults_apply_only_on_a_cpu_and_yield_to_the_user():
     assert (on_gpu.mm_processor_cache_gb, on_gpu.scheduling_policy) == (0, "priority")
 
 
+def test_workers_draw_different_random_numbers_unless_seeded():
+    assert len({flags.parse(config(role), "cpu").seed for role in ("prefill", "decode")}) == 2
+    assert flags.parse(config("decode", "--seed=0"), "cpu").seed == 0
+
+
 async def test_another_vllm_release_is_refused(monkeypatch):
     monkeypatch.setattr(device, "vllm_version", lambda: "0.35.0")
     with pytest.raises(SetupError, match="--any-vllm-version"):

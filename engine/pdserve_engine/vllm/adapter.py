@@ -6,7 +6,7 @@ import contextlib
 import gc
 import time
 import uuid
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from vllm.inputs import mm_input, tokens_input
@@ -17,40 +17,16 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from pdserve_engine.config import EngineConfig
 from pdserve_engine.device import Device
-from pdserve_engine.errors import Kind, ServeError, SetupError
+from pdserve_engine.errors import Kind, SetupError
 from pdserve_engine.protocol import Health, Stream
 from pdserve_engine.tasks import Background
 from pdserve_engine.text import Pipeline
-from pdserve_engine.types import (
-    Candidate,
-    Facts,
-    Job,
-    Load,
-    LoadedMedia,
-    Output,
-    Prefilled,
-    Prompt,
-    Request,
-    Row,
-    Transfer,
-)
+from pdserve_engine.types import Facts, Job, Load, LoadedMedia, Prefilled, Prompt, Request, Transfer
 from pdserve_engine.vllm import failures, flags, guard, identity, pairing, private, sampling
 from pdserve_engine.vllm.monitor import Monitor
 from pdserve_engine.vllm.rendering import Renderer
+from pdserve_engine.vllm.stream import VllmStream
 from pdserve_engine.vllm.transfer import check as check_transfer
-
-_GUARD_FAILURES = {
-    Kind.INVALID_REQUEST.name: "the schema, regex or grammar does not compile",
-    Kind.PREEMPTED.name: "the KV cache had no room for the request",
-    Kind.MEDIA_NEEDED.name: "the prompt ends inside a media item, so decode needs the media itself",
-    Kind.KV_LOAD_FAILED.name: "the KV transfer failed, or was not done before the hand-off expired",
-}
-
-
-def _rows(positions: Sequence[Mapping[int, Any] | None] | None) -> Sequence[Row]:
-    if not positions:
-        return ()
-    return [[Candidate(i, entry.logprob, entry.rank or 0) for i, entry in (row or {}).items()] for row in positions]
 
 
 def _engine_input(job: Job) -> Any:
@@ -61,50 +37,6 @@ def _engine_input(job: Job) -> Any:
     if media.identity_only:  # Honoured from vLLM 0.35 on.
         built["mm_metadata_only"] = {modality: set(range(len(found))) for modality, found in media.hashes.items()}
     return built
-
-
-class _Stream:
-    def __init__(self, queue: Any, on_close: Callable[["_Stream"], None]) -> None:
-        self._queue = queue
-        self._on_close = on_close
-        self.request_id: str = queue.request_id
-        self.finished = False
-        self.started = False
-        self.failure: ServeError | None = None
-        self.transfer_params: Mapping[str, Any] | None = None
-
-    async def next(self) -> Output:
-        if self.failure:
-            raise self.failure
-        try:
-            result = await self._queue.get()
-        except Exception as error:
-            raise failures.classify(error) from error
-        choice = result.outputs[0]
-        self.finished = result.finished
-        output = Output(choice.token_ids, _rows(choice.logprobs))
-        if not self.started:
-            output.cached_tokens = result.num_cached_tokens or 0
-            output.prompt_rows = _rows(result.prompt_logprobs)[1:]
-        if result.finished:
-            self.transfer_params = result.kv_transfer_params
-            if choice.finish_reason == "stop":
-                output.stopped, output.stop_token_id = True, choice.stop_reason
-            elif choice.finish_reason != "length":
-                self.failure = _failure(choice.stop_reason)
-                if not choice.token_ids:  # Otherwise they are delivered first.
-                    raise self.failure
-        self.started = True
-        return output
-
-    def close(self) -> None:
-        self._on_close(self)
-
-
-def _failure(reason: Any) -> ServeError:
-    if reason in _GUARD_FAILURES:
-        return ServeError(Kind[reason], _GUARD_FAILURES[reason])
-    return ServeError(Kind.INTERNAL, "the engine failed the request; its log has the cause")
 
 
 class VllmEngine:
@@ -125,6 +57,7 @@ class VllmEngine:
             block_size=resolved.cache_config.block_size,
             blocks=resolved.cache_config.num_gpu_blocks - 1,  # vLLM keeps one as its null block.
             pairing=pairing.facts(resolved, args, llm.renderer.get_tokenizer()),
+            caches_prefixes=resolved.cache_config.enable_prefix_caching,
         )
 
     @classmethod
@@ -195,7 +128,7 @@ class VllmEngine:
         transfer = Transfer(params, time.time() + self._config.handoff_seconds)
         return Prefilled(output, transfer, token_usable=self._plain_cache and whole and not plan.replay)
 
-    def _close_prefill(self, stream: _Stream) -> None:
+    def _close_prefill(self, stream: VllmStream) -> None:
         self._spawn(self._llm.abort(stream.request_id, internal=True))
         self._spawn(self._end_lease(stream.request_id))
 
@@ -222,7 +155,7 @@ class VllmEngine:
             # Asking for prompt logprobs would turn the load off.
             overrides = {"extra_args": {"kv_transfer_params": params}, "prompt_logprobs": None}
 
-        def close(stream: _Stream) -> None:
+        def close(stream: VllmStream) -> None:
             if not stream.finished:
                 self._spawn(self._llm.abort(stream.request_id, internal=True))
             elif transfer and stream.failure and stream.failure.kind in (Kind.KV_LOAD_FAILED, Kind.INTERNAL):
@@ -233,7 +166,7 @@ class VllmEngine:
     def release(self, transfer: Transfer) -> None:
         self._spawn(self._llm.notify_kv_transfer_request_rejected(uuid.uuid4().hex, dict(transfer.params)))
 
-    async def _add(self, job: Job, overrides: dict[str, Any], on_close: Callable[[_Stream], None]) -> _Stream:
+    async def _add(self, job: Job, overrides: dict[str, Any], on_close: Callable[[VllmStream], None]) -> VllmStream:
         request_id = uuid.uuid4().hex
         try:
             with failures.typed():
@@ -248,7 +181,7 @@ class VllmEngine:
         except asyncio.CancelledError:
             self._spawn(self._llm.abort(request_id))  # The core may have the request already.
             raise
-        return _Stream(queue, on_close)
+        return VllmStream(queue, on_close)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         async def unless_dead() -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import secrets
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -16,6 +17,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from pdserve_engine.config import EngineConfig
 from pdserve_engine.device import Device
 from pdserve_engine.errors import SetupError
+from pdserve_engine.vllm.launch import CPU_DEFAULTS
 
 # The flags of `vllm serve` that shape answers. Its others configure its own HTTP server.
 RENDERING_FLAGS = (
@@ -45,18 +47,6 @@ _REFUSED = {
     "otlp_traces_endpoint": "set OTEL_EXPORTER_OTLP_ENDPOINT",
 }
 
-CPU_DEFAULTS: dict[str, Any] = {
-    # In float32, answers do not depend on the batch.
-    "dtype": "float32",
-    "enforce_eager": True,
-    "skip_mm_profiling": True,
-    "kv_cache_memory_bytes": 1 << 30,
-    "gpu_memory_utilization": 0.1,
-    # A seeded request whose prompt is computed in chunks kills the CPU engine.
-    "enable_chunked_prefill": False,
-    "worker_cls": "pdserve_engine.vllm.cpu_worker.CpuWorker",
-}
-
 
 def _fail(message: str) -> NoReturn:
     raise SetupError(f"{message.splitlines()[0]} (engine flags are those of `vllm serve`)")
@@ -69,6 +59,8 @@ def _refuse(name: str, reason: str) -> NoReturn:
 def parse(config: EngineConfig, on: Device) -> argparse.Namespace:
     parser = make_arg_parser(FlexibleArgumentParser(allow_abbrev=False))
     parser.error = _fail
+    # With vLLM's fixed default, both legs of an answer would draw the same random numbers.
+    parser.set_defaults(seed=secrets.randbits(31))
     if config.role == "decode":
         # A resumed request keeps its first arrival as its priority, so the oldest always advances.
         parser.set_defaults(scheduling_policy="priority", mm_processor_cache_gb=0)

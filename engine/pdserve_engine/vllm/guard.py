@@ -32,6 +32,8 @@ class GuardedScheduler(Scheduler):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         self._pending_loads: dict[str, Request] = {}
         self._failures: dict[str, Kind] = {}
+        self._last_load: tuple[Any, ...] = ()
+        self._idle_step = False
         self._uncapped = self.connector.get_num_new_matched_tokens
         self.connector.get_num_new_matched_tokens = self._tokens_to_load
         threading.Thread(target=_exit_with_parent, daemon=True).start()
@@ -79,6 +81,7 @@ class GuardedScheduler(Scheduler):  # type: ignore[misc]
         return super().finish_requests(request_ids, finished_status)
 
     def update_from_output(self, scheduler_output: Any, model_output: Any) -> Any:
+        self._idle_step = not scheduler_output.total_num_scheduled_tokens
         if self._pending_loads:
             self._check_loads(model_output.kv_connector_output)
         for request_id in self.grammar_compile_error_reqs:
@@ -91,6 +94,17 @@ class GuardedScheduler(Scheduler):  # type: ignore[misc]
                         output.stop_reason = self._failures[output.request_id].name
             self._failures.clear()
         return outputs
+
+    def make_stats(self, *args: Any, **kwargs: Any) -> Any:
+        """While KV is held or moving, the engine runs an empty step each millisecond. Reports of nothing new
+        would keep the worker's own process as busy."""
+        stats = super().make_stats(*args, **kwargs)
+        if stats is None:
+            return None
+        load = (stats.num_running_reqs, stats.num_waiting_reqs, stats.num_skipped_waiting_reqs, stats.kv_cache_usage)
+        unchanged, self._last_load = load == self._last_load, load
+        counted = stats.kv_connector_stats or stats.prefix_cache_stats.requests or stats.kv_cache_eviction_events
+        return None if self._idle_step and unchanged and not counted else stats
 
     def _check_loads(self, transfers: Any) -> None:
         """Fails, before its blocks are cached, each load that was not done while its hand-off was good.

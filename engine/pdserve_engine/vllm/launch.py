@@ -19,6 +19,17 @@ CPU_ENVIRONMENT = {
     "TORCHDYNAMO_DISABLE": "1",
     "UCX_TLS": "tcp,sm,self",
 }
+CPU_DEFAULTS: dict[str, object] = {
+    # In float32, answers do not depend on the batch.
+    "dtype": "float32",
+    "enforce_eager": True,
+    "skip_mm_profiling": True,
+    "kv_cache_memory_bytes": 1 << 30,
+    "gpu_memory_utilization": 0.1,
+    # A seeded request whose prompt is computed in chunks kills the CPU engine.
+    "enable_chunked_prefill": False,
+    "worker_cls": "pdserve_engine.vllm.cpu_worker.CpuWorker",
+}
 LOOPBACK_ENVIRONMENT = {"UCX_NET_DEVICES": "lo", "GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
 
 

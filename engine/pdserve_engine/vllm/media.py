@@ -12,6 +12,7 @@ from typing import Any
 import av
 from PIL import Image
 from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY, AudioMediaIO, MediaConnector
+from vllm.multimodal.media.connector import global_thread_pool
 
 from pdserve_engine import limits
 from pdserve_engine.errors import ServeError, invalid
@@ -39,9 +40,10 @@ class RequestMedia:
     def decode(self, index: int, media_io: Any) -> Any:
         item = self._items[index]
         try:
-            if not isinstance(media_io, AudioMediaIO):
+            pixels = _pixels(item)
+            if not isinstance(media_io, AudioMediaIO):  # Some models also read a video's sound.
                 with self._lock:
-                    self._pixels += _pixels(item)
+                    self._pixels += pixels
                     limits.at_most(self._pixels, limits.REQUEST_PIXELS, "the request's pixel count")
             if item.frame_list:
                 return media_io.load_base64("video/jpeg", item.data.decode())
@@ -63,7 +65,10 @@ def _pixels(item: LoadedMedia) -> int:
     if item.frame_list:
         frames = item.data.split(b",", _MOST_SAMPLED)[:_MOST_SAMPLED]
         return sum(_picture_pixels(base64.b64decode(frame)) for frame in frames)
-    with av.open(io.BytesIO(item.data), "r") as container:
+    # A playlist names other files or URLs, which FFmpeg would open. With no protocol allowed, it fails here.
+    with av.open(io.BytesIO(item.data), "r", options={"protocol_whitelist": "none"}) as container:
+        if item.modality == "audio":
+            return 0
         if not container.streams.video:
             raise invalid("it has no video stream")
         stream = container.streams.video[0]
@@ -87,4 +92,5 @@ def _picture_pixels(data: bytes) -> int:
 @MEDIA_CONNECTOR_REGISTRY.register("pdserve")
 class _Connector(MediaConnector):  # type: ignore[misc]
     async def load_from_url_async(self, url: str, media_io: Any, **_: Any) -> Any:
-        return await asyncio.to_thread(CURRENT.get().decode, int(url.removeprefix(_SCHEME)), media_io)
+        index = int(url.removeprefix(_SCHEME))
+        return await asyncio.wrap_future(global_thread_pool.submit(CURRENT.get().decode, index, media_io))

@@ -20,6 +20,8 @@ Convert = Callable[[Any, str], list[pb.GenerateRequest]]
 
 # Walking a larger body's JSON could hold up other streams.
 _INLINE_BYTES = 4 * limits.MIB
+# With more than this unsent, a stream goes through aiohttp, which waits for the caller.
+_BACKLOG_BYTES = 16384
 
 
 def _error_body(error: ServeError) -> replies.Json:
@@ -145,6 +147,17 @@ async def _stream(
     response.headers.update({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
     await response.prepare(request)
     await response.write(first)
+    transport = request.transport
+
+    def write_now(number: int, delta: pb.ChoiceDelta) -> bool:
+        if not transport or transport.is_closing() or transport.get_write_buffer_size() > _BACKLOG_BYTES:
+            return False
+        data = writer.chunk(number, delta)
+        transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        return True
+
+    if response.headers.get("Transfer-Encoding") == "chunked":
+        reply.outbox.shortcut = write_now
     while batch := await reply.take():
         await response.write(writer.chunks(batch))
     await response.write_eof(writer.end())

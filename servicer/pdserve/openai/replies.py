@@ -52,31 +52,38 @@ class Writer(abc.ABC):
         self._final_usage = bool(options.include_usage)
         self._running_usage = self._final_usage and bool(options.continuous_usage_stats)
         self._sent: dict[int, int] = {}
-        self._chunk_start = b"data: " + encode(self._head)[:-1] + b',"choices":['
+        self._wants_logprobs = reply.answers[0].request.output.HasField("logprobs")
+        # Most chunks differ only in their text. These are the bytes before and after it, for each choice.
+        self._text_only: dict[int, list[bytes]] = {}
 
     def whole(self, batch: Batch) -> bytes:
         choices = [self._choice(number, delta, first=True) for number, delta in batch]
         return encode({**self._head, "choices": choices, "usage": _usage(self._reply.usage()), **self._extras()})
 
     def chunks(self, batch: Batch) -> bytes:
-        data = b""
-        for number, delta in batch:
-            index = number * self._n + delta.index
-            first = index not in self._sent
-            if first:
-                self._sent[index] = 0
-                if opening := self._opening(delta.index):
-                    data += self._chunk(opening, number, index, self._extras())
-            if self._running_usage:
-                self._sent[index] += len(delta.token_ids)
-            data += self._chunk(self._choice(number, delta, first), number, index)
-        return data
+        return b"".join([self.chunk(number, delta) for number, delta in batch])
+
+    def chunk(self, number: int, delta: pb.ChoiceDelta) -> bytes:
+        index = number * self._n + delta.index
+        template = self._text_only.get(index)
+        if template and not (delta.finish_reason or delta.reasoning or delta.tool_calls):
+            return encode(delta.text).join(template)
+        first, opening = index not in self._sent, b""
+        self._sent.setdefault(index, 0)
+        if first:
+            if choice := self._opening(delta.index):
+                opening = self._event(choice, number, index, self._extras())
+            if not (self._running_usage or self._body.return_token_ids or self._wants_logprobs):
+                blank = self._choice(number, pb.ChoiceDelta(index=delta.index), first=False)
+                self._text_only[index] = self._event(blank, number, index).rsplit(b'""', 1)
+        self._sent[index] += len(delta.token_ids)
+        return opening + self._event(self._choice(number, delta, first), number, index)
 
     def end(self) -> bytes:
         usage = {**self._head, "choices": [], "usage": _usage(self._reply.usage())}
         return event(usage) + DONE if self._final_usage else DONE
 
-    def _chunk(self, choice: Json, number: int, index: int, extras: Json | None = None) -> bytes:
+    def _event(self, choice: Json, number: int, index: int, extras: Json | None = None) -> bytes:
         if self._running_usage:
             so_far = self._reply.answers[number].usage
             usage = pb.Usage(
@@ -85,9 +92,7 @@ class Writer(abc.ABC):
                 completion_tokens=self._sent[index],
             )
             extras = {**(extras or {}), "usage": _usage(usage)}
-        if extras:
-            return event({**self._head, "choices": [choice], **extras})
-        return b"%b%b]}\n\n" % (self._chunk_start, encode(choice))
+        return event({**self._head, "choices": [choice], **(extras or {})})
 
     def _choice(self, number: int, delta: pb.ChoiceDelta, first: bool) -> Json:
         choice: Json = {"index": number * self._n + delta.index, "logprobs": None, "finish_reason": None}
@@ -157,7 +162,6 @@ class CompletionWriter(Writer):
     def __init__(self, body: schema.Body, reply: Reply, request_id: str, model: str) -> None:
         super().__init__(body, reply, request_id, model)
         self._offsets: dict[int, int] = {}
-        self._wants_logprobs = reply.answers[0].request.output.HasField("logprobs")
 
     def _fill(self, choice: Json, number: int, delta: pb.ChoiceDelta, first: bool) -> None:
         prompt = self._reply.answers[number].prompt

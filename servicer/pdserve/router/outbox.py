@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 
 from pdserve import deltas
 from pdserve_engine import limits
@@ -19,6 +20,8 @@ class Outbox:
         self.streamed = streamed
         self.busy_since: float | None = None
         """When the caller last took a batch, unless it is waiting for one."""
+        self.shortcut: Callable[[int, pb.ChoiceDelta], bool] | None = None
+        """Tried while the caller is waiting, to save waking its task. Returns whether it sent the delta."""
         self._unfinished = prompts
         self._ready: dict[tuple[int, int], pb.ChoiceDelta] = {}
         # Kept as bytes: a parsed delta keeps its whole engine step in memory.
@@ -29,6 +32,10 @@ class Outbox:
         self._waiter: asyncio.Future[None] | None = None
 
     def put(self, number: int, index: int, delta: pb.ChoiceDelta) -> None:
+        if self._error:  # Other prompts must not keep the caller from reaching it.
+            return
+        if self.shortcut and self._waiter and not self._waiter.done() and self.shortcut(number, delta):
+            return
         key = (number, index)
         if self.streamed and key not in self._ready:
             self._ready[key] = delta

@@ -36,6 +36,7 @@ def request_id(headers: Mapping[str, Any]) -> str:
 class Reply:
     def __init__(self, answers: Sequence[Answer], outbox: Outbox) -> None:
         self.answers = answers
+        self.outbox = outbox
         self.take = outbox.take
 
     def usage(self) -> pb.Usage:

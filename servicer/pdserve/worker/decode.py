@@ -101,14 +101,15 @@ class DecodeCall:
                 await self._accept(prompt, output, pipeline)
             if prompt.plan.replay and choice.token_ids:
                 output = await _replay(stream, output, list(choice.token_ids))
-            index = choice.index
-            while True:
-                if output.token_ids:
-                    delta = pipeline.feed(output)
-                    wire.fill_delta(self._new_event().delta, index, delta, prompt, pipeline)
-                    if delta.finish:
-                        return
-                output = await stream.next()
+            index, new_event = choice.index, self._new_event
+
+            def send(output: Output) -> bool:
+                delta = pipeline.feed(output)
+                wire.fill_delta(new_event().delta, index, delta, prompt, pipeline)
+                return delta.finish is not None
+
+            if not (output.token_ids and send(output)):
+                await stream.pump(send)
 
     async def _wait_for_kv(self, stream: Stream) -> Output:
         outcome = "released"

@@ -96,8 +96,10 @@ class PrefillServicer:
             choices = [wb.OpenChoice(index=index) for index in range(prompt.plan.n)]
 
         # Choices cannot share a hand-off: the first read frees its blocks. They share the prefix cache.
-        prompts = [prompt, *[without_prompt_logprobs(prompt)] * (len(choices) - 1)]
-        await together([self._run(*pair, request, response, call) for pair in zip(prompts, choices, strict=True)])
+        room = self._room(prompt, choices)
+        prompts = [prompt, *[without_prompt_logprobs(prompt)] * (room - 1)]
+        await together([self._run(*pair, request, response, call) for pair in zip(prompts, choices, strict=False)])
+        response.continuation.choices.extend(choices[room:])
 
         response.media_processed = len(prompt.plan.media_digests)
         continuation = response.continuation
@@ -107,6 +109,17 @@ class PrefillServicer:
             if all(choice.handoff for choice in continuation.choices):
                 continuation.media_identity = self._prompts.build_identity(prompt)
             response.media_needed = not continuation.media_identity
+
+    def _room(self, prompt: Prompt, choices: list[wb.OpenChoice]) -> int:
+        """How many choices get a hand-off. All are held at once, so more than fit would wait for each other.
+
+        Decode computes the prompt for the rest.
+        """
+        facts = self._engine.facts
+        shared = (len(prompt.token_ids) - 1) // facts.block_size if facts.caches_prefixes else 0
+        longest = len(prompt.token_ids) + max(len(choice.token_ids) for choice in choices)
+        own = -(-longest // facts.block_size) - shared
+        return max(1, min(len(choices), (facts.blocks - shared) // own))
 
     async def _run(
         self,

@@ -1,0 +1,95 @@
+"""One request's outputs, from vLLM's collector."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from pdserve_engine.errors import Kind, ServeError
+from pdserve_engine.types import Candidate, Output, Row
+from pdserve_engine.vllm import failures
+
+_GUARD_FAILURES = {
+    Kind.INVALID_REQUEST.name: "the schema, regex or grammar does not compile",
+    Kind.PREEMPTED.name: "the KV cache had no room for the request",
+    Kind.MEDIA_NEEDED.name: "the prompt ends inside a media item, so decode needs the media itself",
+    Kind.KV_LOAD_FAILED.name: "the KV transfer failed, or was not done before the hand-off expired",
+}
+
+
+def _rows(positions: Sequence[Mapping[int, Any] | None]) -> Sequence[Row]:
+    return [[Candidate(i, entry.logprob, entry.rank or 0) for i, entry in (row or {}).items()] for row in positions]
+
+
+def _failure(reason: Any) -> ServeError:
+    if reason in _GUARD_FAILURES:
+        return ServeError(Kind[reason], _GUARD_FAILURES[reason])
+    return ServeError(Kind.INTERNAL, "the engine failed the request; its log has the cause")
+
+
+class VllmStream:
+    def __init__(self, collector: Any, on_close: Callable[["VllmStream"], None]) -> None:
+        self._collector = collector
+        self._on_close = on_close
+        self._started = False
+        self.request_id: str = collector.request_id
+        self.finished = False
+        self.failure: ServeError | None = None
+        self.transfer_params: Mapping[str, Any] | None = None
+
+    async def next(self) -> Output:
+        if self.failure:
+            raise self.failure
+        with failures.typed():
+            return self._read(await self._collector.get())
+
+    async def pump(self, take: Callable[[Output], bool]) -> None:
+        if self.failure:
+            raise self.failure
+        done = asyncio.get_running_loop().create_future()
+
+        def put(result: Any) -> None:
+            if done.done():
+                return
+            try:
+                if isinstance(result, Exception):
+                    raise result
+                if take(self._read(result)):
+                    done.set_result(None)
+                elif self.failure:
+                    raise self.failure
+            except Exception as error:  # noqa: BLE001  It would end vLLM's output handler. `done` raises it.
+                done.set_exception(error)
+
+        with failures.typed():
+            if waiting := self._collector.get_nowait():
+                put(waiting)
+        # vLLM's output handler calls this for each step.
+        self._collector.put = put
+        try:
+            await done
+        except EngineDeadError as error:
+            raise failures.classify(error) from error
+        finally:
+            del self._collector.put
+
+    def _read(self, result: Any) -> Output:
+        choice = result.outputs[0]
+        output = Output(choice.token_ids, _rows(choice.logprobs) if choice.logprobs else ())
+        if not self._started:
+            self._started = True
+            output.cached_tokens = result.num_cached_tokens or 0
+            output.prompt_rows = _rows(result.prompt_logprobs or ())[1:]
+        if result.finished:
+            self.finished, self.transfer_params = True, result.kv_transfer_params
+            if choice.finish_reason == "stop":
+                output.stopped, output.stop_token_id = True, choice.stop_reason
+            elif choice.finish_reason != "length":
+                self.failure = _failure(choice.stop_reason)
+                if not choice.token_ids:  # Otherwise they are delivered first.
+                    raise self.failure
+        return output
+
+    def close(self) -> None:
+        self._on_close(self)
