@@ -17,6 +17,7 @@ _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CACHE = Path(__file__).parent.parent / "out" / "models"
 
 _TEMPLATE = (
+    "{% if refuse %}{{ raise_exception(refuse) }}{% endif %}"
     "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{% if m.content is string %}{{ m.content }}{% elif m.content %}{% for p in m.content %}"
@@ -124,6 +125,7 @@ def _byte_fallback_tokenizer(special: list[str]) -> Any:
 
 def _build_qwen2_audio(folder: str) -> None:
     import transformers as hf
+    from safetensors.torch import load_file, save_file
 
     special = ["<|im_start|>", "<|im_end|>", "<|audio_bos|>", "<|AUDIO|>", "<|audio_eos|>"]
     tokenizer = _byte_fallback_tokenizer(special)
@@ -142,6 +144,9 @@ def _build_qwen2_audio(folder: str) -> None:
     )
     processor = hf.Qwen2AudioProcessor(hf.WhisperFeatureExtractor(feature_size=128), tokenizer, template)
     _save(folder, hf.Qwen2AudioForConditionalGeneration(config), processor)
+    # Transformers saves one level more than the published checkpoints have, and vLLM reads those.
+    weights = Path(folder, "model.safetensors")
+    save_file({name.replace(".model.model.", ".model."): t.clone() for name, t in load_file(weights).items()}, weights)
     # Sampling defaults of the model's own, which a request's unset options must take.
     settings = Path(folder, "generation_config.json")
     own = {"do_sample": True, "temperature": 0.7, "top_k": 5, "repetition_penalty": 1.2}

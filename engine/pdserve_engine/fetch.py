@@ -2,17 +2,18 @@
 
 import asyncio
 import binascii
+import contextlib
 import hashlib
 import ipaddress
 import socket
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from urllib.parse import unquote_to_bytes
 
 import aiohttp
 from yarl import URL
 
 from pdserve_engine import limits
-from pdserve_engine.errors import ServeError, SetupError, invalid
+from pdserve_engine.errors import Kind, ServeError, SetupError, invalid
 from pdserve_engine.tasks import together
 from pdserve_engine.types import LoadedMedia, Media
 
@@ -61,17 +62,26 @@ class HostPolicy:
 
 
 class _Budget:
-    def __init__(self) -> None:
-        self._used = 0
+    """One request's fetched bytes, which also count against the whole worker's."""
+
+    def __init__(self, fetcher: "Fetcher") -> None:
+        self.used = 0
+        self._fetcher = fetcher
 
     def spend(self, size: int) -> None:
-        self._used += size
-        if self._used > limits.MEDIA_BYTES:
+        self.used += size
+        self._fetcher.held_bytes += size
+        if self.used > limits.MEDIA_BYTES:
             raise invalid(f"the request's media is over the limit of {limits.MEDIA_BYTES:,} bytes")
+        if self._fetcher.held_bytes > limits.WORKER_MEDIA_BYTES:
+            raise ServeError(
+                Kind.OVERLOADED, f"the worker holds its limit of {limits.WORKER_MEDIA_BYTES:,} media bytes"
+            )
 
 
 class Fetcher:
     def __init__(self, policy: HostPolicy) -> None:
+        self.held_bytes = 0
         self._policy = policy
         self._named = self._session(aiohttp.TCPConnector(limit=0))
         self._checked = self._session(aiohttp.TCPConnector(limit=0, socket_factory=self._checked_socket))
@@ -91,14 +101,15 @@ class Fetcher:
         await self._named.close()
         await self._checked.close()
 
-    async def load(self, media: Sequence[Media]) -> list[LoadedMedia]:
-        """A source that a request names twice is read once."""
-        if not media:
-            return []
-        budget = _Budget()
-        unique = list(dict.fromkeys(media))
-        loaded = await together([self._load(item, media.index(item) + 1, budget) for item in unique])
-        return [loaded[unique.index(item)] for item in media]
+    @contextlib.asynccontextmanager
+    async def load(self, media: Sequence[Media]) -> AsyncIterator[list[LoadedMedia]]:
+        """The bytes count as held until the block ends. A source that a request names twice is read once."""
+        budget, unique = _Budget(self), list(dict.fromkeys(media))
+        try:
+            loaded = await together([self._load(item, media.index(item) + 1, budget) for item in unique])
+            yield [loaded[unique.index(item)] for item in media]
+        finally:
+            self.held_bytes -= budget.used
 
     async def _load(self, item: Media, number: int, budget: _Budget) -> LoadedMedia:
         try:
@@ -107,7 +118,9 @@ class Fetcher:
                 source = await self._download(source, budget)
             return await asyncio.to_thread(_inline, Media(item.modality, source))
         except ServeError as error:
-            raise invalid(f"media item {number} ({item.modality}): {error.message}", "messages") from None
+            raise ServeError(
+                error.kind, f"media item {number} ({item.modality}): {error.message}", "messages"
+            ) from None
 
     async def _download(self, address: str, budget: _Budget) -> bytes:
         # Messages name the host alone: the rest of a URL may hold a secret.

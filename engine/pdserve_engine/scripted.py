@@ -37,6 +37,7 @@ from pdserve_engine.types import (
 
 EOS, MEDIA_TOKEN = 256, 257
 _CONTEXT = 65536
+_BLOCKS = 1 << 20
 _MOST_LOGPROBS = 20
 
 Hook = Callable[[str, Job | None], Awaitable[None]]
@@ -123,7 +124,7 @@ class ScriptedEngine:
         self._step_seconds = args.step_ms / 1000
         self._waiters: list[asyncio.Future[None]] = []
         pairing = {"model": config.model, "weights": args.revision}
-        self.facts = Facts([config.model], _CONTEXT, MEDIA_TOKEN + 1, BLOCK_SIZE, 1 << 20, pairing)
+        self.facts = Facts([config.model], _CONTEXT, MEDIA_TOKEN + 1, BLOCK_SIZE, _BLOCKS, pairing, _BLOCKS)
         self.cache = ScriptedCache(config)
         self.background = Background()
         self.streams: set[_Stream] = set()

@@ -12,8 +12,8 @@ T = TypeVar("T")
 
 async def together(work: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
     """Runs them at once. The first failure cancels the rest, and is raised as it is."""
-    if len(work) == 1:
-        return [await work[0]]
+    if len(work) <= 1:
+        return [await each for each in work]
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(each) for each in work]

@@ -145,7 +145,10 @@ class Facts(Struct, frozen=True):
     block_size: int
     blocks: int
     pairing: Mapping[str, str]
-    caches_prefixes: bool = True
+    prompt_blocks: int
+    """How many blocks' worth of tokens one request can be sure to hold."""
+    shares_prefixes: bool = True
+    """Whether a request's choices share their prompt's full blocks."""
 
 
 class Load(Struct, frozen=True):

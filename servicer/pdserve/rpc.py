@@ -1,6 +1,7 @@
 """gRPC servers and channels, with the settings that every process shares."""
 
-from collections.abc import AsyncIterator, Sequence
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -15,6 +16,8 @@ from pdserve_engine.errors import Kind, ServeError, SetupError
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Options = list[tuple[str, Any]]
+
+_POLL_SECONDS = 0.5
 
 # Room for a request at the limit to be refused by name, and for a continuation beside one.
 _MESSAGE_BYTES = limits.BODY_BYTES + 32 * limits.MIB
@@ -98,6 +101,18 @@ class Server:
                 self.port = self.grpc.add_insecure_port(address)
         except RuntimeError as error:
             raise SetupError(f"cannot listen on {address}: choose another port") from error
+
+    async def serve_until(self, stop: asyncio.Event, unready: Callable[[], str], dead: Callable[[], bool]) -> None:
+        """Keeps the health service true, and leaves it at not serving."""
+        stopping, serving = asyncio.create_task(stop.wait()), None
+        try:
+            while not (stopping.done() or dead()):
+                if serving != (serving := not unready()):
+                    await self.set_serving(serving)
+                await asyncio.wait([stopping], timeout=_POLL_SECONDS)
+        finally:
+            stopping.cancel()
+        await self.set_serving(False)
 
     async def set_serving(self, serving: bool) -> None:
         response = health_pb2.HealthCheckResponse

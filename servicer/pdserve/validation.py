@@ -74,6 +74,10 @@ def _check_sampling(request: pb.GenerateRequest) -> None:
         if not stop:
             raise invalid("a stop string is empty", "stop")
         at_most(len(stop), limits.STOP_LENGTH, "a stop string's length", "stop")
+    for name in ("logit_bias", "allowed_token_ids", "bad_words"):
+        at_most(len(getattr(sampling, name)), limits.LISTED_TOKENS, f"the size of {name}", name)
+    at_most(len(sampling.stop_token_ids), limits.STOP_TOKENS, "the number of stop tokens", "stop_token_ids")
+    at_most(max(map(len, sampling.bad_words), default=0), limits.STOP_LENGTH, "a bad word's length", "bad_words")
     for field, value in sampling.ListFields():
         numbers = value.values() if field.name == "logit_bias" else [value] if isinstance(value, float) else []
         if not all(map(math.isfinite, numbers)):

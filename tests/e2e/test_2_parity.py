@@ -290,6 +290,17 @@ def test_grpc_callers_get_typed_mistakes_too(stack, image, cause):
     assert caught.value.kind is Kind.INVALID_REQUEST
 
 
+def test_bad_words_that_would_overflow_a_gpus_sampler_are_refused(stack):
+    response = http.post(stack.router, {**BASE, "prompt": TEXT, "bad_words": [f"{n} " * 400 for n in range(3)]})
+    assert response.status_code == 400 and "tokens in bad_words" in response.text
+
+
+def test_a_templates_complaint_goes_to_the_caller_and_not_to_the_log(stack):
+    response = http.post(stack.router, {**BASE, "messages": user(TEXT), "chat_template_kwargs": {"refuse": "SECRET"}})
+    assert response.status_code == 400 and "SECRET" in response.text
+    assert not [line for line in stack.prefill.child.tail() if "SECRET" in line]
+
+
 def test_grpc_gives_what_http_gives(stack):
     request = chat(TEXT, images=[picture(21)], n=2, max_tokens=10, **SEEDED)
     request.output.logprobs = 2

@@ -205,7 +205,10 @@ def test_a_malformed_handoff_is_refused_before_the_engine_sees_it(stack, direct,
 NUMERIC = {
     **dict.fromkeys(("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty"), 0.5),
     **dict.fromkeys(("repetition_penalty", "top_k", "seed", "min_tokens", "n", "prompt_logprobs"), 1),
-    "logit_bias": {"5": 1}, "allowed_token_ids": [2, 5], "stop_token_ids": [5], "bad_words": ["a b"],
+    "logit_bias": {"5": 1},
+    "allowed_token_ids": [2, 5],
+    "stop_token_ids": [5],
+    "bad_words": ["a b"],
 }
 FUZZED = [
     {"prompt": [[1, 2]], "logprobs": 1, "echo": True, "cache_salt": "a", **NUMERIC},
@@ -258,6 +261,19 @@ def test_a_load_that_spans_a_freeze_does_not_poison_the_cache(stack, direct, sma
             pending.result()
     stack.decode.wait_ready()
     stack.same_tokens({"prompt": list(range(30000, 30600)), **GREEDY})
+
+
+def test_a_handoff_ages_while_the_prefill_worker_is_frozen(stack, direct):
+    with ThreadPoolExecutor(1) as thread:
+        stack.prefill.signal(signal.SIGSTOP, "engine")
+        answering = thread.submit(direct.prefill, tokens(35000, 300))
+        wait_until(lambda: stack.prefill.metric("pdserve_worker_requests"), 3, "the prompt to be taken")
+        time.sleep(0.5)
+        with frozen(stack.prefill, "worker"):
+            stack.prefill.signal(signal.SIGCONT, "engine")
+            time.sleep(LEASE_SECONDS * 2 / 3 + 2)
+        with pytest.raises(grpc.RpcError, match="it has expired"):
+            direct.decode(answering.result().continuation)
 
 
 def _serving(workers):

@@ -52,7 +52,7 @@ def test_unset_options_take_the_models_own_defaults(stack, mode):
 
 
 @either_way
-@pytest.mark.parametrize("text", ["안", "안녕하세요🙂🦀" * 4, "a 안 b🙂"])
+@pytest.mark.parametrize("text", ["안", "안녕하세요🙂🦀" * 4, "a안b🙂"])
 @pytest.mark.parametrize(
     "prompt",
     [{"messages": user("hi"), "logprobs": True, "top_logprobs": 2}, {"prompt": "a 한국어한국어", "logprobs": 1}],

@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-import uuid
 from pathlib import Path
 
 import psutil
@@ -18,24 +17,20 @@ from scripts.processes import Fleet
 ROOT = Path(__file__).parents[2]
 
 
-def _processes_marked(mark):
+def _processes_writing_to(folder):
     found = []
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error, OSError):
-            if process.environ().get("MARK") == mark or mark in os.readlink(f"/proc/{process.pid}/fd/1"):
-                found.append(process)
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError):
+            found += [pid] * os.readlink(f"/proc/{pid}/fd/1").startswith(folder)
     return found
 
 
 @pytest.mark.timeout(1500)
-def test_the_demo_names_the_colour_and_leaves_no_process(tmp_path):
-    mark = tmp_path / uuid.uuid4().hex
-    mark.mkdir()
-    env = {**os.environ, "MARK": mark.name, "TMPDIR": str(mark)}
-    printed = subprocess.check_output([sys.executable, "-m", "scripts.demo"], cwd=ROOT, env=env, text=True)
+def test_the_demo_names_the_colour_and_leaves_no_process():
+    printed = subprocess.check_output([sys.executable, "-m", "scripts.demo"], cwd=ROOT, text=True)
     answer = printed.partition("--legs\n")[2]
     assert re.search(r"(?is)\bred\b.*\nprefill +\d+ ms +media processed: 1\ndecode +\d+ ms +media processed: 0", answer)
-    assert not _processes_marked(mark.name)
+    assert not _processes_writing_to(re.search(r"Logs: (\S+)", printed)[1])
 
 
 def test_an_unknown_model_gives_one_line(tmp_path):

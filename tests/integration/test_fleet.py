@@ -151,6 +151,22 @@ async def test_a_stream_does_not_resume_in_another_group(cluster):
         assert "no decode worker for this request" in await response.text()
 
 
+@pytest.mark.parametrize(("role", "point", "stream"), [("prefill", "prefill", True), ("decode", "step", False)])
+async def test_a_caller_that_has_seen_nothing_starts_over_in_the_new_group(cluster, role, point, stream):
+    port, gate = free_port(), asyncio.Event()
+    old = {each: await cluster.worker(each, grace_seconds=0) for each in ("prefill", "decode")}
+    await cluster.worker("prefill", "--revision=v2")
+    await cluster.start(0, 0, decode=[old["decode"].address, f"127.0.0.1:{port}"], worker_wait_seconds=0.1)
+    reached = old[role].at(point, gate.wait)
+    asking = asyncio.create_task(cluster.ask({"prompt": "say: hello", "stream": stream}))
+    await reached.wait()
+    await cluster.joined(await cluster.worker("decode", "--revision=v2", port=port))
+    await old["decode"].drain()
+    gate.set()
+    assert (await asking)["choices"][0]["text"] == "hello"
+    await cluster.settled()
+
+
 async def test_workers_join_and_leave_through_dns_under_load(cluster, monkeypatch):
     port, hosts = free_port(), ["127.0.0.2"]
 

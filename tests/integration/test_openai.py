@@ -9,7 +9,7 @@ import math
 
 import pytest
 
-from pdserve_engine import scripted
+from pdserve_engine import limits, scripted
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_engine.types import Candidate
 from scripts.samples import part, user
@@ -259,6 +259,9 @@ async def test_request_ids_are_echoed_and_may_be_shared(pair):
         ({"prompt": ["a"] * 9, "n": 128}, "prompts times n is 1,152; the limit is 1,024"),
         ({"prompt": "a", "stop": list(map(str, range(65)))}, "stop strings is 65; the limit is 64"),
         ({"prompt": "a", "stop": "x" * 1025}, "a stop string's length is 1,025; the limit is 1,024"),
+        ({"prompt": "a", "logit_bias": dict.fromkeys(range(1025), 1)}, "logit_bias is 1,025; the limit is 1,024"),
+        ({"prompt": "a", "allowed_token_ids": [1] * 1025}, "allowed_token_ids is 1,025; the limit is 1,024"),
+        ({"prompt": "a", "stop_token_ids": [1] * 101}, "stop tokens is 101; the limit is 100"),
         ({"prompt": "a", "metadata": json.loads("[" * 64 + "]" * 64)}, "the limit of 64 levels"),
         ({"messages": user("a", *[part("image", b"x")] * 65)}, "media items is 65; the limit is 64"),
         ({"messages": user("a") * 16385}, "messages is 16,385; the limit is 16,384"),
@@ -284,6 +287,13 @@ async def test_a_body_over_the_limit_is_a_413(pair, compressed):
     assert b" 413 " in await reader.readline()
     await reader.readuntil(b"over the limit of 67,108,864 bytes")
     writer.close()
+
+
+async def test_the_size_limit_holds_for_what_a_body_grows_into(pair, monkeypatch):
+    monkeypatch.setattr(limits, "BODY_BYTES", 1000)
+    data, headers = b'{"prompt": "%b"}' % (b"\x80" * 500), {"Content-Type": "application/json; charset=windows-1252"}
+    async with pair.session.post(pair.router.url + "/v1/completions", data=data, headers=headers) as response:
+        assert response.status == 413
 
 
 async def test_a_draining_router_finishes_its_requests_and_takes_no_more(pair):

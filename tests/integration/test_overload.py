@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from pdserve import rpc
-from pdserve.client import Kind, ServeError
+from pdserve.client import Kind, ServeError, chat
 from pdserve_engine import limits
 from tests.support import http
 from tests.support.cluster import text, until
@@ -85,3 +85,41 @@ async def test_a_caller_that_is_behind_gets_merged_deltas(pair):
             await until(lambda: not reply.answers[0].open)
             ((_, delta),) = await reply.take()
     assert (delta.text, len(delta.token_ids), delta.usage.completion_tokens) == ("hello", 6, 6)
+
+
+async def test_a_batch_larger_than_a_worker_is_served(cluster):
+    await cluster.start(worker={"max_requests": 8})
+    assert len((await cluster.ask({"prompt": ["x"] * 20, "n": 2}))["choices"]) == 40
+
+
+async def test_an_oversized_call_fails_alone(cluster, monkeypatch):
+    options = dict(rpc._SERVER) | {"grpc.max_receive_message_length": 2 << 20}
+    monkeypatch.setattr(rpc, "_SERVER", list(options.items()))
+    await cluster.start(sidecar=True)
+    gate = asyncio.Event()
+    reached = cluster.decode.at("step", gate.wait)
+    bystander = asyncio.create_task(cluster.client.complete(text()))
+    await reached.wait()
+    assert (await cluster.refusal({"prompt": "x", "cache_salt": "s" * (3 << 20)}))["code"] == 413
+    gate.set()
+    assert len((await bystander).summary.legs) == 1
+
+
+async def test_media_that_waits_for_the_engine_is_bounded(cluster, monkeypatch):
+    monkeypatch.setattr(limits, "WORKER_MEDIA_BYTES", 40 * 100)
+    await cluster.start(worker={"allowed_media_hosts": ["127.0.0.1"]}, max_attempts=1)
+    gate = asyncio.Event()
+    cluster.prefill.at("prefill", gate.wait, times=32)
+    with http.file_server(lambda *_: b"x" * 100) as (url, _):
+        request, waiting = chat("Hi", images=[url]), []
+        for count in range(1, 41):
+            waiting.append(asyncio.create_task(cluster.client.complete(request)))
+            await until(lambda count=count: cluster.prefill.server._fetcher.held_bytes == 100 * count)
+        with pytest.raises(ServeError, match="holds its limit of 4,000 media bytes") as caught:
+            await cluster.client.complete(request)
+        assert caught.value.kind is Kind.OVERLOADED
+        assert cluster.prefill.metric("pdserve_media_processed_total") == 32
+        assert (await cluster.client.complete(text("say: hi"))).text == "hi"
+        gate.set()
+        await asyncio.gather(*waiting)
+        await cluster.client.complete(request)

@@ -3,12 +3,11 @@
 import argparse
 import asyncio
 import contextlib
-import gc
-import time
 import uuid
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
+from vllm import envs
 from vllm.inputs import mm_input, tokens_input
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine import EngineCoreRequestType
@@ -40,24 +39,27 @@ def _engine_input(job: Job) -> Any:
 
 
 class VllmEngine:
-    def __init__(self, llm: AsyncLLM, args: argparse.Namespace, config: EngineConfig, monitor: Monitor) -> None:
+    def __init__(
+        self, llm: AsyncLLM, args: argparse.Namespace, config: EngineConfig, monitor: Monitor, groups: int
+    ) -> None:
         self._llm = llm
         self._config = config
         self._monitor = monitor
         self._background = Background()
         self._renderer = Renderer(llm, args)
         resolved, model = llm.vllm_config, llm.model_config
-        self._plain_cache = not (
-            model.is_hybrid or model.is_attention_free or model.get_sliding_window() or resolved.speculative_config
-        )
+        special = (model.is_hybrid, model.is_attention_free, model.get_sliding_window(), model.attention_chunk_size)
+        self._plain_cache = groups == 1 and not (any(special) or resolved.speculative_config)
+        blocks = resolved.cache_config.num_gpu_blocks - 1  # vLLM keeps one as its null block.
         self.facts = Facts(
             model_names=args.served_model_name or [config.model],
             max_model_len=model.max_model_len,
             vocab_size=model.get_vocab_size(),
             block_size=resolved.cache_config.block_size,
-            blocks=resolved.cache_config.num_gpu_blocks - 1,  # vLLM keeps one as its null block.
+            blocks=blocks,
             pairing=pairing.facts(resolved, args, llm.renderer.get_tokenizer()),
-            caches_prefixes=resolved.cache_config.enable_prefix_caching,
+            prompt_blocks=blocks // (groups * resolved.parallel_config.data_parallel_size),
+            shares_prefixes=self._plain_cache and resolved.cache_config.enable_prefix_caching,
         )
 
     @classmethod
@@ -77,7 +79,8 @@ class VllmEngine:
             )
         except RuntimeError as error:
             raise SetupError("the engine did not start; the first error in its log says why") from error
-        engine = cls(llm, args, config, monitor)
+        groups = await llm.engine_core.call_utility_async("get_kv_cache_group_metadata")
+        engine = cls(llm, args, config, monitor, max(1, len(groups)))
         await engine._warm_up()
         engine._background.spawn(monitor.ping(llm))
         return engine
@@ -89,9 +92,8 @@ class VllmEngine:
         stream = await self._add(Job(prompt), {}, lambda _: None)
         while not stream.finished:
             await stream.next()
-        # What is alive now lives for good, and scanning it would pause every stream.
-        gc.collect()
-        gc.freeze()
+        # Otherwise vLLM reads the environment again for every token.
+        envs.enable_envs_cache()
 
     async def render(self, request: Request, media: Sequence[LoadedMedia]) -> Prompt:
         with failures.typed():
@@ -125,7 +127,7 @@ class VllmEngine:
         if params is None:
             return Prefilled(output, None, token_usable=False)
         whole = params["remote_num_tokens"] == len(job.prompt.token_ids) + len(job.continued)
-        transfer = Transfer(params, time.time() + self._config.handoff_seconds)
+        transfer = Transfer(params, params[guard.HELD_SINCE] + self._config.handoff_seconds)
         return Prefilled(output, transfer, token_usable=self._plain_cache and whole and not plan.replay)
 
     def _close_prefill(self, stream: VllmStream) -> None:

@@ -44,6 +44,7 @@ _REFUSED = {
     "enable_mm_embeds": "requests cannot carry embeddings",
     "allowed_local_media_path": "workers read no local files",
     "allowed_media_domains": "use --allow-media-host",
+    "headless": "a worker runs on one host; start a whole worker on each",
     "otlp_traces_endpoint": "set OTEL_EXPORTER_OTLP_ENDPOINT",
 }
 

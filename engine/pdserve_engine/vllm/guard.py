@@ -18,6 +18,8 @@ from pdserve_engine.errors import Kind
 # The adapter adds these to a request's kv_transfer_params.
 EXPIRES_AT = "pdserve_expires_at"
 IDENTITY_ONLY = "pdserve_identity_only"
+# The scheduler adds this to the ones that prefill returns.
+HELD_SINCE = "pdserve_held_since"
 
 
 def _exit_with_parent() -> None:
@@ -81,18 +83,21 @@ class GuardedScheduler(Scheduler):  # type: ignore[misc]
         return super().finish_requests(request_ids, finished_status)
 
     def update_from_output(self, scheduler_output: Any, model_output: Any) -> Any:
+        now = time.time()
         self._idle_step = not scheduler_output.total_num_scheduled_tokens
         if self._pending_loads:
-            self._check_loads(model_output.kv_connector_output)
+            self._check_loads(now)
         for request_id in self.grammar_compile_error_reqs:
             self._failures[request_id] = Kind.INVALID_REQUEST
         outputs = super().update_from_output(scheduler_output, model_output)
-        if self._failures:
-            for batch in outputs.values():
-                for output in batch.outputs:
-                    if output.finished and not output.new_token_ids and output.request_id in self._failures:
-                        output.stop_reason = self._failures[output.request_id].name
-            self._failures.clear()
+        for batch in outputs.values():
+            for output in batch.outputs:
+                if output.kv_transfer_params:
+                    # The lease runs from now, however late the worker's own process reads this.
+                    output.kv_transfer_params[HELD_SINCE] = now
+                elif not output.new_token_ids and output.request_id in self._failures:
+                    output.stop_reason = self._failures[output.request_id].name
+        self._failures.clear()
         return outputs
 
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:
@@ -106,21 +111,21 @@ class GuardedScheduler(Scheduler):  # type: ignore[misc]
         counted = stats.kv_connector_stats or stats.prefix_cache_stats.requests or stats.kv_cache_eviction_events
         return None if self._idle_step and unchanged and not counted else stats
 
-    def _check_loads(self, transfers: Any) -> None:
+    def _check_loads(self, now: float) -> None:
         """Fails, before its blocks are cached, each load that was not done while its hand-off was good.
 
         Renewals of the lease are not trusted: a freeze or a cut link loses them without a sign, and prefill then
         gives the blocks to other requests. This is also the timeout that a NIXL read lacks.
         """
-        now = time.time()
-        failed = transfers.failed_recving if transfers else ()
         for request_id, request in list(self._pending_loads.items()):
             loading = request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
             queued = request.kv_transfer_params["do_remote_prefill"]
             if not (loading or queued) or request_id in self.finished_recving_kv_req_ids:
                 del self._pending_loads[request_id]
-            elif request_id in failed or now > request.kv_transfer_params[EXPIRES_AT]:
+            elif now > request.kv_transfer_params[EXPIRES_AT]:
                 self._fail(request, Kind.KV_LOAD_FAILED if loading else Kind.PREEMPTED)
+            elif loading:  # If vLLM itself ends the request in this step, the load is why.
+                self._failures[request_id] = Kind.KV_LOAD_FAILED
 
 
 class GuardedAsyncScheduler(GuardedScheduler, AsyncScheduler):  # type: ignore[misc]

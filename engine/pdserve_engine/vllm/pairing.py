@@ -1,6 +1,7 @@
 """What two workers must agree on before one may use the other's KV or plan."""
 
 import argparse
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import vllm
 from huggingface_hub import try_to_load_from_cache
 from vllm.config import VllmConfig
+from vllm.platforms import current_platform
 from vllm.renderers.chat_utils import load_chat_template
 
 from pdserve_engine.sealed import digest
@@ -47,6 +49,12 @@ def _revision(name: str, revision: str | None) -> str:
     return _digest(weights | {p.name: digest(p.read_bytes()) for p in files if p.suffix in _SETTINGS})
 
 
+def _default_backend() -> str:
+    """vLLM picks it inside the engine, by the GPU's generation."""
+    capability = current_platform.get_device_capability()
+    return f"the default of compute capability {capability.major}" if capability else "the default"
+
+
 def facts(config: VllmConfig, args: argparse.Namespace, tokenizer: Any) -> dict[str, str]:
     model, media, speculative = (config.model_config, config.model_config.multimodal_config, config.speculative_config)
     rendering = {name: getattr(args, name) for name in RENDERING_FLAGS}
@@ -59,7 +67,7 @@ def facts(config: VllmConfig, args: argparse.Namespace, tokenizer: Any) -> dict[
         "model": model.model,
         "dtype": model.dtype,
         "kv_cache_dtype": config.cache_config.cache_dtype,
-        "attention_backend": config.attention_config.backend,
+        "attention_backend": config.attention_config.backend or _default_backend(),
         "hybrid_kv_cache": not config.scheduler_config.disable_hybrid_kv_cache_manager,
         "speculative": speculative and (speculative.method, speculative.model, speculative.num_speculative_tokens),
         # It compares none of these.
@@ -72,7 +80,7 @@ def facts(config: VllmConfig, args: argparse.Namespace, tokenizer: Any) -> dict[
         "tokenizer": _digest([model.tokenizer_mode, sorted(tokenizer.get_vocab().items())]),
         "template": _digest(rendering),
         "processor": _digest(media and [media.mm_processor_kwargs, media.media_io_kwargs]),
-        "parsers": _digest([parsers, config.structured_outputs_config.reasoning_parser]),
+        "parsers": _digest([parsers, dataclasses.asdict(config.structured_outputs_config)]),
         "sampling": _digest([model.get_diff_sampling_param(), model.logprobs_mode, model.logits_processors]),
     }
     return {name: str(value) for name, value in values.items()}

@@ -17,6 +17,7 @@ PRIVATE_PARTS = (
     (_NIXL_SCHEDULER, "_reqs_need_send", "to end a lease early"),
     ("vllm.v1.engine.core_client:AsyncMPClient", "_send_input", "to abort a finished request on every rank"),
     ("vllm.v1.engine.output_processor:OutputProcessor", "queue.put(", "to take tokens as they are produced"),
+    ("vllm.v1.engine.core:EngineCore", "get_kv_cache_group_metadata", "to count the KV cache groups"),
     ("vllm.v1.engine.logprobs:LogprobsProcessor", "_verify_tokens", "to spell tokens as vLLM does"),
     (
         "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest",

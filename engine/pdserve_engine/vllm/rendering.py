@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import copy
+import logging
 import secrets
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
@@ -16,12 +17,16 @@ from vllm.renderers.chat_utils import load_chat_template
 from vllm.renderers.online_renderer import OnlineRenderer
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from pdserve_engine import limits
 from pdserve_engine.errors import invalid
 from pdserve_engine.text import Pipeline
 from pdserve_engine.types import LoadedMedia, Plan, Prompt, Request
 from pdserve_engine.vllm import media, sampling
 from pdserve_engine.vllm.identity import EngineMedia
 from pdserve_engine.vllm.text import VllmDetokenizer, VllmParser, parser_inputs
+
+# vLLM logs a template's complaint, which may quote the request. The caller gets it as the error's message.
+logging.getLogger("vllm.renderers.hf").addFilter(lambda record: "rejected the request" not in str(record.msg))
 
 
 class Renderer:
@@ -113,14 +118,19 @@ class Renderer:
         max_tokens = get_max_tokens(context, asked, len(token_ids), self._defaults, self._max_tokens_cap)
         params = body.to_sampling_params(max_tokens, self._defaults)
         plan = sampling.make_plan(params, self._keeps_state, extras)
-        # Decode would find these mistakes too, but only after a prefill. Verifying rewrites a constraint.
-        config = self._config
-        checks = (self._model, config.speculative_config, config.structured_outputs_config, self._tokenizer)
-        if params.structured_outputs:
-            await asyncio.to_thread(copy.deepcopy(params).verify, *checks)
+        if params.structured_outputs or params.bad_words:
+            await asyncio.to_thread(self._verify, copy.deepcopy(params))
         else:
-            params.verify(*checks)
+            self._verify(params)
         return replace(plan, cache_salt=body.cache_salt)
+
+    def _verify(self, params: Any) -> None:
+        """Finds the mistakes that decode would find only after a prefill. It rewrites a constraint."""
+        config = self._config
+        params.verify(self._model, config.speculative_config, config.structured_outputs_config, self._tokenizer)
+        params.update_from_tokenizer(self._tokenizer)
+        tokens = sum(map(len, params.bad_words_token_ids or ()))
+        limits.at_most(tokens, limits.BAD_WORD_TOKENS, "the number of tokens in bad_words", "bad_words")
 
     def metadata_fields(self, modality: str) -> Set[str]:
         fields: Set[str] = self._renderer.get_mm_processor().info.data_parser.placeholder_metadata_fields(modality)

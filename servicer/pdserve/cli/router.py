@@ -1,7 +1,6 @@
 """`pdserve router`."""
 
 import argparse
-import gc
 
 from pdserve import net
 from pdserve.cli import options, serving
@@ -80,10 +79,8 @@ def run(args: argparse.Namespace) -> int:
         **{field: getattr(args, field) for _, field, _, _ in _SETTINGS},
     )
 
-    async def main(on_signal: serving.OnSignal) -> int:
-        server = RouterServer(config)
-        gc.freeze()  # What is alive now lives for good, and scanning it would pause every stream.
-        await server.run(on_signal())
+    async def main(started: serving.Started) -> int:
+        await RouterServer(config).run(started())
         return 0
 
     return serving.serve(args, main)

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import signal
 from collections.abc import Awaitable, Callable
 
@@ -9,11 +10,17 @@ import uvloop
 
 from pdserve import logs, tracing
 
-OnSignal = Callable[[], asyncio.Event]
+Started = Callable[[], asyncio.Event]
+
+_ALLOCATIONS_PER_COLLECTION = 5000
 
 
-def _stop_on_signal() -> asyncio.Event:
-    """The first signal starts a drain. A second ends the process at once."""
+def _started() -> asyncio.Event:
+    """Returns the event that the first signal sets, to start a drain. A second ends the process at once."""
+    # What is alive now lives for good, and scanning it would pause every stream. Little else forms cycles.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
 
     def drain() -> None:
@@ -27,12 +34,12 @@ def _stop_on_signal() -> asyncio.Event:
     return stop
 
 
-def serve(args: argparse.Namespace, main: Callable[[OnSignal], Awaitable[int]]) -> int:
+def serve(args: argparse.Namespace, main: Callable[[Started], Awaitable[int]]) -> int:
     """`main` calls its argument once it has something to drain. Until then, a signal just ends the process."""
     logs.configure(args.log_format, args.log_level)
     tracing.configure(f"pdserve-{args.command}")
 
     async def run() -> int:
-        return await main(_stop_on_signal)
+        return await main(_started)
 
     return uvloop.run(run())

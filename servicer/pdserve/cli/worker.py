@@ -108,8 +108,8 @@ def _config(args: argparse.Namespace) -> WorkerConfig:
 def run(args: argparse.Namespace) -> int:
     config = _config(args)
 
-    async def main(on_signal: serving.OnSignal) -> int:
+    async def main(started: serving.Started) -> int:
         engine = await (launch.start if args.engine == "vllm" else ScriptedEngine.start)(config.engine)
-        return 0 if await WorkerServer(config, engine).run(on_signal()) else 1
+        return 0 if await WorkerServer(config, engine).run(started()) else 1
 
     return serving.serve(args, main)

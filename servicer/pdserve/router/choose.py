@@ -25,6 +25,8 @@ class Need:
     choices: int
     group: GroupKey | None = None
     """Set once the request is under way: it must stay in its group, and is not turned away for load."""
+    movable: bool = False
+    """It may start over in another group, if its own cannot serve it."""
     local: str = ""
     """Why decode should do both legs, if it should."""
     named_prefill: Collection[str] = ()
@@ -104,7 +106,7 @@ class Chooser:
     async def choose(self, need: Need) -> Pair:
         """Waits a short time for a missing role. Reserve the pair before the next `await`."""
         deadline = asyncio.get_running_loop().time() + self._config.worker_wait_seconds
-        while not isinstance(found := self._try(need), Pair):
+        while not isinstance(found := self._try_groups(need), Pair):
             try:
                 async with asyncio.timeout_at(deadline):
                     await self._pool.next_change().wait()
@@ -113,7 +115,11 @@ class Chooser:
                 raise ServeError(Kind.UNAVAILABLE, f"no {found} worker for this request came within {waited}") from None
         return found
 
-    def _try(self, need: Need) -> Pair | str:
+    def _try_groups(self, need: Need) -> Pair | str:
+        found = self._try(need, need.group)
+        return self._try(need, None) if need.group and need.movable and isinstance(found, str) else found
+
+    def _try(self, need: Need, only: GroupKey | None) -> Pair | str:
         """Returns the pair, or the role that is missing."""
         model, pool = need.request.model, self._pool
         if model and pool.models and model not in pool.models:
@@ -122,7 +128,7 @@ class Chooser:
             worker
             for key, group in pool.groups.items()
             for worker in group.decode
-            if need.group in (None, key) and (not model or model in worker.info.model_names)
+            if only in (None, key) and (not model or model in worker.info.model_names)
         ]
         if not decodes:
             return "decode"

@@ -54,11 +54,25 @@ class Flow:
                     cause = error.kind
 
     async def _choose(self) -> Pair:
-        choices, avoid = len(self._answer.open), self._attempts.avoid
+        answer = self._answer
+        need = Need(
+            request=self._request,
+            choices=len(answer.open),
+            group=self._group,
+            movable=answer.restartable,
+            local=self._local,
+            named_prefill=self._named_prefill,
+            avoid=self._attempts.avoid,
+        )
         with self._metrics.queue.time():
-            return await self._chooser.choose(
-                Need(self._request, choices, self._group, self._local, self._named_prefill, avoid)
-            )
+            pair = await self._chooser.choose(need)
+        if self._group not in (None, pair.decode.group):
+            self._start_over()
+        return pair
+
+    def _start_over(self) -> None:
+        self._group = None
+        self._answer.start_over()
 
     async def _attempt(self, pair: Pair) -> None:
         continuation: wb.Continuation | None
@@ -86,13 +100,13 @@ class Flow:
             with worker.reserve(len(answer.open)), self._leg(worker) as leg:
                 response = await worker.prefill(request)
                 leg.media_processed = response.media_processed
+            if response.continuation.choices:
+                decode.require_serving()
             if not answer.plan:
                 self._begin(worker, response.prompt, response.continuation.plan)
             for delta in response.deltas:
                 answer.add(delta)
             await asyncio.sleep(0)  # The caller's first token goes out before decode is called.
-            if answer.open:
-                decode.require_serving()
             until_given.pop_all()
         if self._send_media:
             response.continuation.ClearField("media_identity")
@@ -140,8 +154,7 @@ class Flow:
         logger.log(RULES[error.kind].log_level, "resuming", extra={"cause": error.kind.label, "worker": failed})
         self._send_media |= error.kind is Kind.MEDIA_NEEDED
         if error.kind is Kind.DIVERGED:
-            self._group = None
-            answer.start_over()
+            self._start_over()
 
     @contextlib.contextmanager
     def _leg(self, worker: Worker) -> Iterator[pb.Leg]:

@@ -1,6 +1,6 @@
 """`InferenceService` and `RouterService`."""
 
-from pdserve import rpc, validation
+from pdserve import rpc
 from pdserve.router.router import REQUEST_ID_HEADER, Reply, Router, request_id
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import router_pb2
@@ -16,7 +16,6 @@ class GrpcFront:
         operation = "chat" if request.HasField("chat") else "text_completion"
         async with rpc.boundary(context):
             with self._router.admit(headers, operation, request.request_id) as span:
-                validation.check_size(request.ByteSize())
                 async with self._router.generate([request], headers, True, span) as reply:
                     await _stream(reply, context)
 

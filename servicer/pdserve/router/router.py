@@ -110,6 +110,7 @@ class Router:
     ) -> AsyncIterator[Reply]:
         """Leaving the block cancels whatever is still running."""
         for request in requests:
+            validation.check_size(request.ByteSize())
             validation.check(request)
         limits.at_most(sum(map(validation.choice_count, requests)), limits.CHOICES, "prompts times n", "n")
         named_prefill = self._named_prefill(headers)
@@ -117,11 +118,17 @@ class Router:
         answers = [Answer(number, request, outbox, self.metrics) for number, request in enumerate(requests)]
         reply = Reply(answers, outbox)
         async with Background() as flows, self._dropping_slow_caller(outbox):
+            turns = asyncio.Semaphore(self._prompts_at_once(requests))
             for answer in answers:
-                flows.spawn(self._run(answer, named_prefill, outbox))
+                flows.spawn(self._run(answer, named_prefill, outbox, turns))
             yield reply
         if span.is_recording():
             _describe(span, requests[0], reply.usage())
+
+    def _prompts_at_once(self, requests: Sequence[pb.GenerateRequest]) -> int:
+        """A batch takes half of a worker at most. Otherwise a large one would be turned away for its own load."""
+        room = min((m.worker.info.max_requests for m in self.pool.members if m.worker), default=limits.CHOICES)
+        return max(1, room // 2 // validation.choice_count(requests[0]))
 
     def _named_prefill(self, headers: Mapping[str, Any]) -> Collection[str]:
         if not (named := headers.get(PREFILL_HEADER, "").strip()):
@@ -130,9 +137,12 @@ class Router:
             return addresses
         raise invalid(f"{PREFILL_HEADER} names no prefill worker of this router", PREFILL_HEADER)
 
-    async def _run(self, answer: Answer, named_prefill: Collection[str], outbox: Outbox) -> None:
+    async def _run(
+        self, answer: Answer, named_prefill: Collection[str], outbox: Outbox, turns: asyncio.Semaphore
+    ) -> None:
         try:
-            await Flow(answer, named_prefill, self._chooser, self.config, self.metrics).run()
+            async with turns:
+                await Flow(answer, named_prefill, self._chooser, self.config, self.metrics).run()
         except Exception as error:  # noqa: BLE001  Raised again in the front.
             outbox.finish(error)
             return

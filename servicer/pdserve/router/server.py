@@ -37,14 +37,9 @@ class RouterServer:
                 tasks.spawn(router.warm_up.run())
             await self._listen(stack)
 
-            while not stop.is_set():
-                await self.rpc.set_serving(not router.unready())
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(stop.wait(), _POLL_SECONDS)
-
+            await self.rpc.serve_until(stop, router.unready, dead=lambda: False)
             logger.info("draining")
             router.draining = True
-            await self.rpc.set_serving(False)
             deadline = time.monotonic() + config.grace_seconds
             while router.open_requests and time.monotonic() < deadline:
                 await asyncio.sleep(_POLL_SECONDS)

@@ -17,6 +17,8 @@ from pdserve_proto.v1 import worker_pb2 as wb
 from pdserve_proto.v1 import worker_pb2_grpc as stubs
 
 _CLEAN_UP_SECONDS = 30
+# A larger call would hold up the shared stream, and one over the message limit would end it for everyone.
+_SHARED_STREAM_BYTES = 1 << 20
 _RECENT_HALF_LIFE_SECONDS = 10
 
 
@@ -113,7 +115,7 @@ class Worker:
     async def decode(self, request: wb.DecodeRequest, on_event: OnEvent) -> None:
         """From here on the hand-offs are this worker's: nobody else may free what it might still read."""
         try:
-            if validation.has_media(request.request):
+            if validation.has_media(request.request) or request.ByteSize() > _SHARED_STREAM_BYTES:
                 await self._decode_alone(request, on_event)
             else:
                 with self._watching(done := self.link.start(request, on_event)):

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
 
 from pdserve import tracing, validation
 from pdserve.worker import wire
@@ -59,13 +59,18 @@ class DecodeCall:
             return restored, 0
         if not self._request.HasField("request"):
             raise ServeError(Kind.MEDIA_NEEDED, "decode has no usable media identity, and needs the request")
-        return await self._prompts.render(self._request.request, expected=prompt), len(prompt.plan.media_digests)
+        return await self._render(prompt), len(prompt.plan.media_digests)
+
+    async def _render(self, expected: Prompt | None = None) -> Prompt:
+        # An answer takes too long to keep other requests' media waiting for it.
+        async with AsyncExitStack() as holding:
+            return await self._prompts.render(self._request.request, holding, expected)
 
     async def _do_both_legs(self) -> None:
         if not self._request.HasField("request"):
             raise invalid("give a continuation or a request")
         with self._state.admit(max(1, validation.choice_count(self._request.request)), under_way=False):
-            prompt = await self._prompts.render(self._request.request)
+            prompt = await self._render()
             choices = [wb.OpenChoice(index=index) for index in range(prompt.plan.n)]
             await self._generate_all(prompt, choices, [None] * len(choices))
 

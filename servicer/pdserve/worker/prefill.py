@@ -51,7 +51,8 @@ class PrefillServicer:
                 self._state.admit(max(1, choices), under_way=resumed),
                 self._holding(request.prefill_id or secrets.token_hex(8)) as call,
             ):
-                await self._prefill(request, response, call)
+                async with contextlib.AsyncExitStack() as holding:
+                    await self._prefill(request, response, call, holding)
         return response
 
     async def Abandon(self, request: wb.AbandonRequest, context: rpc.Context) -> wb.AbandonResponse:
@@ -85,14 +86,16 @@ class PrefillServicer:
             self._engine.free(transfer)
         self._state.metrics.handoffs.labels("abandoned").inc(len(call.transfers))
 
-    async def _prefill(self, request: wb.PrefillRequest, response: wb.PrefillResponse, call: _Call) -> None:
+    async def _prefill(
+        self, request: wb.PrefillRequest, response: wb.PrefillResponse, call: _Call, holding: contextlib.AsyncExitStack
+    ) -> None:
         if request.HasField("resume"):
             prompt = self._prompts.resume(request.resume)
             if prompt.plan.media_digests:
-                prompt = await self._prompts.render(request.request, expected=prompt)
+                prompt = await self._prompts.render(request.request, holding, expected=prompt)
             choices = [wb.OpenChoice(index=c.index, token_ids=c.token_ids) for c in request.resume.choices]
         else:
-            prompt = await self._prompts.render(request.request)
+            prompt = await self._prompts.render(request.request, holding)
             choices = [wb.OpenChoice(index=index) for index in range(prompt.plan.n)]
 
         # Choices cannot share a hand-off: the first read frees its blocks. They share the prefix cache.
@@ -116,10 +119,10 @@ class PrefillServicer:
         Decode computes the prompt for the rest.
         """
         facts = self._engine.facts
-        shared = (len(prompt.token_ids) - 1) // facts.block_size if facts.caches_prefixes else 0
+        shared = (len(prompt.token_ids) - 1) // facts.block_size if facts.shares_prefixes else 0
         longest = len(prompt.token_ids) + max(len(choice.token_ids) for choice in choices)
         own = -(-longest // facts.block_size) - shared
-        return max(1, min(len(choices), (facts.blocks - shared) // own))
+        return max(1, min(len(choices), (facts.prompt_blocks - shared) // own))
 
     async def _run(
         self,

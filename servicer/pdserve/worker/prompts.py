@@ -22,8 +22,8 @@ from pdserve_proto.v1 import worker_pb2 as wb
 
 logger = logging.getLogger(__name__)
 
-# Decoded media is large, so only this many requests hold any while they wait for the processor.
-_MEDIA_REQUESTS = 4
+# Processed media is large, so only this many requests may hold any.
+_MEDIA_REQUESTS = 32
 _TOKENS_BETWEEN_YIELDS = 256
 
 
@@ -59,20 +59,26 @@ class Prompts:
         self._media_slots = asyncio.Semaphore(_MEDIA_REQUESTS)
         self.pairing = pairing_digest(state.engine)
 
-    async def render(self, request: pb.GenerateRequest, expected: Prompt | None = None) -> Prompt:
-        """With `expected`, this only processes its media again, and the result must be the same prompt."""
+    async def render(
+        self, request: pb.GenerateRequest, holding: contextlib.AsyncExitStack, expected: Prompt | None = None
+    ) -> Prompt:
+        """With `expected`, this only processes its media again, and the result must be the same prompt.
+
+        The media counts against the worker's bounds until `holding` is closed.
+        """
         validation.check(request)
         if request.model and request.model not in self._engine.facts.model_names:
             raise ServeError(Kind.MODEL_NOT_FOUND, f"the model {request.model!r} does not exist", "model")
         parsed = wire.to_request(request)
         with self._metrics.render.time(), tracing.span("media" if parsed.media else "render") as span:
             span.set_attribute("pdserve.media.count", len(parsed.media))
-            media = await self._fetcher.load(parsed.media)
+            media = await holding.enter_async_context(self._fetcher.load(parsed.media))
             digests = [item.digest for item in media]
             if expected and digests != list(expected.plan.media_digests):
                 raise ServeError(Kind.DIVERGED, "the media changed while the request was being served")
-            async with self._media_slots if media else contextlib.nullcontext():
-                prompt = await self._engine.render(parsed, media)
+            if media:
+                await holding.enter_async_context(self._media_slots)
+            prompt = await self._engine.render(parsed, media)
         self._metrics.media.inc(len(media))
         if expected is None:
             return replace(prompt, plan=replace(prompt.plan, media_digests=digests))

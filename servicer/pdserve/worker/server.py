@@ -20,7 +20,7 @@ from pdserve_proto.v1 import worker_pb2_grpc as stubs
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.25
+_LOAD_LAG_SECONDS = 0.25
 # Lets routers hear of the drain, and the engine send its last releases.
 _LINGER_SECONDS = 0.5
 
@@ -58,24 +58,20 @@ class WorkerServer:
             address = net.join(config.host, self.rpc.port)
             logger.info("worker ready", extra={"worker": state.info.worker_id, "address": address})
 
-            while not stop.is_set() and state.engine.health() != "dead":
-                await self.rpc.set_serving(not state.unready())
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(stop.wait(), _POLL_SECONDS)
+            await self.rpc.serve_until(stop, state.unready, dead=lambda: state.engine.health() == "dead")
             await self._drain()
             return state.engine.health() != "dead"
 
     async def _drain(self) -> None:
         state, config = self.state, self._config
         state.drain()
-        await self.rpc.set_serving(False)
         dead = state.engine.health() == "dead"
         logger.log(logging.ERROR if dead else logging.INFO, "the engine has died; exiting" if dead else "draining")
         await self._wait(lambda: not state.requests, config.grace_seconds)
         if self._decode:
             self._decode.interrupt(ServeError(Kind.WORKER_LOST if dead else Kind.DRAINING, state.unready()))
         else:
-            await asyncio.sleep(_POLL_SECONDS)  # The engine's load lags by a step.
+            await asyncio.sleep(_LOAD_LAG_SECONDS)  # The engine's load lags by a step.
             await self._wait(lambda: not state.engine.load().blocks_used, config.engine.lease_seconds)
         await asyncio.sleep(_LINGER_SECONDS)
 
