@@ -15,9 +15,9 @@ from pdserve.bench.openai_target import OpenAiTarget
 from pdserve.bench.results import Level
 from pdserve.bench.synthetic import Synthetic
 from pdserve.bench.target import Body, Trace
-from pdserve.bench.text import line
 from pdserve.cli import children
 from pdserve.cli.children import Child
+from pdserve.text import line
 from scripts.compare import processes
 from scripts.compare.commands import HOST, Command, Recipe
 

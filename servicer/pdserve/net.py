@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import random
+import resource
 import socket
 from pathlib import Path
 
@@ -60,6 +61,13 @@ def free_port() -> int:
             if port not in _given_out:
                 _given_out.add(port)
                 return port
+
+
+def allow_many_sockets() -> None:
+    """The usual soft limit is 1,024 open files, and each stream needs one."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def reachable_host(bound: str) -> str:

@@ -104,11 +104,13 @@ class Server:
 
     async def serve_until(self, stop: asyncio.Event, unready: Callable[[], str], dead: Callable[[], bool]) -> None:
         """Keeps the health service true, and leaves it at not serving."""
-        stopping, serving = asyncio.create_task(stop.wait()), None
+        stopping, announced = asyncio.create_task(stop.wait()), None
         try:
             while not (stopping.done() or dead()):
-                if serving != (serving := not unready()):
-                    await self.set_serving(serving)
+                ready = not unready()
+                if ready != announced:
+                    await self.set_serving(ready)
+                    announced = ready
                 await asyncio.wait([stopping], timeout=_POLL_SECONDS)
         finally:
             stopping.cancel()

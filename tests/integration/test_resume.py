@@ -142,6 +142,19 @@ async def test_a_stuck_or_dead_engine_fails_health_and_its_requests_move(cluster
         await cluster.joined(stuck)
 
 
+async def test_a_decode_worker_that_is_lost_just_before_its_call_does_not_hang_the_request(pair, monkeypatch):
+    expected, worker = await pair.client.complete(text()), pair.router.router.pool.members[1].worker
+    real = worker.decode
+
+    async def lost_first(*arguments):
+        worker.lose()
+        await asyncio.sleep(0.05)
+        await real(*arguments)
+
+    monkeypatch.setattr(worker, "decode", lost_first)
+    assert same(await pair.client.complete(text(), timeout=10), expected)
+
+
 async def test_attempts_without_progress_are_bounded(pair):
     pair.decode.at("load", failure(Kind.KV_LOAD_FAILED), times=99)
     error = await pair.refusal({"prompt": "x"})

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from pdserve.bench import text
+from pdserve import text
 from pdserve.bench.target import Api, Body
 from pdserve_engine.errors import SetupError
 

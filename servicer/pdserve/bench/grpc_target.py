@@ -9,8 +9,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from pdserve import errors, rpc
 from pdserve.bench.target import Body, RequestFailed, Trace
-from pdserve.bench.text import line
 from pdserve.openai import requests, schema
+from pdserve.text import line
 from pdserve.tls import Tls
 from pdserve_engine.errors import ServeError, SetupError
 from pdserve_proto.v1 import inference_pb2 as pb

@@ -4,20 +4,18 @@ import asyncio
 import contextlib
 import gc
 import random
-import resource
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from pdserve import net
 from pdserve.bench.target import RequestFailed, Target, Trace
 
 
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
     """Lifts the limit on open sockets, and keeps old objects out of collections, whose pauses would be timed."""
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    net.allow_many_sockets()
     gc.freeze()
     try:
         yield

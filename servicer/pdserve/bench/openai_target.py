@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from pdserve.bench import sse
 from pdserve.bench.target import Api, Body, RequestFailed, Trace
-from pdserve.bench.text import line
+from pdserve.text import line
 from pdserve.tls import Tls
 from pdserve_engine.errors import SetupError
 

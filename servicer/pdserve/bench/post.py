@@ -2,7 +2,7 @@
 
 import aiohttp
 
-from pdserve.bench.text import line
+from pdserve.text import line
 
 _SECONDS = 30
 

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 
 from pdserve.bench.results import Level, Results, Spread
-from pdserve.bench.text import line
+from pdserve.text import line
 
 TIMES: dict[str, Callable[[Level], Spread | None]] = {
     "First token": lambda level: level.first_token_ms,

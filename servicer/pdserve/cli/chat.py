@@ -8,6 +8,7 @@ from pathlib import Path
 from pdserve.cli import connect, options
 from pdserve.cli.options import add
 from pdserve.client import chat
+from pdserve.text import printable
 from pdserve_engine.errors import SetupError
 from pdserve_proto.v1 import inference_pb2 as pb
 
@@ -48,11 +49,11 @@ def run(args: argparse.Namespace) -> int:
         temperature=args.temperature,
     )
     request.model = _text(args.model or "")
-    show = connect.printable if sys.stdout.isatty() else str
+    show = printable if sys.stdout.isatty() else str
     legs: list[pb.Leg] = []
     with connect.client(args) as client:
         for event in client.generate(request):
-            print(connect.printable(event.delta.reasoning), end="", file=sys.stderr, flush=True)
+            print(printable(event.delta.reasoning), end="", file=sys.stderr, flush=True)
             print(show(event.delta.text), end="", flush=True)
             legs += event.summary.legs
     print()

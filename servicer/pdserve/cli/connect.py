@@ -2,17 +2,12 @@
 
 import argparse
 import contextlib
-import re
 from collections.abc import Iterator
 
 from pdserve.cli import options
 from pdserve.client import Client
+from pdserve.text import line
 from pdserve_engine.errors import Kind, ServeError, SetupError
-
-
-def printable(text: str) -> str:
-    """Text from a model or a server must not steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text.replace("\r", ""))
 
 
 @contextlib.contextmanager
@@ -25,4 +20,4 @@ def client(args: argparse.Namespace) -> Iterator[Client]:
         if error.kind is Kind.UNAVAILABLE and "failed to connect" in error.message:
             hint = "start one with `pdserve up`, or check --router and the TLS flags"
             raise SetupError(f"cannot reach a router at {args.router}: {hint}") from None
-        raise SetupError(printable(" ".join(error.message.split()))) from None
+        raise SetupError(line(error.message)) from None

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from pdserve import net
+from pdserve.text import read
 from pdserve.tls import Tls
 from pdserve_engine.errors import SetupError
 
@@ -90,17 +91,11 @@ def add_api_key(parser: argparse.ArgumentParser, text: str) -> None:
 
 def api_keys(args: argparse.Namespace) -> list[str]:
     """Keys come from a file or the environment, since any user can read a command line."""
-    source, text = f"${API_KEY_VARIABLE}", os.environ.get(API_KEY_VARIABLE)
-    if args.api_key_file:
-        source = args.api_key_file
-        try:
-            data = Path(source).read_bytes()
-        except OSError as error:
-            raise SetupError(f"cannot read --api-key-file {source}: {error.strerror}") from None
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
-    if text is None:
+    source = args.api_key_file or f"${API_KEY_VARIABLE}"
+    given = read(Path(source)) if args.api_key_file else os.environ.get(API_KEY_VARIABLE)
+    if given is None:
         return []
-    keys = [line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#")]
+    keys = [line for line in map(str.strip, given.splitlines()) if line and not line.startswith("#")]
     if not keys or not all(key.isascii() and key.isprintable() and " " not in key for key in keys):
         raise SetupError(f"{source} must hold API keys, one to a line, in ASCII and with no spaces")
     return keys

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 
 import uvloop
 
-from pdserve import logs, tracing
+from pdserve import logs, net, tracing
 
 Started = Callable[[], asyncio.Event]
 
@@ -36,6 +36,7 @@ def _started() -> asyncio.Event:
 
 def serve(args: argparse.Namespace, main: Callable[[Started], Awaitable[int]]) -> int:
     """`main` calls its argument once it has something to drain. Until then, a signal just ends the process."""
+    net.allow_many_sockets()
     logs.configure(args.log_format, args.log_level)
     tracing.configure(f"pdserve-{args.command}")
 

@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from pdserve.cli import connect, options
+from pdserve.text import printable
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import router_pb2
 from pdserve_proto.v1 import worker_pb2 as wb
@@ -47,5 +48,5 @@ def run(args: argparse.Namespace) -> int:
     Console(markup=False, highlight=False).print(table)
     for member in members:
         if member.left_out:
-            print(connect.printable(f"{member.address} is left out: {member.left_out}"))
+            print(printable(f"{member.address} is left out: {member.left_out}"))
     return 0

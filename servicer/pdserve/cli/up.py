@@ -14,10 +14,11 @@ from rich.console import Console
 from rich.text import Text
 
 from pdserve import net
-from pdserve.cli import children, connect, layout, options
+from pdserve.cli import children, layout, options
 from pdserve.cli.children import PDSERVE, Child
 from pdserve.cli.options import add
 from pdserve.router.config import RouterConfig
+from pdserve.text import printable
 from pdserve_engine import device
 from pdserve_engine.errors import SetupError
 
@@ -82,14 +83,14 @@ class _Stack:
     def check(self) -> None:
         for child in self.children:
             if not child.alive:
-                raise SetupError(connect.printable(_last_words(child)))
+                raise SetupError(printable(_last_words(child)))
 
     def wait_for(self, name: str, host: str = "127.0.0.1") -> None:
         child, started = next(child for child in self.children if child.name == name), time.monotonic()
         with self.console.status("") as spinner:
             while not is_ready(host, self._probes[name]):
                 self.check()
-                doing = connect.printable((child.tail() or ["starting"])[-1]).rpartition("] ")[2]
+                doing = printable((child.tail() or ["starting"])[-1]).rpartition("] ")[2]
                 line = f"{name}, {time.monotonic() - started:.0f} s: {doing}"
                 spinner.update(Text(line[: self.console.width - 4]))
                 time.sleep(0.25)

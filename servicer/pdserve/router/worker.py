@@ -82,6 +82,8 @@ class Worker:
         """Gives a call's failure its kind, and cancels the call on the way out."""
         self._calls.add(call)
         try:
+            if self.lost.is_set():
+                raise self._gone()
             yield
         except asyncio.CancelledError:
             task = asyncio.current_task()

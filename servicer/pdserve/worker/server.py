@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pdserve import net, probes, rpc
 from pdserve.worker.config import WorkerConfig
 from pdserve.worker.decode_service import DecodeServicer
-from pdserve.worker.prefill import PrefillServicer
+from pdserve.worker.prefill_service import PrefillServicer
 from pdserve.worker.prompts import Prompts
 from pdserve.worker.state import State
 from pdserve_engine.config import is_loopback

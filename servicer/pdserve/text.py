@@ -1,6 +1,7 @@
 """Text that comes from files and servers."""
 
 import codecs
+import re
 from pathlib import Path
 
 from pdserve_engine.errors import SetupError
@@ -9,6 +10,11 @@ _MARKS = (
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 )
+
+
+def printable(text: str) -> str:
+    """Keeps its lines and tabs, and nothing else that could steer a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text.replace("\r", ""))
 
 
 def line(text: str) -> str:
@@ -23,7 +29,7 @@ def read(path: Path) -> str:
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
     encoding = next((name for marks, name in _MARKS if data.startswith(marks)), None)
-    # JSON starts with an ASCII character, so a zero byte beside it shows UTF-16 that has no mark.
+    # Our files start with an ASCII character, so a zero byte beside it shows UTF-16 that has no mark.
     encoding = encoding or {0: "utf-16-be", 1: "utf-16-le"}.get(data[:2].find(0), "utf-8-sig")
     try:
         return data.decode(encoding)
