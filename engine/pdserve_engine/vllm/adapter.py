@@ -16,7 +16,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from pdserve_engine.config import EngineConfig
 from pdserve_engine.device import Device
-from pdserve_engine.errors import Kind, SetupError
+from pdserve_engine.errors import Kind, ServeError, SetupError
 from pdserve_engine.protocol import Health, Stream
 from pdserve_engine.tasks import Background
 from pdserve_engine.text import Pipeline
@@ -79,9 +79,15 @@ class VllmEngine:
             )
         except RuntimeError as error:
             raise SetupError("the engine did not start; the first error in its log says why") from error
+        except (OSError, ValueError) as error:
+            raise flags.setup_error(f"cannot load {config.model}", error) from error
         groups = await llm.engine_core.call_utility_async("get_kv_cache_group_metadata")
         engine = cls(llm, args, config, monitor, max(1, len(groups)))
-        await engine._warm_up()
+        try:
+            await engine._warm_up()
+        except ServeError as error:
+            llm.shutdown()
+            raise flags.setup_error(f"cannot load {config.model}; check its tokenizer and settings", error) from error
         engine._background.spawn(monitor.ping(llm))
         return engine
 

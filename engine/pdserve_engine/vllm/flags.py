@@ -6,17 +6,20 @@ import secrets
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from vllm import envs
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
+from vllm.transformers_utils.utils import maybe_model_redirect
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from pdserve_engine.config import EngineConfig
 from pdserve_engine.device import Device
 from pdserve_engine.errors import SetupError
+from pdserve_engine.vllm import hub
 from pdserve_engine.vllm.launch import CPU_DEFAULTS
 
 # The flags of `vllm serve` that shape answers. Its others configure its own HTTP server.
@@ -109,12 +112,16 @@ def _load_parsers(args: argparse.Namespace) -> None:
         ReasoningParserManager.get_reasoning_parser(args.reasoning_parser)
 
 
+def setup_error(problem: str, error: Exception) -> SetupError:
+    details = error.errors()[0]["msg"] if hasattr(error, "errors") else str(error)
+    return SetupError(f"{problem}: {' '.join(details.split())[:400]}")
+
+
 def _checked(step: Callable[[], Any], problem: str) -> Any:
     try:
         return step()
     except Exception as error:  # vLLM, pydantic and the hub each raise their own kinds.
-        details = error.errors()[0]["msg"] if hasattr(error, "errors") else str(error)
-        raise SetupError(f"{problem}: {' '.join(details.split())[:400]}") from error
+        raise setup_error(problem, error) from error
 
 
 def engine_config(args: argparse.Namespace, config: EngineConfig, on: Device) -> VllmConfig:
@@ -127,6 +134,8 @@ def engine_config(args: argparse.Namespace, config: EngineConfig, on: Device) ->
         kv_connector_extra_config={"kv_lease_duration": config.lease_seconds},
     )
     args.otlp_traces_endpoint = config.otlp_endpoint
+    if not envs.VLLM_USE_MODELSCOPE:
+        hub.cache_listing(maybe_model_redirect(config.model), args.revision, args.hf_token)
     resolved = _checked(
         lambda: AsyncEngineArgs.from_cli_args(args).create_engine_config(UsageContext.OPENAI_API_SERVER),
         f"cannot load {config.model}; check the model's name or folder, and the engine flags",
