@@ -74,7 +74,9 @@ class Process:
 
     def metric(self, name: str, **labels: str) -> float:
         """The sum of the samples that have these labels."""
-        families = text_string_to_metric_families(self.get("/metrics") or "")
+        # Parsing all of vLLM's metrics would cost more than most tests do.
+        lines = [line for line in (self.get("/metrics") or "").splitlines() if line.startswith(name)]
+        families = text_string_to_metric_families("\n".join(lines))
         samples = [sample for family in families for sample in family.samples if sample.name == name]
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,9 @@ import pytest
 
 from pdserve.cli.children import PDSERVE
 from pdserve.net import free_port
+from scripts import models
 from scripts.processes import Fleet
+from tests.support import http
 
 ROOT = Path(__file__).parents[2]
 
@@ -23,6 +26,13 @@ def _processes_writing_to(folder):
         with contextlib.suppress(OSError):
             found += [pid] * os.readlink(f"/proc/{pid}/fd/1").startswith(folder)
     return found
+
+
+def _refusal(model, **env):
+    command = [*PDSERVE, "prefill", model, f"--port={free_port()}", f"--kv-port={free_port()}"]
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | env, timeout=120)
+    assert result.returncode == 2
+    return result.stderr.splitlines()[-1]
 
 
 @pytest.mark.timeout(1500)
@@ -38,6 +48,18 @@ def test_an_unknown_model_gives_one_line(tmp_path):
     result = subprocess.run([*PDSERVE, "up", str(tmp_path / "nothing"), *ports], capture_output=True, text=True)
     assert result.returncode == 2
     assert re.fullmatch(r"pdserve: cannot load \S+nothing; check the model's name or folder.*\n", result.stderr)
+
+
+def test_a_hub_that_cannot_list_the_model_gives_one_line(tmp_path):
+    with http.file_server(lambda *_: 403) as (url, _):
+        refusal = _refusal("some/model", HF_ENDPOINT=url, HF_HOME=str(tmp_path))
+    assert re.fullmatch(rf"pdserve: cannot download some/model from {url}; try again.*403.*", refusal)
+
+
+def test_a_broken_tokenizer_gives_one_line(tmp_path):
+    model = shutil.copytree(models.qwen3_vl(), tmp_path / "model")
+    (model / "tokenizer.json").write_text("{")
+    assert re.fullmatch(rf"pdserve: cannot load {model}: Expecting.*", _refusal(model))
 
 
 def test_the_base_wheel_has_no_torch_and_runs_the_router(tmp_path):

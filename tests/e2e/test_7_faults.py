@@ -367,5 +367,3 @@ def test_prefill_drains_only_once_its_handoffs_are_pulled(stack, direct):
     time.sleep(2)
     stack.check({"prompt": list(range(40000, 40300)), **GREEDY}, direct.decode(continuation))
     assert stack.prefill.child.process.wait(60) == 0
-    stack.prefill.restart()
-    stack.prefill.wait_ready()
