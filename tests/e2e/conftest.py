@@ -43,12 +43,17 @@ def engines(tmp_path_factory, traces):
 
 
 @pytest.fixture
-def stack(engines):
+def stack_to_stop(engines):
+    """For a test that leaves a worker stopped. The next test starts it again."""
+    _revive(engines[0].prefill, engines[0].decode)
+    return engines[0]
+
+
+@pytest.fixture
+def stack(stack_to_stop):
     """After every test, both engines must be alive and hold no KV."""
-    stack = engines[0]
-    _revive(stack.prefill, stack.decode)
-    yield stack
-    stack.wait_until_idle()
+    yield stack_to_stop
+    stack_to_stop.wait_until_idle()
 
 
 @pytest.fixture

@@ -358,7 +358,8 @@ def test_a_killed_prefill_worker_rejoins_and_loses_nothing(stack):
         stack.check(LONG, reply["choices"][0]["token_ids"])
 
 
-def test_prefill_drains_only_once_its_handoffs_are_pulled(stack, direct):
+def test_prefill_drains_only_once_its_handoffs_are_pulled(stack_to_stop):
+    stack, direct = stack_to_stop, Direct(stack_to_stop.prefill, stack_to_stop.decode)
     continuation = direct.prefill(tokens(40000, 300)).continuation
     stack.prefill.signal(signal.SIGTERM, "worker")
     wait_until(lambda: stack.prefill.get("/ready") is None, 5, "prefill to turn unready")
