@@ -44,9 +44,8 @@ class Background:
         """Gives the tasks `grace` seconds, then cancels the rest."""
         if self._tasks and grace:
             await asyncio.wait(self._tasks, timeout=grace)
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        # With none left to wait for, this does not suspend, so finished work cannot be cancelled here.
+        await asyncio.gather(*[task for task in self._tasks if task.cancel()], return_exceptions=True)
 
     async def __aenter__(self) -> "Background":
         return self

@@ -8,6 +8,7 @@ import logging
 import math
 
 import pytest
+from aiohttp import web
 
 from pdserve_engine import limits, scripted
 from pdserve_engine.errors import Kind, ServeError, invalid
@@ -313,3 +314,17 @@ async def test_an_error_that_is_too_long_for_a_trailer_is_clipped(pair):
     pair.prefill.at("render", ServeError(Kind.INVALID_REQUEST, "é\n" * 20000))
     error = await pair.refusal(say("x"))
     assert error["code"] == 400 and error["message"].startswith("é\né\n")
+
+
+@pytest.mark.parametrize("mode", [dict, http.streamed], ids=["whole", "streamed"])
+async def test_a_caller_that_hangs_up_on_its_last_byte_counts_as_served(pair, monkeypatch, mode):
+    write_eof = web.StreamResponse.write_eof
+
+    async def then_hang_up(response, data=b""):
+        await write_eof(response, data)
+        asyncio.get_running_loop().call_soon(asyncio.current_task().cancel)
+
+    monkeypatch.setattr(web.StreamResponse, "write_eof", then_hang_up)
+    await pair.ask(mode({"prompt": "Hello", "max_tokens": 3}))
+    await pair.settled()
+    assert pair.router.metric("pdserve_requests_total", outcome="ok") == 1

@@ -121,9 +121,11 @@ class Router:
             turns = asyncio.Semaphore(self._prompts_at_once(requests))
             for answer in answers:
                 flows.spawn(self._run(answer, named_prefill, outbox, turns))
-            yield reply
-        if span.is_recording():
-            _describe(span, requests[0], reply.usage())
+            try:
+                yield reply
+            finally:
+                if span.is_recording():
+                    _describe(span, requests[0], reply.usage())
 
     def _prompts_at_once(self, requests: Sequence[pb.GenerateRequest]) -> int:
         """A batch takes half of a worker at most. Otherwise a large one would be turned away for its own load."""
