@@ -93,7 +93,7 @@ class Run:
                     await stack.settle()
 
     async def _ours_alone(self, stack: Stack) -> None:
-        if "agreement" in self._config.measures:
+        for _ in range(self._config.rounds if "agreement" in self._config.measures else 0):
             self._note(agreement.THEIRS, await agreement.theirs(stack))
             self._note(agreement.OURS, await agreement.ours(stack))
         if "admission" in self._config.measures:
