@@ -62,6 +62,12 @@ def test_a_broken_tokenizer_gives_one_line(tmp_path):
     assert re.fullmatch(rf"pdserve: cannot load {model}: Expecting.*", _refusal(model))
 
 
+def test_a_failed_warm_up_gives_one_line(tmp_path):
+    model = shutil.copytree(models.qwen3_vl(), tmp_path / "model")
+    (model / "tokenizer.json").unlink()
+    assert _refusal(model).startswith(f"pdserve: cannot load {model}; check its tokenizer and settings: ")
+
+
 def test_the_base_wheel_has_no_torch_and_runs_the_router(tmp_path):
     uv, python = Path(sys.executable).with_name("uv"), tmp_path / "env" / "bin" / "python"
     subprocess.run([uv, "build", "--quiet", "--wheel", "--out-dir", tmp_path, ROOT], check=True)

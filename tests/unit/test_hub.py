@@ -49,3 +49,11 @@ def test_a_cached_model_starts_while_the_hub_is_down(start, tmp_path):
 @pytest.mark.parametrize("model", [".", "s3://bucket/model", "/no/such/folder"])
 def test_other_names_are_left_to_vllm(start, model):
     assert start(model, 403) == 0
+
+
+def test_a_cache_that_cannot_be_written_is_left_to_vllm(start, monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError
+
+    monkeypatch.setattr(hub, "snapshot_download", refuse)
+    assert start("some/model", LISTING) == 0
