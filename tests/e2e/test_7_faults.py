@@ -145,12 +145,23 @@ def test_cancels_in_mid_transfer_leave_no_blocks(stack, direct, record_property)
     held = [direct.prefill(tokens(20000 + number, 200, max_tokens=3000)).continuation for number in range(CANCELS)]
     with frozen(stack.prefill, "engine"):
         calls = [direct.decode_stub.Decode(wb.DecodeRequest(continuation=each)) for each in held]
+        wait_until(lambda: stack.decode.metric("pdserve_worker_requests") == CANCELS, 10, "every call to arrive")
         wait_until(lambda: stack.decode.metric("pdserve_worker_kv_blocks_used") >= CANCELS, 10, "the loads to start")
         for call in calls:
             call.cancel()
     started = time.monotonic()
     stack.wait_until_idle(seconds=PROMPTLY)
     record_property("seconds_to_idle", time.monotonic() - started)
+
+
+def test_release_frees_what_a_call_cancelled_on_its_way_left_behind(stack, direct):
+    held = [direct.prefill(tokens(21000 + number, 200, max_tokens=3000)).continuation for number in range(CANCELS)]
+    with frozen(stack.decode, "worker"):
+        for each in held:
+            direct.decode_stub.Decode(wb.DecodeRequest(continuation=each)).cancel()
+    for each in held:
+        direct.release(each)
+    stack.wait_until_idle(seconds=PROMPTLY)
 
 
 def test_an_answer_that_ends_on_prefill_frees_its_blocks(stack):

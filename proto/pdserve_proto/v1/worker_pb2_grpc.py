@@ -179,8 +179,9 @@ class DecodeServiceServicer:
     """
 
     def Decode(self, request, context):
-        """Generates until every choice has finished. However the call ends, the worker consumes or releases each
-        hand-off in it that names this worker.
+        """Generates until every choice has finished. Once the call has arrived, however it ends, the worker consumes or
+        releases each hand-off in it that names this worker. A call that fails or is cancelled may never have arrived,
+        so follow it with `Release`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
