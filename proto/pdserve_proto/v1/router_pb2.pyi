@@ -8,26 +8,59 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class ProbeRequest(_message.Message):
+    __slots__ = ("request", "prefill_worker_id", "decode_worker_id", "resume_after_tokens")
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_WORKER_ID_FIELD_NUMBER: _ClassVar[int]
+    DECODE_WORKER_ID_FIELD_NUMBER: _ClassVar[int]
+    RESUME_AFTER_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    request: _inference_pb2.GenerateRequest
+    prefill_worker_id: str
+    decode_worker_id: str
+    resume_after_tokens: int
+    def __init__(self, request: _Optional[_Union[_inference_pb2.GenerateRequest, _Mapping]] = ..., prefill_worker_id: _Optional[str] = ..., decode_worker_id: _Optional[str] = ..., resume_after_tokens: _Optional[int] = ...) -> None: ...
+
 class ListWorkersRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class ListWorkersResponse(_message.Message):
-    __slots__ = ("members",)
+    __slots__ = ("members", "version", "unready", "models", "open_requests", "queued")
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    UNREADY_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    OPEN_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_FIELD_NUMBER: _ClassVar[int]
     members: _containers.RepeatedCompositeFieldContainer[Member]
-    def __init__(self, members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ...) -> None: ...
+    version: str
+    unready: str
+    models: _containers.RepeatedScalarFieldContainer[str]
+    open_requests: int
+    queued: int
+    def __init__(self, members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., version: _Optional[str] = ..., unready: _Optional[str] = ..., models: _Optional[_Iterable[str]] = ..., open_requests: _Optional[int] = ..., queued: _Optional[int] = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("address", "role", "info", "status", "left_out")
+    __slots__ = ("address", "role", "info", "status", "left_out", "partners", "mismatches")
+    class MismatchesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     INFO_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
     LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
+    PARTNERS_FIELD_NUMBER: _ClassVar[int]
+    MISMATCHES_FIELD_NUMBER: _ClassVar[int]
     address: str
     role: _inference_pb2.Role
     info: _worker_pb2.WorkerInfo
     status: _worker_pb2.WorkerStatus
     left_out: str
-    def __init__(self, address: _Optional[str] = ..., role: _Optional[_Union[_inference_pb2.Role, str]] = ..., info: _Optional[_Union[_worker_pb2.WorkerInfo, _Mapping]] = ..., status: _Optional[_Union[_worker_pb2.WorkerStatus, _Mapping]] = ..., left_out: _Optional[str] = ...) -> None: ...
+    partners: _containers.RepeatedScalarFieldContainer[str]
+    mismatches: _containers.ScalarMap[str, str]
+    def __init__(self, address: _Optional[str] = ..., role: _Optional[_Union[_inference_pb2.Role, str]] = ..., info: _Optional[_Union[_worker_pb2.WorkerInfo, _Mapping]] = ..., status: _Optional[_Union[_worker_pb2.WorkerStatus, _Mapping]] = ..., left_out: _Optional[str] = ..., partners: _Optional[_Iterable[str]] = ..., mismatches: _Optional[_Mapping[str, str]] = ...) -> None: ...

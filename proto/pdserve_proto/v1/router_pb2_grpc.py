@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from pdserve_proto.v1 import inference_pb2 as pdserve__proto_dot_v1_dot_inference__pb2
 from pdserve_proto.v1 import router_pb2 as pdserve__proto_dot_v1_dot_router__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -40,6 +41,11 @@ class RouterServiceStub:
                 request_serializer=pdserve__proto_dot_v1_dot_router__pb2.ListWorkersRequest.SerializeToString,
                 response_deserializer=pdserve__proto_dot_v1_dot_router__pb2.ListWorkersResponse.FromString,
                 _registered_method=True)
+        self.Probe = channel.unary_stream(
+                '/pdserve.v1.RouterService/Probe',
+                request_serializer=pdserve__proto_dot_v1_dot_router__pb2.ProbeRequest.SerializeToString,
+                response_deserializer=pdserve__proto_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+                _registered_method=True)
 
 
 class RouterServiceServicer:
@@ -53,6 +59,13 @@ class RouterServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Probe(self, request, context):
+        """`InferenceService.Generate` on the workers that the caller names, and on no others. `pdserve check` uses it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RouterServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +73,11 @@ def add_RouterServiceServicer_to_server(servicer, server):
                     servicer.ListWorkers,
                     request_deserializer=pdserve__proto_dot_v1_dot_router__pb2.ListWorkersRequest.FromString,
                     response_serializer=pdserve__proto_dot_v1_dot_router__pb2.ListWorkersResponse.SerializeToString,
+            ),
+            'Probe': grpc.unary_stream_rpc_method_handler(
+                    servicer.Probe,
+                    request_deserializer=pdserve__proto_dot_v1_dot_router__pb2.ProbeRequest.FromString,
+                    response_serializer=pdserve__proto_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -90,6 +108,33 @@ class RouterService:
             '/pdserve.v1.RouterService/ListWorkers',
             pdserve__proto_dot_v1_dot_router__pb2.ListWorkersRequest.SerializeToString,
             pdserve__proto_dot_v1_dot_router__pb2.ListWorkersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Probe(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/pdserve.v1.RouterService/Probe',
+            pdserve__proto_dot_v1_dot_router__pb2.ProbeRequest.SerializeToString,
+            pdserve__proto_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -21,6 +21,138 @@ WORKER_STATE_DRAINING: WorkerState
 WORKER_STATE_STALLED: WorkerState
 WORKER_STATE_DEAD: WorkerState
 
+class ResetCacheRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ResetCacheResponse(_message.Message):
+    __slots__ = ("emptied",)
+    EMPTIED_FIELD_NUMBER: _ClassVar[int]
+    emptied: bool
+    def __init__(self, emptied: _Optional[bool] = ...) -> None: ...
+
+class Work(_message.Message):
+    __slots__ = ("prompts", "tokens", "media")
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
+    prompts: int
+    tokens: int
+    media: int
+    def __init__(self, prompts: _Optional[int] = ..., tokens: _Optional[int] = ..., media: _Optional[int] = ...) -> None: ...
+
+class Hint(_message.Message):
+    __slots__ = ("router_id", "work", "marks", "token_gap_seconds", "most_tokens_ahead")
+    ROUTER_ID_FIELD_NUMBER: _ClassVar[int]
+    WORK_FIELD_NUMBER: _ClassVar[int]
+    MARKS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_GAP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MOST_TOKENS_AHEAD_FIELD_NUMBER: _ClassVar[int]
+    router_id: str
+    work: Work
+    marks: _containers.RepeatedScalarFieldContainer[int]
+    token_gap_seconds: float
+    most_tokens_ahead: int
+    def __init__(self, router_id: _Optional[str] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., marks: _Optional[_Iterable[int]] = ..., token_gap_seconds: _Optional[float] = ..., most_tokens_ahead: _Optional[int] = ...) -> None: ...
+
+class SeenPrompt(_message.Message):
+    __slots__ = ("marks", "tokens")
+    MARKS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    marks: _containers.RepeatedScalarFieldContainer[int]
+    tokens: int
+    def __init__(self, marks: _Optional[_Iterable[int]] = ..., tokens: _Optional[int] = ...) -> None: ...
+
+class Speeds(_message.Message):
+    __slots__ = ("prompt_seconds", "prompt_token_seconds", "media_seconds", "step_seconds", "step_sequence_seconds", "handoff_seconds", "render_seconds")
+    PROMPT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKEN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STEP_SEQUENCE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    HANDOFF_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RENDER_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    prompt_seconds: float
+    prompt_token_seconds: float
+    media_seconds: float
+    step_seconds: float
+    step_sequence_seconds: float
+    handoff_seconds: float
+    render_seconds: float
+    def __init__(self, prompt_seconds: _Optional[float] = ..., prompt_token_seconds: _Optional[float] = ..., media_seconds: _Optional[float] = ..., step_seconds: _Optional[float] = ..., step_sequence_seconds: _Optional[float] = ..., handoff_seconds: _Optional[float] = ..., render_seconds: _Optional[float] = ...) -> None: ...
+
+class FindMediaRequest(_message.Message):
+    __slots__ = ("caller", "cache_salt", "media", "with_data")
+    CALLER_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
+    WITH_DATA_FIELD_NUMBER: _ClassVar[int]
+    caller: str
+    cache_salt: str
+    media: _containers.RepeatedCompositeFieldContainer[NamedMedia]
+    with_data: bool
+    def __init__(self, caller: _Optional[str] = ..., cache_salt: _Optional[str] = ..., media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ..., with_data: _Optional[bool] = ...) -> None: ...
+
+class FindMediaResponse(_message.Message):
+    __slots__ = ("media",)
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
+    media: _containers.RepeatedCompositeFieldContainer[NamedMedia]
+    def __init__(self, media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ...) -> None: ...
+
+class ForgetMediaRequest(_message.Message):
+    __slots__ = ("caller", "cache_salt", "media")
+    CALLER_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
+    caller: str
+    cache_salt: str
+    media: _containers.RepeatedCompositeFieldContainer[NamedMedia]
+    def __init__(self, caller: _Optional[str] = ..., cache_salt: _Optional[str] = ..., media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ...) -> None: ...
+
+class ForgetMediaResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class NamedMedia(_message.Message):
+    __slots__ = ("uuid", "digest", "current", "size", "modality", "frame_list", "data")
+    UUID_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    CURRENT_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    MODALITY_FIELD_NUMBER: _ClassVar[int]
+    FRAME_LIST_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    uuid: str
+    digest: str
+    current: bool
+    size: int
+    modality: str
+    frame_list: bool
+    data: bytes
+    def __init__(self, uuid: _Optional[str] = ..., digest: _Optional[str] = ..., current: _Optional[bool] = ..., size: _Optional[int] = ..., modality: _Optional[str] = ..., frame_list: _Optional[bool] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class RenderRequest(_message.Message):
+    __slots__ = ("request", "caller", "named_media")
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    CALLER_FIELD_NUMBER: _ClassVar[int]
+    NAMED_MEDIA_FIELD_NUMBER: _ClassVar[int]
+    request: _inference_pb2.GenerateRequest
+    caller: str
+    named_media: _containers.RepeatedCompositeFieldContainer[NamedMedia]
+    def __init__(self, request: _Optional[_Union[_inference_pb2.GenerateRequest, _Mapping]] = ..., caller: _Optional[str] = ..., named_media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ...) -> None: ...
+
+class RenderResponse(_message.Message):
+    __slots__ = ("token_ids", "reply_json", "ignored_fields", "max_model_len")
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    REPLY_JSON_FIELD_NUMBER: _ClassVar[int]
+    IGNORED_FIELDS_FIELD_NUMBER: _ClassVar[int]
+    MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    reply_json: bytes
+    ignored_fields: _containers.RepeatedScalarFieldContainer[str]
+    max_model_len: int
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., reply_json: _Optional[bytes] = ..., ignored_fields: _Optional[_Iterable[str]] = ..., max_model_len: _Optional[int] = ...) -> None: ...
+
 class Continuation(_message.Message):
     __slots__ = ("plan", "prompt_token_ids", "media_identity", "choices")
     PLAN_FIELD_NUMBER: _ClassVar[int]
@@ -44,30 +176,46 @@ class OpenChoice(_message.Message):
     def __init__(self, index: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., handoff: _Optional[bytes] = ...) -> None: ...
 
 class PrefillRequest(_message.Message):
-    __slots__ = ("request", "decode_worker_id", "resume", "prefill_id")
+    __slots__ = ("request", "decode_worker_id", "resume", "prefill_id", "arrival_micros", "caller", "named_media", "hint", "may_only_render")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     DECODE_WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     RESUME_FIELD_NUMBER: _ClassVar[int]
     PREFILL_ID_FIELD_NUMBER: _ClassVar[int]
+    ARRIVAL_MICROS_FIELD_NUMBER: _ClassVar[int]
+    CALLER_FIELD_NUMBER: _ClassVar[int]
+    NAMED_MEDIA_FIELD_NUMBER: _ClassVar[int]
+    HINT_FIELD_NUMBER: _ClassVar[int]
+    MAY_ONLY_RENDER_FIELD_NUMBER: _ClassVar[int]
     request: _inference_pb2.GenerateRequest
     decode_worker_id: str
     resume: Continuation
     prefill_id: str
-    def __init__(self, request: _Optional[_Union[_inference_pb2.GenerateRequest, _Mapping]] = ..., decode_worker_id: _Optional[str] = ..., resume: _Optional[_Union[Continuation, _Mapping]] = ..., prefill_id: _Optional[str] = ...) -> None: ...
+    arrival_micros: int
+    caller: str
+    named_media: _containers.RepeatedCompositeFieldContainer[NamedMedia]
+    hint: Hint
+    may_only_render: bool
+    def __init__(self, request: _Optional[_Union[_inference_pb2.GenerateRequest, _Mapping]] = ..., decode_worker_id: _Optional[str] = ..., resume: _Optional[_Union[Continuation, _Mapping]] = ..., prefill_id: _Optional[str] = ..., arrival_micros: _Optional[int] = ..., caller: _Optional[str] = ..., named_media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ..., hint: _Optional[_Union[Hint, _Mapping]] = ..., may_only_render: _Optional[bool] = ...) -> None: ...
 
 class PrefillResponse(_message.Message):
-    __slots__ = ("prompt", "deltas", "continuation", "media_needed", "media_processed")
+    __slots__ = ("prompt", "deltas", "continuation", "media_needed", "media_processed", "kv_bytes", "only_rendered", "declined")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     DELTAS_FIELD_NUMBER: _ClassVar[int]
     CONTINUATION_FIELD_NUMBER: _ClassVar[int]
     MEDIA_NEEDED_FIELD_NUMBER: _ClassVar[int]
     MEDIA_PROCESSED_FIELD_NUMBER: _ClassVar[int]
+    KV_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ONLY_RENDERED_FIELD_NUMBER: _ClassVar[int]
+    DECLINED_FIELD_NUMBER: _ClassVar[int]
     prompt: _inference_pb2.PromptInfo
     deltas: _containers.RepeatedCompositeFieldContainer[_inference_pb2.ChoiceDelta]
     continuation: Continuation
     media_needed: bool
     media_processed: int
-    def __init__(self, prompt: _Optional[_Union[_inference_pb2.PromptInfo, _Mapping]] = ..., deltas: _Optional[_Iterable[_Union[_inference_pb2.ChoiceDelta, _Mapping]]] = ..., continuation: _Optional[_Union[Continuation, _Mapping]] = ..., media_needed: _Optional[bool] = ..., media_processed: _Optional[int] = ...) -> None: ...
+    kv_bytes: int
+    only_rendered: bool
+    declined: Work
+    def __init__(self, prompt: _Optional[_Union[_inference_pb2.PromptInfo, _Mapping]] = ..., deltas: _Optional[_Iterable[_Union[_inference_pb2.ChoiceDelta, _Mapping]]] = ..., continuation: _Optional[_Union[Continuation, _Mapping]] = ..., media_needed: _Optional[bool] = ..., media_processed: _Optional[int] = ..., kv_bytes: _Optional[int] = ..., only_rendered: _Optional[bool] = ..., declined: _Optional[_Union[Work, _Mapping]] = ...) -> None: ...
 
 class AbandonRequest(_message.Message):
     __slots__ = ("prefill_id",)
@@ -79,17 +227,71 @@ class AbandonResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class ReserveRequest(_message.Message):
+    __slots__ = ("reservation_id", "choices", "tokens", "priority", "resume", "local", "begun")
+    RESERVATION_ID_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    RESUME_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_FIELD_NUMBER: _ClassVar[int]
+    BEGUN_FIELD_NUMBER: _ClassVar[int]
+    reservation_id: str
+    choices: int
+    tokens: int
+    priority: int
+    resume: bool
+    local: bool
+    begun: bool
+    def __init__(self, reservation_id: _Optional[str] = ..., choices: _Optional[int] = ..., tokens: _Optional[int] = ..., priority: _Optional[int] = ..., resume: _Optional[bool] = ..., local: _Optional[bool] = ..., begun: _Optional[bool] = ...) -> None: ...
+
+class ReserveResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Amount(_message.Message):
+    __slots__ = ("sequences", "blocks", "load_bytes")
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    LOAD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    sequences: int
+    blocks: int
+    load_bytes: int
+    def __init__(self, sequences: _Optional[int] = ..., blocks: _Optional[int] = ..., load_bytes: _Optional[int] = ...) -> None: ...
+
+class Room(_message.Message):
+    __slots__ = ("capacity", "free", "waiting", "watchers")
+    CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    FREE_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    WATCHERS_FIELD_NUMBER: _ClassVar[int]
+    capacity: Amount
+    free: Amount
+    waiting: int
+    watchers: int
+    def __init__(self, capacity: _Optional[_Union[Amount, _Mapping]] = ..., free: _Optional[_Union[Amount, _Mapping]] = ..., waiting: _Optional[int] = ..., watchers: _Optional[int] = ...) -> None: ...
+
 class DecodeRequest(_message.Message):
-    __slots__ = ("request_id", "continuation", "request", "arrival_micros")
+    __slots__ = ("request_id", "continuation", "request", "arrival_micros", "reservation_id", "caller", "named_media", "hint", "media_cached")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     CONTINUATION_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     ARRIVAL_MICROS_FIELD_NUMBER: _ClassVar[int]
+    RESERVATION_ID_FIELD_NUMBER: _ClassVar[int]
+    CALLER_FIELD_NUMBER: _ClassVar[int]
+    NAMED_MEDIA_FIELD_NUMBER: _ClassVar[int]
+    HINT_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_CACHED_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     continuation: Continuation
     request: _inference_pb2.GenerateRequest
     arrival_micros: int
-    def __init__(self, request_id: _Optional[str] = ..., continuation: _Optional[_Union[Continuation, _Mapping]] = ..., request: _Optional[_Union[_inference_pb2.GenerateRequest, _Mapping]] = ..., arrival_micros: _Optional[int] = ...) -> None: ...
+    reservation_id: str
+    caller: str
+    named_media: _containers.RepeatedCompositeFieldContainer[NamedMedia]
+    hint: Hint
+    media_cached: bool
+    def __init__(self, request_id: _Optional[str] = ..., continuation: _Optional[_Union[Continuation, _Mapping]] = ..., request: _Optional[_Union[_inference_pb2.GenerateRequest, _Mapping]] = ..., arrival_micros: _Optional[int] = ..., reservation_id: _Optional[str] = ..., caller: _Optional[str] = ..., named_media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ..., hint: _Optional[_Union[Hint, _Mapping]] = ..., media_cached: _Optional[bool] = ...) -> None: ...
 
 class DecodeEvent(_message.Message):
     __slots__ = ("call_id", "accepted", "delta", "error")
@@ -114,7 +316,7 @@ class Accepted(_message.Message):
     def __init__(self, media_processed: _Optional[int] = ..., prompt: _Optional[_Union[_inference_pb2.PromptInfo, _Mapping]] = ..., plan: _Optional[bytes] = ...) -> None: ...
 
 class DecodeManyRequest(_message.Message):
-    __slots__ = ("call_id", "start", "cancel", "trace_context")
+    __slots__ = ("call_id", "start", "cancel", "reserve", "unreserve", "watch_room", "trace_context")
     class TraceContextEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -125,18 +327,28 @@ class DecodeManyRequest(_message.Message):
     CALL_ID_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
+    RESERVE_FIELD_NUMBER: _ClassVar[int]
+    UNRESERVE_FIELD_NUMBER: _ClassVar[int]
+    WATCH_ROOM_FIELD_NUMBER: _ClassVar[int]
     TRACE_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     call_id: int
     start: DecodeRequest
     cancel: bool
+    reserve: ReserveRequest
+    unreserve: str
+    watch_room: bool
     trace_context: _containers.ScalarMap[str, str]
-    def __init__(self, call_id: _Optional[int] = ..., start: _Optional[_Union[DecodeRequest, _Mapping]] = ..., cancel: _Optional[bool] = ..., trace_context: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    def __init__(self, call_id: _Optional[int] = ..., start: _Optional[_Union[DecodeRequest, _Mapping]] = ..., cancel: _Optional[bool] = ..., reserve: _Optional[_Union[ReserveRequest, _Mapping]] = ..., unreserve: _Optional[str] = ..., watch_room: _Optional[bool] = ..., trace_context: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class DecodeManyResponse(_message.Message):
-    __slots__ = ("events",)
+    __slots__ = ("events", "granted", "room")
     EVENTS_FIELD_NUMBER: _ClassVar[int]
+    GRANTED_FIELD_NUMBER: _ClassVar[int]
+    ROOM_FIELD_NUMBER: _ClassVar[int]
     events: _containers.RepeatedCompositeFieldContainer[DecodeEvent]
-    def __init__(self, events: _Optional[_Iterable[_Union[DecodeEvent, _Mapping]]] = ...) -> None: ...
+    granted: _containers.RepeatedScalarFieldContainer[str]
+    room: Room
+    def __init__(self, events: _Optional[_Iterable[_Union[DecodeEvent, _Mapping]]] = ..., granted: _Optional[_Iterable[str]] = ..., room: _Optional[_Union[Room, _Mapping]] = ...) -> None: ...
 
 class ReleaseRequest(_message.Message):
     __slots__ = ("handoffs",)
@@ -149,12 +361,21 @@ class ReleaseResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class GetInfoRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("ask_engine",)
+    ASK_ENGINE_FIELD_NUMBER: _ClassVar[int]
+    ask_engine: bool
+    def __init__(self, ask_engine: _Optional[bool] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("worker_id", "role", "model_names", "max_model_len", "pairing", "max_requests", "kv_block_size", "kv_blocks", "version")
+    __slots__ = ("worker_id", "role", "model_names", "max_model_len", "pairing", "max_requests", "kv_block_size", "kv_blocks", "version", "kv_shape", "attention_windows", "takes_pictures", "max_sequences", "kv_block_bytes", "kv_tokens", "dialects", "adapters", "ranks", "step_tokens", "lends")
     class PairingEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class AdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -170,6 +391,17 @@ class WorkerInfo(_message.Message):
     KV_BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     KV_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    KV_SHAPE_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_WINDOWS_FIELD_NUMBER: _ClassVar[int]
+    TAKES_PICTURES_FIELD_NUMBER: _ClassVar[int]
+    MAX_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    KV_BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DIALECTS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LENDS_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     role: _inference_pb2.Role
     model_names: _containers.RepeatedScalarFieldContainer[str]
@@ -179,22 +411,75 @@ class WorkerInfo(_message.Message):
     kv_block_size: int
     kv_blocks: int
     version: str
-    def __init__(self, worker_id: _Optional[str] = ..., role: _Optional[_Union[_inference_pb2.Role, str]] = ..., model_names: _Optional[_Iterable[str]] = ..., max_model_len: _Optional[int] = ..., pairing: _Optional[_Mapping[str, str]] = ..., max_requests: _Optional[int] = ..., kv_block_size: _Optional[int] = ..., kv_blocks: _Optional[int] = ..., version: _Optional[str] = ...) -> None: ...
+    kv_shape: KvShape
+    attention_windows: _containers.RepeatedScalarFieldContainer[int]
+    takes_pictures: bool
+    max_sequences: int
+    kv_block_bytes: int
+    kv_tokens: int
+    dialects: _containers.RepeatedScalarFieldContainer[str]
+    adapters: _containers.ScalarMap[str, str]
+    ranks: int
+    step_tokens: int
+    lends: bool
+    def __init__(self, worker_id: _Optional[str] = ..., role: _Optional[_Union[_inference_pb2.Role, str]] = ..., model_names: _Optional[_Iterable[str]] = ..., max_model_len: _Optional[int] = ..., pairing: _Optional[_Mapping[str, str]] = ..., max_requests: _Optional[int] = ..., kv_block_size: _Optional[int] = ..., kv_blocks: _Optional[int] = ..., version: _Optional[str] = ..., kv_shape: _Optional[_Union[KvShape, _Mapping]] = ..., attention_windows: _Optional[_Iterable[int]] = ..., takes_pictures: _Optional[bool] = ..., max_sequences: _Optional[int] = ..., kv_block_bytes: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., dialects: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Mapping[str, str]] = ..., ranks: _Optional[int] = ..., step_tokens: _Optional[int] = ..., lends: _Optional[bool] = ...) -> None: ...
+
+class KvShape(_message.Message):
+    __slots__ = ("tensor_parallel_size", "context_parallel_size", "pipeline_parallel_size", "kv_heads", "layout", "converts_layout", "contiguous_heads", "latent", "recurrent")
+    TENSOR_PARALLEL_SIZE_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_PARALLEL_SIZE_FIELD_NUMBER: _ClassVar[int]
+    PIPELINE_PARALLEL_SIZE_FIELD_NUMBER: _ClassVar[int]
+    KV_HEADS_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    CONVERTS_LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    CONTIGUOUS_HEADS_FIELD_NUMBER: _ClassVar[int]
+    LATENT_FIELD_NUMBER: _ClassVar[int]
+    RECURRENT_FIELD_NUMBER: _ClassVar[int]
+    tensor_parallel_size: int
+    context_parallel_size: int
+    pipeline_parallel_size: int
+    kv_heads: int
+    layout: str
+    converts_layout: str
+    contiguous_heads: bool
+    latent: bool
+    recurrent: bool
+    def __init__(self, tensor_parallel_size: _Optional[int] = ..., context_parallel_size: _Optional[int] = ..., pipeline_parallel_size: _Optional[int] = ..., kv_heads: _Optional[int] = ..., layout: _Optional[str] = ..., converts_layout: _Optional[str] = ..., contiguous_heads: _Optional[bool] = ..., latent: _Optional[bool] = ..., recurrent: _Optional[bool] = ...) -> None: ...
 
 class WatchStatusRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("router_id",)
+    ROUTER_ID_FIELD_NUMBER: _ClassVar[int]
+    router_id: str
+    def __init__(self, router_id: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("state", "requests", "running", "waiting", "kv_blocks_used")
+    __slots__ = ("state", "requests", "running", "waiting", "kv_blocks_used", "engine_silent_seconds", "closing", "backlog", "streams", "speeds", "seen", "cache_resets", "prompt_tokens", "cached_tokens")
     STATE_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     KV_BLOCKS_USED_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_SILENT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CLOSING_FIELD_NUMBER: _ClassVar[int]
+    BACKLOG_FIELD_NUMBER: _ClassVar[int]
+    STREAMS_FIELD_NUMBER: _ClassVar[int]
+    SPEEDS_FIELD_NUMBER: _ClassVar[int]
+    SEEN_FIELD_NUMBER: _ClassVar[int]
+    CACHE_RESETS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     state: WorkerState
     requests: int
     running: int
     waiting: int
     kv_blocks_used: int
-    def __init__(self, state: _Optional[_Union[WorkerState, str]] = ..., requests: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_used: _Optional[int] = ...) -> None: ...
+    engine_silent_seconds: float
+    closing: bool
+    backlog: Work
+    streams: int
+    speeds: Speeds
+    seen: _containers.RepeatedCompositeFieldContainer[SeenPrompt]
+    cache_resets: int
+    prompt_tokens: int
+    cached_tokens: int
+    def __init__(self, state: _Optional[_Union[WorkerState, str]] = ..., requests: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_used: _Optional[int] = ..., engine_silent_seconds: _Optional[float] = ..., closing: _Optional[bool] = ..., backlog: _Optional[_Union[Work, _Mapping]] = ..., streams: _Optional[int] = ..., speeds: _Optional[_Union[Speeds, _Mapping]] = ..., seen: _Optional[_Iterable[_Union[SeenPrompt, _Mapping]]] = ..., cache_resets: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ...) -> None: ...

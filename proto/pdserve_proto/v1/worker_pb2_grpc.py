@@ -148,7 +148,7 @@ class PrefillService:
 
 
 class DecodeServiceStub:
-    """Served by decode workers.
+    """Served by decode workers. A prefill worker whose `WorkerInfo.lends` is set takes the calls that have no continuation.
     """
 
     def __init__(self, channel):
@@ -157,6 +157,11 @@ class DecodeServiceStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.Reserve = channel.unary_stream(
+                '/pdserve.v1.DecodeService/Reserve',
+                request_serializer=pdserve__proto_dot_v1_dot_worker__pb2.ReserveRequest.SerializeToString,
+                response_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.ReserveResponse.FromString,
+                _registered_method=True)
         self.Decode = channel.unary_stream(
                 '/pdserve.v1.DecodeService/Decode',
                 request_serializer=pdserve__proto_dot_v1_dot_worker__pb2.DecodeRequest.SerializeToString,
@@ -175,8 +180,16 @@ class DecodeServiceStub:
 
 
 class DecodeServiceServicer:
-    """Served by decode workers.
+    """Served by decode workers. A prefill worker whose `WorkerInfo.lends` is set takes the calls that have no continuation.
     """
+
+    def Reserve(self, request, context):
+        """Waits until the worker has room for a request, and then answers once: call `Prefill` now. The room is kept until a
+        `Decode` call names the reservation, which ends this call, or until this call is cancelled. Optional.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def Decode(self, request, context):
         """Generates until every choice has finished. Once the call has arrived, however it ends, the worker consumes or
@@ -204,6 +217,11 @@ class DecodeServiceServicer:
 
 def add_DecodeServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'Reserve': grpc.unary_stream_rpc_method_handler(
+                    servicer.Reserve,
+                    request_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.ReserveRequest.FromString,
+                    response_serializer=pdserve__proto_dot_v1_dot_worker__pb2.ReserveResponse.SerializeToString,
+            ),
             'Decode': grpc.unary_stream_rpc_method_handler(
                     servicer.Decode,
                     request_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.DecodeRequest.FromString,
@@ -228,8 +246,35 @@ def add_DecodeServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class DecodeService:
-    """Served by decode workers.
+    """Served by decode workers. A prefill worker whose `WorkerInfo.lends` is set takes the calls that have no continuation.
     """
+
+    @staticmethod
+    def Reserve(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/pdserve.v1.DecodeService/Reserve',
+            pdserve__proto_dot_v1_dot_worker__pb2.ReserveRequest.SerializeToString,
+            pdserve__proto_dot_v1_dot_worker__pb2.ReserveResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def Decode(request,
@@ -333,6 +378,26 @@ class WorkerServiceStub:
                 request_serializer=pdserve__proto_dot_v1_dot_worker__pb2.WatchStatusRequest.SerializeToString,
                 response_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.WorkerStatus.FromString,
                 _registered_method=True)
+        self.Render = channel.unary_unary(
+                '/pdserve.v1.WorkerService/Render',
+                request_serializer=pdserve__proto_dot_v1_dot_worker__pb2.RenderRequest.SerializeToString,
+                response_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.RenderResponse.FromString,
+                _registered_method=True)
+        self.FindMedia = channel.unary_unary(
+                '/pdserve.v1.WorkerService/FindMedia',
+                request_serializer=pdserve__proto_dot_v1_dot_worker__pb2.FindMediaRequest.SerializeToString,
+                response_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.FindMediaResponse.FromString,
+                _registered_method=True)
+        self.ForgetMedia = channel.unary_unary(
+                '/pdserve.v1.WorkerService/ForgetMedia',
+                request_serializer=pdserve__proto_dot_v1_dot_worker__pb2.ForgetMediaRequest.SerializeToString,
+                response_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.ForgetMediaResponse.FromString,
+                _registered_method=True)
+        self.ResetCache = channel.unary_unary(
+                '/pdserve.v1.WorkerService/ResetCache',
+                request_serializer=pdserve__proto_dot_v1_dot_worker__pb2.ResetCacheRequest.SerializeToString,
+                response_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.ResetCacheResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServiceServicer:
@@ -353,6 +418,35 @@ class WorkerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Render(self, request, context):
+        """Applies the template, processes the media and tokenizes. It computes no KV.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FindMedia(self, request, context):
+        """Which of a caller's media ids the worker knows, and on request their files.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ForgetMedia(self, request, context):
+        """Ends ids that another worker has given new files. Call it on every other worker after a request that had both an id
+        and its source.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResetCache(self, request, context):
+        """Empties the prefix cache and the memory of processed media. Media ids keep their files.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -365,6 +459,26 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.WatchStatus,
                     request_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.WatchStatusRequest.FromString,
                     response_serializer=pdserve__proto_dot_v1_dot_worker__pb2.WorkerStatus.SerializeToString,
+            ),
+            'Render': grpc.unary_unary_rpc_method_handler(
+                    servicer.Render,
+                    request_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.RenderRequest.FromString,
+                    response_serializer=pdserve__proto_dot_v1_dot_worker__pb2.RenderResponse.SerializeToString,
+            ),
+            'FindMedia': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindMedia,
+                    request_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.FindMediaRequest.FromString,
+                    response_serializer=pdserve__proto_dot_v1_dot_worker__pb2.FindMediaResponse.SerializeToString,
+            ),
+            'ForgetMedia': grpc.unary_unary_rpc_method_handler(
+                    servicer.ForgetMedia,
+                    request_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.ForgetMediaRequest.FromString,
+                    response_serializer=pdserve__proto_dot_v1_dot_worker__pb2.ForgetMediaResponse.SerializeToString,
+            ),
+            'ResetCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResetCache,
+                    request_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.ResetCacheRequest.FromString,
+                    response_serializer=pdserve__proto_dot_v1_dot_worker__pb2.ResetCacheResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -422,6 +536,114 @@ class WorkerService:
             '/pdserve.v1.WorkerService/WatchStatus',
             pdserve__proto_dot_v1_dot_worker__pb2.WatchStatusRequest.SerializeToString,
             pdserve__proto_dot_v1_dot_worker__pb2.WorkerStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Render(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pdserve.v1.WorkerService/Render',
+            pdserve__proto_dot_v1_dot_worker__pb2.RenderRequest.SerializeToString,
+            pdserve__proto_dot_v1_dot_worker__pb2.RenderResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindMedia(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pdserve.v1.WorkerService/FindMedia',
+            pdserve__proto_dot_v1_dot_worker__pb2.FindMediaRequest.SerializeToString,
+            pdserve__proto_dot_v1_dot_worker__pb2.FindMediaResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ForgetMedia(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pdserve.v1.WorkerService/ForgetMedia',
+            pdserve__proto_dot_v1_dot_worker__pb2.ForgetMediaRequest.SerializeToString,
+            pdserve__proto_dot_v1_dot_worker__pb2.ForgetMediaResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResetCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pdserve.v1.WorkerService/ResetCache',
+            pdserve__proto_dot_v1_dot_worker__pb2.ResetCacheRequest.SerializeToString,
+            pdserve__proto_dot_v1_dot_worker__pb2.ResetCacheResponse.FromString,
             options,
             channel_credentials,
             insecure,
