@@ -15,8 +15,21 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+@dataclass(frozen=True)
+class Hosts:
+    """This host's place in its worker."""
+
+    ranks: range
+    """The data-parallel ranks that listen here. Each has the KV port plus its number."""
+    leader: str | None = None
+    """The host that serves the worker's requests, if the worker spans several."""
+    follows: bool = False
+
+
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
+    """A worker's own flags, as far as its engine needs them."""
+
     role: Role
     model: str
     kv_host: str = "127.0.0.1"
@@ -31,5 +44,5 @@ class EngineConfig:
 
     @property
     def handoff_seconds(self) -> float:
-        """How long a hand-off is good for. The rest of the lease is the margin for clock skew."""
+        """How long a hand-off is good for. The rest of the lease is a margin of safety."""
         return self.lease_seconds * 2 / 3

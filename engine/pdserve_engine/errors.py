@@ -1,6 +1,7 @@
 """The typed failures that travel from an engine to the caller."""
 
 import enum
+from collections.abc import Sequence
 
 
 class Kind(enum.Enum):
@@ -22,6 +23,7 @@ class Kind(enum.Enum):
     MEDIA_NEEDED = 14
     DRAINING = 15
     WORKER_LOST = 16
+    MEDIA_UNKNOWN = 17
 
     @property
     def label(self) -> str:
@@ -29,18 +31,47 @@ class Kind(enum.Enum):
 
 
 class ServeError(Exception):
-    """A request failed. `param` names the field at fault, if one is known."""
+    """A request failed. Mirrors `Error` in the contract, which describes each field."""
 
-    def __init__(self, kind: Kind, message: str, param: str = "") -> None:
+    def __init__(
+        self,
+        kind: Kind,
+        message: str,
+        param: str = "",
+        *,
+        retry_after_seconds: float = 0,
+        failed_earlier: bool = False,
+        media_ids: Sequence[str] = (),
+    ) -> None:
         super().__init__(message)
         self.kind = kind
         self.message = message
         self.param = param
+        self.retry_after_seconds = retry_after_seconds
+        self.failed_earlier = failed_earlier
+        self.media_ids = media_ids
 
 
 class SetupError(Exception):
-    """A command cannot start. The message is one line that says what to do."""
+    """A command cannot start. Each argument is one line about one problem, and says what to do."""
+
+    def __str__(self) -> str:
+        heading = [f"{len(self.args)} settings have to change:"] * (len(self.args) > 1)
+        return "\n  ".join([*heading, *self.args])
 
 
 def invalid(message: str, param: str = "") -> ServeError:
     return ServeError(Kind.INVALID_REQUEST, message, param)
+
+
+def unknown_media(ids: Sequence[str], why: str = "no worker has") -> ServeError:
+    problem = f"{why} the media with the uuid {', '.join(map(repr, ids))}: send it again"
+    return ServeError(Kind.MEDIA_UNKNOWN, problem, "messages", media_ids=ids)
+
+
+def refusal(setting: str, reason: str) -> str:
+    return f"--{setting.removeprefix('--').replace('_', '-')} is not supported: {reason}"
+
+
+def unsupported(setting: str, reason: str) -> SetupError:
+    return SetupError(refusal(setting, reason))

@@ -5,16 +5,18 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
+from pdserve_engine.envelope import Unreadable, digest, unpack
 from pdserve_engine.errors import Kind, ServeError
 from pdserve_engine.protocol import Engine
-from pdserve_engine.sealed import Unreadable, digest, unseal
 from pdserve_engine.types import Job, Transfer
 
-# Outlasts any step back of the clock that could make an expired hand-off look fresh.
+# How long after it must have expired a hand-off is still known to have been used.
 _REMEMBER_SECONDS = 120
 
 
 class Handoff(Struct, frozen=True):
+    """A ticket for one choice's KV."""
+
     id: str
     decode_worker_id: str
     pairing: str
@@ -27,7 +29,7 @@ def pairing_digest(engine: Engine) -> str:
     return digest(repr(sorted(engine.facts.pairing.items())).encode())
 
 
-def _refused(reason: str) -> ServeError:
+def refused(reason: str) -> ServeError:
     return ServeError(Kind.HANDOFF_REFUSED, f"the hand-off is refused: {reason}", "handoff")
 
 
@@ -45,27 +47,27 @@ class Ledger:
 
     def read(self, data: bytes) -> Handoff:
         try:
-            handoff = unseal(data, Handoff)
+            handoff = unpack(data, Handoff)
         except Unreadable as error:
-            raise _refused(str(error)) from error
+            raise refused(str(error)) from error
         if handoff.decode_worker_id != self._worker_id:
-            raise _refused("it names another decode worker")
+            raise refused("it names another decode worker")
         if handoff.pairing != self._pairing:
-            raise _refused("its prefill worker has another model or other settings")
+            raise refused("its prefill worker has another model or other settings")
         try:
             self._engine.check(handoff.transfer, handoff.tokens)
         except ValueError as error:
-            raise _refused(str(error)) from error
+            raise refused(str(error)) from error
         return handoff
 
     def claim(self, handoff: Handoff) -> bool:
         """Whether this is its first use. If so, the caller must consume or release it."""
-        now = time.time()
+        now = time.monotonic()
         while self._seen and self._seen[oldest := next(iter(self._seen))] < now:
             del self._seen[oldest]
         if handoff.id in self._seen:
             return False
-        self._seen[handoff.id] = max(now, handoff.transfer.expires_at) + _REMEMBER_SECONDS
+        self._seen[handoff.id] = now + handoff.transfer.seconds + _REMEMBER_SECONDS
         return True
 
 
@@ -86,11 +88,11 @@ class Claims:
             self._engine.release(handoff.transfer)
             self._on_release()
 
-    def claim_all(self, sealed: list[bytes]) -> list[Handoff | None]:
+    def claim_all(self, packed: list[bytes]) -> list[Handoff | None]:
         """Claims every good one before it raises for a bad one, so that none is left behind."""
         handoffs: list[Handoff | None] = []
         refusal = None
-        for data in sealed:
+        for data in packed:
             try:
                 handoffs.append(self._claim(data) if data else None)
             except ServeError as error:
@@ -102,7 +104,7 @@ class Claims:
     def _claim(self, data: bytes) -> Handoff:
         handoff = self._ledger.read(data)
         if not self._ledger.claim(handoff):
-            raise _refused("it has been used")
+            raise refused("it has been used")
         self._owned[handoff.id] = handoff
         return handoff
 
@@ -111,10 +113,8 @@ class Claims:
 
 
 def check_fit(handoff: Handoff, job: Job) -> None:
-    """The KV must be fresh and this job's own: all of its tokens, or all but the one that prefill sampled."""
-    if time.time() > handoff.transfer.expires_at:
-        raise _refused("it has expired")
+    """The KV must be this job's own: all of its tokens, or all but the one that prefill sampled."""
     token_ids = job.token_ids
     covered = token_ids[: handoff.tokens]
     if len(token_ids) - handoff.tokens not in (0, 1) or job.prompt.plan.kv_digest(covered) != handoff.kv_digest:
-        raise _refused("it holds the KV of another prompt")
+        raise refused("it holds the KV of another prompt")

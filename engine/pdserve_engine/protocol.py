@@ -3,13 +3,31 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol
 
-from pdserve_engine.text import Pipeline
-from pdserve_engine.types import Facts, Job, Load, LoadedMedia, Output, Prefilled, Prompt, Request, Transfer
+from pdserve_engine.memory import MediaMemory
+from pdserve_engine.pipeline import Pipeline
+from pdserve_engine.types import (
+    Facts,
+    Inspected,
+    Job,
+    Load,
+    LoadedMedia,
+    Output,
+    Prefilled,
+    Prompt,
+    Reading,
+    Request,
+    Transfer,
+)
 
 Health = Literal["ok", "stalled", "dead"]
 
+# Some engines cannot take a prompt of only a token or two.
+WARM_UP_PROMPT = "Warm up before the first caller comes."
+
 
 class Stream(Protocol):
+    """One submitted job's outputs."""
+
     async def next(self) -> Output:
         """Waits for more tokens. Do not call it once the job has stopped or reached its length."""
 
@@ -21,10 +39,24 @@ class Stream(Protocol):
 
 
 class Engine(Protocol):
-    facts: Facts
+    """Renders prompts, computes them, and generates. vLLM and the scripted engine both fit it."""
 
-    async def render(self, request: Request, media: Sequence[LoadedMedia]) -> Prompt:
-        """Applies the template, tokenizes, processes the media and resolves the options."""
+    facts: Facts
+    memory: MediaMemory
+
+    async def read(self, request: Request) -> Reading:
+        """Checks a request in one of `facts.dialects`, and lists its media."""
+
+    async def render(self, reading: Reading, media: Sequence[LoadedMedia], on_processed: Callable[[], None]) -> Prompt:
+        """Applies the template, tokenizes, processes the media and resolves the options.
+
+        It calls `on_processed` for each item that it does not remember. So may a later job of the prompt.
+        """
+
+    async def inspect(
+        self, reading: Reading, media: Sequence[LoadedMedia], on_processed: Callable[[], None]
+    ) -> Inspected:
+        """Renders a request that will not be answered."""
 
     def identify(self, prompt: Prompt) -> bytes:
         """Describes the prompt's media without its content. May raise anything."""
@@ -45,13 +77,25 @@ class Engine(Protocol):
         """Raises `ValueError` unless the transfer is safe to load as this many tokens."""
 
     async def submit(self, job: Job, transfer: Transfer | None) -> Stream:
-        """Starts generating. The stream takes over the transfer; if this raises, the caller keeps it."""
+        """Starts generating. The stream takes over the transfer; if this raises, the caller keeps it.
+
+        The stream fails unless the transfer is loaded before it expires.
+        """
 
     def release(self, transfer: Transfer) -> None:
         """On the engine that would have loaded the KV: tells its holder to free it."""
 
+    async def reset_cache(self) -> bool:
+        """Empties the prefix cache, unless some of its blocks are in use. Returns whether it did."""
+
+    async def ping(self) -> None:
+        """Returns once the engine has answered. A frozen one never does."""
+
     def load(self) -> Load: ...
 
     def health(self) -> Health: ...
+
+    def fail(self) -> None:
+        """Makes it report itself dead. Any thread may call this."""
 
     async def close(self) -> None: ...

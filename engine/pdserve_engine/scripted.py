@@ -7,6 +7,7 @@ on every earlier token, on the media and, with a seed, on how many were drawn, s
 import argparse
 import asyncio
 import codecs
+import math
 import secrets
 import time
 import zlib
@@ -14,33 +15,49 @@ from array import array
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
+from msgspec.json import encode
+
 from pdserve_engine.config import EngineConfig
 from pdserve_engine.errors import Kind, ServeError, SetupError, invalid
+from pdserve_engine.handoff import refused
+from pdserve_engine.memory import MediaMemory, Processed, Sized
+from pdserve_engine.pipeline import Pipeline
 from pdserve_engine.protocol import Health, Stream
-from pdserve_engine.scripted_cache import BLOCK_SIZE, ScriptedCache, ask
-from pdserve_engine.tasks import Background
-from pdserve_engine.text import Pipeline
+from pdserve_engine.scripted_batch import Batch, Link
+from pdserve_engine.scripted_bodies import CONTEXT, READERS, Script
+from pdserve_engine.scripted_cache import BLOCK_SIZE, HELD, LATE, ScriptedCache, ask
+from pdserve_engine.tasks import Background, together
 from pdserve_engine.types import (
     Candidate,
     Facts,
+    Inspected,
     Job,
+    KvShape,
     Load,
     LoadedMedia,
     Output,
     Plan,
     Prefilled,
     Prompt,
+    Reading,
     Request,
     Row,
     Transfer,
 )
 
 EOS, MEDIA_TOKEN = 256, 257
-_CONTEXT = 65536
 _BLOCKS = 1 << 20
+_SEQUENCES = 1 << 20
+_KV_HEADS = 4
 _MOST_LOGPROBS = 20
+_BYTES_PER_TOKEN = 1024
+_MEMORY_GB = 0.25
 
 Hook = Callable[[str, Job | None], Awaitable[None]]
+
+
+class _Identity(bytes):
+    """Media that a worker has not rendered itself."""
 
 
 class _Detokenizer:
@@ -65,17 +82,18 @@ def _row(token_id: int, alternatives: int) -> Row:
 
 def _script(job: Job) -> Iterator[Output]:
     plan = job.prompt.plan
-    said = plan.engine["say"]
-    script = said and [*said.encode(), *([] if plan.engine["ignore_eos"] else [EOS])]
-    state = zlib.crc32(bytes(job.prompt.media or b"") + array("H", job.token_ids).tobytes())
+    said = plan.sampling["say"]
+    script = said and [*said.encode(), *([] if plan.sampling["ignore_eos"] else [EOS])]
+    weights = plan.adapter.weights.encode() if plan.adapter else b""
+    state = zlib.crc32(weights + bytes(job.prompt.media or b"") + array("H", job.token_ids).tobytes())
     scored = job.prompt.token_ids[1:] if plan.prompt_logprobs is not None else ()
     prompt_rows = [_row(token_id, plan.prompt_logprobs or 0) for token_id in scored]
     for drawn in range(job.max_tokens):
         position = len(job.continued) + drawn
-        noise = 0 if job.seed is None else zlib.crc32(f"{job.seed} {drawn}".encode())
+        noise = 0 if job.seed is None else zlib.crc32(f"{job.seed} {position}".encode())
         token_id = script[position] if script and position < len(script) else ord("a") + (state + noise) % 26
         state = zlib.crc32(array("H", [token_id]).tobytes(), state)
-        stop_token = token_id if token_id in plan.engine["stop_token_ids"] else None
+        stop_token = token_id if token_id in plan.sampling["stop_token_ids"] else None
         rows = () if plan.logprobs is None else [_row(token_id, plan.logprobs)]
         stopped = token_id == EOS or stop_token is not None
         yield Output([token_id], rows, stopped, stop_token, prompt_rows=() if drawn else prompt_rows)
@@ -87,51 +105,107 @@ class _Stream:
         self._job = job
         self._transfer = transfer
         self._outputs = _script(job)
-        engine.streams.add(self)
+        self._length = job.length
+        self._started = False
+        self._expires = time.monotonic() + transfer.seconds if transfer else math.inf
 
     async def next(self) -> Output:
-        engine = self._engine
-        if self._transfer:
-            await engine.pause("load", self._job)
-            transfer, self._transfer = self._transfer, None
-            if not await asyncio.shield(engine.background.spawn(ask("read", transfer))):
-                raise ServeError(Kind.KV_LOAD_FAILED, "the KV is gone")
+        engine, cached = self._engine, 0
+        if not self._started:
+            self._started = True
+            cached = await self._start()
         await engine.next_step()
+        self._length += 1
+        if self._length % BLOCK_SIZE == 1 or self not in engine.batch.running:
+            engine.batch.grow(self)
         if engine.hook or engine.state == "dead":
             await engine.pause("step", self._job)
         engine.tokens_generated += 1
-        return next(self._outputs)
+        output = next(self._outputs)
+        output.cached_tokens = cached
+        return output
+
+    async def _start(self) -> int:
+        """Returns the cached tokens. As in vLLM, a load starts once there is room, and the hand-off ages meanwhile."""
+        engine, job = self._engine, self._job
+        if not await engine.batch.join(self, job.priority, -(-job.length // BLOCK_SIZE), self._expires):
+            raise ServeError(Kind.PREEMPTED, "the KV cache had no room for the request")
+        if self._transfer:
+            await engine.pause("load", job)
+            if not await engine.link.move(job.length * engine.bytes_per_token, self._expires):
+                raise ServeError(Kind.KV_LOAD_FAILED, "the KV transfer was not done before the hand-off expired")
+            transfer, self._transfer = self._transfer, None
+            reading = engine.background.spawn(ask("read", transfer))
+            await asyncio.wait([reading], timeout=transfer.seconds)
+            if reading.done() and reading.result() == LATE:
+                raise refused("it has expired")
+            if not (reading.done() and reading.result() == HELD):
+                raise ServeError(Kind.KV_LOAD_FAILED, "the KV is gone")
+            return engine.cache.remember(job)
+        if isinstance(job.prompt.media, _Identity) and not engine.cache.has_media(job):
+            raise ServeError(Kind.MEDIA_NEEDED, "the media's KV is not cached")
+        return await engine.compute(job)
 
     async def pump(self, take: Callable[[Output], bool]) -> None:
         while not take(await self.next()):
             pass
 
     def close(self) -> None:
-        self._engine.streams.discard(self)
+        self._engine.batch.leave(self)
         if self._transfer:
             self._engine.release(self._transfer)
 
 
 class ScriptedEngine:
+    """The engine protocol, with no model behind it."""
+
     def __init__(self, config: EngineConfig) -> None:
         parser = argparse.ArgumentParser(allow_abbrev=False)
         parser.add_argument("--step-ms", type=float, default=0)
+        parser.add_argument("--prompt-token-ms", type=float, default=0)
+        parser.add_argument("--max-num-seqs", type=int, default=_SEQUENCES)
+        parser.add_argument("--num-gpu-blocks-override", type=int, default=_BLOCKS)
+        parser.add_argument("--kv-bytes-per-token", type=int, default=_BYTES_PER_TOKEN)
+        parser.add_argument("--link-bytes-per-second", type=float, default=math.inf)
+        parser.add_argument("--lora-modules", nargs="+", default=[], metavar="NAME=WEIGHTS")
+        parser.add_argument("--mm-processor-cache-gb", type=float, default=_MEMORY_GB)
         parser.add_argument("--revision", default="main")
+        parser.add_argument("--tensor-parallel-size", type=int, default=1)
         args, unknown = parser.parse_known_args(config.flags)
         if unknown:
-            raise SetupError(f"{unknown[0]} is not a flag of the scripted engine: use --step-ms or --revision")
+            flags = ", ".join(f"--{name.replace('_', '-')}" for name in vars(args))
+            raise SetupError(f"{unknown[0]} is not a flag of the scripted engine: use {flags}")
         self._config = config
         self._step_seconds = args.step_ms / 1000
+        self._token_seconds = args.prompt_token_ms / 1000
+        self._busy_until = 0.0
         self._waiters: list[asyncio.Future[None]] = []
         pairing = {"model": config.model, "weights": args.revision}
-        self.facts = Facts([config.model], _CONTEXT, MEDIA_TOKEN + 1, BLOCK_SIZE, _BLOCKS, pairing, _BLOCKS)
-        self.cache = ScriptedCache(config)
+        shape = KvShape(args.tensor_parallel_size, kv_heads=_KV_HEADS)
+        self.facts = Facts(
+            model_names=[config.model],
+            max_model_len=CONTEXT,
+            vocab_size=MEDIA_TOKEN + 1,
+            block_size=BLOCK_SIZE,
+            blocks=args.num_gpu_blocks_override,
+            pairing=pairing,
+            prompt_blocks=args.num_gpu_blocks_override,
+            kv_shape=shape,
+            sequences=args.max_num_seqs,
+            block_bytes=args.kv_bytes_per_token * BLOCK_SIZE,
+            dialects=sorted(READERS),
+            adapters=dict(module.split("=", 1) for module in args.lora_modules),
+        )
+        self.bytes_per_token: int = args.kv_bytes_per_token
+        self.batch = Batch(self.facts.sequences, self.facts.blocks)
+        self.link = Link(args.link_bytes_per_second)
+        self.memory = MediaMemory(int(args.mm_processor_cache_gb * (1 << 30)))
+        self.cache = ScriptedCache(config, self.facts.blocks)
         self.background = Background()
-        self.streams: set[_Stream] = set()
         self.tokens_generated = 0
         self.state: Health = "ok"
         self.hook: Hook | None = None
-        """Awaited at "render", "prefill", "submit", "load" and "step". It may wait or raise."""
+        """Awaited at "render", "media", "prefill", "submit", "load", "step" and "ping". It may wait or raise."""
 
     @classmethod
     async def start(cls, config: EngineConfig) -> "ScriptedEngine":
@@ -153,64 +227,100 @@ class ScriptedEngine:
         self._waiters.append(waiter := loop.create_future())
         return waiter
 
+    async def compute(self, job: Job) -> int:
+        """Returns how much of the prompt was cached. The rest takes its turn, and holds up every step meanwhile."""
+        cached = self.cache.remember(job)
+        if self._token_seconds:
+            now = time.monotonic()
+            self._busy_until = max(now, self._busy_until) + (job.length - cached) * self._token_seconds
+            await asyncio.sleep(self._busy_until - now)
+        return cached
+
     def _step(self) -> None:
+        if self._token_seconds and (seconds := self._busy_until - time.monotonic()) > 0:
+            asyncio.get_running_loop().call_later(seconds, self._step)
+            return
         waiters, self._waiters = self._waiters, []
         for waiter in waiters:
             if not waiter.done():
                 waiter.set_result(None)
 
-    async def render(self, request: Request, media: Sequence[LoadedMedia]) -> Prompt:
+    async def read(self, request: Request) -> Reading:
+        return READERS[request.dialect](request)
+
+    async def _process(self, item: LoadedMedia, on_processed: Callable[[], None]) -> None:
+        async def process() -> Processed:
+            await self.pause("media")
+            on_processed()
+            return Processed(Sized(None, _BYTES_PER_TOKEN), Sized(None, len(item.data)))
+
+        await self.memory.get(item.digest, False, process)
+
+    async def inspect(
+        self, reading: Reading, media: Sequence[LoadedMedia], on_processed: Callable[[], None]
+    ) -> Inspected:
         await self.pause("render")
-        options, prompt = request.options, request.prompt
-        if request.chat:
-            contents = [message["content"] or "" for message in request.chat["messages"]]
-            prompt = "\n".join(c if isinstance(c, str) else "".join(p.get("text", "") for p in c) for c in contents)
-        text = prompt if isinstance(prompt, str) else bytes(i % 128 for i in prompt or ()).decode()
-        token_ids = [MEDIA_TOKEN] * (8 * len(media)) + (prompt if isinstance(prompt, list) else [*text.encode()])
-        if not 0 < len(token_ids) < _CONTEXT or max(token_ids) > MEDIA_TOKEN:
-            raise invalid(f"the prompt must be 1 to {_CONTEXT - 1} tokens of the vocabulary", "prompt")
+        await together([self._process(item, on_processed) for item in media])
+        script: Script = reading.body
+        prompt = script.prompt
+        token_ids = [MEDIA_TOKEN] * (8 * len(media)) + (prompt if isinstance(prompt, list) else [*prompt.encode()])
+        if max(token_ids, default=0) > MEDIA_TOKEN:
+            raise invalid("the prompt has a token that is not in the vocabulary", "prompt")
+        return Inspected(token_ids, b"" if reading.request.typed else encode(script.reply(token_ids)))
+
+    async def render(self, reading: Reading, media: Sequence[LoadedMedia], on_processed: Callable[[], None]) -> Prompt:
+        inspected = await self.inspect(reading, media, on_processed)
+        options, prompt, token_ids = reading.body.options, reading.body.prompt, list(inspected.token_ids)
+        if not 0 < len(token_ids) < CONTEXT:
+            raise invalid(f"the prompt must be 1 to {CONTEXT - 1} tokens of the vocabulary", "prompt")
+        text = prompt if isinstance(prompt, str) else bytes(i % 128 for i in prompt).decode()
+        echo, stop = options.get("echo", False), options.get("stop", ())
+        if options.get("max_tokens") == 0 and not echo:
+            raise invalid("max_tokens must be at least 1", "max_tokens")
         if max(options.get("logprobs", 0), options.get("prompt_logprobs", 0)) > _MOST_LOGPROBS:
             raise invalid(f"at most {_MOST_LOGPROBS} logprobs are allowed", "logprobs")
-        echo = bool(options.get("echo")) and not request.chat
         plan = Plan(
             n=options.get("n", 1),
-            max_tokens=min(max(1, options.get("max_tokens", 32)), _CONTEXT - len(token_ids)),
+            max_tokens=min(max(1, options.get("max_tokens", 32)), CONTEXT - len(token_ids)),
             min_tokens=options.get("min_tokens", 0),
             seed=options.get("seed"),
-            replay="seed" in options,
+            stateful="seed" in options,
             logprobs=options.get("logprobs"),
             prompt_logprobs=options.get("prompt_logprobs", options.get("logprobs") if echo else None),
-            stop=options.get("stop", ()),
+            stop=[stop] if isinstance(stop, str) else stop,
             include_stop=options.get("include_stop_str_in_output", False),
             echo_only=options.get("max_tokens") == 0,
             cache_salt=options.get("cache_salt"),
-            engine={
+            sampling={
                 "say": text.partition("say: ")[2],
                 "ignore_eos": options.get("ignore_eos", False),
                 "stop_token_ids": options.get("stop_token_ids", []),
             },
         )
-        return Prompt(plan, token_ids, "".join(m.digest for m in media).encode() or None, text if echo else "")
+        digests = "".join(item.digest for item in media).encode()
+        return Prompt(plan, token_ids, digests or None, text if echo else "", inspected.reply)
 
     def identify(self, prompt: Prompt) -> bytes:
         return bytes(prompt.media)
 
     def restore(self, identity: bytes, token_ids: Sequence[int], /) -> Any:
-        return identity
+        return _Identity(identity)
 
     def pipeline(self, prompt: Prompt, index: int) -> Pipeline:
         return Pipeline(prompt.plan, _Detokenizer())
 
     async def prefill(self, job: Job) -> Prefilled:
         await self.pause("prefill", job)
-        await self.next_step()
+        cached = await self.compute(job)
+        if not self._token_seconds:
+            await self.next_step()
         output = next(_script(job))
-        output.cached_tokens = self.cache.remember(job)
+        output.cached_tokens = cached
         key = secrets.token_hex(8)
         self.cache.hold(key, len(job.token_ids))
         params = {"host": self._config.kv_host, "port": self._config.kv_port, "key": key}
-        transfer = Transfer(params, time.time() + self._config.handoff_seconds)
-        return Prefilled(output, transfer, token_usable=not job.prompt.plan.replay)
+        transfer = Transfer(params, time.perf_counter(), self._config.handoff_seconds)
+        return Prefilled(output, transfer, not job.prompt.plan.stateful, job.length * self.bytes_per_token)
 
     def free(self, transfer: Transfer) -> None:
         self.cache.settle(transfer.params["key"], "free")
@@ -226,11 +336,23 @@ class ScriptedEngine:
     def release(self, transfer: Transfer) -> None:
         self.background.spawn(ask("release", transfer))
 
+    async def reset_cache(self) -> bool:
+        if idle := not self.load().blocks_used:
+            self.cache.forget()
+        return idle
+
+    async def ping(self) -> None:
+        await self.pause("ping")
+
     def load(self) -> Load:
-        return Load(running=len(self.streams), blocks_used=self.cache.blocks_held + len(self.streams))
+        batch = self.batch
+        return Load(len(batch.running), len(batch.waiting), self.cache.blocks_held + batch.blocks_used)
 
     def health(self) -> Health:
         return self.state
+
+    def fail(self) -> None:
+        self.state = "dead"
 
     async def close(self) -> None:
         await self.background.close(grace=1)

@@ -2,18 +2,28 @@
 
 import asyncio
 import contextlib
+import time
 from collections import Counter
 
 from pdserve_engine.config import EngineConfig
 from pdserve_engine.types import Job, Transfer
 
 BLOCK_SIZE = 16
+HELD, LATE, GONE = b"held", b"late", b"gone"
 _MOST_CACHED_BLOCKS = 1 << 18
 
 
+def _start(job: Job) -> int:
+    """A scripted prompt has all of its media at its start."""
+    return hash((job.prompt.plan.cache_salt, job.prompt.plan.adapter, job.prompt.media))
+
+
 class ScriptedCache:
-    def __init__(self, config: EngineConfig) -> None:
+    """One scripted engine's KV."""
+
+    def __init__(self, config: EngineConfig, blocks: int) -> None:
         self._config = config
+        self._most_cached = min(blocks, _MOST_CACHED_BLOCKS)
         self._server: asyncio.Server | None = None
         self._prefixes: set[int] = set()
         self._held: dict[str, tuple[int, asyncio.TimerHandle]] = {}
@@ -26,16 +36,22 @@ class ScriptedCache:
 
     def remember(self, job: Job) -> int:
         """Caches the job's prompt, and returns how much of it was cached before."""
-        if len(self._prefixes) > _MOST_CACHED_BLOCKS:
+        if len(self._prefixes) > self._most_cached:
             self._prefixes.clear()
         token_ids, cached = job.token_ids, 0
-        prefix = hash((job.prompt.plan.cache_salt, job.prompt.media))
+        self._prefixes.add(prefix := _start(job))
         for end in range(BLOCK_SIZE, len(token_ids), BLOCK_SIZE):
             prefix = hash((prefix, *token_ids[end - BLOCK_SIZE : end]))
             if prefix in self._prefixes:
                 cached = end
             self._prefixes.add(prefix)
         return cached
+
+    def has_media(self, job: Job) -> bool:
+        return _start(job) in self._prefixes
+
+    def forget(self) -> None:
+        self._prefixes.clear()
 
     def hold(self, key: str, tokens: int) -> None:
         lease = asyncio.get_running_loop().call_later(self._config.lease_seconds, self.settle, key, "expire")
@@ -54,8 +70,12 @@ class ScriptedCache:
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
-            outcome, key = (await reader.readline()).decode().split()
-            writer.write(b"1" if self.settle(key, outcome) else b"0")
+            outcome, key, expires = (await reader.readline()).decode().split()
+            if outcome == "read" and time.perf_counter() > float(expires):
+                self.settle(key, "release")
+                writer.write(LATE)
+            else:
+                writer.write(HELD if self.settle(key, outcome) else GONE)
 
     def close(self) -> None:
         if self._server:
@@ -64,12 +84,12 @@ class ScriptedCache:
             lease.cancel()
 
 
-async def ask(outcome: str, transfer: Transfer) -> bool:
-    """Settles KV on the engine that holds it. Returns whether it was still held."""
+async def ask(outcome: str, transfer: Transfer) -> bytes:
+    """Settles KV on the engine that holds it, which judges by its own clock whether a read is late."""
     try:
         reader, writer = await asyncio.open_connection(transfer.params["host"], transfer.params["port"])
         with contextlib.closing(writer):
-            writer.write(f"{outcome} {transfer.params['key']}\n".encode())
-            return await reader.read(1) == b"1"
+            writer.write(f"{outcome} {transfer.params['key']} {transfer.held_since + transfer.seconds}\n".encode())
+            return await reader.read()
     except OSError:
-        return False
+        return GONE

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 
 class StopFinder:
+    """The search through one choice's text."""
+
     def __init__(self, stops: Sequence[str], include: bool) -> None:
         self._stops = stops
         self._include = include

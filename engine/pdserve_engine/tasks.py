@@ -1,26 +1,57 @@
-"""Two ways to own tasks."""
+"""Ways to own tasks and processes."""
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Coroutine, Sequence
+import multiprocessing
+import os
+import threading
+from collections.abc import Coroutine, Iterator, Sequence
 from typing import Any, TypeVar
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+U = TypeVar("U")
+
+
+@contextlib.contextmanager
+def _first_failure() -> Iterator[None]:
+    try:
+        yield
+    except ExceptionGroup as failures:
+        first = failures.exceptions[0]
+        raise first from first.__cause__
 
 
 async def together(work: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
     """Runs them at once. The first failure cancels the rest, and is raised as it is."""
     if len(work) <= 1:
         return [await each for each in work]
-    try:
+    with _first_failure():
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(each) for each in work]
-    except ExceptionGroup as failures:
-        first = failures.exceptions[0]
-        raise first from first.__cause__
     return [task.result() for task in tasks]
+
+
+async def meanwhile(work: Coroutine[Any, Any, T], other: Coroutine[Any, Any, U]) -> tuple[T, U]:
+    """As `together`, but `work` runs in the caller's own task, and `other` starts only once it has to wait."""
+    with _first_failure():
+        async with asyncio.TaskGroup() as group:
+            task = group.create_task(other)
+            result = await work
+    return result, task.result()
+
+
+def exit_with_parent() -> None:
+    """An engine's process that outlived a killed worker would keep its GPU and its KV port."""
+
+    def wait() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()
 
 
 class Background:

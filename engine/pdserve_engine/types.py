@@ -6,18 +6,23 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from pdserve_engine.sealed import digest
+from pdserve_engine.envelope import digest
 
 Modality = Literal["image", "video", "audio"]
 
 
 class Media(Struct, frozen=True):
+    """A media item as a request gives it."""
+
     modality: Modality
-    source: str | bytes
-    """A URL, or the file itself."""
+    source: str | bytes | None
+    """A URL, or the file itself. None: it was sent earlier, with this `uuid`."""
+    uuid: str = ""
 
 
 class LoadedMedia(Struct, frozen=True):
+    """A media item's file, fetched and not yet decoded."""
+
     modality: Modality
     data: bytes
     digest: str
@@ -26,13 +31,56 @@ class LoadedMedia(Struct, frozen=True):
 
 
 class Request(Struct, frozen=True):
-    """A caller's request. Mappings use OpenAI's and vLLM's names, and hold only what the caller set."""
+    """A caller's request, as the fields of an HTTP body. None of them is null, and a reader may change them."""
 
-    prompt: str | list[int] | None
-    chat: Mapping[str, Any] | None
-    """`messages`, `tools` and so on. A media part is `{"media": i}`, an index into `media`."""
-    options: Mapping[str, Any]
+    dialect: str
+    fields: dict[str, Any]
+    typed: bool = False
+    """It came in the contract's own messages, so no HTTP reply is written for it."""
+
+
+class Reading(Struct, frozen=True):
+    """A request that an engine has read, and whose media is yet to be fetched."""
+
+    request: Request
+    body: Any
+    """The engine's own form of it."""
     media: Sequence[Media] = ()
+    ignored: Sequence[str] = ()
+    """The fields that the engine does not know."""
+    names: Mapping[str, str] = {}
+    """For errors: what the caller's request calls a field, by the engine's name for it."""
+    extra: Any = None
+    """What else its dialect keeps from reading to rendering."""
+
+
+class Inspected(Struct, frozen=True):
+    """A request that was rendered for its caller to see."""
+
+    token_ids: Sequence[int]
+    reply: bytes = b""
+    """The HTTP reply's body."""
+
+
+class Parsing(Struct, frozen=True, kw_only=True, eq=False, weakref=True):
+    """What a worker needs to split an answer into reasoning, text and tool calls."""
+
+    dialect: str
+    request: Mapping[str, Any]
+    """The request as far as parsers read it, in the form that its dialect chose."""
+    template_kwargs: Mapping[str, Any]
+    call_id_seed: str
+    reasons: bool
+    """There is a reasoning parser."""
+    reasoning_ended: bool | None
+
+
+class Adapter(Struct, frozen=True):
+    """A LoRA adapter."""
+
+    name: str
+    weights: str
+    """A digest of them."""
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -42,9 +90,10 @@ class Plan(Struct, frozen=True, kw_only=True):
     max_tokens: int
     min_tokens: int = 0
     seed: int | None = None
-    replay: bool = False
-    """Sampling keeps state, so a resume generates again from the prompt."""
+    stateful: bool = False
+    """Sampling tells the answer from the prompt or counts its draws, so decode samples every token."""
     logprobs: int | None = None
+    """How many alternatives to give. -1: all that the engine reports."""
     prompt_logprobs: int | None = None
     stop: Sequence[str] = ()
     include_stop: bool = False
@@ -52,12 +101,21 @@ class Plan(Struct, frozen=True, kw_only=True):
     """The caller wants the prompt back and no answer."""
     cache_salt: str | None = None
     media_digests: Sequence[str] = ()
-    engine: Mapping[str, Any] = {}
-    """The engine's own share: sampling options and the parsers' inputs."""
+    """Each covers an item's file, and the request's options for processing it."""
+    file_digests: Sequence[str] = ()
+    adapter: Adapter | None = None
+    affinity: int = 0
+    """The same for every turn of a conversation."""
+    priority: int = 0
+    """The caller's."""
+    session_id: str | None = None
+    sampling: Mapping[str, Any] = {}
+    """Every other sampling option that is not at its default, by the engine's own names."""
+    parsing: Parsing | None = None
 
     def kv_digest(self, token_ids: Sequence[int]) -> str:
         """Names the KV that these tokens produce under this plan."""
-        context = repr((self.cache_salt, list(self.media_digests))).encode()
+        context = repr((self.cache_salt, list(self.media_digests), self.adapter)).encode()
         return digest(context + array("I", token_ids).tobytes())
 
 
@@ -69,6 +127,10 @@ class Prompt(Struct, frozen=True):
     media: Any = None
     """The engine's own form of the media, processed or restored from an identity."""
     echo: str = ""
+    reply: bytes = b""
+    """JSON for the writer of the HTTP reply."""
+    ignored: Sequence[str] = ()
+    """As `Reading.ignored`."""
 
 
 class Transfer(Struct, frozen=True):
@@ -76,8 +138,10 @@ class Transfer(Struct, frozen=True):
 
     params: Mapping[str, Any]
     """The engine's own description of where it lies."""
-    expires_at: float
-    """Seconds since 1970. A load that ends later may have read other requests' blocks."""
+    held_since: float
+    """By the holder's `perf_counter`, which no other host's clock need agree with."""
+    seconds: float
+    """A load that ends more than this after `held_since` may have read other requests' blocks."""
 
 
 class Job(Struct, frozen=True):
@@ -86,13 +150,17 @@ class Job(Struct, frozen=True):
     prompt: Prompt
     index: int = 0
     continued: Sequence[int] = ()
-    """Tokens of the answer that the engine takes as part of the prompt."""
+    """The tokens of the answer that the caller already has."""
     priority: int = 0
     trace_headers: Mapping[str, str] | None = None
 
     @property
     def token_ids(self) -> list[int]:
         return [*self.prompt.token_ids, *self.continued]
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt.token_ids) + len(self.continued)
 
     @property
     def max_tokens(self) -> int:
@@ -109,6 +177,8 @@ class Job(Struct, frozen=True):
 
 
 class Candidate(Struct, frozen=True, gc=False):
+    """A token that could stand at a position."""
+
     token_id: int
     logprob: float | None
     rank: int
@@ -129,16 +199,39 @@ class Output(Struct, gc=False):
     cached_tokens: int = 0
     prompt_rows: Sequence[Row] = ()
     """For the prompt from its second token on."""
+    created_cache_tokens: int = 0
+    repeated: bool = False
+    """With `stopped`: the last token is an ordinary one, at which the answer was found to repeat itself."""
 
 
 class Prefilled(Struct, frozen=True):
+    """A computed prompt's first token, and the KV that is held for decode."""
+
     output: Output
     transfer: Transfer | None
     token_usable: bool
     """The sampled token is the one that a single server would have sampled."""
+    kv_bytes: int = 0
+    """The size of the transfer."""
+
+
+class KvShape(Struct, frozen=True):
+    """How an engine's KV is spread over its ranks. Mirrors `KvShape` in the contract, which describes each field."""
+
+    tensor_parallel_size: int = 1
+    context_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    kv_heads: int = 1
+    layout: str = ""
+    converts_layout: str = ""
+    contiguous_heads: bool = True
+    latent: bool = False
+    recurrent: bool = False
 
 
 class Facts(Struct, frozen=True):
+    """What holds for the life of an engine."""
+
     model_names: Sequence[str]
     max_model_len: int
     vocab_size: int
@@ -149,9 +242,28 @@ class Facts(Struct, frozen=True):
     """How many blocks' worth of tokens one request can be sure to hold."""
     shares_prefixes: bool = True
     """Whether a request's choices share their prompt's full blocks."""
+    kv_shape: KvShape = KvShape()
+    attention_windows: Sequence[int] = ()
+    takes_pictures: bool = True
+    sequences: int = 1 << 20
+    """How many jobs it runs at once, over all ranks."""
+    block_bytes: int = 0
+    """What loading one block moves."""
+    dialects: Sequence[str] = ()
+    adapters: Mapping[str, str] = {}
+    """The digest of each LoRA adapter's weights, by its name."""
+    ranks: int = 1
+    step_tokens: int = 0
+    """The most prompt tokens that one step computes. 0: whole prompts."""
+    generates: bool = True
+    """It can give whole answers, even as a prefill engine."""
 
 
 class Load(Struct, frozen=True):
+    """How busy an engine is."""
+
     running: int = 0
     waiting: int = 0
     blocks_used: int = 0
+    silent_seconds: float = 0
+    """How long the engine has left a question unanswered, if it can tell."""

@@ -1,76 +1,143 @@
 """The engine protocol on vLLM's AsyncLLM, with KV moved by NIXL."""
 
-import argparse
-import asyncio
 import contextlib
 import uuid
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any
 
+from msgspec.structs import replace
 from vllm import envs
 from vllm.inputs import mm_input, tokens_input
 from vllm.usage.usage_lib import UsageContext
-from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from pdserve_engine.config import EngineConfig
-from pdserve_engine.device import Device
 from pdserve_engine.errors import Kind, ServeError, SetupError
-from pdserve_engine.protocol import Health, Stream
+from pdserve_engine.handoff import refused
+from pdserve_engine.memory import MediaMemory
+from pdserve_engine.pipeline import Pipeline
+from pdserve_engine.protocol import WARM_UP_PROMPT, Health
 from pdserve_engine.tasks import Background
-from pdserve_engine.text import Pipeline
-from pdserve_engine.types import Facts, Job, Load, LoadedMedia, Prefilled, Prompt, Request, Transfer
-from pdserve_engine.vllm import failures, flags, guard, identity, pairing, private, sampling
+from pdserve_engine.types import (
+    Facts,
+    Inspected,
+    Job,
+    Load,
+    LoadedMedia,
+    Parsing,
+    Prefilled,
+    Prompt,
+    Reading,
+    Request,
+    Transfer,
+)
+from pdserve_engine.vllm import cpu, failures, flags, identity, pairing, sampling
+from pdserve_engine.vllm.compat import continuing, front, guard
+from pdserve_engine.vllm.kv_cache import KvCache
+from pdserve_engine.vllm.lora import Adapters
 from pdserve_engine.vllm.monitor import Monitor
+from pdserve_engine.vllm.ranks import Ranks
 from pdserve_engine.vllm.rendering import Renderer
-from pdserve_engine.vllm.stream import VllmStream
-from pdserve_engine.vllm.transfer import check as check_transfer
+from pdserve_engine.vllm.settings import Settings
+from pdserve_engine.vllm.stream import MediaMissed, VllmStream
 
 
-def _engine_input(job: Job) -> Any:
-    media, salt = job.prompt.media, job.prompt.plan.cache_salt
+def _engine_input(job: Job, length: int | None) -> Any:
+    media, salt, token_ids = job.prompt.media, job.prompt.plan.cache_salt, job.token_ids[:length]
     if media is None:
-        return tokens_input(job.token_ids, cache_salt=salt)
-    built = mm_input(job.token_ids, media.items, media.hashes, media.placeholders, cache_salt=salt)
-    if media.identity_only:  # Honoured from vLLM 0.35 on.
-        built["mm_metadata_only"] = {modality: set(range(len(found))) for modality, found in media.hashes.items()}
+        return tokens_input(token_ids, cache_salt=salt)
+    built = mm_input(token_ids, media.items, media.hashes, media.placeholders, cache_salt=salt)
+    for modality, number in media.bare:  # Honoured from vLLM 0.35 on.
+        built.setdefault("mm_metadata_only", {}).setdefault(modality, set()).add(number)
     return built
 
 
+def _may_miss(job: Job) -> bool:
+    """Some of its media goes as identities, and this worker can supply the rest."""
+    media = job.prompt.media
+    return bool(media and media.bare and media.complete)
+
+
+async def _completed(job: Job, computed: int) -> Job:
+    return replace(job, prompt=replace(job.prompt, media=await job.prompt.media.complete(computed)))
+
+
+def _reasoning(parsing: Parsing | None) -> dict[str, Any]:
+    """Tells the engine where a constraint starts."""
+    if parsing is None:
+        return {}
+    options = {"chat_template_kwargs": parsing.template_kwargs} if parsing.reasons else None
+    return {"reasoning_ended": parsing.reasoning_ended, "reasoning_parser_kwargs": options}
+
+
+def _model_names(settings: Settings) -> Sequence[str]:
+    return settings.args.served_model_name or [settings.config.model]
+
+
+def _takes_pictures(llm: AsyncLLM) -> bool:
+    if not llm.model_config.supports_multimodal_inputs:
+        return False
+    return bool(llm.renderer.get_mm_processor().info.allowed_mm_limits.get("image"))
+
+
 class VllmEngine:
+    """One worker's engine, over all of its ranks and hosts."""
+
     def __init__(
-        self, llm: AsyncLLM, args: argparse.Namespace, config: EngineConfig, monitor: Monitor, groups: int
+        self,
+        llm: AsyncLLM,
+        settings: Settings,
+        monitor: Monitor,
+        cache: KvCache,
+        handshake: front.Handshake,
+        adapters: Adapters,
     ) -> None:
+        resolved, model, args = llm.vllm_config, llm.model_config, settings.args
         self._llm = llm
-        self._config = config
+        self._config = settings.config
         self._monitor = monitor
+        self._adapters = adapters.requests
+        self._failed = False
         self._background = Background()
-        self._renderer = Renderer(llm, args)
-        resolved, model = llm.vllm_config, llm.model_config
-        special = (model.is_hybrid, model.is_attention_free, model.get_sliding_window(), model.attention_chunk_size)
-        self._plain_cache = groups == 1 and not (any(special) or resolved.speculative_config)
-        blocks = resolved.cache_config.num_gpu_blocks - 1  # vLLM keeps one as its null block.
+        self.memory = MediaMemory(settings.media_memory_bytes)
+        self._renderer = Renderer(llm, args, self.memory)
+        self._cpu_requests = cpu.Requests(resolved) if settings.on == "cpu" else None
+        self._ranks = Ranks(ranks := front.rank_count(llm))
+        self.cache = cache
+        shape = pairing.kv_shape(resolved, cache, handshake)
+        # Ranks hold copies of latent KV, and of each head where there are more ranks than heads.
+        copies = max(1, shape.tensor_parallel_size // (1 if shape.latent else shape.kv_heads))
+        blocks = resolved.cache_config.num_gpu_blocks - ranks  # Each rank keeps one as its null block.
+        plain = cache.keeps_every_position and not resolved.speculative_config
+        scheduler = resolved.scheduler_config
         self.facts = Facts(
-            model_names=args.served_model_name or [config.model],
+            model_names=_model_names(settings),
             max_model_len=model.max_model_len,
             vocab_size=model.get_vocab_size(),
             block_size=resolved.cache_config.block_size,
             blocks=blocks,
-            pairing=pairing.facts(resolved, args, llm.renderer.get_tokenizer()),
-            prompt_blocks=blocks // (groups * resolved.parallel_config.data_parallel_size),
-            shares_prefixes=self._plain_cache and resolved.cache_config.enable_prefix_caching,
+            pairing=pairing.facts(resolved, args, llm.renderer.get_tokenizer(), cache, handshake),
+            prompt_blocks=blocks // (cache.groups * ranks),
+            shares_prefixes=plain and resolved.cache_config.enable_prefix_caching,
+            kv_shape=shape,
+            attention_windows=cache.windows,
+            takes_pictures=_takes_pictures(llm),
+            sequences=scheduler.max_num_seqs * ranks,
+            block_bytes=sum(handshake.block_bytes) // copies,
+            dialects=sorted(self._renderer.readers),
+            adapters=adapters.weights,
+            ranks=ranks,
+            generates=not (settings.on == "cpu" and scheduler.enable_chunked_prefill),
+            step_tokens=scheduler.max_num_batched_tokens if scheduler.enable_chunked_prefill else 0,
         )
 
     @classmethod
-    async def start(cls, config: EngineConfig, on: Device) -> "VllmEngine":
-        private.check()
-        args = flags.parse(config, on)
-        resolved = flags.engine_config(args, config, on)
-        monitor = Monitor(config.stall_seconds)
+    async def start(cls, settings: Settings) -> "VllmEngine":
+        config, args = settings.config, settings.args
+        monitor, adapters = Monitor(config.stall_seconds), Adapters(args, _model_names(settings))
         try:
             llm = AsyncLLM.from_vllm_config(
-                resolved,
+                settings.resolved,
                 usage_context=UsageContext.OPENAI_API_SERVER,
                 stat_loggers=[monitor.recorder],
                 enable_log_requests=args.enable_log_requests,
@@ -81,29 +148,54 @@ class VllmEngine:
             raise SetupError("the engine did not start; the first error in its log says why") from error
         except (OSError, ValueError) as error:
             raise flags.setup_error(f"cannot load {config.model}", error) from error
-        groups = await llm.engine_core.call_utility_async("get_kv_cache_group_metadata")
-        engine = cls(llm, args, config, monitor, max(1, len(groups)))
+        cache = KvCache(llm.vllm_config, await front.cache_groups(llm))
+        engine = cls(llm, settings, monitor, cache, await front.handshake(llm), adapters)
+        for name, request in adapters.requests.items():
+            try:
+                await llm.add_lora(request)
+            except Exception as error:  # The engine's failures arrive as plain exceptions.
+                llm.shutdown()
+                raise flags.setup_error(f"cannot load the adapter {name}", error) from error
         try:
-            await engine._warm_up()
+            await engine.warm_up()
         except ServeError as error:
             llm.shutdown()
             raise flags.setup_error(f"cannot load {config.model}; check its tokenizer and settings", error) from error
-        engine._background.spawn(monitor.ping(llm))
+        if config.role == "prefill":
+            front.record_afterwards(llm)
         return engine
 
-    async def _warm_up(self) -> None:
+    async def warm_up(self) -> None:
         self._renderer.online.warmup()
-        options = {"max_tokens": 2, "ignore_eos": True, "logprobs": 0, "cache_salt": uuid.uuid4().hex}
-        prompt = await self.render(Request("Warm up", None, options), ())
-        stream = await self._add(Job(prompt), {}, lambda _: None)
-        while not stream.finished:
-            await stream.next()
+        options = {"max_tokens": 2, "temperature": 0, "ignore_eos": True, "logprobs": 0, "cache_salt": uuid.uuid4().hex}
+        reading = await self.read(Request("completions", {"prompt": WARM_UP_PROMPT, **options}))
+        prompt = await self.render(reading, (), lambda: None)
+        with contextlib.closing(await self.submit(Job(prompt), None)) as stream:
+            while not stream.finished:
+                await stream.next()
         # Otherwise vLLM reads the environment again for every token.
         envs.enable_envs_cache()
+        self._background.spawn(self._monitor.watch(self._llm))
 
-    async def render(self, request: Request, media: Sequence[LoadedMedia]) -> Prompt:
+    async def read(self, request: Request) -> Reading:
         with failures.typed():
-            return await self._renderer.render(request, media)
+            return await self._renderer.read(request)
+
+    async def inspect(
+        self, reading: Reading, media: Sequence[LoadedMedia], on_processed: Callable[[], None]
+    ) -> Inspected:
+        with failures.typed():
+            return await self._renderer.inspect(reading, media, on_processed)
+
+    async def render(self, reading: Reading, media: Sequence[LoadedMedia], on_processed: Callable[[], None]) -> Prompt:
+        with failures.typed():
+            prompt = await self._renderer.render(reading, media, on_processed)
+        self._check_request(prompt)
+        return prompt
+
+    def _check_request(self, prompt: Prompt) -> None:
+        if self._cpu_requests:
+            self._cpu_requests.check(prompt)
 
     def identify(self, prompt: Prompt) -> bytes:
         return identity.build(prompt.media, prompt.token_ids, self._renderer.metadata_fields)
@@ -117,51 +209,57 @@ class VllmEngine:
     async def prefill(self, job: Job) -> Prefilled:
         plan = job.prompt.plan
         overrides: dict[str, Any] = {"max_tokens": 1, "min_tokens": min(1, job.min_tokens)}
-        if plan.replay:
+        if plan.stateful:
             overrides |= {"temperature": 0, "seed": None, "structured_outputs": None, "logprobs": None}
-        # A model with recurrent state hands over KV that stops short of the prompt's end, unless it is scoring
-        # the prompt. Decode then has to compute the prompt itself.
-        if self._plain_cache or plan.prompt_logprobs is None:
+        length = self.cache.prefill_length(job, samples=not plan.stateful)
+        if length:
             overrides["extra_args"] = {"kv_transfer_params": {"do_remote_decode": True}}
-        stream = await self._add(job, overrides, self._close_prefill)
-        try:
+        with contextlib.closing(await self._start(job, overrides, self._close_prefill, length)) as stream:
             output = await stream.next()
-        except BaseException:
-            stream.close()
-            raise
         params = stream.transfer_params
         if params is None:
             return Prefilled(output, None, token_usable=False)
-        whole = params["remote_num_tokens"] == len(job.prompt.token_ids) + len(job.continued)
-        transfer = Transfer(params, params[guard.HELD_SINCE] + self._config.handoff_seconds)
-        return Prefilled(output, transfer, token_usable=self._plain_cache and whole and not plan.replay)
+        transfer = Transfer(params, params[guard.HELD_SINCE], self._config.handoff_seconds)
+        whole = params["remote_num_tokens"] == job.length
+        return Prefilled(output, transfer, whole and not plan.stateful, self._size(params))
+
+    def _size(self, params: Mapping[str, Any]) -> int:
+        return self.facts.block_bytes * sum(map(len, params["remote_block_ids"]))
 
     def _close_prefill(self, stream: VllmStream) -> None:
-        self._spawn(self._llm.abort(stream.request_id, internal=True))
-        self._spawn(self._end_lease(stream.request_id))
+        if stream.transfer_params is None:
+            self._spawn(self._llm.abort(stream.request_id, internal=True))
+            self._end_lease(stream.request_id)
 
     def free(self, transfer: Transfer) -> None:
-        self._spawn(self._end_lease(transfer.params["remote_request_id"]))
+        self._end_lease(transfer.params["remote_request_id"])
 
-    async def _end_lease(self, request_id: str) -> None:
-        """AsyncLLM drops an abort for a finished request. Our scheduler takes one as the end of its lease."""
-        core = self._llm.engine_core
-        for rank in core.core_engines:
-            await core._send_input(EngineCoreRequestType.ABORT, [request_id], rank)
+    def _end_lease(self, request_id: str) -> None:
+        """The guard takes an abort of a finished request as the end of its lease."""
+        self._spawn(front.abort_on_every_rank(self._llm, request_id))
 
     def check(self, transfer: Transfer, tokens: int) -> None:
-        check_transfer(transfer.params, tokens, self.facts.block_size, self._plain_cache)
+        self.cache.check(transfer.params, tokens)
 
-    async def submit(self, job: Job, transfer: Transfer | None) -> Stream:
-        overrides: dict[str, Any] = {}
+    async def submit(self, job: Job, transfer: Transfer | None) -> VllmStream:
+        self._check_request(job.prompt)  # Prefill may not speculate.
+        plan, length = job.prompt.plan, None
+        extra: dict[str, Any] = {}
+        overrides: dict[str, Any] = {"extra_args": extra}
+        if plan.stateful and job.continued:
+            extra[continuing.ANSWERED], length = list(job.continued), len(job.prompt.token_ids)
+            overrides |= {"max_tokens": plan.max_tokens, "min_tokens": plan.min_tokens}
         if transfer:
-            params = {
+            if self.cache.leaves_a_gap(transfer.params, job):
+                raise refused("this model needs the token that prefill sampled among the choice's tokens")
+            extra["kv_transfer_params"] = {
                 **transfer.params,
-                guard.EXPIRES_AT: transfer.expires_at,
-                guard.IDENTITY_ONLY: bool(job.prompt.media and job.prompt.media.identity_only),
+                guard.HELD_SINCE: transfer.held_since,
+                guard.GOOD_FOR: transfer.seconds,
             }
-            # Asking for prompt logprobs would turn the load off.
-            overrides = {"extra_args": {"kv_transfer_params": params}, "prompt_logprobs": None}
+            overrides["prompt_logprobs"] = None  # Asking for them would turn the load off.
+            if _may_miss(job):  # A second try would have no hand-off.
+                job = await _completed(job, 0)
 
         def close(stream: VllmStream) -> None:
             if not stream.finished:
@@ -169,27 +267,60 @@ class VllmEngine:
             elif transfer and stream.failure and stream.failure.kind in (Kind.KV_LOAD_FAILED, Kind.INTERNAL):
                 self.release(transfer)  # Prefill hears of a read only if it succeeds.
 
-        return await self._add(job, overrides, close)
+        return await (self._add if transfer else self._start)(job, overrides, close, length)
 
     def release(self, transfer: Transfer) -> None:
         self._spawn(self._llm.notify_kv_transfer_request_rejected(uuid.uuid4().hex, dict(transfer.params)))
 
-    async def _add(self, job: Job, overrides: dict[str, Any], on_close: Callable[[VllmStream], None]) -> VllmStream:
-        request_id = uuid.uuid4().hex
+    async def _start(
+        self, job: Job, overrides: dict[str, Any], on_close: Callable[[VllmStream], None], length: int | None
+    ) -> VllmStream:
+        """Adds the job again for as long as the engine misses some of its media. Each time, more of it is sent."""
+        while _may_miss(job):
+            stream = await self._add(job, overrides, on_close, length)
+            try:
+                await stream.start()
+                return stream
+            except BaseException as error:
+                stream.close()
+                if not isinstance(error, MediaMissed):
+                    raise
+                bare, job = job.prompt.media.bare, await _completed(job, error.computed)
+            if job.prompt.media.bare == bare:
+                job = await _completed(job, 0)
+        return await self._add(job, overrides, on_close, length)
+
+    async def _add(
+        self, job: Job, overrides: dict[str, Any], on_close: Callable[[VllmStream], None], length: int | None
+    ) -> VllmStream:
+        if (media := job.prompt.media) and media.bare:
+            starts = [media.placeholders[modality][number].offset for modality, number in media.bare]
+            overrides = {**overrides, "extra_args": {**overrides.get("extra_args", {}), guard.BARE: starts}}
+        request_id, rank = uuid.uuid4().hex, self._ranks.take(job.prompt.plan.affinity)
+        adapter = job.prompt.plan.adapter
         try:
             with failures.typed():
                 queue = await self._llm.add_request(
                     request_id,
-                    _engine_input(job),
+                    _engine_input(job, length),
                     sampling.for_job(job, **overrides),
+                    lora_request=self._adapters[adapter.name] if adapter else None,
                     priority=job.priority,
                     trace_headers=job.trace_headers,
-                    **job.prompt.plan.engine.get("generate", {}),
+                    data_parallel_rank=rank,
+                    session_id=job.prompt.plan.session_id,
+                    **_reasoning(job.prompt.plan.parsing),
                 )
-        except asyncio.CancelledError:
-            self._spawn(self._llm.abort(request_id))  # The core may have the request already.
+        except BaseException:
+            self._ranks.give_back(rank)
+            self._spawn(self._llm.abort(request_id))  # After a cancellation, the core may have the request already.
             raise
-        return VllmStream(queue, on_close)
+
+        def close(stream: VllmStream) -> None:
+            self._ranks.give_back(rank)
+            on_close(stream)
+
+        return VllmStream(self._llm, queue, close)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         async def unless_dead() -> None:
@@ -198,11 +329,22 @@ class VllmEngine:
 
         self._background.spawn(unless_dead())
 
+    async def reset_cache(self) -> bool:
+        with failures.typed():
+            return bool(await self._llm.reset_prefix_cache())
+
+    async def ping(self) -> None:
+        with failures.typed():
+            await self._llm.is_sleeping()
+
     def load(self) -> Load:
         return self._monitor.load(self.facts.blocks)
 
     def health(self) -> Health:
-        return "dead" if self._llm.errored else self._monitor.health()
+        return "dead" if self._failed or self._llm.errored else self._monitor.health()
+
+    def fail(self) -> None:
+        self._failed = True
 
     async def close(self) -> None:
         await self._background.close()

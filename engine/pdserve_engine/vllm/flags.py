@@ -1,107 +1,187 @@
-"""Turns vLLM's command-line flags into its configuration, with what disaggregation needs added."""
+"""Reads vLLM's command-line flags, and refuses those that a worker cannot honour."""
 
 import argparse
-import dataclasses
+import contextlib
+import itertools
+import json
+import math
 import secrets
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from vllm import envs
-from vllm.config import KVTransferConfig, VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
-from vllm.transformers_utils.utils import maybe_model_redirect
-from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from pdserve_engine.config import EngineConfig
+from pdserve_engine.config import EngineConfig, Role
 from pdserve_engine.device import Device
-from pdserve_engine.errors import SetupError
-from pdserve_engine.vllm import hub
-from pdserve_engine.vllm.launch import CPU_DEFAULTS
+from pdserve_engine.errors import SetupError, refusal
+from pdserve_engine.vllm import cpu, refused
+from pdserve_engine.vllm.compat import kernels, releases
+from pdserve_engine.vllm.compat.front import cli_args
+from pdserve_engine.vllm.connector_flags import connector_config
 
 # The flags of `vllm serve` that shape answers. Its others configure its own HTTP server.
 RENDERING_FLAGS = (
+    "anthropic_disabled_thinking_effort",
     "chat_template",
     "chat_template_content_format",
     "default_chat_template_kwargs",
     "enable_auto_tool_choice",
     "exclude_tools_when_tool_choice_none",
+    "response_role",
     "tool_call_parser",
     "tool_parser_plugin",
     "tool_strict_level",
+    "trust_request_chat_template",
+    "trust_request_mm_kwargs",
+    *releases.installed().renderer_flags,
 )
-_ALSO_HONOURED = ("model_tag", "config", "enable_prompt_tokens_details")
-
-_REFUSED = {
-    "kv_transfer_config": "the worker sets the connector itself",
-    "kv_offloading_size": "it replaces the NIXL connector",
-    "ec_transfer_config": "prefill runs the encoder itself",
-    "scheduler_cls": "the worker needs its own scheduler",
-    "enable_lora": "LoRA adapters are not routed",
-    "video_pruning_rate": "its positions come from embeddings that decode never has",
-    "skip_tokenizer_init": "workers need the tokenizer",
-    "enable_prompt_embeds": "requests cannot carry embeddings",
-    "enable_mm_embeds": "requests cannot carry embeddings",
-    "allowed_local_media_path": "workers read no local files",
-    "allowed_media_domains": "use --allow-media-host",
-    "headless": "a worker runs on one host; start a whole worker on each",
-    "otlp_traces_endpoint": "set OTEL_EXPORTER_OTLP_ENDPOINT",
-}
+# The worker that first renders a request tells the router of these, so partners need not agree on them.
+_REPLY_FLAGS = (
+    "enable_force_include_usage",
+    "enable_prompt_tokens_details",
+    "fingerprint_mode",
+    "fingerprint_value",
+    "return_tokens_as_token_ids",
+)
+_ALSO_HONOURED = (*_REPLY_FLAGS, "headless", "lora_modules", "cohere_format", *refused.ALWAYS_SO)
 
 
-def _fail(message: str) -> NoReturn:
-    raise SetupError(f"{message.splitlines()[0]} (engine flags are those of `vllm serve`)")
+@dataclass(frozen=True)
+class Flags:
+    """vLLM's settings, with the worker's defaults under them."""
+
+    args: argparse.Namespace
+    given: frozenset[str]
+    """The settings that the user named, on the command line or in a `--config` file."""
+    changed: frozenset[str]
+    """Those of them that are not at vLLM's default."""
+    unknown: Sequence[str]
+    """The words that vLLM does not know."""
 
 
-def _refuse(name: str, reason: str) -> NoReturn:
-    raise SetupError(f"--{name.replace('_', '-')} is not supported: {reason}")
+def setup_error(problem: str, error: Exception) -> SetupError:
+    details = error.errors()[0]["msg"] if hasattr(error, "errors") else str(error)
+    return SetupError(f"{problem}: {' '.join(details.split())[:400]}")
 
 
-def parse(config: EngineConfig, on: Device) -> argparse.Namespace:
-    parser = make_arg_parser(FlexibleArgumentParser(allow_abbrev=False))
-    parser.error = _fail
-    # With vLLM's fixed default, both legs of an answer would draw the same random numbers.
-    parser.set_defaults(seed=secrets.randbits(31))
-    if config.role == "decode":
-        # A resumed request keeps its first arrival as its priority, so the oldest always advances.
-        parser.set_defaults(scheduling_policy="priority", mm_processor_cache_gb=0)
-    if on == "cpu":
-        parser.set_defaults(**CPU_DEFAULTS)
-    defaults = vars(parser.parse_args([]))
-    args: argparse.Namespace = parser.parse_args([*config.flags])
-    if args.model_tag or args.model != defaults["model"]:
-        raise SetupError("give the model once, straight after the command")
-    args.model = config.model
-
-    given = [name for name, value in vars(args).items() if value != defaults.get(name)]
-    known = {*AsyncEngineArgs.__dataclass_fields__, *RENDERING_FLAGS, *_ALSO_HONOURED}
-    for name in given:
-        if name in _REFUSED or name not in known:
-            _refuse(name, _REFUSED.get(name, "it configures vLLM's own HTTP server"))
-    if on == "cpu" and "worker_cls" in given:
-        _refuse("worker_cls", "on a CPU the worker needs its own")
-    if config.role == "decode":
-        _check_for_decode(args, on)
-    _checked(lambda: _load_parsers(args), "the parser or template flags are wrong")
-    return args
+@contextlib.contextmanager
+def explained(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except SetupError:
+        raise
+    except Exception as error:  # vLLM, pydantic, YAML and the hub each raise their own kinds.
+        raise setup_error(problem, error) from error
 
 
-def _check_for_decode(args: argparse.Namespace, on: Device) -> None:
+class _Parser(FlexibleArgumentParser):  # type: ignore[misc]
+    """Keeps the words that it does not know, so that they are refused along with all else."""
+
+    def error(self, message: str) -> NoReturn:
+        raise SetupError(f"{message.splitlines()[0]} (engine flags are those of `vllm serve`)")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[argparse.Namespace, list[str]]:
+        namespace, self.unknown = super().parse_known_args(args, namespace)
+        return namespace, []
+
+    def allow_negations(self, switches: Iterable[str]) -> None:
+        """A file's `false` arrives in the `--no-` form, which vLLM gives only some of its switches."""
+        for name in switches:
+            if (flag := f"--no-{name.replace('_', '-')}") not in self._option_string_actions:
+                self.add_argument(flag, dest=name, action="store_false", default=False)
+
+
+def read(flags: Sequence[str]) -> Flags:
+    """Reads them as `vllm serve` does, with no default or refusal of ours."""
+    parser = cli_args.make_arg_parser(_Parser(conflict_handler="resolve"))
+    # vLLM's own type would insist on the settings that the role supplies.
+    parser.add_argument("--kv-transfer-config", type=json.loads)
+    plain = vars(parser.parse_args([])) | {"api_server_count": 1}
+    parser.allow_negations(name for name, default in plain.items() if default is False)
+    # vLLM accepts this spelling, and then does not read the file.
+    words = [word for flag in flags for word in (flag.split("=", 1) if flag.startswith("--config=") else [flag])]
+    source = next((file for flag, file in itertools.pairwise(words) if flag == "--config"), "the engine flags")
+    with explained(f"cannot read {source}"):
+        args = parser.parse_args([*words])
+        # argparse keeps what a namespace holds unless a flag names it. A list, since some flags append to it.
+        unset: list[Any] = []
+        named = vars(parser.parse_args([*words], argparse.Namespace(**dict.fromkeys(vars(args), unset))))
+    if not args.model_tag:
+        del named["model_tag"]
+    given = frozenset(name for name, value in named.items() if value is not unset)
+    return Flags(args, given, frozenset(name for name in given if getattr(args, name) != plain[name]), parser.unknown)
+
+
+def why_refused(name: str) -> str | None:
+    """None for a setting that a worker's engine honours."""
+    if name in (*RENDERING_FLAGS, *_ALSO_HONOURED):
+        return None
+    otherwise = None if name in AsyncEngineArgs.__dataclass_fields__ else refused.OTHERWISE
+    return (refused.REASONS | refused.TAKEN_EARLIER).get(name, otherwise)
+
+
+def refusals(flags: Flags, role: Role) -> list[str]:
+    """All that a worker of this role cannot honour."""
+    # Values are left out, since one may be a key.
+    strangers = [word.partition("=")[0] for word in flags.unknown if word.startswith("-")]
+    problems = [f"{flag} is not a flag of pdserve or of `vllm serve`" for flag in strangers]
+    if "model" in flags.given or (not strangers and (flags.unknown or "model_tag" in flags.given)):
+        problems.append("a word belongs to no flag: give the model once, straight after the command")
+    problems += [
+        refusal(name, reason) for name in sorted(flags.changed - {"model_tag"}) if (reason := why_refused(name))
+    ]
+    if not 0 <= flags.args.mm_processor_cache_gb < math.inf:
+        problems.append("--mm-processor-cache-gb must be 0 or more")
+    if flags.args.node_rank and flags.args.nnodes == 1:
+        problems.append("--node-rank needs --nnodes")
+    return problems + [refusal(*each) for each in _unfit_for_role(flags, role)]
+
+
+def _our_defaults(args: argparse.Namespace, config: EngineConfig, on: Device) -> dict[str, Any]:
+    # With vLLM's one default seed, both legs of an answer would draw the same random numbers. The hosts of one
+    # worker have to draw the same ones.
+    defaults: dict[str, Any] = {"seed": 1 + (config.role == "decode") if args.nnodes > 1 else secrets.randbits(31)}
+    # A resumed request keeps its first arrival as its priority, so the oldest always advances.
+    defaults["scheduling_policy"] = "priority"
+    return defaults | (cpu.DEFAULTS if on == "cpu" else kernels.settings())
+
+
+def parse(config: EngineConfig, on: Device) -> Flags:
+    flags = read(config.flags)
+    args = flags.args
+    if problems := refusals(flags, config.role):
+        raise SetupError(*problems)
+    vars(args).update(
+        {name: value for name, value in _our_defaults(args, config, on).items() if name not in flags.given}
+    )
+    with explained("--kv-transfer-config is wrong"):
+        args.kv_transfer_config = connector_config(args.kv_transfer_config or {}, config, on)
+    args.model, args.otlp_traces_endpoint = config.model, config.otlp_endpoint
+    with explained("the parser or template flags are wrong"):
+        _load_parsers(args)
+    return flags
+
+
+def _unfit_for_role(flags: Flags, role: Role) -> Iterator[tuple[str, str]]:
+    args, release = flags.args, releases.installed()
+    if role == "prefill":
+        if args.pipeline_parallel_size > 1 and not release.pipeline_prefill:
+            yield "pipeline_parallel_size", f"NIXL cannot pull KV from pipeline stages in vLLM {release}; use -tp"
+        return
     if args.pipeline_parallel_size > 1:
-        _refuse("pipeline_parallel_size", "NIXL cannot load KV into a pipeline-parallel decode engine")
-    if args.mm_processor_cache_gb:
-        _refuse("mm_processor_cache_gb", "on decode, identities would overwrite the cached media")
-    if args.scheduling_policy != "priority":
-        _refuse("scheduling_policy", "decode needs the priority policy, so that resumed requests advance")
-    if on == "cpu" and args.enable_chunked_prefill:
-        _refuse("enable_chunked_prefill", "on a CPU decode worker, it lets a seeded request kill the engine")
+        yield "pipeline_parallel_size", "NIXL cannot load KV into a pipeline-parallel decode engine; use -tp"
+    if args.prefill_context_parallel_size > 1:
+        yield "prefill_context_parallel_size", "NIXL allows it only on prefill; give it to `pdserve prefill` alone"
+    if "scheduling_policy" in flags.given and args.scheduling_policy != "priority":
+        yield "scheduling_policy", "decode needs the priority policy, so that resumed requests advance; leave it out"
 
 
 def _load_parsers(args: argparse.Namespace) -> None:
-    validate_parsed_serve_args(args)
+    cli_args.validate_parsed_serve_args(args)
     if args.tool_parser_plugin:
         ToolParserManager.import_tool_parser(args.tool_parser_plugin)
     if args.reasoning_parser_plugin:
@@ -110,41 +190,3 @@ def _load_parsers(args: argparse.Namespace) -> None:
         ToolParserManager.get_tool_parser(args.tool_call_parser)
     if args.reasoning_parser:
         ReasoningParserManager.get_reasoning_parser(args.reasoning_parser)
-
-
-def setup_error(problem: str, error: Exception) -> SetupError:
-    details = error.errors()[0]["msg"] if hasattr(error, "errors") else str(error)
-    return SetupError(f"{problem}: {' '.join(details.split())[:400]}")
-
-
-def _checked(step: Callable[[], Any], problem: str) -> Any:
-    try:
-        return step()
-    except Exception as error:  # vLLM, pydantic and the hub each raise their own kinds.
-        raise setup_error(problem, error) from error
-
-
-def engine_config(args: argparse.Namespace, config: EngineConfig, on: Device) -> VllmConfig:
-    args.kv_transfer_config = KVTransferConfig(
-        kv_connector="NixlConnector",
-        kv_role="kv_producer" if config.role == "prefill" else "kv_consumer",
-        kv_buffer_device=on,
-        # Recomputing would need the media, which decode does not have.
-        kv_load_failure_policy="fail",
-        kv_connector_extra_config={"kv_lease_duration": config.lease_seconds},
-    )
-    args.otlp_traces_endpoint = config.otlp_endpoint
-    if not envs.VLLM_USE_MODELSCOPE:
-        hub.cache_listing(maybe_model_redirect(config.model), args.revision, args.hf_token)
-    resolved = _checked(
-        lambda: AsyncEngineArgs.from_cli_args(args).create_engine_config(UsageContext.OPENAI_API_SERVER),
-        f"cannot load {config.model}; check the model's name or folder, and the engine flags",
-    )
-    model = resolved.model_config
-    if model.runner_type != "generate" or model.is_encoder_decoder or model.is_diffusion:
-        raise SetupError(f"cannot serve {config.model}: choose a decoder-only model that generates text")
-    if config.json_logs:
-        resolved.logging_config = dataclasses.replace(resolved.logging_config, formatter="json")
-    scheduler = "GuardedAsyncScheduler" if resolved.scheduler_config.async_scheduling else "GuardedScheduler"
-    resolved.scheduler_config.scheduler_cls = f"pdserve_engine.vllm.guard.{scheduler}"
-    return resolved

@@ -1,10 +1,12 @@
 """The media identity: per item its hash, its place in the prompt, and the small tensors that positions need."""
 
-from collections.abc import Callable, Mapping, Sequence, Set
+import sys
+from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
 from typing import Any
 
 import msgspec
 from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems, PlaceholderRange
+from vllm.utils.jsontree import json_iter_leaves
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 _MOST_BYTES = 8 << 20
@@ -16,7 +18,10 @@ class EngineMedia(msgspec.Struct, frozen=True):
     items: Any
     hashes: Mapping[str, Sequence[str]]
     placeholders: Mapping[str, Sequence[PlaceholderRange]]
-    identity_only: bool = False
+    bare: Set[tuple[str, int]] = frozenset()
+    """The items that are only identities, by modality and number."""
+    complete: Callable[[int], Awaitable["EngineMedia"]] | None = None
+    """Gives the same media with the tensors of every item that reaches past so many tokens."""
 
 
 class _Item(msgspec.Struct):
@@ -37,16 +42,25 @@ def _check_fit(items: Sequence[_Item], token_ids: Sequence[int]) -> None:
             raise ValueError("an embedding mask does not match its placeholder")
 
 
+def kept(item: Any, metadata_fields: Set[str]) -> Any:
+    """What vLLM itself leaves on the CPU or calls metadata, so it needs no list of models."""
+    fields = {key: element for key, element in item.items() if element.field.keep_on_cpu or key in metadata_fields}
+    return MultiModalKwargsItem(fields)
+
+
+def size(item: Any) -> int:
+    leaves = json_iter_leaves([element.data for element in item.values()])
+    return sum(leaf.nbytes if hasattr(leaf, "nbytes") else sys.getsizeof(leaf) for leaf in leaves)
+
+
 def build(media: EngineMedia, token_ids: Sequence[int], metadata_fields: Callable[[str], Set[str]]) -> bytes:
-    """Keeps what vLLM itself leaves on the CPU or calls metadata, so it needs no list of models."""
     items = []
     for modality, places in media.placeholders.items():
         if not places:
             continue
         wanted = metadata_fields(modality)
         for place, digest, item in zip(places, media.hashes[modality], media.items[modality], strict=True):
-            kept = {key: element for key, element in item.items() if element.field.keep_on_cpu or key in wanted}
-            items.append(_Item(modality, digest, place, MultiModalKwargsItem(kept)))
+            items.append(_Item(modality, digest, place, kept(item, wanted)))
     _check_fit(items, token_ids)
     data, *oversized = MsgpackEncoder(size_threshold=_MOST_BYTES).encode(items)
     if oversized or len(data) > _MOST_BYTES:
@@ -67,5 +81,5 @@ def restore(identity: bytes, token_ids: Sequence[int], needs_grids: bool) -> Eng
         items=MultiModalKwargsItems({key: [item.kept for item in group] for key, group in groups.items()}),
         hashes={key: [item.hash for item in group] for key, group in groups.items()},
         placeholders={key: [item.placeholder for item in group] for key, group in groups.items()},
-        identity_only=True,
+        bare={(key, number) for key, group in groups.items() for number in range(len(group))},
     )

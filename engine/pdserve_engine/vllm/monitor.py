@@ -33,6 +33,8 @@ class _Recorder(StatLoggerBase):  # type: ignore[misc]
 
 
 class Monitor:
+    """Watches one vLLM engine."""
+
     def __init__(self, stall_seconds: float) -> None:
         self._stall_seconds = stall_seconds
         self._latest: dict[int, Any] = {}
@@ -48,9 +50,10 @@ class Monitor:
             running=sum(stats.num_running_reqs for stats in ranks),
             waiting=sum(stats.num_waiting_reqs + stats.num_skipped_waiting_reqs for stats in ranks),
             blocks_used=round(usage * blocks),
+            silent_seconds=self._silent_seconds(),
         )
 
-    async def ping(self, llm: AsyncLLM) -> None:
+    async def watch(self, llm: AsyncLLM) -> None:
         """The core answers between steps, so a ping stays open for as long as it is stuck."""
         with contextlib.suppress(EngineDeadError):
             while True:
@@ -59,8 +62,11 @@ class Monitor:
                 self._asked_at = None
                 await asyncio.sleep(_PING_SECONDS)
 
+    def _silent_seconds(self) -> float:
+        return 0 if self._asked_at is None else time.monotonic() - self._asked_at
+
     def health(self) -> Health:
-        silent = 0 if self._asked_at is None else time.monotonic() - self._asked_at
+        silent = self._silent_seconds()
         # A long step and a hang look alike, but a stopped process need not be waited for.
         if silent > self._stall_seconds or (silent > _SUSPECT_SECONDS and _a_child_is_stopped()):
             return "stalled"

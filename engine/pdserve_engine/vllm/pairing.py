@@ -9,15 +9,19 @@ from typing import Any
 import vllm
 from huggingface_hub import try_to_load_from_cache
 from vllm.config import VllmConfig
-from vllm.platforms import current_platform
 from vllm.renderers.chat_utils import load_chat_template
+from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from pdserve_engine.sealed import digest
+from pdserve_engine.envelope import digest
+from pdserve_engine.types import KvShape
+from pdserve_engine.vllm.compat.front import Handshake
 from pdserve_engine.vllm.flags import RENDERING_FLAGS
+from pdserve_engine.vllm.kv_cache import KvCache
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".gguf")
 _SETTINGS = (".json", ".jinja")
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
+_DRAFTERS_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix", "medusa", "mlp_speculator")
 
 
 def _digest(value: Any) -> str:
@@ -49,14 +53,37 @@ def _revision(name: str, revision: str | None) -> str:
     return _digest(weights | {p.name: digest(p.read_bytes()) for p in files if p.suffix in _SETTINGS})
 
 
-def _default_backend() -> str:
-    """vLLM picks it inside the engine, by the GPU's generation."""
-    capability = current_platform.get_device_capability()
-    return f"the default of compute capability {capability.major}" if capability else "the default"
+def _speculation(config: VllmConfig, cache: KvCache) -> str:
+    """Speculation matters only as far as it changes what is transferred."""
+    speculative, parts = config.speculative_config, []
+    if speculative and speculative.method not in _DRAFTERS_WITHOUT_KV:
+        draft = speculative.draft_model_config
+        parts.append(f"{speculative.method} with {draft.model} at {_revision(draft.model, draft.revision)}")
+    if speculative and cache.recurrent:  # A recurrent state has a slot for each draft token.
+        parts.append(f"{speculative.num_speculative_tokens} draft tokens")
+    return ", ".join(parts) or "no state"
 
 
-def facts(config: VllmConfig, args: argparse.Namespace, tokenizer: Any) -> dict[str, str]:
-    model, media, speculative = (config.model_config, config.model_config.multimodal_config, config.speculative_config)
+def kv_shape(config: VllmConfig, cache: KvCache, handshake: Handshake) -> KvShape:
+    parallel, model = config.parallel_config, config.model_config
+    converts = config.kv_transfer_config.enable_permute_local_kv and cache.keeps_every_position
+    return KvShape(
+        tensor_parallel_size=max(parallel.tensor_parallel_size, parallel.decode_context_parallel_size),
+        context_parallel_size=parallel.decode_context_parallel_size,
+        pipeline_parallel_size=parallel.pipeline_parallel_size,
+        kv_heads=model.get_total_num_kv_heads(),
+        layout=handshake.layout,
+        converts_layout="LBHNC" if converts and handshake.layout == "LBNHC" else "",
+        contiguous_heads=KVCacheLayout[handshake.layout].is_block_contiguous,
+        latent=model.use_mla,
+        recurrent=cache.recurrent,
+    )
+
+
+def facts(
+    config: VllmConfig, args: argparse.Namespace, tokenizer: Any, cache: KvCache, handshake: Handshake
+) -> dict[str, str]:
+    model, media = config.model_config, config.model_config.multimodal_config
     rendering = {name: getattr(args, name) for name in RENDERING_FLAGS}
     rendering["chat_template"] = load_chat_template(args.chat_template) or getattr(tokenizer, "chat_template", None)
     parsers = {name: rendering.pop(name) for name in RENDERING_FLAGS if "tool" in name}
@@ -67,11 +94,13 @@ def facts(config: VllmConfig, args: argparse.Namespace, tokenizer: Any) -> dict[
         "model": model.model,
         "dtype": model.dtype,
         "kv_cache_dtype": config.cache_config.cache_dtype,
-        "attention_backend": config.attention_config.backend or _default_backend(),
+        "attention_backend": handshake.attention_backend,
         "hybrid_kv_cache": not config.scheduler_config.disable_hybrid_kv_cache_manager,
-        "speculative": speculative and (speculative.method, speculative.model, speculative.num_speculative_tokens),
-        # It compares none of these.
+        "speculative": _speculation(config, cache),
+        "nixl_handshake": handshake.digest[:16],
+        # NIXL can regroup blocks of another size in some cases, which have never been run here.
         "block_size": config.cache_config.block_size,
+        # It compares none of these.
         "max_model_len": model.max_model_len,
         "model_names": args.served_model_name,
         "weights": _revision(model.model, model.revision),

@@ -2,35 +2,58 @@
 
 import argparse
 import asyncio
+import contextlib
 import copy
-import logging
 import secrets
-from collections.abc import Mapping, Sequence, Set
+import weakref
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence, Set
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
-from vllm.entrypoints.launchers.cli_args import resolve_default_chat_template_kwargs
-from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
+from vllm.entrypoints.serve.utils.fingerprint import build_system_fingerprint
 from vllm.renderers.chat_utils import load_chat_template
 from vllm.renderers.online_renderer import OnlineRenderer
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from pdserve_engine import limits
+from pdserve_engine import bodies, limits
 from pdserve_engine.errors import invalid
-from pdserve_engine.text import Pipeline
-from pdserve_engine.types import LoadedMedia, Plan, Prompt, Request
-from pdserve_engine.vllm import media, sampling
-from pdserve_engine.vllm.identity import EngineMedia
-from pdserve_engine.vllm.text import VllmDetokenizer, VllmParser, parser_inputs
+from pdserve_engine.memory import MediaMemory
+from pdserve_engine.pipeline import Pipeline
+from pdserve_engine.types import Inspected, LoadedMedia, Parsing, Plan, Prompt, Reading, Request
+from pdserve_engine.vllm import processing, sampling
+from pdserve_engine.vllm.compat import front, processor, releases
+from pdserve_engine.vllm.dialects import READERS
+from pdserve_engine.vllm.dialects.reader import Reader, Rendered, Serving, paced
+from pdserve_engine.vllm.media import RequestMedia
+from pdserve_engine.vllm.media_fit import Fit, MediaTokens
+from pdserve_engine.vllm.parsing import VllmDetokenizer, VllmParser
 
-# vLLM logs a template's complaint, which may quote the request. The caller gets it as the error's message.
-logging.getLogger("vllm.renderers.hf").addFilter(lambda record: "rejected the request" not in str(record.msg))
+_SHORT_CHARACTERS = 1000
+
+front.hide_template_complaints()
+
+
+def _tokenize_short_texts_at_once(renderer: Any) -> None:
+    """The way to vLLM's thread and back takes longer than they do."""
+    on_thread = renderer.tokenize_prompt_async
+
+    async def tokenize(prompt: Any, params: Any) -> Any:
+        if isinstance(text := prompt.get("prompt"), str) and len(text) <= _SHORT_CHARACTERS:
+            return renderer.tokenize_prompt(prompt, params)
+        return await on_thread(prompt, params)
+
+    renderer.tokenize_prompt_async = tokenize
 
 
 class Renderer:
-    def __init__(self, llm: AsyncLLM, args: argparse.Namespace) -> None:
+    """Holds a reader for each dialect, and runs vLLM's renderer for them."""
+
+    def __init__(self, llm: AsyncLLM, args: argparse.Namespace, memory: MediaMemory) -> None:
+        self._memory = memory
+        processor.take_over(llm.renderer, processing.process)
+        _tokenize_short_texts_at_once(llm.renderer)
         self._config = llm.vllm_config
         self._model = model = llm.model_config
         self._renderer = llm.renderer
@@ -41,13 +64,20 @@ class Renderer:
             request_logger=None,
             chat_template=load_chat_template(args.chat_template),
             chat_template_content_format=args.chat_template_content_format,
+            trust_request_chat_template=args.trust_request_chat_template,
+            trust_request_mm_kwargs=args.trust_request_mm_kwargs,
             enable_auto_tools=args.enable_auto_tool_choice,
             exclude_tools_when_tool_choice_none=args.exclude_tools_when_tool_choice_none,
             tool_parser=args.tool_call_parser,
             tool_strict_level=args.tool_strict_level,
             reasoning_parser=self._config.structured_outputs_config.reasoning_parser,
-            default_chat_template_kwargs=resolve_default_chat_template_kwargs(args),
+            default_chat_template_kwargs=front.cli_args.resolve_default_chat_template_kwargs(args),
+            **{name: getattr(args, name) for name in releases.installed().renderer_flags},
         )
+        fingerprint = build_system_fingerprint(self._config, args.fingerprint_mode, args.fingerprint_value)
+        serving = Serving(self.online, args, llm, model, self._tokenizer, fingerprint)
+        self.readers = {name: kind(serving) for name, kind in READERS.items()}
+        self._media_tokens = MediaTokens(llm.renderer, model.max_model_len)
         self._defaults = model.get_diff_sampling_param()
         self._max_tokens_cap = (
             model.override_generation_config.get("max_new_tokens")
@@ -55,74 +85,93 @@ class Renderer:
             else self._defaults.get("max_tokens")
         )
         self._keeps_state = bool(model.logits_processors or self._config.watermark_config)
+        # With many tools one takes long to make, so a prompt's choices share it, as they do in vLLM.
+        self._parser_requests: weakref.WeakKeyDictionary[Parsing, Any] = weakref.WeakKeyDictionary()
 
-    async def render(self, request: Request, items: Sequence[LoadedMedia]) -> Prompt:
-        if request.chat is None:
-            return await self._completion(request)
-        return await self._chat(request.chat, dict(request.options), items)
+    async def read(self, request: Request) -> Reading:
+        return await self.readers[request.dialect].read(request)
 
-    async def _completion(self, request: Request) -> Prompt:
-        body = CompletionRequest.model_validate({**request.options, "prompt": request.prompt})
-        body.max_tokens = request.options.get("max_tokens")
-        (rendered,) = _unwrap(await self.online.render_completion(body))
-        token_ids = rendered["prompt_token_ids"]
-        plan = await self._plan(body, body.max_tokens, token_ids, {})
-        plan = replace(plan, echo_only=bool(body.echo and body.max_tokens == 0))
-        return Prompt(plan, token_ids, echo=rendered.get("prompt", "") if body.echo else "")
+    @contextlib.asynccontextmanager
+    async def _processing(
+        self, reading: Reading, files: RequestMedia, on_processed: Callable[[], None], whole: bool
+    ) -> AsyncIterator[processing.Processing]:
+        reader, eager = self.readers[reading.request.dialect], processor.splits_videos(self._model)
+        await paced(reading.request.fields, lambda: bodies.name_media(reader.messages(reading.body), files.items))
+        media = processing.Processing(files, self._memory, self.metadata_fields, on_processed, whole, eager)
+        token = processing.CURRENT.set(media)
+        try:
+            yield media
+        finally:  # Otherwise the task would hold the tensors for as long as it runs.
+            processing.CURRENT.reset(token)
 
-    async def _chat(self, chat: Mapping[str, Any], options: dict[str, Any], items: Sequence[LoadedMedia]) -> Prompt:
-        media.CURRENT.set(current := media.RequestMedia(items))
-        echo = options.pop("echo", False)
-        if "logprobs" in options:
-            options |= {"logprobs": True, "top_logprobs": options["logprobs"]}
-        options["max_completion_tokens"] = options.pop("max_tokens", None)
-        messages = [_message(message, current) for message in chat["messages"]]
-        body = ChatCompletionRequest.model_validate({**chat, **options, "messages": messages})
-        # From the cache that the engine shares, an item comes back without its grids.
-        conversation, (rendered,) = _unwrap(await self.online.render_chat(body, skip_mm_cache=True))
-        token_ids = rendered["prompt_token_ids"]
-        extras = self._parser_extras(chat, body, token_ids) if self.online.parser else {}
-        plan = await self._plan(body, body.max_completion_tokens, token_ids, extras)
-        if extras and not body.include_reasoning:
-            plan = replace(plan, logprobs=None)  # They would spell out the reasoning.
-        processed = None
-        if rendered["type"] == "multimodal":
-            processed = EngineMedia(rendered["mm_kwargs"], rendered["mm_hashes"], rendered["mm_placeholders"])
-        return Prompt(plan, token_ids, processed, _continued_text(body, conversation) if echo else "")
+    async def inspect(
+        self, reading: Reading, items: Sequence[LoadedMedia], on_processed: Callable[[], None]
+    ) -> Inspected:
+        reader = self.readers[reading.request.dialect]
+        async with self._processing(reading, RequestMedia(items), on_processed, reader.shows_tensors):
+            return await reader.inspect(reading)
 
-    def _parser_extras(self, chat: Mapping[str, Any], body: Any, token_ids: list[int]) -> dict[str, Any]:
+    async def render(self, reading: Reading, items: Sequence[LoadedMedia], on_processed: Callable[[], None]) -> Prompt:
+        body, reader = reading.body, self.readers[reading.request.dialect]
+        # An item's tokens can be told from its headers only under the worker's own processor settings.
+        fit = Fit(self._media_tokens) if items and not getattr(body, "mm_processor_kwargs", None) else None
+        async with self._processing(reading, RequestMedia(items, fit), on_processed, whole=False) as media:
+            rendered = await reader.render(reading)
+        engine_input, processed = rendered.engine_input, None
+        token_ids = engine_input["prompt_token_ids"]
+        params = body.to_sampling_params(self._max_tokens(rendered, len(token_ids)), self._defaults)
+        plan = await self._plan(params)
+        plan = replace(
+            plan,
+            logprobs=None if rendered.hide_logprobs else plan.logprobs,
+            echo_only=rendered.echo_only,
+            cache_salt=body.cache_salt,
+            session_id=body.session_id,
+            parsing=await paced(reading.request.fields, lambda: self._parsing(reader, reading, token_ids)),
+        )
+        if engine_input["type"] == "multimodal":
+            processed = media.for_engine(engine_input)
+        reply = b"" if reading.request.typed else msgspec.json.encode(reader.reply(reading, rendered, params))
+        return Prompt(plan, token_ids, processed, rendered.echo, reply)
+
+    def _parsing(self, reader: Reader, reading: Reading, token_ids: list[int]) -> Parsing | None:
+        body = reading.body
+        if not self.online.parser or (inputs := reader.parser_inputs(body)) is None:
+            return None
         template_kwargs = self.online.effective_chat_template_kwargs(body)
         parser = self._parser(body.tools, template_kwargs)
-        generate = {"reasoning_ended": body.resolve_reasoning_ended(parser, token_ids)}
-        if parser.reasoning_parser is not None:
-            generate["reasoning_parser_kwargs"] = {"chat_template_kwargs": template_kwargs}
-        return {
-            "generate": generate,
-            "parser": parser_inputs(chat, body),
-            "template_kwargs": template_kwargs,
-            "call_id_seed": secrets.token_hex(8),
-        }
+        return Parsing(
+            dialect=reading.request.dialect,
+            request=inputs,
+            template_kwargs=template_kwargs,
+            call_id_seed=secrets.token_hex(8),
+            reasons=parser.reasoning_parser is not None,
+            reasoning_ended=reader.reasoning_ended(body, parser, token_ids),
+        )
 
     def _parser(self, tools: Any, template_kwargs: Mapping[str, Any]) -> Any:
         return self.online.parser(
             self._tokenizer, tools, chat_template_kwargs=template_kwargs, model_config=self._model
         )
 
-    async def _plan(self, body: Any, asked: int | None, token_ids: list[int], extras: dict[str, Any]) -> Plan:
+    def _max_tokens(self, rendered: Rendered, length: int) -> int:
         context = self._model.max_model_len
-        if len(token_ids) >= context:
+        if not length:
+            raise invalid("the prompt is empty", "prompt")
+        if length >= context:
             raise invalid(
-                f"the prompt has {len(token_ids)} tokens, which leaves no room for an answer in this model's "
+                f"the prompt has {length} tokens, which leaves no room for an answer in this model's "
                 f"maximum context length of {context}"
             )
-        max_tokens = get_max_tokens(context, asked, len(token_ids), self._defaults, self._max_tokens_cap)
-        params = body.to_sampling_params(max_tokens, self._defaults)
-        plan = sampling.make_plan(params, self._keeps_state, extras)
+        return int(get_max_tokens(context, rendered.max_tokens, length, self._defaults, self._max_tokens_cap))
+
+    async def _plan(self, params: Any) -> Plan:
+        plan = sampling.make_plan(params, self._keeps_state)
         if params.structured_outputs or params.bad_words:
             await asyncio.to_thread(self._verify, copy.deepcopy(params))
         else:
             self._verify(params)
-        return replace(plan, cache_salt=body.cache_salt)
+        return plan
 
     def _verify(self, params: Any) -> None:
         """Finds the mistakes that decode would find only after a prefill. It rewrites a constraint."""
@@ -137,28 +186,14 @@ class Renderer:
         return fields
 
     def pipeline(self, prompt: Prompt, index: int) -> Pipeline:
-        plan = prompt.plan
-        parser = VllmParser(prompt, index, self._parser) if "parser" in plan.engine else None
+        plan, parser = prompt.plan, None
+        if parsing := plan.parsing:
+            request = self._parser_requests.get(parsing) or self._parser_request(plan, parsing)
+            inner = self._parser(request.tools, parsing.template_kwargs)
+            parser = VllmParser(inner, request, prompt.token_ids, f"{parsing.call_id_seed} {index}")
         return Pipeline(plan, VllmDetokenizer(self._tokenizer, prompt), parser)
 
-
-def _unwrap(result: Any) -> Any:
-    if error := getattr(result, "error", None):
-        raise invalid(error.message, error.param or "")
-    return result
-
-
-def _message(message: Mapping[str, Any], current: media.RequestMedia) -> dict[str, Any]:
-    content = message["content"]
-    if isinstance(content, list):
-        content = [current.part(part["media"]) if "media" in part else part for part in content]
-    return {**message, "content": content}
-
-
-def _continued_text(body: Any, conversation: Sequence[Any]) -> str:
-    """What `echo` means in chat: the last message, if the answer has its role."""
-    last = conversation[-1] if conversation else None
-    if not isinstance(last, dict) or (body.add_generation_prompt and last["role"] != "assistant"):
-        return ""
-    content = last.get("content") or ""
-    return content if isinstance(content, str) else "\n".join(part.get("text", "") for part in content)
+    def _parser_request(self, plan: Plan, parsing: Parsing) -> Any:
+        request = self._parser_requests[parsing] = self.readers[parsing.dialect].parser_request(parsing.request)
+        request.structured_outputs = sampling.constraint(plan)
+        return request

@@ -9,13 +9,13 @@ from typing import TypeVar
 
 import msgspec
 
-VERSION = 1
+VERSION = 3
 
 T = TypeVar("T")
 
 
 class Unreadable(ValueError):
-    pass
+    """The bytes are damaged, or of another version."""
 
 
 class _Envelope(msgspec.Struct, forbid_unknown_fields=True):
@@ -28,18 +28,18 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def seal(value: msgspec.Struct) -> bytes:
+def pack(value: msgspec.Struct) -> bytes:
     body = msgspec.json.encode(value)
     return msgspec.json.encode(_Envelope(VERSION, digest(body), msgspec.Raw(body)))
 
 
-def unseal(data: bytes, kind: type[T]) -> T:
+def unpack(data: bytes, kind: type[T]) -> T:
     try:
-        envelope = msgspec.json.decode(data, type=_Envelope)
-        if envelope.version != VERSION:
-            raise Unreadable(f"it has version {envelope.version}, and this worker reads {VERSION}")
-        if envelope.check != digest(bytes(envelope.body)):
+        outer = msgspec.json.decode(data, type=_Envelope)
+        if outer.version != VERSION:
+            raise Unreadable(f"it has version {outer.version}, and this worker reads {VERSION}")
+        if outer.check != digest(bytes(outer.body)):
             raise Unreadable("it was altered")
-        return msgspec.json.decode(envelope.body, type=kind)
+        return msgspec.json.decode(outer.body, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise Unreadable(f"it is malformed: {error}") from error

@@ -12,12 +12,15 @@ from msgspec import Struct
 from pdserve_engine.stops import StopFinder
 from pdserve_engine.types import Candidate, Output, Plan, Row
 
-Finish = Literal["stop", "length", "tool_calls"]
+Finish = Literal["stop", "length", "tool_calls", "repetition"]
 
 _CHARACTER_BYTES = 4
+_REPEATED: tuple[Finish, str] = ("repetition", "repetition_detected")
 
 
 class ToolCallPiece(Struct, frozen=True):
+    """More of the tool call at this index."""
+
     index: int
     id: str = ""
     name: str = ""
@@ -25,17 +28,23 @@ class ToolCallPiece(Struct, frozen=True):
 
 
 class Parsed(Struct, frozen=True):
+    """New text, sorted by a parser into answer, reasoning and tool calls."""
+
     text: str = ""
     reasoning: str = ""
     tool_calls: Sequence[ToolCallPiece] = ()
 
 
 class Logprobs(Struct, frozen=True):
+    """One position's candidates, with the text of each."""
+
     row: Row
     texts: Sequence[str]
 
 
 class Delta(Struct):
+    """What some new tokens add to a choice."""
+
     token_ids: Sequence[int] = ()
     text: str = ""
     reasoning: str = ""
@@ -46,6 +55,8 @@ class Delta(Struct):
 
 
 class Detokenizer(Protocol):
+    """Turns one choice's tokens into text, in order."""
+
     def step(self, token_id: int) -> str:
         """The whole characters that this token adds."""
 
@@ -65,6 +76,8 @@ class Parser(Protocol):
 
 
 class Pipeline:
+    """One choice's detokenizing, stop strings, parsing and logprobs."""
+
     def __init__(self, plan: Plan, detokenizer: Detokenizer, parser: Parser | None = None) -> None:
         self.token_ids: list[int] = []
         self._plan = plan
@@ -79,7 +92,7 @@ class Pipeline:
         before = len(self.token_ids)
         for position, token_id in enumerate(output.token_ids, 1):
             if output.stopped and position == len(output.token_ids):
-                delta.finish, delta.stop_reason = "stop", output.stop_token_id
+                delta.finish, delta.stop_reason = _REPEATED if output.repeated else ("stop", output.stop_token_id)
             self._step(token_id, delta)
             if delta.finish:
                 break
@@ -106,7 +119,7 @@ class Pipeline:
         plan = self._plan
         self.token_ids.append(token_id)
         count = len(self.token_ids)
-        text = "" if delta.finish and not plan.include_stop else self._detokenizer.step(token_id)
+        text = "" if delta.finish == "stop" and not plan.include_stop else self._detokenizer.step(token_id)
         if count >= plan.max_tokens and not delta.finish:
             delta.finish = "length"
         if self._stops:

@@ -1,19 +1,16 @@
 """vLLM's detokenizer and parsers, in the shapes that the text pipeline takes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.sampling_params import SamplingParams
 from vllm.tokenizers.detokenizer_utils import convert_ids_list_to_tokens
-from vllm.v1.engine.detokenizer import IncrementalDetokenizer
-from vllm.v1.engine.logprobs import LogprobsProcessor
 
-from pdserve_engine.sealed import digest
-from pdserve_engine.text import Parsed, ToolCallPiece
+from pdserve_engine.envelope import digest
+from pdserve_engine.pipeline import Parsed, ToolCallPiece
 from pdserve_engine.types import Prompt
-from pdserve_engine.vllm import sampling
+from pdserve_engine.vllm.compat import front
 
 _RANDOM_CALL_ID = "chatcmpl-tool-"
 
@@ -27,63 +24,36 @@ def _context(tokenizer: Any, token_ids: list[int]) -> list[int]:
     return token_ids
 
 
-class VllmDetokenizer:
+class VllmDetokenizer(front.Detokenizer):
+    """vLLM's incremental detokenizer, for one choice."""
+
     def __init__(self, tokenizer: Any, prompt: Prompt) -> None:
-        options = prompt.plan.engine["sampling"]
+        options = prompt.plan.sampling
         request = SimpleNamespace(
             request_id="",
             prompt_token_ids=_context(tokenizer, prompt.token_ids),
             prompt_embeds=None,
             sampling_params=SamplingParams(
-                skip_special_tokens=options["skip_special_tokens"],
-                spaces_between_special_tokens=options["spaces_between_special_tokens"],
+                skip_special_tokens=options.get("skip_special_tokens", True),
+                spaces_between_special_tokens=options.get("spaces_between_special_tokens", True),
             ),
         )
+        super().__init__(tokenizer, request)
         self._tokenizer = tokenizer
-        self._inner = IncrementalDetokenizer.from_new_request(tokenizer, request)
-        self._speller = LogprobsProcessor(tokenizer, None, None, None, None, None)
-
-    def step(self, token_id: int) -> str:
-        self._inner.token_ids.append(token_id)
-        text: str = self._inner.decode_next(token_id)
-        return text
 
     def spell(self, token_ids: Sequence[int], context: Sequence[int]) -> list[str]:
         ids = list(token_ids)
-        texts: list[str] = self._speller._verify_tokens(
-            convert_ids_list_to_tokens(self._tokenizer, ids), ids, list(context)
-        )
-        return texts
-
-
-def parser_inputs(chat: Mapping[str, Any], body: Any) -> dict[str, Any]:
-    """The request as far as parsers read it. Of the messages, they only count earlier tool calls."""
-    calls = sum(len(message.get("tool_calls", ())) for message in chat["messages"])
-    return {
-        "request": {key: value for key, value in chat.items() if key != "messages"},
-        "earlier_calls": calls,
-        "grammar_from_parser": body._grammar_from_parser,
-    }
-
-
-def _parser_request(prompt: Prompt) -> Any:
-    engine = prompt.plan.engine
-    inputs = engine["parser"]
-    request = ChatCompletionRequest.model_validate({**inputs["request"], "messages": []})
-    call = {"id": "", "type": "function", "function": {"name": "", "arguments": "{}"}}
-    request.messages = [{"role": "assistant", "tool_calls": [call] * inputs["earlier_calls"]}]
-    request.structured_outputs = sampling.constraint(prompt.plan)
-    request.skip_special_tokens = engine["sampling"]["skip_special_tokens"]
-    request._grammar_from_parser = inputs["grammar_from_parser"]
-    return request
+        return self.mend(convert_ids_list_to_tokens(self._tokenizer, ids), ids, list(context))
 
 
 class VllmParser:
-    def __init__(self, prompt: Prompt, index: int, make: Callable[[Any, Mapping[str, Any]], Any]) -> None:
-        self._request = request = _parser_request(prompt)
-        self._inner = make(request.tools, prompt.plan.engine["template_kwargs"])
-        self._prompt_token_ids = prompt.token_ids
-        self._call_id_seed = f"{prompt.plan.engine['call_id_seed']} {index}"
+    """vLLM's reasoning and tool parsers, for one choice."""
+
+    def __init__(self, inner: Any, request: Any, prompt_token_ids: list[int], call_id_seed: str) -> None:
+        self._inner = inner
+        self._request = request
+        self._prompt_token_ids = prompt_token_ids
+        self._call_id_seed = call_id_seed
         # OpenAI reports a plain stop when the caller named the tool.
         self.reports_tool_calls = isinstance(request.tool_choice, str | None)
 

@@ -1,0 +1,116 @@
+"""What every engine does with a request's fields, whatever their dialect."""
+
+import re
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from pdserve_engine import limits
+from pdserve_engine.errors import invalid
+from pdserve_engine.types import LoadedMedia, Media, Modality
+
+MEDIA_SCHEME = "pdserve:"
+"""In a part's URL, it comes before the item's place in the request's media."""
+
+# In the order in which vLLM tries them on a part that has no type.
+_MODALITIES: dict[str, Modality] = {
+    "image_url": "image",
+    "audio_url": "audio",
+    "input_audio": "audio",
+    "video_url": "video",
+}
+_PART_TYPE = re.compile(r"\w{1,64}", re.ASCII)
+_NOT_FILES = ("image_pil", "image_embeds", "audio_embeds", "video_embeds", "prompt_embeds")
+# OpenAI's, with no effect on an answer. The router reads the last.
+_BOOKKEEPING = ("metadata", "store", "service_tier", "safety_identifier", "prompt_cache_retention", "prompt_cache_key")
+# Many clients always send these, and at these values they ask for nothing.
+_NEUTRAL = {"best_of": 1, "suffix": "", "modalities": ["text"]}
+
+
+class ReplyShape(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What the router has to know of a chat or completion request, and of the worker's flags, to write the reply."""
+
+    role: str = "assistant"
+    echo: bool = False
+    logprobs: bool = False
+    tokens_as_ids: bool = False
+    token_ids: bool = False
+    prompt_token_ids: bool = False
+    prompt_text: str | None = None
+    final_usage: bool = False
+    running_usage: bool = False
+    prompt_details: bool = False
+    media_tokens: Mapping[str, int] | None = None
+    fingerprint: str | None = None
+
+
+def unknown_fields(fields: Mapping[str, Any], known: Container[str]) -> list[str]:
+    unknown = (name for name in fields if name not in known and name not in _BOOKKEEPING)
+    return [name for name in unknown if fields[name] != _NEUTRAL.get(name)]
+
+
+def _parts(messages: Iterable[Any]) -> Iterator[dict[str, Any]]:
+    count = 0
+    for message in messages:
+        for key in ("content", "output") if isinstance(message, dict) else ():
+            # Pydantic checks a list lazily, and leaves an iterator that can be read only once.
+            if isinstance(message.get(key), Iterator):
+                message[key] = [part for part in message[key]]  # noqa: C416  `list` would keep other threads waiting.
+            if isinstance(parts := message.get(key), list):
+                count += len(parts)
+                limits.at_most(count, limits.MESSAGE_PARTS, "the number of message parts", "messages")
+                yield from (part for part in parts if isinstance(part, dict))
+
+
+def _media_key(part: Mapping[str, Any]) -> str | None:
+    kind = part.get("type")
+    if kind is None:
+        kind = next((key for key in (*_NOT_FILES, *_MODALITIES) if key in part), None)
+    elif not (isinstance(kind, str) and _PART_TYPE.fullmatch(kind)):  # vLLM would log it.
+        raise invalid("a message part's type must be a name, such as text or image_url", "messages")
+    if kind in _NOT_FILES:
+        raise invalid(f"message parts of type {kind} are not supported; send the media itself", "messages")
+    return "image_url" if kind == "input_image" else kind if kind in _MODALITIES else None
+
+
+def read_part(part: Mapping[str, Any]) -> Media | None:
+    """None for a part that is not media."""
+    if not (key := _media_key(part)):
+        return None
+    given, uuid = part.get(key), "" if part.get("uuid") is None else part["uuid"]
+    if not isinstance(uuid, str):
+        raise invalid("a media part's uuid must be a string", "messages")
+    limits.at_most(len(uuid), limits.MEDIA_ID_LENGTH, "the length of a media part's uuid", "messages")
+    source = given.get("data" if key == "input_audio" else "url") if isinstance(given, dict) else given
+    if uuid and source in (None, ""):
+        return Media(_MODALITIES[key], None, uuid)
+    if not isinstance(source, str | bytes):
+        raise invalid(f"a media part needs its {key}, or the uuid that it was sent with earlier", "messages")
+    return Media(_MODALITIES[key], f"data:audio;base64,{source!s}" if key == "input_audio" else source, uuid)
+
+
+def take_media(messages: Iterable[Any]) -> list[Media]:
+    """Takes the media out of the messages, and leaves a URL of `MEDIA_SCHEME` in each item's place."""
+    media: list[Media] = []
+    for part in _parts(messages):
+        item = read_part(part)
+        # vLLM would take it for the item's hash, so one caller could be given the KV of another's picture.
+        part.pop("uuid", None)
+        if item:
+            url, modality = f"{MEDIA_SCHEME}{len(media)}", item.modality
+            media.append(item)
+            if part.get("type") == "input_image":
+                part["image_url"] = url
+            else:
+                for each in _MODALITIES:
+                    part.pop(each, None)
+                part |= {"type": f"{modality}_url", f"{modality}_url": {"url": url}}
+    limits.at_most(len(media), limits.MEDIA_COUNT, "the number of media items", "messages")
+    return media
+
+
+def name_media(messages: Iterable[Any], items: Sequence[LoadedMedia]) -> None:
+    """Gives each part its item's digest as a `uuid`, so that vLLM hashes by content whatever its cache settings."""
+    for part, item in zip(filter(_media_key, _parts(messages)), items, strict=True):
+        part["uuid"] = item.digest

@@ -1,0 +1,85 @@
+"""What a worker remembers of the media that it has processed."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from operator import attrgetter
+from typing import Any, TypeVar
+
+from cachetools import LRUCache
+from msgspec import Struct
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+# Each kind of thing has its own share of the memory, so that large ones cannot push out small ones.
+SHARES = {"tensors": 0.70, "files": 0.25, "identities": 0.04, "names": 0.01}
+
+
+class Shelf(LRUCache[K, V]):
+    """One kind's share. Its values have a `size` in bytes, and one that is too large is not kept."""
+
+    def __init__(self, kind: str, memory_bytes: int) -> None:
+        super().__init__(int(memory_bytes * SHARES[kind]), attrgetter("size"))
+        self.kind = kind
+
+    def keep(self, key: K, value: V) -> None:
+        self.pop(key, None)
+        if self.getsizeof(value) <= self.maxsize:
+            self[key] = value
+
+
+class Sized(Struct, frozen=True):
+    """A value, with the bytes that it counts for."""
+
+    value: Any
+    size: int
+
+
+class Processed(Struct, frozen=True):
+    """One item, in an engine's own forms."""
+
+    identity: Sized
+    """Enough to place it in a prompt, and to use its KV."""
+    tensors: Sized | None
+    """What its KV is computed from. None once they have been evicted."""
+    remembered: bool = False
+    """An earlier request had it, so the engine may have its KV."""
+
+
+class MediaMemory:
+    """Processed items, by a key that covers their content and the processor's options."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.identities: Shelf[str, Sized] = Shelf("identities", size)
+        self.tensors: Shelf[str, Sized] = Shelf("tensors", size)
+        self._making: dict[str, asyncio.Future[Processed | None]] = {}
+
+    def find(self, key: str, whole: bool) -> Processed | None:
+        """`whole`: the identity alone will not do."""
+        identity, tensors = self.identities.get(key), self.tensors.get(key)
+        return Processed(identity, tensors, remembered=True) if identity and (tensors or not whole) else None
+
+    def clear(self) -> None:
+        self.identities.clear()
+        self.tensors.clear()
+
+    async def get(self, key: str, whole: bool, process: Callable[[], Awaitable[Processed]]) -> Processed:
+        """Requests that want one item at the same time share one `process`. If that fails, the next tries its own."""
+        while not (item := self.find(key, whole)):
+            if key not in self._making:
+                return await self._make(key, process)
+            if item := await asyncio.shield(self._making[key]):
+                break
+        return item
+
+    async def _make(self, key: str, process: Callable[[], Awaitable[Processed]]) -> Processed:
+        item, self._making[key] = None, asyncio.get_running_loop().create_future()
+        try:
+            item = await process()
+        finally:
+            self._making.pop(key).set_result(item)
+        assert item.tensors
+        self.identities.keep(key, item.identity)
+        self.tensors.keep(key, item.tensors)
+        return item

@@ -1,0 +1,83 @@
+"""vLLM's NIXL connector, with exact loads and leases that can end early. Runs in the engine's processes."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1 import nixl
+from vllm.platforms import current_platform
+
+from pdserve_engine.vllm.compat import continuing
+
+_PROGRESS_DELAY_MICROS = 100_000
+# In place of a lease's deadline, on its way from the scheduler to the ranks. From 0.35 on, one in the past
+# would be counted as expired before we saw it.
+_ENDED = math.inf
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+@contextlib.contextmanager
+def sparing_cores() -> Iterator[None]:
+    """Undoes two habits that each cost a CPU worker a core. Neither has been tried over RDMA, so CUDA keeps them."""
+    from nixl import _api
+
+    make_agent = _api.nixlBind.nixlAgent
+
+    def make_quiet_agent(name: str, config: Any) -> Any:
+        # NIXL's Python API fixes this at 0, so its progress thread spins even when idle.
+        config.pthrDelay = _PROGRESS_DELAY_MICROS
+        return make_agent(name, config)
+
+    # The connector would also pin every worker to the same core.
+    with _replaced(_api.nixlBind, "nixlAgent", make_quiet_agent), _replaced(os, "sched_setaffinity", lambda *_: None):
+        yield
+
+
+# vLLM goes by this name wherever it treats NIXL specially.
+class NixlConnector(nixl.NixlConnector):  # type: ignore[misc]
+    """The scheduler has one, and so has each rank."""
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        with sparing_cores() if current_platform.is_cpu() else contextlib.nullcontext():
+            super().__init__(vllm_config, role, kv_cache_config)
+        self.__ended: set[str] = set()
+        if self.connector_worker:  # Nothing else of ours runs in every rank's process.
+            continuing.teach_runner(vllm_config.model_config)
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> Any:
+        """vLLM guesses from the prompt how much prefill computed. NIXL lines the two block lists up at their ends,
+        so a guess that is a block off kills the engine or loads every block into the wrong place."""
+        params = request.kv_transfer_params or {}
+        if not params.get("do_remote_prefill"):
+            return super().get_num_new_matched_tokens(request, num_computed_tokens)
+        count = max(0, params["remote_num_tokens"] - num_computed_tokens)
+        return count, count > 0
+
+    def end_lease(self, request_id: str) -> None:
+        """On the scheduler: frees KV that nobody will read, without calling it expired."""
+        self.connector_scheduler._reqs_need_send[request_id] = _ENDED
+
+    def start_load_kv(self, forward_context: Any, **options: Any) -> None:
+        super().start_load_kv(forward_context, **options)
+        worker = self.connector_worker
+        for request_id, deadline in self._connector_metadata.reqs_to_send.items():
+            if deadline == _ENDED and worker._reqs_to_send.pop(request_id, None) is not None:
+                worker._reqs_to_process.remove(request_id)
+                self.__ended.add(request_id)
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        results = super().get_transfer_results(finished_req_ids)
+        results.finished_sending.update(self.__ended)
+        self.__ended.clear()
+        return results

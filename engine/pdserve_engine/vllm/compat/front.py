@@ -1,0 +1,161 @@
+"""What the worker's own process takes from vLLM's private parts, or from a place that depends on the release."""
+
+import asyncio
+import contextlib
+import functools
+import importlib
+import logging
+import traceback
+from collections.abc import Callable, Iterator, Sequence, Set
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from vllm.entrypoints.openai.responses import utils as responses
+from vllm.multimodal.media import connector
+from vllm.v1.engine import EngineCoreRequestType
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.detokenizer import IncrementalDetokenizer
+from vllm.v1.engine.logprobs import LogprobsProcessor
+
+from pdserve_engine.vllm.compat import hooks, releases
+
+_AFTERWARDS_SECONDS = 0.002
+
+cli_args: Any = importlib.import_module(releases.installed().cli_args)
+
+
+def media_threads() -> Executor:
+    threads: Executor = connector.global_thread_pool
+    return threads
+
+
+def hide_template_complaints() -> None:
+    """A template's complaint may quote the request. The caller gets it as the error's message."""
+    logging.getLogger("vllm.renderers.hf").addFilter(lambda record: record.msg != hooks.TEMPLATE_COMPLAINT)
+
+
+def media_has_no_place(error: Exception) -> bool:
+    """Before 0.35, vLLM only asserts that the prompt has a placeholder for each item."""
+    functions = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return functions[-1:] == [hooks.PLACES_MEDIA]
+
+
+def record_afterwards(llm: AsyncLLM) -> None:
+    """vLLM records a step's metrics before any task gets its outputs, which on prefill are first tokens."""
+    loop, record = asyncio.get_running_loop(), llm.logger_manager.record
+    llm.logger_manager.record = lambda **stats: loop.call_later(_AFTERWARDS_SECONDS, functools.partial(record, **stats))
+
+
+def rank_count(llm: AsyncLLM) -> int:
+    """The data-parallel ranks that this process sends requests to."""
+    return len(llm.engine_core.core_engines)
+
+
+async def abort_on_every_rank(llm: AsyncLLM, request_id: str) -> None:
+    """AsyncLLM drops an abort for a finished request."""
+    for rank in llm.engine_core.core_engines:
+        await llm.engine_core._send_input(EngineCoreRequestType.ABORT, [request_id], rank)
+
+
+class CacheGroup(msgspec.Struct, frozen=True):
+    """Layers whose KV is managed together."""
+
+    kind: str
+    sliding_window: int | None
+
+
+async def cache_groups(llm: AsyncLLM) -> list[CacheGroup]:
+    return msgspec.convert(await llm.engine_core.call_utility_async("get_kv_cache_group_metadata"), list[CacheGroup])
+
+
+class _Agent(msgspec.Struct):
+    attn_backend_name: str
+    kv_cache_layout: str
+    block_lens: list[int]
+    physical_blocks_per_logical_kv_block: int
+
+
+@dataclass(frozen=True)
+class Handshake:
+    """What this engine tells a NIXL peer. Only the running engine knows its backend and layout."""
+
+    digest: str
+    attention_backend: str
+    layout: str
+    block_bytes: Sequence[int]
+    """The size of a block on each rank."""
+
+
+async def handshake(llm: AsyncLLM) -> Handshake:
+    ranks = await llm.collective_rpc("get_kv_connector_handshake_metadata")
+    payloads = [payload for rank in ranks if rank for payload in rank.values()]
+    agents = [msgspec.msgpack.decode(payload["agent_metadata_bytes"], type=_Agent) for payload in payloads]
+    sizes = [sum(agent.block_lens) * agent.physical_blocks_per_logical_kv_block for agent in agents]
+    return Handshake(payloads[0]["compatibility_hash"], agents[0].attn_backend_name, agents[0].kv_cache_layout, sizes)
+
+
+@contextlib.contextmanager
+def diverted(collector: Any, put: Callable[[Any], None]) -> Iterator[None]:
+    """vLLM's output handler gives a request's outputs to `put`, not to its collector."""
+    collector.put = put
+    try:
+        yield
+    finally:
+        del collector.put
+
+
+@contextlib.contextmanager
+def bare_tokens(llm: AsyncLLM, request_id: str, take: Callable[[list[int]], None]) -> Iterator[None]:
+    """A step that brings a request nothing but tokens goes to `take`, and vLLM is spared building an output."""
+    state = llm.output_processor.request_states.get(request_id)
+    if state is None or state.stream_interval > 1 or state.logprobs_processor.logprobs is not None:
+        yield
+        return
+    build = state.make_request_output
+
+    def make(token_ids: list[int], pooling_output: Any, finish_reason: Any, *rest: Any, **named: Any) -> Any:
+        if token_ids and finish_reason is None:
+            take(token_ids)
+            return None
+        return build(token_ids, pooling_output, finish_reason, *rest, **named)
+
+    state.make_request_output = make
+    try:
+        yield
+    finally:
+        del state.make_request_output
+
+
+class Detokenizer:
+    """vLLM's detokenizer, without the stop strings and the text that it would keep."""
+
+    def __init__(self, tokenizer: Any, request: Any) -> None:
+        self._inner = IncrementalDetokenizer.from_new_request(tokenizer, request)
+        self._speller = LogprobsProcessor(tokenizer, None, None, None, None, None)
+
+    def step(self, token_id: int) -> str:
+        self._inner.token_ids.append(token_id)
+        text: str = self._inner.decode_next(token_id)
+        return text
+
+    def mend(self, texts: list[str], token_ids: list[int], context: list[int]) -> list[str]:
+        """Replaces the text of each token that is only part of a character."""
+        mended: list[str] = self._speller._verify_tokens(texts, token_ids, context)
+        return mended
+
+
+def grammar_is_parsers(request: Any) -> bool:
+    """Whether a request's constraint came from the tool parser. In 0.32, only a chat request records that."""
+    return bool(getattr(request, "_grammar_from_parser", False))
+
+
+def set_grammar_is_parsers(request: Any, value: bool) -> None:
+    request._grammar_from_parser = value
+
+
+def tool_search_names(tools: Any) -> Set[str]:
+    """The names by which the model calls those of a Responses request's tools that search for more."""
+    names: Set[str] = responses.tool_search_names(tools) if releases.installed().tool_search else set()
+    return names

@@ -1,0 +1,179 @@
+"""Every private part of vLLM and NIXL that we use, and why. A worker checks for them before it starts.
+
+The check reads compiled code, so a name that survives only in a comment or a docstring does not pass.
+"""
+
+import dis
+import inspect
+import pkgutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+from pdserve_engine.device import Device
+from pdserve_engine.errors import SetupError
+from pdserve_engine.vllm.compat.releases import SPAN, installed
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    for instruction in dis.get_instructions(code):
+        yield instruction
+        if isinstance(instruction.argval, CodeType):
+            yield from _instructions(instruction.argval)
+
+
+def _code(function: Any) -> Iterator[dis.Instruction]:
+    return _instructions(inspect.unwrap(function).__code__)
+
+
+@dataclass(frozen=True)
+class Member:
+    """A name in a module or a class, or an attribute that a class's constructor sets."""
+
+    owner: str
+    name: str
+    purpose: str
+    parameters: tuple[str, ...] = ()
+    """The first parameters of a method, if we pass or take them by position."""
+
+    def is_in(self, owner: Any) -> bool:
+        if self.parameters:
+            method = getattr(owner, self.name, None)
+            found = list(inspect.signature(method).parameters)[1:] if method else []
+            return tuple(found[: len(self.parameters)]) == self.parameters
+        return hasattr(owner, self.name) or any(map(self._is_set_by, getattr(owner, "__mro__", ())))
+
+    def _is_set_by(self, kind: type) -> bool:
+        constructor = vars(kind).get("__init__")
+        return self.name in inspect.get_annotations(kind) or (
+            inspect.isfunction(constructor)
+            and any(step.opname == "STORE_ATTR" and step.argval == self.name for step in _code(constructor))
+        )
+
+
+@dataclass(frozen=True)
+class Use:
+    """A name or a text that a function of theirs has to use, for a change of ours to have its effect."""
+
+    owner: str
+    name: str
+    purpose: str
+
+    def is_in(self, owner: Any) -> bool:
+        return any(step.argval == self.name for step in _code(owner))
+
+
+_SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
+_NIXL = "vllm.distributed.kv_transfer.kv_connector.v1.nixl"
+_CONNECTOR = f"{_NIXL}:NixlConnector"
+_NIXL_SCHEDULER = f"{_NIXL}.base_scheduler:NixlBaseConnectorScheduler"
+_NIXL_WORKER = f"{_NIXL}.base_worker:NixlBaseConnectorWorker"
+_CLIENT = "vllm.v1.engine.core_client:AsyncMPClient"
+_OUTPUTS = "vllm.v1.engine.output_processor"
+_DETOKENIZER = "vllm.v1.engine.detokenizer:BaseIncrementalDetokenizer"
+_PROCESSOR = "vllm.multimodal.processing.processor:BaseMultiModalProcessor"
+_MESSAGES = "vllm.entrypoints.anthropic.serving:AnthropicServingMessages"
+
+TEMPLATE_COMPLAINT = "Chat template rejected the request: %s"
+PLACES_MEDIA = "_matched_updates_from_result"
+
+HOOKS: tuple[Member | Use, ...] = (
+    Member(
+        _SCHEDULER,
+        "_try_schedule_encoder_inputs",
+        "to stop an encoder run that would kill the engine",
+        ("request", "num_computed_tokens", "num_new_tokens", "encoder_compute_budget"),
+    ),
+    Member(_SCHEDULER, "_handle_blocked_waiting_request", "to wait for a clock or a grammar", ("request",)),
+    Use(f"{_SCHEDULER}.schedule", "allocate_slots", "to load KV while a grammar compiles"),
+    Member("vllm.v1.request:Request", "_all_token_ids", "to take a grammar through an answer so far"),
+    Member("vllm.v1.request:Request", "prefill_stats", "to continue an answer"),
+    Member(
+        "vllm.v1.structured_output:StructuredOutputManager",
+        "accept_tokens",
+        "to take a grammar through an answer so far",
+        ("request", "new_token_ids"),
+    ),
+    Use(f"{_NIXL_SCHEDULER}._nixl_handshake_listener", "perf_counter", "to read a prefill engine's clock"),
+    Member(_SCHEDULER, "encoder_cache_mismatch_reqs", "to fail one request from inside a step"),
+    Member(_SCHEDULER, "finished_recving_kv_req_ids", "to tell which KV loads are done"),
+    Member(_SCHEDULER, "grammar_compile_error_reqs", "to report a bad grammar as the caller's mistake"),
+    Member(
+        _CONNECTOR,
+        "get_num_new_matched_tokens",
+        "to load just what prefill computed",
+        ("request", "num_computed_tokens"),
+    ),
+    Member(_CONNECTOR, "_connector_metadata", "to tell each rank of a lease that ends early"),
+    Member(_NIXL_SCHEDULER, "_reqs_need_send", "to end a lease early"),
+    Member(_NIXL_WORKER, "_reqs_to_send", "to end a lease early"),
+    Member(_NIXL_WORKER, "_reqs_to_process", "to end a lease early"),
+    Member("vllm.v1.worker.gpu_worker:Worker", "get_kv_connector_handshake_metadata", "to learn what NIXL compares"),
+    Member(_CLIENT, "core_engines", "to count the data-parallel ranks"),
+    Member(_CLIENT, "_send_input", "to abort a finished request on every rank", ("request_type", "request", "engine")),
+    Member("vllm.v1.engine.core:EngineCore", "get_kv_cache_group_metadata", "to learn what the KV cache keeps"),
+    Use(f"{_OUTPUTS}:OutputProcessor.process_outputs", "put", "to take tokens as they come"),
+    Member(f"{_OUTPUTS}:OutputProcessor", "request_states", "to take tokens without an output around them"),
+    Member(f"{_OUTPUTS}:RequestState", "stream_interval", "to take tokens without an output around them"),
+    Member(f"{_OUTPUTS}:RequestState", "logprobs_processor", "to take tokens without an output around them"),
+    Member(
+        f"{_OUTPUTS}:RequestState",
+        "make_request_output",
+        "to take tokens without an output around them",
+        ("new_token_ids", "pooling_output", "finish_reason"),
+    ),
+    Member(_DETOKENIZER, "token_ids", "to detokenize one token at a time"),
+    Member(_DETOKENIZER, "decode_next", "to detokenize one token at a time", ("next_token_id",)),
+    Member(
+        "vllm.v1.engine.logprobs:LogprobsProcessor",
+        "_verify_tokens",
+        "to spell tokens as vLLM does",
+        ("decoded_tokens_list", "tokens", "context_token_ids"),
+    ),
+    Member(
+        "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest",
+        "_grammar_from_parser",
+        "to rebuild a parser's request",
+    ),
+    Member(_MESSAGES, "_should_merge_inline_system", "to place system messages as vLLM does"),
+    Member("vllm.multimodal.media.connector", "global_thread_pool", "to decode media on vLLM's own threads"),
+    Member(_PROCESSOR, PLACES_MEDIA, "to report media with no place in the prompt as the caller's mistake"),
+    Member(_PROCESSOR, "_cached_apply_hf_processor", "to process one media item at a time", ("inputs", "timing_ctx")),
+    Use(f"{_PROCESSOR}._get_cache_missing_items", "is_cached", "to process one media item at a time"),
+    Use(f"{_PROCESSOR}._merge_mm_kwargs", "get_and_update_item", "to remember processed media"),
+    Use(
+        "vllm.renderers.base:BaseRenderer._process_tokens_async",
+        "_process_multimodal_async",
+        "to decode only the media that is not remembered",
+    ),
+    Member("vllm.v1.engine.async_llm:AsyncLLM", "logger_manager", "to record metrics after a first token has left"),
+    Use("vllm.renderers.hf:safe_apply_chat_template", TEMPLATE_COMPLAINT, "to keep prompts out of the log"),
+)
+FIRST_RUNNER_HOOKS: tuple[Member | Use, ...] = (
+    Use("vllm.v1.worker.gpu_model_runner:GPUModelRunner._update_states", "CachedRequestState", "to continue an answer"),
+    Member("vllm.v1.worker.gpu_input_batch:CachedRequestState", "__post_init__", "to continue an answer"),
+)
+NO_RESOLVER_HOOKS: tuple[Member | Use, ...] = (
+    Member(_MESSAGES, "_get_disabled_thinking_effort", "to turn thinking off as vLLM does"),
+    Member(_MESSAGES, "_disabled_thinking_effort", "to turn thinking off as vLLM does"),
+)
+CPU_HOOKS: tuple[Member | Use, ...] = (
+    Use("nixl._api:nixl_agent.__init__", "pthrDelay", "to keep an idle worker from spinning"),
+    Use("nixl._api:nixl_agent.__init__", "nixlAgent", "to keep an idle worker from spinning"),
+    Use(f"{_NIXL_WORKER}.__init__", "sched_setaffinity", "to keep workers from sharing one core"),
+)
+
+
+def check(on: Device) -> None:
+    release = installed()
+    older = (*FIRST_RUNNER_HOOKS * release.first_runner, *NO_RESOLVER_HOOKS * (not release.effort_resolver))
+    for hook in (*HOOKS, *older, *CPU_HOOKS * (on == "cpu")):
+        try:
+            found = hook.is_in(pkgutil.resolve_name(hook.owner))
+        except (ImportError, AttributeError):
+            found = False
+        if not found:
+            raise SetupError(
+                f"{hook.owner} lacks the {hook.name!r} that is needed {hook.purpose}: install vLLM {SPAN} and its NIXL"
+            )

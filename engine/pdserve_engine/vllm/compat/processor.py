@@ -1,0 +1,131 @@
+"""Runs a model's media processor on some of a prompt's items, through the cache that vLLM lets a caller pass."""
+
+from collections.abc import Awaitable, Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from vllm.multimodal.parse import parse_mm_uuids
+from vllm.multimodal.processing import ProcessorInputs, TimingContext
+from vllm.utils.torch_utils import set_default_torch_num_threads
+
+Place = tuple[str, int]
+"""A modality, and an item's number among those of that modality."""
+
+
+class Item(NamedTuple):
+    """What the processor makes of one item."""
+
+    fields: Any
+    """Its tensors. None where they have been left out."""
+    updates: Sequence[Any]
+    """How it changes the prompt."""
+
+
+@dataclass
+class _Cache:
+    """Claims to have every item but the `missing` ones, and collects those."""
+
+    modalities: list[str]
+    known: Mapping[str, Item]
+    missing: Container[Place] = ()
+    made: dict[str, Item] = field(default_factory=dict)
+    used: bool = False
+
+    def is_cached(self, hashes: Sequence[str]) -> list[bool]:
+        modality, self.used = self.modalities.pop(0), True
+        return [(modality, number) not in self.missing for number in range(len(hashes))]
+
+    def get_and_update_item(self, made: Any, digest: str) -> Item:
+        if made is None:
+            return self.known.get(digest, Item(None, ()))
+        return self.made.setdefault(digest, Item(*made))
+
+    def get_cached_item(self, digest: str) -> None:
+        """From 0.35 on, vLLM asks for this to keep an item from being evicted."""
+
+    def touch_sender_cache_item(self, digest: str) -> None:
+        pass
+
+    def release_sender_touches(self) -> None:
+        pass
+
+
+class Bypassed(Exception):
+    """The model processes this prompt's items together, since each depends on the others."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """One prompt's arguments for the processor. Its methods block."""
+
+    processor: Any
+    token_ids: list[int]
+    uuids: Mapping[str, Sequence[str]]
+    processor_options: Mapping[str, Any]
+    reading_options: Mapping[str, Any]
+
+    def hashes(self) -> Mapping[str, Sequence[str]]:
+        """vLLM's names for the items, which cover every option that affects them."""
+        hashes: Mapping[str, Sequence[str]] = self._cached(self.processor._cached_apply_hf_processor, {}, {})[0].hashes
+        return hashes
+
+    def process(self, decoded: Mapping[Place, Any]) -> dict[str, Item]:
+        """Just these items, by their hashes."""
+        return self._cached(self.processor._cached_apply_hf_processor, decoded, {})[1].made
+
+    def assemble(self, items: Mapping[str, Item]) -> Any:
+        """The engine's input, from items that have all been processed."""
+        return self._cached(self.processor.apply, {}, items)[0]
+
+    def process_together(self, decoded: Mapping[Place, Any]) -> Any:
+        """The engine's input, with no cache."""
+        with set_default_torch_num_threads():
+            return self.processor.apply(self._inputs(decoded), TimingContext(enabled=False))
+
+    def _inputs(self, decoded: Mapping[Place, Any]) -> Any:
+        data = {kind: [decoded.get((kind, n)) for n in range(len(names))] for kind, names in self.uuids.items()}
+        return ProcessorInputs(
+            self.token_ids,
+            self.processor.info.parse_mm_data(data),
+            parse_mm_uuids(self.uuids),
+            hf_processor_mm_kwargs=self.processor_options,
+            media_io_kwargs=self.reading_options,
+        )
+
+    def _cached(self, method: Any, decoded: Mapping[Place, Any], known: Mapping[str, Item]) -> tuple[Any, _Cache]:
+        inputs = self._inputs(decoded)
+        cache = inputs.cache = _Cache(list(inputs.mm_data_items), known, decoded)
+        try:
+            with set_default_torch_num_threads():
+                result = method(inputs, TimingContext(enabled=False))
+        except Exception as error:
+            if not cache.used:
+                raise Bypassed from error
+            raise
+        if not cache.used:
+            raise Bypassed
+        return result, cache
+
+
+def take_over(renderer: Any, process: Callable[[Call, Mapping[str, Sequence[Any]]], Awaitable[Any]]) -> None:
+    """vLLM would run the processor on one thread, a prompt at a time. Media that has no names is still left to it."""
+    original = renderer._process_multimodal_async
+
+    async def instead(prompt: list[int], mm_data: Any, **options: Any) -> Any:
+        if not options["mm_uuids"]:
+            return await original(prompt, mm_data, **options)
+        call = Call(
+            renderer.get_mm_processor(),
+            prompt,
+            options["mm_uuids"],
+            options["mm_processor_kwargs"] or {},
+            options["media_io_kwargs"] or {},
+        )
+        return await process(call, mm_data)
+
+    renderer._process_multimodal_async = instead
+
+
+def splits_videos(model: Any) -> bool:
+    """vLLM cuts such a model's videos into items before the processor, and so needs them decoded by then."""
+    return bool(getattr(model.hf_config, "use_unified_vision_chunk", False))

@@ -1,0 +1,125 @@
+"""`/v1/chat/completions`, and typed chat requests."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+from vllm.entrypoints.openai.chat_completion import protocol
+from vllm.parser.utils import count_history_tool_calls
+
+from pdserve_engine.bodies import take_media, unknown_fields
+from pdserve_engine.errors import invalid
+from pdserve_engine.types import Inspected, Reading, Request
+from pdserve_engine.vllm.compat import front
+from pdserve_engine.vllm.dialects.reader import AnyLength, Reader, Rendered, paced, unwrap, validate
+from pdserve_engine.vllm.dialects.shape import reply_shape
+
+# Parsers count the earlier tool calls, and get the constraint from the plan.
+_NOT_FOR_PARSERS = {"messages", "structured_outputs", "response_format", "documents", "chat_template"}
+
+
+class _AnyLength(AnyLength, protocol.ChatCompletionRequest):  # type: ignore[misc]
+    pass
+
+
+def _dicts(given: Any) -> list[dict[str, Any]]:
+    return [each for each in given if isinstance(each, dict)] if isinstance(given, list) else []
+
+
+def _forgive(fields: dict[str, Any]) -> None:
+    """Mends what vLLM would refuse and our first release took."""
+    if fields.get("tools") == []:
+        del fields["tools"]
+    if fields.get("continue_final_message"):
+        fields.setdefault("add_generation_prompt", False)
+    for wanted in _dicts([fields.get("response_format")]):
+        for schema in _dicts([wanted.get("json_schema")]):
+            schema.setdefault("name", "")
+    for message in _dicts(fields.get("messages")):
+        for name in [name for name, value in message.items() if value is None and name != "content"]:
+            del message[name]
+        for call in _dicts(message.get("tool_calls")):
+            call |= {"id": call.get("id") or "", "type": call.get("type") or "function"}
+            for function in _dicts([call.get("function")]):
+                if not isinstance(arguments := function.get("arguments") or "", str):
+                    arguments = msgspec.json.encode(arguments).decode()
+                function["arguments"] = arguments
+
+
+def read_messages(request: Request, kind: Any) -> Reading:
+    """For any of vLLM's request classes that has chat's `messages`."""
+    fields = request.fields
+    if not (isinstance(messages := fields.get("messages"), list) and messages):
+        raise invalid("messages must be a list of at least one message", "messages")
+    _forgive(fields)
+    media = take_media(messages)
+    body = validate(kind, fields)
+    names = {"top_logprobs": "logprobs"} if request.typed else {"logprobs": "top_logprobs"}
+    if "max_completion_tokens" in fields:
+        names["max_tokens"] = "max_completion_tokens"
+    if "response_format" in fields and "structured_outputs" not in fields:
+        names["structured_outputs"] = "response_format"
+    known = {*kind.model_fields, "cache_salt"}  # Even where vLLM has no such field, it says whose the media's ids are.
+    return Reading(request, body, media, unknown_fields(fields, known), names)
+
+
+def _continued_text(role: str, conversation: Sequence[Any]) -> str:
+    """What `echo` means in chat: the last message, if the answer has its role."""
+    last = conversation[-1] if conversation else None
+    if not isinstance(last, dict) or last["role"] != role:
+        return ""
+    content = last.get("content") or ""
+    return content if isinstance(content, str) else "\n".join(part.get("text", "") for part in content)
+
+
+class ChatReader(Reader):
+    """Reads a chat request, and renders it with the chat template."""
+
+    async def read(self, request: Request) -> Reading:
+        return await paced(request.fields, lambda: read_messages(request, protocol.ChatCompletionRequest))
+
+    async def render(self, reading: Reading) -> Rendered:
+        body, serving = reading.body, self.serving
+        conversation, (prompt,) = unwrap(await serving.online.render_chat(body))
+        role = serving.args.response_role if body.add_generation_prompt else body.messages[-1]["role"]
+        echo = _continued_text(role, conversation) if body.echo else ""
+        if body.stream or reading.request.typed:
+            body.echo = False  # It would cost the prompt's logprobs, which such a reply does not have.
+        hidden = bool(serving.online.parser) and not body.include_reasoning  # Tokens would spell out the reasoning.
+        places = prompt.get("mm_placeholders") or {}
+        shape = reply_shape(
+            serving,
+            body,
+            role=role,
+            logprobs=bool(body.logprobs),
+            token_ids=bool(body.return_token_ids) and not hidden,
+            prompt_text=prompt.get("prompt") if body.return_prompt_text else None,
+            media_tokens={kind: sum(each.length for each in found) for kind, found in places.items() if found} or None,
+        )
+        # Reading `max_tokens` as an attribute warns that it is deprecated.
+        asked = vars(body)["max_tokens"] if body.max_completion_tokens is None else body.max_completion_tokens
+        return Rendered(prompt, asked, shape, echo, hide_logprobs=hidden)
+
+    async def inspect(self, reading: Reading) -> Inspected:
+        body = _AnyLength.model_construct(reading.body.model_fields_set, **dict(reading.body))
+        _, (prompt,) = unwrap(await self.serving.online.render_chat(body))
+        return Inspected(prompt["prompt_token_ids"])
+
+    def parser_inputs(self, body: Any) -> dict[str, Any]:
+        names = (body.model_fields_set & type(body).model_fields.keys()) - _NOT_FOR_PARSERS
+        return {
+            "fields": body.model_dump(mode="json", include=names),
+            "earlier_calls": count_history_tool_calls(body),
+            "grammar_from_parser": front.grammar_is_parsers(body),
+        }
+
+    def parser_request(self, inputs: Mapping[str, Any]) -> Any:
+        call = {"id": "", "type": "function", "function": {"name": "", "arguments": "{}"}}
+        messages = [{"role": "assistant", "tool_calls": [call] * inputs["earlier_calls"]}]
+        request = protocol.ChatCompletionRequest.model_construct(**inputs["fields"], messages=messages)
+        if request.tools:
+            request.tools = [protocol.ChatCompletionToolsParam.model_validate(tool) for tool in request.tools]
+        if isinstance(request.tool_choice, dict):
+            request.tool_choice = protocol.ChatCompletionNamedToolChoiceParam.model_validate(request.tool_choice)
+        front.set_grammar_is_parsers(request, inputs["grammar_from_parser"])
+        return request

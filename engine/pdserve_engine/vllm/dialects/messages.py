@@ -1,0 +1,64 @@
+"""`/v1/messages` and its `count_tokens`. As in vLLM, each body becomes a chat request."""
+
+from typing import Any
+
+import msgspec
+from vllm.entrypoints.anthropic import protocol
+
+from pdserve_engine.bodies import take_media, unknown_fields
+from pdserve_engine.errors import invalid
+from pdserve_engine.outlines import MessageOutline
+from pdserve_engine.types import Inspected, Reading, Request
+from pdserve_engine.vllm.compat import releases
+from pdserve_engine.vllm.compat.anthropic import Converter
+from pdserve_engine.vllm.dialects.chat import ChatReader
+from pdserve_engine.vllm.dialects.reader import Reader, Rendered, Serving, paced, validated
+
+_NAMES = {
+    "max_completion_tokens": "max_tokens",
+    "stop": "stop_sequences",
+    "structured_outputs": "output_config",
+    "response_format": "output_config",
+    "thinking_token_budget": "thinking",
+}
+
+
+class MessagesReader(ChatReader):
+    """Reads a Messages body as a chat request."""
+
+    kind: Any = protocol.AnthropicMessagesRequest
+
+    def __init__(self, serving: Serving) -> None:
+        super().__init__(serving)
+        self._converter = Converter(serving.online, serving.args.anthropic_disabled_thinking_effort)
+
+    async def read(self, request: Request) -> Reading:
+        given = await validated(self.kind, request.fields)
+        effort = await self._converter.disabled_effort(given)
+
+        def convert() -> Reading:
+            body = self._converter.convert(given, effort)
+            if not body.messages:
+                raise invalid("messages must have at least one message with some content", "messages")
+            ignored = unknown_fields(request.fields, self.kind.model_fields)
+            return Reading(request, body, take_media(body.messages), ignored, _NAMES)
+
+        return await paced(request.fields, convert)
+
+    def reply(self, reading: Reading, rendered: Rendered, params: Any) -> MessageOutline:
+        details = self.serving.args.enable_prompt_tokens_details
+        return MessageOutline(details, details and releases.installed().early_cache_usage)
+
+
+class CountTokensReader(MessagesReader):
+    """Renders the same only to count its tokens."""
+
+    kind = protocol.AnthropicCountTokensRequest
+
+    async def render(self, reading: Reading) -> Rendered:
+        return await Reader.render(self, reading)
+
+    async def inspect(self, reading: Reading) -> Inspected:
+        token_ids = (await super().inspect(reading)).token_ids
+        count = {"input_tokens": len(token_ids), "context_management": {"original_input_tokens": len(token_ids)}}
+        return Inspected(token_ids, msgspec.json.encode(count))

@@ -1,0 +1,92 @@
+"""The dialects that generate nothing. vLLM's own handlers write their replies."""
+
+import asyncio
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+from vllm.entrypoints.openai.models.serving import OpenAIModelRegistry
+from vllm.entrypoints.scale_out.render.serving import ServingRender
+from vllm.entrypoints.serve.tokenize import protocol
+from vllm.entrypoints.serve.tokenize.serving import ServingTokenization
+
+from pdserve_engine.bodies import unknown_fields
+from pdserve_engine.types import Inspected, Reading, Request
+from pdserve_engine.vllm.dialects.chat import ChatReader, read_messages
+from pdserve_engine.vllm.dialects.completions import validate_with_tokens
+from pdserve_engine.vllm.dialects.reader import Reader, Rendered, Serving, paced, unwrap
+
+_QUICK_TOKENS = 4096
+
+
+def _any_model(body: Any) -> Any:
+    """The worker has resolved the name already."""
+    return body.model_copy(update={"model": None})
+
+
+async def _inspected(token_ids: list[int], reply: Any) -> Inspected:
+    def write() -> Inspected:
+        return Inspected(token_ids, msgspec.json.encode(reply.model_dump()))
+
+    return write() if len(token_ids) < _QUICK_TOKENS else await asyncio.to_thread(write)
+
+
+def _read(request: Request, kind: Any) -> Reading:
+    body = validate_with_tokens(kind, request.fields, "tokens")
+    return Reading(request, body, ignored=unknown_fields(request.fields, kind.model_fields))
+
+
+class TokenizeReader(Reader):
+    """For `/tokenize`."""
+
+    def __init__(self, serving: Serving) -> None:
+        super().__init__(serving)
+        online = serving.online
+        self.handler = ServingTokenization(
+            OpenAIModelRegistry(serving.model, []),
+            online,
+            chat_template=online.chat_template,
+            chat_template_content_format=online.chat_template_content_format,
+            default_chat_template_kwargs=online.default_chat_template_kwargs,
+            trust_request_chat_template=online.trust_request_chat_template,
+        )
+
+    async def read(self, request: Request) -> Reading:
+        if "messages" in request.fields and "prompt" not in request.fields:
+            return await paced(request.fields, lambda: read_messages(request, protocol.TokenizeChatRequest))
+        return _read(request, protocol.TokenizeCompletionRequest)
+
+    def messages(self, body: Any) -> Iterable[Any]:
+        return body.messages if isinstance(body, protocol.TokenizeChatRequest) else ()
+
+    async def inspect(self, reading: Reading) -> Inspected:
+        reply = unwrap(await self.handler.create_tokenize(_any_model(reading.body), None))
+        return await _inspected(reply.tokens, reply)
+
+
+class DetokenizeReader(TokenizeReader):
+    """For `/detokenize`."""
+
+    async def read(self, request: Request) -> Reading:
+        return await paced(request.fields, lambda: _read(request, protocol.DetokenizeRequest))
+
+    async def inspect(self, reading: Reading) -> Inspected:
+        return await _inspected([], unwrap(await self.handler.create_detokenize(_any_model(reading.body), None)))
+
+
+class ChatRenderReader(ChatReader):
+    """For `/v1/chat/completions/render`."""
+
+    shows_tensors = True
+
+    def __init__(self, serving: Serving) -> None:
+        super().__init__(serving)
+        self._handler = ServingRender(OpenAIModelRegistry(serving.model, []), serving.online)
+
+    async def render(self, reading: Reading) -> Rendered:
+        return await Reader.render(self, reading)
+
+    async def inspect(self, reading: Reading) -> Inspected:
+        reply = unwrap(await self._handler.render_chat_request(_any_model(reading.body)))
+        reply.model = reading.body.model
+        return await _inspected(reply.token_ids, reply)

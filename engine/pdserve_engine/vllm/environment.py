@@ -1,0 +1,66 @@
+"""The variables that vLLM, torch and UCX read as they load. Imports none of them."""
+
+import os
+import sysconfig
+
+import psutil
+
+from pdserve_engine import limits
+from pdserve_engine.config import EngineConfig, is_loopback
+from pdserve_engine.device import Device
+from pdserve_engine.vllm.compat import kernels
+
+CONV_STATE_LAYOUT = "VLLM_SSM_CONV_STATE_LAYOUT"
+
+CPU = {
+    # Runs the model in the engine core's process instead of a third one.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    # Two workers share the machine: neither binds to cores, and each takes half.
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // 2)),
+    # Otherwise the first request for logprobs compiles C++ and stalls the engine.
+    "TORCHDYNAMO_DISABLE": "1",
+    "UCX_TLS": "tcp,sm,self",
+}
+LOOPBACK = {"UCX_NET_DEVICES": "lo", "GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
+
+
+def for_device(on: Device) -> dict[str, str]:
+    """What any vLLM process needs on this machine."""
+    # With no NVLink, UCX would turn reads between GPUs off, and KV would go over TCP.
+    own = CPU if on == "cpu" else {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on", **kernels.variables()}
+    return {"VLLM_NO_USAGE_STATS": "1", **own}
+
+
+def _set_defaults(defaults: dict[str, str]) -> None:
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+
+
+def prepare(config: EngineConfig, on: Device) -> None:
+    """A variable that the user has set is kept, unless a flag of ours or the design settles it."""
+    # NIXL can move a recurrent state only in this layout.
+    _set_defaults({CONV_STATE_LAYOUT: "DS", **for_device(on)})
+    if is_loopback(config.kv_host):
+        _set_defaults(LOOPBACK)
+    os.environ.update(
+        # vLLM installs ninja, which is not on the path in an environment that was never activated.
+        PATH=os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")]),
+        VLLM_NIXL_SIDE_CHANNEL_HOST=config.kv_host,
+        VLLM_NIXL_SIDE_CHANNEL_PORT=str(config.kv_port),
+        # A fork can hang once gRPC's threads exist.
+        VLLM_WORKER_MULTIPROC_METHOD="spawn",
+        VLLM_MEDIA_CONNECTOR="pdserve",
+        VLLM_MAX_STOP_STRINGS=str(limits.STOP_STRINGS),
+        # They size the GPU sampler's buffers. vLLM counts each spelling of a word, and a spelling has a token or more.
+        VLLM_MAX_NUM_BAD_WORDS=str(limits.BAD_WORD_TOKENS),
+        VLLM_MAX_BAD_WORDS_TOTAL_TOKENS=str(limits.BAD_WORD_TOKENS),
+    )
+
+
+def reach_other_hosts(address: str) -> None:
+    """Ranks find each other at this host's `address`. Left alone, Gloo takes the host name's, often loopback."""
+    _set_defaults({"VLLM_HOST_IP": address})
+    for interface, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            _set_defaults({"GLOO_SOCKET_IFNAME": interface})

@@ -1,0 +1,88 @@
+"""What an engine's KV cache keeps, and so what a hand-off has to cover.
+
+Decode's first step computes the last position of its prompt. Full attention keeps every position, so that step may
+repeat one that was loaded. A sliding window has by then dropped the oldest block that the step reads, and a recurrent
+state cannot go back at all. Neither gives an error, only another answer. So for them a hand-off always stops short of
+the end of decode's prompt: decode adds prefill's token to the prompt, or else prefill leaves the last token out.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+from vllm.config import VllmConfig
+
+from pdserve_engine.types import Job
+from pdserve_engine.vllm.compat.front import CacheGroup
+
+_KEEP_EVERY_POSITION = ("full_attention", "mla_attention")
+
+_Name = Annotated[str, Meta(min_length=1, max_length=256, pattern=r"\A[\w.:-]+\Z")]
+_Size = Annotated[int, Meta(ge=1, le=4096)]
+_Block = Annotated[int, Meta(ge=0, lt=2**31)]
+
+
+class _Params(msgspec.Struct):
+    do_remote_prefill: Literal[True]
+    do_remote_decode: Literal[False]
+    remote_block_ids: list[list[_Block]]
+    remote_engine_id: _Name
+    remote_request_id: _Name
+    remote_host: _Name
+    remote_port: Annotated[int, Meta(ge=1, le=65535)]
+    remote_num_tokens: Annotated[int, Meta(ge=1)]
+    tp_size: _Size
+    dcp_size: _Size
+    pp_size: _Size
+
+
+def _media_end(job: Job) -> int:
+    media = job.prompt.media
+    places = [place for found in media.placeholders.values() for place in found] if media else []
+    return max((place.offset + place.length for place in places), default=0)
+
+
+class KvCache:
+    """The rules of one engine's hand-offs."""
+
+    def __init__(self, config: VllmConfig, groups: Sequence[CacheGroup]) -> None:
+        self.groups = max(1, len(groups))
+        self.keeps_every_position = all(group.kind in _KEEP_EVERY_POSITION for group in groups)
+        self.recurrent = any(group.kind == "mamba" for group in groups)
+        windows = {config.model_config.attention_chunk_size, *(group.sliding_window for group in groups)}
+        self.windows: list[int] = sorted(filter(None, windows))
+        self._block_size: int = config.cache_config.block_size
+        # The connector drops this many tokens of a prompt by itself, unless the prompt is being scored.
+        self._dropped: int = max(self.recurrent, config.num_prefill_lookahead_tokens - 1)
+
+    def prefill_length(self, job: Job, samples: bool) -> int | None:
+        """How many of the job's tokens prefill is given. None: all of them, and there can be no hand-off.
+
+        `samples`: prefill's token can be the answer's.
+        """
+        length = job.length
+        scored = job.prompt.plan.prompt_logprobs is not None
+        dropped = 0 if scored or length <= self._dropped else self._dropped
+        short = int(not (self.keeps_every_position or samples or dropped))
+        # A prompt that is cut inside a media item has positions that no model can number.
+        if (short and scored) or length - dropped - short < max(1, _media_end(job)):
+            return None
+        return length - short
+
+    def leaves_a_gap(self, params: Mapping[str, Any], job: Job) -> bool:
+        """Whether the job's first step would read KV that was not handed over."""
+        return not self.keeps_every_position and params["remote_num_tokens"] >= job.length
+
+    def check(self, params: Mapping[str, Any], tokens: int) -> None:
+        """The connector trusts its parameters, and a wrong one kills the engine or hangs."""
+        try:
+            parsed = msgspec.convert(params, _Params)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"its transfer parameters are malformed: {error}") from error
+        counts = [len(group) for group in parsed.remote_block_ids]
+        if not any(counts) or parsed.remote_num_tokens > tokens:
+            raise ValueError("it has no blocks, or more tokens than its prompt")
+        needed = -(-parsed.remote_num_tokens // (self._block_size * parsed.dcp_size))
+        if self.keeps_every_position and self.groups == 1 and counts != [needed]:
+            raise ValueError(f"its blocks do not match a prompt of {tokens} tokens")

@@ -1,0 +1,148 @@
+"""Refuses media that cannot fit the context, before it is decoded.
+
+The model's own formula gives an item's tokens from its headers. Such formulas can miss a setting, so a refusal is first
+confirmed by the real processor, on blank items no larger than it takes to fill the context.
+"""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from vllm.multimodal.video import VideoSourceMetadata, VideoTargetMetadata
+
+from pdserve_engine.errors import invalid
+from pdserve_engine.vllm.media_files import Extent
+
+logger = logging.getLogger(__name__)
+
+# A prompt that is over by less costs no more to process than one that fits, and gets its exact length.
+_MARGIN = 1.1
+_SHRINK = 0.9
+_SMALLEST_SIDE = 64
+_REMEMBERED = 256
+# Sound has no formula. Few encoders give more tokens than this.
+_AUDIO_TOKENS_PER_SECOND = 25
+_AUDIO_RATE = 16000
+
+
+def _as_sampled(video: Extent, media_io: Any) -> Extent:
+    """The frames that the processor is sure to keep."""
+    if not (video.seconds and video.frames):
+        return replace(video, frames=1)
+    loader = media_io.video_loader
+    defaults = {name: each.default for name, each in inspect.signature(loader.load_bytes).parameters.items()}
+    options = {**defaults, "num_frames": media_io.num_frames, **media_io.kwargs}
+    source = VideoSourceMetadata(video.frames, video.frames / video.seconds, video.seconds)
+    target = VideoTargetMetadata(*(options[name] for name in VideoTargetMetadata._fields))
+    frames = len(set(loader.compute_frames_index_to_sample(source, target, **media_io.kwargs)))
+    # Given every frame, the processor may sample for itself.
+    return Extent(video.width, video.height, frames if frames < video.frames else 1)
+
+
+def _blank(modality: str, extent: Extent) -> Any:
+    if modality == "audio":
+        return np.zeros(int(extent.seconds * _AUDIO_RATE), np.float32), _AUDIO_RATE
+    if modality == "image":
+        return Image.new("RGB", (extent.width, extent.height))
+    count = extent.frames
+    metadata = {"total_num_frames": count, "fps": 2, "duration": count / 2, "frames_indices": [*range(count)]}
+    frames = np.zeros((count, extent.height, extent.width, 3), np.uint8)
+    return frames, metadata | {"video_backend": "opencv", "do_sample_frames": False}
+
+
+class MediaTokens:
+    """Says how many tokens an item takes in one model's prompts."""
+
+    def __init__(self, renderer: Any, context: int) -> None:
+        self.context = context
+        self._renderer = renderer
+        self._measured: dict[tuple[str, Extent], int] = {}
+
+    def estimate(self, modality: str, extent: Extent) -> int:
+        """0 if the model has no formula that we can call."""
+        if modality == "audio":
+            return int(extent.seconds * _AUDIO_TOKENS_PER_SECOND)
+        info = self._renderer.get_mm_processor().info
+        formula = getattr(info, f"get_num_{modality}_tokens", None)
+        if formula is None:
+            return 0
+        processor = info.get_hf_processor()
+        known: Mapping[str, Any] = {
+            "image_width": extent.width,
+            "image_height": extent.height,
+            "num_frames": extent.frames,
+            "processor": processor,
+            "image_processor": getattr(processor, f"{modality}_processor", None),
+            "mm_kwargs": {},
+        }
+        return int(formula(**{name: known[name] for name in inspect.signature(formula).parameters if name in known}))
+
+    async def at_least(self, modality: str, extent: Extent, enough: int) -> int:
+        """What the processor gives for a blank item, shrunk for as long as it should still give `enough`."""
+        enough = min(enough, self.estimate(modality, extent))
+        key = modality, self._shrunk(modality, extent, enough)
+        if key not in self._measured:
+            text = self._renderer.get_mm_processor().dummy_inputs.get_dummy_text({modality: 1})
+            ids = self._renderer.get_tokenizer().encode(text, add_special_tokens=False)
+            prompt = {"prompt_token_ids": ids, "multi_modal_data": {modality: [_blank(*key)]}}
+            rendered = await self._renderer.process_for_engine_async(prompt, 0)
+            if len(self._measured) >= _REMEMBERED:
+                self._measured.clear()
+            self._measured[key] = rendered["mm_placeholders"][modality][0].length
+        return min(self._measured[key], enough)
+
+    def _shrunk(self, modality: str, extent: Extent, enough: int) -> Extent:
+        if modality == "audio":
+            return extent  # Its estimate is a guess, and sound is cheap to process.
+        while extent.frames > 1:
+            if self.estimate(modality, fewer := replace(extent, frames=int(extent.frames * _SHRINK))) < enough:
+                break
+            extent = fewer
+        while min(extent.width, extent.height) * _SHRINK >= _SMALLEST_SIDE:
+            smaller = replace(extent, width=int(extent.width * _SHRINK), height=int(extent.height * _SHRINK))
+            if self.estimate(modality, smaller) < enough:
+                break
+            extent = smaller
+        return extent
+
+
+class Fit:
+    """Adds up one request's media, item by item."""
+
+    def __init__(self, tokens: MediaTokens) -> None:
+        self._tokens = tokens
+        self._turn = asyncio.Lock()
+        self._unconfirmed: list[tuple[str, Extent]] = []
+        self._estimated = self._confirmed = 0
+        self._gave_up = False
+
+    async def add(self, modality: str, extent: Extent, media_io: Any) -> None:
+        context = self._tokens.context
+        async with self._turn:
+            if not self._gave_up and self._confirmed < context:
+                try:
+                    await self._count(modality, _as_sampled(extent, media_io) if modality == "video" else extent)
+                except Exception:
+                    logger.debug("the media's tokens could not be told from its headers", exc_info=True)
+                    self._gave_up = True
+        if self._confirmed >= context:
+            raise invalid(
+                f"the media takes at least {self._confirmed} tokens, which leaves no room for an answer in this "
+                f"model's maximum context length of {context}",
+                "messages",
+            )
+
+    async def _count(self, modality: str, extent: Extent) -> None:
+        limit = int(self._tokens.context * _MARGIN)
+        if estimate := self._tokens.estimate(modality, extent):
+            self._estimated += estimate
+            self._unconfirmed.append((modality, extent))
+        while self._unconfirmed and self._estimated + self._confirmed >= limit:
+            item = self._unconfirmed.pop()
+            self._estimated -= self._tokens.estimate(*item)
+            self._confirmed += await self._tokens.at_least(*item, limit - self._confirmed)

@@ -1,0 +1,175 @@
+"""Processes those of a prompt's media items that the worker does not remember, side by side.
+
+vLLM's renderer is given a stand-in for each file. Once it has the prompt's tokens it calls `process`, which decodes a
+file only if its item is needed.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping, Sequence, Set
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.multimodal.inputs import MultiModalKwargsItems
+from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY, MediaConnector
+
+from pdserve_engine.bodies import MEDIA_SCHEME
+from pdserve_engine.errors import ServeError
+from pdserve_engine.memory import MediaMemory, Processed, Sized
+from pdserve_engine.tasks import together
+from pdserve_engine.vllm import failures, identity
+from pdserve_engine.vllm.compat.processor import Bypassed, Call, Item, Place
+from pdserve_engine.vllm.identity import EngineMedia
+from pdserve_engine.vllm.media import RequestMedia, on_a_thread
+
+logger = logging.getLogger(__name__)
+
+# What Python spends on an item's objects, and on a token in a list.
+_ITEM_BYTES, _TOKEN_BYTES = 4096, 40
+
+
+@dataclass(frozen=True)
+class _File:
+    """Stands in for a decoded file."""
+
+    number: int
+    media_io: Any
+
+
+class Processing:
+    """One request's media, from its files to the engine's input."""
+
+    def __init__(
+        self,
+        files: RequestMedia,
+        memory: MediaMemory,
+        metadata_fields: Callable[[str], Set[str]],
+        on_processed: Callable[[], None],
+        whole: bool,
+        eager: bool,
+    ) -> None:
+        """`whole`: every item needs its tensors. `eager`: the renderer cannot take a stand-in."""
+        self._files = files
+        self._memory = memory
+        self._metadata_fields = metadata_fields
+        self._on_processed = on_processed
+        self._whole = whole
+        self._eager = eager
+        self._sources: dict[Place, Any] = {}
+        self._hashes: Mapping[str, Sequence[str]] = {}
+        self._keys: dict[Place, str] = {}
+        self._units: dict[str, list[Place]] = {}
+        """The places that are processed as one, by their key in the memory: a video goes with its own sound."""
+        self._found: dict[str, Processed] = {}
+
+    async def load(self, number: int, media_io: Any) -> Any:
+        return await self._files.load(number, media_io) if self._eager else _File(number, media_io)
+
+    async def process(self, call: Call, data: Mapping[str, Sequence[Any]]) -> Any:
+        self._call = call
+        self._sources = {(kind, n): source for kind, sources in data.items() for n, source in enumerate(sources)}
+        try:
+            return await self._with_memory()
+        except ServeError:
+            raise
+        except Exception as error:  # noqa: BLE001  No request fails for the memory. A caller's mistake is raised again.
+            failure = error
+        self._found.clear()
+        heavy = any(item.modality == "video" for item in self._files.items)
+        result = await on_a_thread(heavy, call.process_together, await self._decode(list(self._sources)))
+        for _ in self._files.items:
+            self._on_processed()
+        if not isinstance(failure, Bypassed):
+            logger.warning("the media memory could not be used, so all items were processed", exc_info=failure)
+        return result
+
+    async def _with_memory(self) -> Any:
+        self._hashes = await asyncio.to_thread(self._call.hashes)
+        by_file: dict[Any, list[Place]] = {}
+        for place, source in self._sources.items():
+            by_file.setdefault(source.number if isinstance(source, _File) else place, []).append(place)
+        for places in by_file.values():
+            key = " ".join(map(self._hash, places))
+            self._units.setdefault(key, places)
+            self._keys |= dict.fromkeys(places, key)
+        await together([self._get(key, self._whole) for key in self._units])
+        items = {
+            digest: Item(found.tensors.value[digest] if found.tensors else None, item.updates)
+            for found in self._found.values()
+            for digest, item in found.identity.value.items()
+        }
+        return await asyncio.to_thread(self._call.assemble, items)
+
+    def _hash(self, place: Place) -> str:
+        return self._hashes[place[0]][place[1]]
+
+    async def _get(self, key: str, whole: bool) -> None:
+        self._found[key] = await self._memory.get(key, whole, lambda: self._make(self._units[key]))
+
+    async def _decode(self, places: Sequence[Place]) -> dict[Place, Any]:
+        async def one(source: Any) -> Any:
+            return await self._files.load(source.number, source.media_io) if isinstance(source, _File) else source
+
+        return dict(zip(places, await together([one(self._sources[place]) for place in places]), strict=True))
+
+    async def _make(self, places: Sequence[Place]) -> Processed:
+        heavy = any(kind == "video" for kind, _ in places)
+        made: dict[str, Item] = await on_a_thread(heavy, self._call.process, await self._decode(places))
+        self._on_processed()
+        small = {
+            digest: Item(identity.kept(made[digest].fields, self._metadata_fields(place[0])), made[digest].updates)
+            for place in places
+            for digest in [self._hash(place)]
+        }
+        tensors = {digest: item.fields for digest, item in made.items()}
+        tokens = sum(len(update.content.full) for item in small.values() for update in item.updates)
+        small_bytes = sum(identity.size(item.fields) for item in small.values()) + _TOKEN_BYTES * tokens
+        return Processed(
+            Sized(small, _ITEM_BYTES + small_bytes),
+            Sized(tensors, _ITEM_BYTES + sum(map(identity.size, tensors.values()))),
+        )
+
+    def for_engine(self, engine_input: Any) -> EngineMedia:
+        """An item goes as its identity alone if the engine may have its KV, which it has for none after a new one."""
+        hashes, ranges = engine_input["mm_hashes"], engine_input["mm_placeholders"]
+        if not self._found:
+            return EngineMedia(engine_input["mm_kwargs"], hashes, ranges)
+        new = (ranges[kind][n].offset for (kind, n), key in self._keys.items() if not self._found[key].remembered)
+        return self._media(ranges, min(new, default=len(engine_input["prompt_token_ids"])))
+
+    def _media(self, ranges: Mapping[str, Sequence[Any]], cached: int) -> EngineMedia:
+        """`cached`: how many tokens the engine may have the KV of."""
+        ends = {(kind, n): ranges[kind][n].offset + ranges[kind][n].length for kind, n in self._sources}
+        items: dict[str, list[Any]] = {kind: [] for kind in self._hashes}
+        bare = set()
+        for place, end in ends.items():
+            found = self._found[self._keys[place]]
+            if found.tensors and end > cached:
+                items[place[0]].append(found.tensors.value[self._hash(place)])
+            else:
+                items[place[0]].append(found.identity.value[self._hash(place)].fields)
+                bare.add(place)
+
+        async def complete(computed: int) -> EngineMedia:
+            start = min(cached, computed)
+            lacking = {key for place, key in self._keys.items() if ends[place] > start and not self._found[key].tensors}
+            with failures.typed():
+                await together([self._get(key, whole=True) for key in lacking])
+            return self._media(ranges, start)
+
+        return EngineMedia(MultiModalKwargsItems(items), self._hashes, ranges, frozenset(bare), complete)
+
+
+CURRENT: ContextVar[Processing] = ContextVar("processing")
+"""vLLM builds the connector itself, so a request's media reaches it this way."""
+
+
+async def process(call: Call, data: Mapping[str, Sequence[Any]]) -> Any:
+    return await CURRENT.get().process(call, data)
+
+
+@MEDIA_CONNECTOR_REGISTRY.register("pdserve")
+class _Connector(MediaConnector):  # type: ignore[misc]
+    async def load_from_url_async(self, url: str, media_io: Any, **_: Any) -> Any:
+        return await CURRENT.get().load(int(url.removeprefix(MEDIA_SCHEME)), media_io)
