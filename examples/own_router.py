@@ -1,9 +1,10 @@
-"""A caller with its own router: `Prefill`, then `Decode` or `Release`.
+"""A caller with its own router: `Reserve`, `Prefill`, then `Decode` or `Release`.
 
 python examples/own_router.py PREFILL_HOST:PORT DECODE_HOST:PORT "What is this?" [PICTURE]
 """
 
 import sys
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,8 +15,27 @@ from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import worker_pb2 as wb
 from pdserve_proto.v1 import worker_pb2_grpc as stubs
 
+TOKENS_PER_PICTURE = 1024
+
 
 def generate(prefill: grpc.Channel, decode: grpc.Channel, request: pb.GenerateRequest) -> Iterator[pb.ChoiceDelta]:
+    # Waiting for room first is optional, but without it a hand-off can expire on a busy decode worker.
+    parts = [part for message in request.chat.messages for part in message.parts]
+    guess = sum(len(part.text) or TOKENS_PER_PICTURE for part in parts) + len(request.text) + len(request.token_ids.ids)
+    wanted = wb.ReserveRequest(
+        reservation_id=uuid.uuid4().hex, choices=request.sampling.n, tokens=guess, priority=request.priority
+    )
+    reserving = stubs.DecodeServiceStub(decode).Reserve(wanted)
+    try:
+        next(reserving)
+        yield from both_legs(prefill, decode, request, wanted.reservation_id)
+    finally:
+        reserving.cancel()
+
+
+def both_legs(
+    prefill: grpc.Channel, decode: grpc.Channel, request: pb.GenerateRequest, reservation_id: str
+) -> Iterator[pb.ChoiceDelta]:
     # A hand-off names the one decode worker that may use it, so that worker is chosen first.
     decode_id = stubs.WorkerServiceStub(decode).GetInfo(wb.GetInfoRequest()).worker_id
     prefilled = stubs.PrefillServiceStub(prefill).Prefill(
@@ -27,7 +47,8 @@ def generate(prefill: grpc.Channel, decode: grpc.Channel, request: pb.GenerateRe
         if continuation.choices:
             # Decode gets the media only if prefill could not describe it.
             media = request if prefilled.media_needed else None
-            for event in decoder.Decode(wb.DecodeRequest(continuation=continuation, request=media)):
+            call = wb.DecodeRequest(continuation=continuation, request=media, reservation_id=reservation_id)
+            for event in decoder.Decode(call):
                 if event.HasField("delta"):
                     yield event.delta
     except BaseException:

@@ -6,25 +6,43 @@
 Requests and events are the messages of `pdserve_proto.v1.inference_pb2`. Failures are raised as `ServeError`.
 """
 
-from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
+import re
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import aclosing, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 import grpc
+from opentelemetry import propagate
 
 from pdserve import deltas, errors, rpc
+from pdserve.history import History, Turn
 from pdserve.tls import Tls
 from pdserve_engine.errors import Kind, ServeError
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import inference_pb2_grpc, router_pb2, router_pb2_grpc
 
-__all__ = ["Answer", "AsyncClient", "Client", "Kind", "ServeError", "Tls", "chat", "pb"]
+__all__ = [
+    "Answer",
+    "AsyncClient",
+    "AsyncConversation",
+    "Client",
+    "Conversation",
+    "Kind",
+    "ServeError",
+    "Tls",
+    "chat",
+    "pb",
+]
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 Source = str | bytes | Path
 """A URL, a file's bytes, or a file to read."""
+
+Metadata = Mapping[str, str | bytes] | Iterable[tuple[str, str | bytes]]
+"""Headers to send, such as `x-request-id`."""
 
 
 def _media(source: Source) -> pb.Media:
@@ -56,6 +74,8 @@ def chat(
 
 @dataclass(frozen=True)
 class Answer:
+    """A whole answer."""
+
     prompt: pb.PromptInfo
     choices: Sequence[pb.ChoiceDelta]
     """Each choice's deltas, joined."""
@@ -75,21 +95,65 @@ class Answer:
         return cls(events[0].prompt, [deltas.join(choices[i]) for i in sorted(choices)], events[-1].summary)
 
 
-def _authorization(api_key: str | None) -> tuple[tuple[str, str], ...]:
-    return (("authorization", f"Bearer {api_key}"),) if api_key else ()
+def _checked(metadata: Metadata) -> list[tuple[str, str | bytes]]:
+    given = metadata.items() if isinstance(metadata, Mapping) else metadata
+    pairs = [(name.lower(), value) for name, value in given]
+    for name, value in pairs:
+        binary = name.endswith("-bin")
+        fits = isinstance(value, bytes) if binary else isinstance(value, str) and re.fullmatch("[ -~]*", value)
+        if not (fits and re.fullmatch(r"[a-z0-9_.-]+", name)):
+            raise ValueError(f"gRPC cannot carry {name!r}: metadata is ASCII, or bytes under a name that ends in -bin")
+    return pairs
+
+
+class _Headers:
+    """Makes each call's metadata. Under one name, the call's beats the client's, and both beat the current trace."""
+
+    def __init__(self, api_key: str | None, metadata: Metadata) -> None:
+        self._key = [("authorization", f"Bearer {api_key}")] if api_key else []
+        self._own = _checked(metadata)
+
+    def __call__(self, metadata: Metadata) -> tuple[tuple[str, str | bytes], ...]:
+        propagate.inject(trace := dict[str, str]())
+        pairs = _checked(metadata)
+        for weaker in (self._own, self._key, trace.items()):
+            taken = {name for name, _ in pairs}
+            pairs += [pair for pair in weaker if pair[0] not in taken]
+        return tuple(pairs)
+
+
+def _to_tokenize(prompt: str | pb.GenerateRequest) -> pb.TokenizeRequest:
+    return pb.TokenizeRequest(request=pb.GenerateRequest(text=prompt) if isinstance(prompt, str) else prompt)
+
+
+@contextmanager
+def _typed_failures() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise errors.from_rpc(error) from None
 
 
 class AsyncClient:
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None):
+    """Calls a router from asyncio."""
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        tls: Tls | None = None,
+        metadata: Metadata = (),
+    ):
         self._channel = rpc.channel(address, tls)
         self._stub = inference_pb2_grpc.InferenceServiceStub(self._channel)
-        self._metadata = _authorization(api_key)
+        self._headers = _Headers(api_key, metadata)
 
     async def generate(
-        self, request: pb.GenerateRequest, *, timeout: float | None = None
+        self, request: pb.GenerateRequest, *, timeout: float | None = None, metadata: Metadata = ()
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
         """Streams the events. Closing the generator cancels the request."""
-        call = self._stub.Generate(request, timeout=timeout, metadata=self._metadata)
+        call = self._stub.Generate(request, timeout=timeout, metadata=self._headers(metadata))
         try:
             async for event in call:
                 yield event
@@ -98,8 +162,25 @@ class AsyncClient:
         finally:
             call.cancel()
 
-    async def complete(self, request: pb.GenerateRequest, *, timeout: float | None = None) -> Answer:
-        return Answer.from_events([event async for event in self.generate(request, timeout=timeout)])
+    async def complete(
+        self, request: pb.GenerateRequest, *, timeout: float | None = None, metadata: Metadata = ()
+    ) -> Answer:
+        return Answer.from_events([event async for event in self.generate(request, timeout=timeout, metadata=metadata)])
+
+    async def tokenize(
+        self, prompt: str | pb.GenerateRequest, *, timeout: float | None = None, metadata: Metadata = ()
+    ) -> list[int]:
+        """The tokens of some text, or those that `generate` would give the model for a request."""
+        with _typed_failures():
+            reply = await self._stub.Tokenize(_to_tokenize(prompt), timeout=timeout, metadata=self._headers(metadata))
+        return list(reply.token_ids)
+
+    async def detokenize(
+        self, token_ids: Iterable[int], *, model: str = "", timeout: float | None = None, metadata: Metadata = ()
+    ) -> str:
+        request = pb.DetokenizeRequest(model=model, token_ids=token_ids)
+        with _typed_failures():
+            return str((await self._stub.Detokenize(request, timeout=timeout, metadata=self._headers(metadata))).text)
 
     async def close(self) -> None:
         await self._channel.close()
@@ -111,39 +192,80 @@ class AsyncClient:
         await self.close()
 
 
+def _events(call: Any) -> Generator[pb.GenerateResponse, None, None]:
+    try:
+        yield from call
+    except grpc.RpcError as error:
+        raise errors.from_rpc(error) from None
+    finally:
+        call.cancel()
+
+
 class Client:
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None):
+    """Calls a router, and blocks."""
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        tls: Tls | None = None,
+        metadata: Metadata = (),
+    ):
         options = rpc.channel_options(tls)
         if tls:
             self._channel = grpc.secure_channel(address, tls.channel_credentials(), options)
         else:
             self._channel = grpc.insecure_channel(address, options)
         self._stub = inference_pb2_grpc.InferenceServiceStub(self._channel)
-        self._metadata = _authorization(api_key)
+        self._headers = _Headers(api_key, metadata)
 
     def generate(
-        self, request: pb.GenerateRequest, *, timeout: float | None = None
+        self, request: pb.GenerateRequest, *, timeout: float | None = None, metadata: Metadata = ()
     ) -> Generator[pb.GenerateResponse, None, None]:
         """Streams the events. Closing the generator cancels the request."""
-        call = self._stub.Generate(request, timeout=timeout, metadata=self._metadata)
-        try:
-            yield from call
-        except grpc.RpcError as error:
-            raise errors.from_rpc(error) from None
-        finally:
-            call.cancel()
+        yield from _events(self._stub.Generate(request, timeout=timeout, metadata=self._headers(metadata)))
 
-    def complete(self, request: pb.GenerateRequest, *, timeout: float | None = None) -> Answer:
-        return Answer.from_events(list(self.generate(request, timeout=timeout)))
+    def complete(self, request: pb.GenerateRequest, *, timeout: float | None = None, metadata: Metadata = ()) -> Answer:
+        return Answer.from_events(list(self.generate(request, timeout=timeout, metadata=metadata)))
 
-    def workers(self, *, timeout: float | None = 10) -> list[router_pb2.Member]:
+    def tokenize(
+        self, prompt: str | pb.GenerateRequest, *, timeout: float | None = None, metadata: Metadata = ()
+    ) -> list[int]:
+        """The tokens of some text, or those that `generate` would give the model for a request."""
+        with _typed_failures():
+            return list(
+                self._stub.Tokenize(_to_tokenize(prompt), timeout=timeout, metadata=self._headers(metadata)).token_ids
+            )
+
+    def detokenize(
+        self, token_ids: Iterable[int], *, model: str = "", timeout: float | None = None, metadata: Metadata = ()
+    ) -> str:
+        request = pb.DetokenizeRequest(model=model, token_ids=token_ids)
+        with _typed_failures():
+            return str(self._stub.Detokenize(request, timeout=timeout, metadata=self._headers(metadata)).text)
+
+    def probe(
+        self, request: router_pb2.ProbeRequest, *, timeout: float | None = None, metadata: Metadata = ()
+    ) -> Answer:
+        """Completes a request on the workers that it names."""
+        call = router_pb2_grpc.RouterServiceStub(self._channel).Probe(
+            request, timeout=timeout, metadata=self._headers(metadata)
+        )
+        return Answer.from_events(list(_events(call)))
+
+    def status(self, *, timeout: float | None = 10, metadata: Metadata = ()) -> router_pb2.ListWorkersResponse:
+        """The router's own state, and what it knows of each worker."""
+        call = router_pb2_grpc.RouterServiceStub(self._channel).ListWorkers
+        with _typed_failures():
+            reply: router_pb2.ListWorkersResponse = call(
+                router_pb2.ListWorkersRequest(), timeout=timeout, metadata=self._headers(metadata)
+            )
+        return reply
+
+    def workers(self, *, timeout: float | None = 10, metadata: Metadata = ()) -> list[router_pb2.Member]:
         """What the router knows of each worker."""
-        stub = router_pb2_grpc.RouterServiceStub(self._channel)
-        try:
-            reply = stub.ListWorkers(router_pb2.ListWorkersRequest(), timeout=timeout, metadata=self._metadata)
-        except grpc.RpcError as error:
-            raise errors.from_rpc(error) from None
-        return list(reply.members)
+        return list(self.status(timeout=timeout, metadata=metadata).members)
 
     def close(self) -> None:
         self._channel.close()
@@ -153,3 +275,74 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+_C = TypeVar("_C", bound=Client | AsyncClient)
+
+
+class _Turns(Generic[_C]):
+    def __init__(
+        self, client: _C, *, system: str | None = None, model: str = "", cache_salt: str | None = None, **sampling: Any
+    ) -> None:
+        self._client = client
+        self._history = History(system)
+        self._settings = pb.GenerateRequest(model=model, cache_salt=cache_salt, sampling=pb.SamplingOptions(**sampling))
+
+    @property
+    def messages(self) -> Sequence[pb.Message]:
+        """The turns that were answered to their end. Their media is there by its id."""
+        return self._history.messages
+
+    def _turn(self, text: str, timeout: float | None, options: dict[str, Any]) -> Turn:
+        return self._history.turn(self._settings, chat(text, **options), timeout)
+
+
+class Conversation(_Turns[Client]):
+    """A chat that sends each picture, video or recording once, and again by itself if the workers have lost it.
+
+    Other keywords are fields of `SamplingOptions`. A turn takes the arguments of `chat`, and may override them.
+    """
+
+    def generate(
+        self, text: str, *, timeout: float | None = None, **options: Any
+    ) -> Generator[pb.GenerateResponse, None, None]:
+        """Streams the answer to one more question. A turn that fails or is closed early is left out of the chat."""
+        yield from self._answer(self._turn(text, timeout, options), streamed=True)
+
+    def ask(self, text: str, *, timeout: float | None = None, **options: Any) -> Answer:
+        turn = self._turn(text, timeout, options)
+        for _ in self._answer(turn, streamed=False):
+            pass
+        return Answer.from_events(turn.events)
+
+    def _answer(self, turn: Turn, streamed: bool) -> Generator[pb.GenerateResponse, None, None]:
+        while not turn.answered:
+            for upload in turn.uploads():
+                self._client.tokenize(upload, timeout=turn.seconds_left())
+            events = self._client.generate(turn.request(), timeout=turn.seconds_left())
+            with turn.attempt(streamed), closing(events):
+                yield from map(turn.note, events)
+
+
+class AsyncConversation(_Turns[AsyncClient]):
+    """`Conversation`, for an `AsyncClient`."""
+
+    def generate(
+        self, text: str, *, timeout: float | None = None, **options: Any
+    ) -> AsyncGenerator[pb.GenerateResponse, None]:
+        return self._answer(self._turn(text, timeout, options), streamed=True)
+
+    async def ask(self, text: str, *, timeout: float | None = None, **options: Any) -> Answer:
+        turn = self._turn(text, timeout, options)
+        async for _ in self._answer(turn, streamed=False):
+            pass
+        return Answer.from_events(turn.events)
+
+    async def _answer(self, turn: Turn, streamed: bool) -> AsyncGenerator[pb.GenerateResponse, None]:
+        while not turn.answered:
+            for upload in turn.uploads():
+                await self._client.tokenize(upload, timeout=turn.seconds_left())
+            with turn.attempt(streamed):
+                async with aclosing(self._client.generate(turn.request(), timeout=turn.seconds_left())) as events:
+                    async for event in events:
+                        yield turn.note(event)

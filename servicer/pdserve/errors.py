@@ -1,10 +1,15 @@
 """The one table of what each kind of failure means on each front, and its form on the wire."""
 
+import itertools
 import logging
+import math
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import quote
 
 import grpc
+from google.protobuf.message import Message
+from google.rpc import error_details_pb2, status_pb2
 from grpc import StatusCode
 
 from pdserve_engine.errors import Kind, ServeError
@@ -12,16 +17,26 @@ from pdserve_proto.v1 import inference_pb2 as pb
 
 logger = logging.getLogger(__name__)
 
+
+class CallerGone(Exception):
+    """An HTTP caller has hung up."""
+
+
 # What a write raises once the caller has hung up.
-CALLER_GONE = (ConnectionError, grpc.aio.InternalError)
+CALLER_GONE = (CallerGone, grpc.aio.InternalError)
 
 TRAILER = "pdserve-error-bin"
-# gRPC refuses trailers over 8 KB, and carries the message twice, once percent-encoded.
+_STATUS_TRAILER = "grpc-status-details-bin"
+# gRPC refuses trailers over 8 KiB. This leaves room for their names, and for the headers that may come with them.
+_TRAILER_BYTES = 7400
 _MESSAGE_BYTES = 1200
+_MEDIA_IDS_BYTES = 2500
 
 
 @dataclass(frozen=True)
 class Rule:
+    """What one kind of failure means to each front, to the log and to the router."""
+
     code: StatusCode
     http_status: int
     openai_type: str
@@ -51,6 +66,7 @@ RULES = {
     Kind.MEDIA_NEEDED: _resumable(StatusCode.FAILED_PRECONDITION, logging.INFO),
     Kind.DRAINING: _resumable(StatusCode.UNAVAILABLE, logging.INFO),
     Kind.WORKER_LOST: _resumable(StatusCode.UNAVAILABLE, logging.WARNING),
+    Kind.MEDIA_UNKNOWN: Rule(StatusCode.FAILED_PRECONDITION, 400, "MediaUnknownError", logging.INFO),
 }
 
 _WITHOUT_TRAILER = {
@@ -79,12 +95,57 @@ def _clip(text: str, size: int) -> str:
 
 def to_proto(error: ServeError) -> pb.Error:
     kind = f"ERROR_KIND_{error.kind.name}"
-    return pb.Error(kind=kind, message=_clip(error.message, _MESSAGE_BYTES), param=_clip(error.param, 200))
+    ends = itertools.accumulate(len(uuid.encode()) + 3 for uuid in error.media_ids)
+    return pb.Error(
+        kind=kind,
+        message=_clip(error.message, _MESSAGE_BYTES),
+        param=_clip(error.param, 200),
+        retry_after_seconds=error.retry_after_seconds,
+        failed_earlier=error.failed_earlier,
+        media_ids=[uuid for uuid, end in zip(error.media_ids, ends, strict=True) if end <= _MEDIA_IDS_BYTES],
+    )
+
+
+def to_rpc(error: ServeError) -> tuple[str, tuple[tuple[str, str | bytes], ...]]:
+    """A failed call's message and trailers. The message travels three times, and is whole at least in `TRAILER`."""
+    wire = to_proto(error)
+    own, status = wire.SerializeToString(), _status(error, wire)
+    # The message is percent-encoded on its way, and the binary trailers may be in base64.
+    while len(quote(status.message, safe=" ")) + (len(own) + status.ByteSize()) * 4 / 3 > _TRAILER_BYTES:
+        status.message = status.message[: len(status.message) * 3 // 4]
+    trailers: list[tuple[str, str | bytes]] = [(TRAILER, own), (_STATUS_TRAILER, status.SerializeToString())]
+    if error.kind is Kind.OVERLOADED:
+        trailers.append(("grpc-retry-pushback-ms", str(1000 * retry_after(error))))
+    return status.message, tuple(trailers)
+
+
+def _status(error: ServeError, wire: pb.Error) -> status_pb2.Status:
+    details: list[Message] = [error_details_pb2.ErrorInfo(reason=error.kind.name, domain="pdserve")]
+    if wire.param:
+        details.append(error_details_pb2.BadRequest(field_violations=[{"field": wire.param}]))
+    if RULES[error.kind].http_status in (429, 503):
+        details.append(error_details_pb2.RetryInfo(retry_delay={"seconds": retry_after(error)}))
+    status = status_pb2.Status(code=RULES[error.kind].code.value[0], message=wire.message)
+    for detail in details:
+        status.details.add().Pack(detail)
+    return status
+
+
+def retry_after(error: ServeError) -> int:
+    """In whole seconds, for a header."""
+    return max(1, math.ceil(error.retry_after_seconds))
 
 
 def from_proto(error: pb.Error) -> ServeError:
     kind = next((kind for kind in Kind if kind.value == error.kind), Kind.INTERNAL)
-    return ServeError(kind, error.message, error.param)
+    return ServeError(
+        kind,
+        error.message,
+        error.param,
+        retry_after_seconds=error.retry_after_seconds,
+        failed_earlier=error.failed_earlier,
+        media_ids=list(error.media_ids),
+    )
 
 
 def from_rpc(error: grpc.RpcError) -> ServeError:

@@ -1,19 +1,26 @@
 """Logs as text or JSON, one line per record, with request and trace ids."""
 
+import atexit
+import contextlib
 import json
 import logging
+import os
 import re
+import select
+import subprocess
+import sys
 from contextvars import ContextVar
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TextIO
 
-from pdserve import tracing
+from pdserve import log_filter, tracing
 from pdserve_engine.limits import REQUEST_ID_LENGTH
 
 REQUEST_ID: ContextVar[str] = ContextVar("request_id", default="")
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "vllm_process_name"}
 _BARE = re.compile(r"[\w.:/@+-]+", re.ASCII)
+_FILTER_SECONDS = 1
 
 
 def _quoted(text: str) -> str:
@@ -21,6 +28,8 @@ def _quoted(text: str) -> str:
 
 
 class Formatter(logging.Formatter):
+    """Writes a record with its extra fields, as text or as JSON."""
+
     def __init__(self, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json
@@ -40,8 +49,37 @@ class Formatter(logging.Formatter):
         return "\n  ".join([*line.splitlines(), *traceback.splitlines()])
 
 
+def _filter_output() -> TextIO:
+    """Sends all that this process and its children print through `log_filter`. Returns the real standard error."""
+    real = os.fdopen(os.dup(2), "w")
+    reading, writing = os.pipe()
+    command = [sys.executable, "-I", "-S", log_filter.__file__]
+    ended, held_by_filter = os.pipe()
+    subprocess.run(command, stdin=reading, stdout=real, pass_fds=[held_by_filter], check=True)
+
+    def point_at(target: int) -> None:
+        for stream, number in ((sys.stdout, 1), (sys.stderr, 2)):
+            with contextlib.suppress(OSError):
+                stream.flush()
+            os.dup2(target, number)
+
+    def finish() -> None:
+        """A container ends with its first process, so the filter has to be done before that."""
+        point_at(os.open(os.devnull, os.O_WRONLY))
+        select.select([ended], [], [], _FILTER_SECONDS)  # Not for ever, since a child may still hold its input.
+
+    point_at(writing)
+    for number in (reading, writing, held_by_filter):
+        os.close(number)
+    atexit.register(finish)
+    return real
+
+
 def configure(log_format: str, level: str) -> None:
-    handler = logging.StreamHandler()
+    handler = logging.StreamHandler(_filter_output() if log_format == "json" else None)
+    if log_format == "json":
+        logging.captureWarnings(True)
+        sys.excepthook = lambda *error: logging.getLogger("pdserve").critical("crashed", exc_info=error)
     handler.setFormatter(Formatter(log_format == "json"))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     for name in ("pdserve", "pdserve_engine"):

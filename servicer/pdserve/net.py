@@ -1,10 +1,13 @@
 """Addresses and ports."""
 
 import contextlib
+import functools
 import ipaddress
 import random
 import resource
 import socket
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -33,7 +36,7 @@ def is_address(host: str) -> bool:
     return True
 
 
-def _bind(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
 
 
@@ -44,23 +47,48 @@ def require_free(host: str, ports: dict[str, int | None]) -> None:
             if not port:
                 continue
             try:
-                held.enter_context(_bind(host, port))
-            except OSError as error:
-                reason = str(error.strerror).partition(" (")[0].lower()
+                held.enter_context(listen(host, port))
+            except (OSError, OverflowError) as error:
+                reason = str(getattr(error, "strerror", error)).partition(" (")[0].lower()
                 raise SetupError(f"cannot listen on {join(host, port)} ({reason}): change {flag} or --host") from None
 
 
-_given_out: set[int] = set()
+# Below the kernel's own range, from which a connection could take a port before its server has started.
+_PORTS, _BLOCK = range(10000, 32000), 100
+_MOST_RANKS = 64
+_choosing = threading.Lock()
 
 
-def free_port() -> int:
-    """One below the kernel's own range, from which a connection could take it before its server has started."""
-    while True:
-        port = random.randrange(15000, 32000)
-        with contextlib.suppress(OSError), _bind("127.0.0.1", port):
-            if port not in _given_out:
-                _given_out.add(port)
-                return port
+@functools.cache
+def _own_ports() -> Iterator[int]:
+    """An engine binds its ports minutes after they were chosen. So that no other pdserve program chooses them
+    meanwhile, each takes whole blocks, and marks a block by holding its first port until it exits."""
+    with contextlib.ExitStack() as marks:
+        for first in random.sample(firsts := _PORTS[::_BLOCK], len(firsts)):
+            mark = marks.enter_context(socket.socket())
+            try:
+                mark.bind(("127.0.0.1", first))
+            except OSError:
+                mark.close()
+            else:
+                yield from range(first + 1, first + _BLOCK)
+
+
+def free_port(span: int = 1) -> int:
+    """The first of `span` in a row."""
+    found: list[int] = []
+    with _choosing:
+        for port in _own_ports():
+            with contextlib.suppress(OSError), listen("127.0.0.1", port):
+                found = [*found, port] if port - 1 in found else [port]
+            if len(found) == span:
+                return found[0]
+    raise SetupError(f"there is no free port left between {_PORTS.start} and {_PORTS.stop}")
+
+
+def free_kv_port() -> int:
+    """Each data-parallel rank takes the next port after it."""
+    return free_port(_MOST_RANKS)
 
 
 def allow_many_sockets() -> None:

@@ -1,10 +1,15 @@
 """The HTTP routes that every process has: /health, /ready and /metrics."""
 
+import logging
 import ssl
 from collections.abc import Callable
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.log import server_logger
 from prometheus_client import CONTENT_TYPE_LATEST, REGISTRY, CollectorRegistry, generate_latest
+
+logger = logging.getLogger(__name__)
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160)
 
@@ -28,7 +33,17 @@ def routes(registry: CollectorRegistry, unhealthy: Check, unready: Check) -> lis
     return [probe("/health", unhealthy), probe("/ready", unready), web.get("/metrics", metrics)]
 
 
+def _without_callers_bytes(record: logging.LogRecord) -> bool:
+    """aiohttp's complaint about a malformed request quotes the line at fault, which may hold a key or a prompt."""
+    error = record.exc_info[1] if record.exc_info else None
+    if isinstance(error, web.RequestPayloadError | HttpProcessingError):
+        logger.info("a request was not valid HTTP", extra={"cause": type(error).__name__})
+        return False
+    return True
+
+
 async def listen(app: web.Application, host: str, port: int, tls: ssl.SSLContext | None = None) -> web.AppRunner:
+    server_logger.addFilter(_without_callers_bytes)
     # Cancelling a handler is how a caller's disconnect reaches the engine.
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
     await runner.setup()

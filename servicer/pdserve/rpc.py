@@ -1,21 +1,26 @@
 """gRPC servers and channels, with the settings that every process shares."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, cast
 
 import grpc
+from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from pdserve import errors, net
-from pdserve.tls import Tls
+from pdserve.renewing import RenewingChannel
+from pdserve.tls import Certificates, Tls
 from pdserve_engine import limits
-from pdserve_engine.errors import Kind, ServeError, SetupError
+from pdserve_engine.errors import ServeError, SetupError, invalid
+from pdserve_engine.tasks import Background
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Options = list[tuple[str, Any]]
+Refuse = Callable[[str, Context, ServeError], Awaitable[None]]
+"""Ends a call to that method whose request is malformed."""
 
 _POLL_SECONDS = 0.5
 
@@ -26,6 +31,7 @@ _MESSAGE_BYTES = limits.BODY_BYTES + 32 * limits.MIB
 _KEEPALIVE: Options = [
     ("grpc.keepalive_time_ms", 20_000),
     ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),  # Otherwise gRPC waits a minute for a ping, whatever the line above says.
     ("grpc.http2.max_pings_without_data", 0),
 ]
 _SERVER: Options = [
@@ -57,7 +63,7 @@ def channel_options(tls: Tls | None, name: str | None = None) -> Options:
 
 def channel(address: str, tls: Tls | None, name: str | None = None) -> grpc.aio.Channel:
     if tls:
-        return grpc.aio.secure_channel(address, tls.channel_credentials(), channel_options(tls, name))
+        return cast(grpc.aio.Channel, RenewingChannel(address, tls, channel_options(tls, name)))
     return grpc.aio.insecure_channel(address, channel_options(None))
 
 
@@ -66,11 +72,7 @@ def metadata(context: Context) -> dict[str, Any]:
 
 
 async def abort(context: Context, failure: ServeError) -> None:
-    wire = errors.to_proto(failure)
-    trailers: list[tuple[str, str | bytes]] = [(errors.TRAILER, wire.SerializeToString())]
-    if failure.kind is Kind.OVERLOADED:
-        trailers.append(("grpc-retry-pushback-ms", "1000"))
-    await context.abort(errors.RULES[failure.kind].code, wire.message, tuple(trailers))
+    await context.abort(errors.RULES[failure.kind].code, *errors.to_rpc(failure))
 
 
 @asynccontextmanager
@@ -84,6 +86,51 @@ async def boundary(context: Context) -> AsyncIterator[None]:
         await abort(context, errors.report(error))
 
 
+async def _refuse(_: str, context: Context, error: ServeError) -> None:
+    await abort(context, errors.report(error))
+
+
+class _TypedParsing:
+    """Stands in for a server while a generated stub adds its service, so that requests are parsed inside the call.
+
+    gRPC would answer a malformed one with UNKNOWN, and log a traceback. An interceptor would slow every call.
+    """
+
+    def __init__(self, server: grpc.aio.Server, refuse: Refuse) -> None:
+        self._server = server
+        self._refuse = refuse
+
+    def add_generic_rpc_handlers(self, _: object) -> None:
+        """A stub offers the same handlers twice."""
+
+    def add_registered_method_handlers(self, service: str, handlers: Mapping[str, Any]) -> None:
+        parsing = {name: _parsing(f"/{service}/{name}", each, self._refuse) for name, each in handlers.items()}
+        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, parsing)])
+
+
+def _parsing(method: str, handler: Any, refuse: Refuse) -> Any:
+    kind = next(kind for kind in ("unary_unary", "unary_stream", "stream_stream") if getattr(handler, kind))
+
+    def parse(data: bytes) -> Any:
+        try:
+            return handler.request_deserializer(data)
+        except DecodeError:
+            return invalid("the request is not a valid protobuf message of this call's type")
+
+    async def checked(requests: AsyncIterator[Any]) -> AsyncIterator[Any]:
+        async for request in requests:
+            if isinstance(request, ServeError):
+                raise request
+            yield request
+
+    async def serve(request: Any, context: Context) -> Any:
+        if isinstance(request, ServeError):
+            return await refuse(method, context, request)
+        return await getattr(handler, kind)(checked(request) if handler.request_streaming else request, context)
+
+    return getattr(grpc, f"{kind}_rpc_method_handler")(serve, parse, handler.response_serializer)
+
+
 class Server:
     """Serves standard health and reflection beside the given services of `pdserve.v1`."""
 
@@ -93,27 +140,31 @@ class Server:
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
         reflection.enable_server_reflection([*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME], self.grpc)
+        self.certificates = Certificates(tls) if tls else None
         address = net.join(host, port)
         try:
-            if tls:
-                self.port = self.grpc.add_secure_port(address, tls.server_credentials())
+            if self.certificates:
+                self.port = self.grpc.add_secure_port(address, self.certificates.grpc_credentials)
             else:
                 self.port = self.grpc.add_insecure_port(address)
         except RuntimeError as error:
             raise SetupError(f"cannot listen on {address}: choose another port") from error
 
+    def add(self, add_to_server: Callable[[Any, Any], None], servicer: object, refuse: Refuse = _refuse) -> None:
+        add_to_server(servicer, _TypedParsing(self.grpc, refuse))
+
     async def serve_until(self, stop: asyncio.Event, unready: Callable[[], str], dead: Callable[[], bool]) -> None:
-        """Keeps the health service true, and leaves it at not serving."""
-        stopping, announced = asyncio.create_task(stop.wait()), None
-        try:
+        """Keeps the health service true and the certificates fresh, and leaves health at not serving."""
+        async with Background() as tasks:
+            stopping, announced = tasks.spawn(stop.wait()), None
+            if self.certificates:
+                tasks.spawn(self.certificates.follow())
             while not (stopping.done() or dead()):
                 ready = not unready()
                 if ready != announced:
                     await self.set_serving(ready)
                     announced = ready
                 await asyncio.wait([stopping], timeout=_POLL_SECONDS)
-        finally:
-            stopping.cancel()
         await self.set_serving(False)
 
     async def set_serving(self, serving: bool) -> None:

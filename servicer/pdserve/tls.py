@@ -1,11 +1,13 @@
-"""TLS settings, read and checked once at start."""
+"""TLS settings, and the certificates of a server, which follow their files."""
 
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import grpc
 
+from pdserve.reloading import Watched
 from pdserve_engine.errors import SetupError
 
 File = str | Path | None
@@ -26,9 +28,12 @@ class Tls:
             raise SetupError("a TLS certificate and its key go together: give both")
         self.server_context()
 
+    @property
+    def files(self) -> list[Path]:
+        return [Path(file) for file in (self.cert, self.key, self.ca) if file]
+
     def server_context(self) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        files = ", ".join(str(file) for file in (self.cert, self.key, self.ca) if file)
         try:
             if self.cert:
                 context.load_cert_chain(self.cert, self.key, password="")
@@ -36,16 +41,60 @@ class Tls:
                 context.load_verify_locations(self.ca)
                 context.verify_mode = ssl.CERT_REQUIRED
         except OSError as error:
+            files = ", ".join(map(str, self.files))
             raise SetupError(f"cannot use {files} for TLS ({error}): give unencrypted PEM files") from error
         return context
 
     def server_credentials(self) -> grpc.ServerCredentials:
-        pair = (_read(self.key) or b"", _read(self.cert) or b"")
-        return grpc.ssl_server_credentials([pair], _read(self.ca), require_client_auth=bool(self.ca))
+        """For a caller's own server. These stay as they are, where `Certificates` follows the files."""
+        return grpc.ssl_server_credentials([_key_and_chain(self)], _read(self.ca), require_client_auth=bool(self.ca))
 
     def channel_credentials(self) -> grpc.ChannelCredentials:
+        self.server_context()  # gRPC would take any bytes, and fail at each handshake.
         return grpc.ssl_channel_credentials(_read(self.ca), _read(self.key), _read(self.cert))
 
 
+class Certificates:
+    """What a server shows and trusts. Each handshake gets the newest that were usable, and open connections stay."""
+
+    def __init__(self, tls: Tls) -> None:
+        self._tls = tls
+        self._watched = Watched("certificates", tls.files, self._load)
+        self._given = self._watched.value[1]
+        self.grpc_credentials = grpc.dynamic_ssl_server_credentials(self._given, self._changed, bool(tls.ca))
+
+    def _load(self) -> tuple[ssl.SSLContext, grpc.ServerCertificateConfiguration]:
+        tls, context = self._tls, self._tls.server_context()
+        return context, grpc.ssl_server_certificate_configuration([_key_and_chain(tls)], _read(tls.ca))
+
+    async def follow(self) -> None:
+        await self._watched.follow()
+
+    def _changed(self) -> Any:
+        """gRPC asks before each handshake, and keeps what it has if the answer is None."""
+        before, self._given = self._given, self._watched.value[1]
+        return None if self._given is before else self._given
+
+    def http_context(self) -> ssl.SSLContext:
+        def use_newest(connection: Any, *_: object) -> None:
+            connection.context = self._watched.value[0]
+
+        context = self._tls.server_context()
+        # OpenSSL calls it in every handshake, whether or not the caller names a server.
+        context.sni_callback = use_newest
+        if self._tls.ca:
+            # A resumed session is not checked again, so it would outlast its authority's removal.
+            context.num_tickets = 0
+            context.options |= ssl.OP_NO_TICKET
+        return context
+
+
+def _key_and_chain(tls: Tls) -> tuple[bytes, bytes]:
+    return _read(tls.key) or b"", _read(tls.cert) or b""
+
+
 def _read(file: File) -> bytes | None:
-    return Path(file).read_bytes() if file else None
+    try:
+        return Path(file).read_bytes() if file else None
+    except OSError as error:
+        raise SetupError(f"cannot read {file}: {error.strerror}") from None

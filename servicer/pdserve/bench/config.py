@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pdserve.bench.dataset import Dataset
+from pdserve.bench.replay import Replay
 from pdserve.bench.results import Limits
 from pdserve.bench.synthetic import Synthetic
 from pdserve.bench.target import Api, Body
@@ -12,15 +13,19 @@ from pdserve.tls import Tls
 
 @dataclass(frozen=True)
 class Step:
-    """One step of a sweep. It has a concurrency or a rate."""
+    """One step of a sweep. It has a concurrency, a rate or, for a trace, a speed."""
 
     requests: int
+    """Or conversations, if the workload has several turns."""
     concurrency: int | None = None
     rate: float | None = None
+    speed: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class BenchConfig:
+    """What to send, where, and how to judge it."""
+
     endpoint: str = "http://127.0.0.1:8000/v1"
     """An OpenAI base URL, or with `grpc` a router's HOST:PORT."""
     grpc: bool = False
@@ -28,7 +33,7 @@ class BenchConfig:
     api_key: str | None = field(default=None, repr=False)
     tls: Tls | None = None
     model: str | None = None
-    workload: Synthetic | Dataset
+    workload: Synthetic | Dataset | Replay
     output_tokens: int = 128
     ignore_eos: bool = True
     extra_body: Body = field(default_factory=dict)

@@ -3,7 +3,6 @@
 import itertools
 import json
 import random
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,19 +10,17 @@ from typing import Any
 
 import msgspec
 
-from pdserve import text
+from pdserve.bench import jsonl
 from pdserve.bench.target import Api, Body
-from pdserve_engine.errors import SetupError
 
 SET_BY_THE_RUN = ("model", "stream", "stream_options")
 LENGTH_FIELDS = ("max_tokens", "max_completion_tokens")
 
-# Files that were joined with `cat` have a byte order mark in the middle, and some editors end one with Ctrl-Z.
-_BETWEEN_VALUES = re.compile(r"[\s\ufeff\x1a]*")
-
 
 @dataclass(frozen=True)
 class Dataset:
+    """The requests of a JSONL file."""
+
     path: Path
     bodies: Sequence[Body]
 
@@ -33,29 +30,7 @@ class Dataset:
 
 
 def read(path: Path, api: Api) -> Dataset:
-    content, bodies, end = text.read(path), [], 0
-    # Reading value by value, not line by line, takes any line ending and pretty-printed objects.
-    decoder = json.JSONDecoder(parse_constant=_refuse_constant)
-    while (start := _skip(content, end)) < len(content):
-        try:
-            value, end = decoder.raw_decode(content, start)
-            bodies.append(_body(value, api))
-        except (ValueError, RecursionError) as error:
-            cause = f"this is not JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else str(error)
-            number = len(re.findall(r"\r\n?|\n", content[:start])) + 1
-            raise SetupError(f"{path}, line {number}: {text.line(cause)}") from None
-    if not bodies:
-        raise SetupError(f'{path} is empty: give one request to a line, as in {{"prompt": "Hello"}}')
-    return Dataset(path, bodies)
-
-
-def _skip(content: str, position: int) -> int:
-    found = _BETWEEN_VALUES.match(content, position)
-    return found.end() if found else position
-
-
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not JSON")
+    return Dataset(path, jsonl.read(path, lambda value: _body(value, api), '{"prompt": "Hello"}'))
 
 
 def check_options(body: Body) -> None:
@@ -67,9 +42,7 @@ def check_options(body: Body) -> None:
             raise ValueError(f"{name} must be a whole number of at least 1, not {json.dumps(body[name])[:40]}")
 
 
-def _body(value: Any, api: Api) -> Body:
-    if not isinstance(value, dict):
-        raise ValueError("give one JSON object to a line, with no array around them")
+def _body(value: Body, api: Api) -> Body:
     given = value["body"] if isinstance(value.get("body"), dict) else value
     body = {name: item for name, item in given.items() if item is not None and name not in SET_BY_THE_RUN}
     for name in LENGTH_FIELDS:

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 
-from pdserve.bench.results import Failure, Level, Limits, Spread
+from pdserve.bench.results import Failure, Level, Limits, Spread, Turns
 from pdserve.bench.target import Trace
 
 
@@ -56,13 +56,27 @@ def _failures(traces: Sequence[Trace]) -> list[Failure]:
     return sorted(found, key=lambda failure: -failure.count)
 
 
+def _turns(traces: Sequence[Trace], count: int) -> Turns:
+    times: list[list[float | None]] = [[] for _ in range(count)]
+    for trace in traces:
+        times[trace.turn].append(None if trace.failure else first_token(trace))
+    return Turns(
+        conversations=len(times[0]),
+        first_turn_ms=spread(times[0]),
+        later_turns_ms=spread(itertools.chain.from_iterable(times[1:])),
+        each_turn_ms=[spread(each) for each in times],
+    )
+
+
 def level(
     traces: Sequence[Trace],
     *,
     concurrency: int | None = None,
     rate: float | None = None,
+    speed: float | None = None,
     limits: Limits | None = None,
     cpu_seconds: float = 0,
+    turns: int = 1,
 ) -> Level:
     succeeded = [trace for trace in traces if not trace.failure]
     seconds = max(trace.ended for trace in traces) - min(trace.sent for trace in traces)
@@ -70,6 +84,7 @@ def level(
     return Level(
         concurrency=concurrency,
         rate=rate,
+        speed=speed,
         requests=len(traces),
         failed=len(traces) - len(succeeded),
         failures=_failures(traces),
@@ -86,4 +101,5 @@ def level(
         per_token_ms=spread(map(per_token, succeeded)),
         request_ms=spread(trace.ended - trace.sent for trace in succeeded),
         generator_cores=cpu_seconds / seconds,
+        turns=_turns(traces, turns) if turns > 1 else None,
     )

@@ -1,42 +1,26 @@
 """Streams requests from a router's gRPC."""
 
-import binascii
 import time
+from collections.abc import Sequence
 
 import grpc
-import msgspec
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from pdserve import errors, rpc
 from pdserve.bench.target import Body, RequestFailed, Trace
-from pdserve.openai import requests, schema
+from pdserve.bench.typed import to_request
 from pdserve.text import line
 from pdserve.tls import Tls
-from pdserve_engine.errors import ServeError, SetupError
+from pdserve_engine.errors import SetupError
 from pdserve_proto.v1 import inference_pb2 as pb
+from pdserve_proto.v1 import inference_pb2_grpc
 
 _HEALTH_SECONDS = 10
 
 
-def to_request(body: Body) -> pb.GenerateRequest:
-    """The same request as the OpenAI front would make of it, but with inline media as bytes."""
-    data = msgspec.json.encode(body)
-    try:
-        if "messages" in body:
-            request = requests.from_chat(requests.read_body(data, None, schema.ChatBody), "")[0]
-        else:
-            request = requests.from_completion(requests.read_body(data, None, schema.CompletionBody), "")[0]
-        for part in (part for message in request.chat.messages for part in message.parts):
-            for media in (part.image, part.video, part.audio):
-                head, _, content = media.url.partition(";base64,")
-                if head.startswith("data:") and content:
-                    media.data = binascii.a2b_base64(content)
-    except (ServeError, ValueError) as error:
-        raise SetupError(f"a request cannot be sent over gRPC: {line(str(error))}") from None
-    return request
-
-
 class GrpcTarget:
+    """A router's `InferenceService`."""
+
     def __init__(self, address: str, api_key: str | None = None, tls: Tls | None = None) -> None:
         self._address = address
         self._channel = rpc.channel(address, tls)
@@ -56,13 +40,35 @@ class GrpcTarget:
             raise SetupError(f"cannot reach a router at {self._address}: {hint}") from None
         return ""
 
+    async def context_tokens(self, model: str) -> int | None:
+        tokenize = inference_pb2_grpc.InferenceServiceStub(self._channel).Tokenize
+        request = pb.TokenizeRequest(request=pb.GenerateRequest(model=model, text="a"))
+        try:
+            reply = await tokenize(request, metadata=self._metadata, timeout=_HEALTH_SECONDS)
+        except grpc.RpcError as error:
+            cause = f"{error.code().name}: {line(errors.from_rpc(error).message)[:200]}"
+            raise SetupError(f"the router at {self._address} did not state the model's context ({cause})") from None
+        return int(reply.max_model_len)
+
     def encode(self, body: Body) -> bytes:
         return to_request(body).SerializeToString()
+
+    def encode_message(self, message: Body) -> bytes:
+        messages = to_request({"messages": [message]}).chat.messages
+        return pb.Chat(messages=messages).SerializeToString()
+
+    def extended(self, payload: bytes, messages: Sequence[bytes]) -> bytes:
+        request = pb.GenerateRequest.FromString(payload)
+        for message in messages:
+            request.chat.MergeFromString(message)
+        return request.SerializeToString()
 
     async def send(self, payload: bytes, trace: Trace) -> None:
         call, usage = self._generate(payload, metadata=self._metadata), None
         try:
             async for event in call:
+                if trace.answer is not None:
+                    trace.answer.append(event.delta.text)
                 if event.delta.token_ids:
                     trace.chunks.append(time.perf_counter())
                 elif event.HasField("summary"):

@@ -1,11 +1,12 @@
-"""Sends prepared requests, at a fixed concurrency or at a Poisson rate."""
+"""Sends prepared requests and conversations, at a fixed concurrency, at a Poisson rate or at given times."""
 
 import asyncio
 import contextlib
 import gc
+import itertools
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from pdserve import net
@@ -24,7 +25,19 @@ def undisturbed() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
+class Conversation:
+    """All of it that is known before the server has answered, as the target encoded it."""
+
+    opening: bytes
+    """The first turn's request."""
+    questions: Sequence[bytes]
+    """The user's message of each later turn."""
+
+
+@dataclass(frozen=True)
 class Sender:
+    """Puts load on one target, and notes the times of each request."""
+
     target: Target
     timeout_seconds: float
     on_end: Callable[[], None] = lambda: None
@@ -41,26 +54,43 @@ class Sender:
         trace.ended = time.perf_counter()
         self.on_end()
 
-    async def at_concurrency(self, payloads: Sequence[bytes], concurrency: int) -> list[Trace]:
-        """Each of `concurrency` callers sends its next request as soon as its last has ended."""
-        traces = [Trace() for _ in payloads]
-        waiting = zip(payloads, traces, strict=True)
+    async def converse(self, script: bytes | Conversation, traces: list[Trace]) -> None:
+        """Adds a trace for each turn that is sent. A failure ends the conversation, which then has no answer."""
+        payload, questions = (script, ()) if isinstance(script, bytes) else (script.opening, script.questions)
+        for turn, question in enumerate([*questions, None]):
+            traces.append(trace := Trace(turn=turn, answer=[] if question else None))
+            await self.one(payload, trace)
+            if trace.failure or not question:
+                return
+            answer = self.target.encode_message({"role": "assistant", "content": "".join(trace.answer or ())})
+            payload, trace.answer = self.target.extended(payload, [answer, question]), None
+
+    async def at_concurrency(self, scripts: Sequence[bytes | Conversation], concurrency: int) -> list[Trace]:
+        """Each of `concurrency` callers starts its next request or conversation as soon as its last has ended."""
+        traces: list[Trace] = []
+        waiting = iter(scripts)
 
         async def caller() -> None:
-            for payload, trace in waiting:
-                await self.one(payload, trace)
+            for script in waiting:
+                await self.converse(script, traces)
 
         async with asyncio.TaskGroup() as group:
-            for _ in range(min(concurrency, len(payloads))):
+            for _ in range(min(concurrency, len(scripts))):
                 group.create_task(caller())
         return traces
 
-    async def at_rate(self, payloads: Sequence[bytes], rate: float, rng: random.Random) -> list[Trace]:
-        """Requests go out on their schedule, however many are still open."""
-        traces, due = [Trace() for _ in payloads], time.perf_counter()
+    async def at_rate(self, scripts: Sequence[bytes | Conversation], rate: float, rng: random.Random) -> list[Trace]:
+        """Poisson arrivals."""
+        gaps = (rng.expovariate(rate) for _ in scripts)
+        return await self.at_times(scripts, itertools.accumulate(gaps, initial=0.0))
+
+    async def at_times(self, scripts: Iterable[bytes | Conversation], seconds: Iterable[float]) -> list[Trace]:
+        """Each starts on schedule, however many are still open. It is drawn once the one before it has started."""
+        traces: list[Trace] = []
+        began = time.perf_counter()
         async with asyncio.TaskGroup() as group:
-            for payload, trace in zip(payloads, traces, strict=True):
-                await asyncio.sleep(max(0, due - time.perf_counter()))
-                group.create_task(self.one(payload, trace))
-                due += rng.expovariate(rate)
+            for due, script in zip(seconds, scripts, strict=False):
+                await asyncio.sleep(max(0, began + due - time.perf_counter()))
+                group.create_task(self.converse(script, traces))
+                await asyncio.sleep(0)  # It goes out before the next is drawn, which may take a while.
         return traces

@@ -16,7 +16,7 @@ _FRAMES_PER_SECOND = 2
 _PAN_PIXELS = 4
 
 
-def _scene(size: Size, rng: random.Random) -> "Image":
+def scene(size: Size, rng: random.Random) -> "Image":
     from PIL import Image
 
     width, height = (max(2, side // _GRAIN) for side in size)
@@ -29,7 +29,7 @@ def _url(kind: str, file: io.BytesIO) -> str:
 
 def picture(size: Size, rng: random.Random) -> str:
     """A JPEG, as a data URL."""
-    _scene(size, rng).save(file := io.BytesIO(), "JPEG", quality=85)
+    scene(size, rng).save(file := io.BytesIO(), "JPEG", quality=85)
     return _url("image/jpeg", file)
 
 
@@ -38,12 +38,12 @@ def video(size: Size, frames: int, rng: random.Random) -> str:
     import av
     from PIL import ImageChops
 
-    scene, file = _scene(size, rng), io.BytesIO()
+    view, file = scene(size, rng), io.BytesIO()
     with av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate=_FRAMES_PER_SECOND, options={"preset": "ultrafast"})
         (stream.width, stream.height), stream.pix_fmt = size, "yuv420p"
         for number in range(frames):
-            frame = av.VideoFrame.from_image(ImageChops.offset(scene, _PAN_PIXELS * number, 0))
+            frame = av.VideoFrame.from_image(ImageChops.offset(view, _PAN_PIXELS * number, 0))
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return _url("video/mp4", file)

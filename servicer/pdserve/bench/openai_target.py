@@ -2,6 +2,7 @@
 
 import ssl
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import aiohttp
@@ -15,6 +16,7 @@ from pdserve.tls import Tls
 from pdserve_engine.errors import SetupError
 
 _PATHS = {"chat": "/chat/completions", "completions": "/completions"}
+_END_OF_CHAT = b"]}"
 _ERROR_BYTES = 1 << 16
 _MODELS_SECONDS = 10
 # Below uvicorn's 5 s, so that no request goes out on a connection that the server is closing.
@@ -98,6 +100,8 @@ class _Reader:
                 said = d and (d.content or d.reasoning or d.reasoning_content or d.tool_calls or d.refusal)
                 if said or choice.text or choice.token_ids:
                     self._trace.chunks.append(now)
+                if self._trace.answer is not None and d and isinstance(d.content, str):
+                    self._trace.answer.append(d.content)
                 if choice.finish_reason:
                     if choice.finish_reason in ("error", "abort"):
                         raise RequestFailed("error event", f"finish_reason is {choice.finish_reason}")
@@ -127,6 +131,8 @@ def _client_context(tls: Tls) -> ssl.SSLContext:
 
 
 class OpenAiTarget:
+    """Any server with OpenAI's chat or completions route."""
+
     def __init__(self, url: str, api: Api = "chat", api_key: str | None = None, tls: Tls | None = None) -> None:
         """`url` is the base, as in http://127.0.0.1:8000/v1."""
         self._base = url
@@ -143,7 +149,7 @@ class OpenAiTarget:
             cookie_jar=aiohttp.DummyCookieJar(),
         )
 
-    async def model(self) -> str:
+    async def _listing(self) -> bytes:
         url, timeout = f"{self._base}/models", aiohttp.ClientTimeout(_MODELS_SECONDS)
         try:
             async with self._session.get(url, timeout=timeout, **self._options) as response:
@@ -154,13 +160,34 @@ class OpenAiTarget:
         if response.status != 200:
             hint = "give a key with --api-key-file" if response.status in (401, 403) else "check --url, or give --model"
             raise SetupError(f"{url} answered {response.status} ({line(_message(data))[:200]}): {hint}")
+        return data
+
+    async def model(self) -> str:
+        data = await self._listing()
         try:
             return str(msgspec.json.decode(data)["data"][0]["id"])
         except (ValueError, LookupError, TypeError):
-            raise SetupError(f"{url} lists no model: check --url, or give --model") from None
+            raise SetupError(f"{self._base}/models lists no model: check --url, or give --model") from None
+
+    async def context_tokens(self, model: str) -> int | None:
+        """`max_model_len` is vLLM's addition to the list, and with --model an endpoint needs no list at all."""
+        try:
+            listed = msgspec.json.decode(await self._listing())["data"]
+            return int({each["id"]: each for each in listed}[model]["max_model_len"])
+        except (SetupError, ValueError, LookupError, TypeError):
+            return None
 
     def encode(self, body: Body) -> bytes:
-        return msgspec.json.encode({**body, "stream": True, "stream_options": {"include_usage": True}})
+        fields = {**body, "stream": True, "stream_options": {"include_usage": True}}
+        if "messages" in fields:
+            fields["messages"] = fields.pop("messages")  # Last, where `extended` adds to them.
+        return msgspec.json.encode(fields)
+
+    def encode_message(self, message: Body) -> bytes:
+        return b"," + msgspec.json.encode(message)
+
+    def extended(self, payload: bytes, messages: Sequence[bytes]) -> bytes:
+        return b"".join([memoryview(payload)[: -len(_END_OF_CHAT)], *messages, _END_OF_CHAT])
 
     async def send(self, payload: bytes, trace: Trace) -> None:
         try:

@@ -15,6 +15,10 @@ def _times(axes: Any, levels: list[Level], name: str) -> None:
     spreads = [report.TIMES[name](level) for level in levels]
     for percentile in ("p50", "p90", "p99"):
         axes.plot([getattr(each, percentile) if each else math.nan for each in spreads], marker="o", label=percentile)
+    if name == "First token" and any(level.turns for level in levels):
+        for turns, pick in report.TURNS.items():
+            medians = [each.p50 if (each := pick(level)) else math.nan for level in levels]
+            axes.plot(medians, marker="s", linestyle="--", label=f"p50, {turns.strip()}")
     axes.set(title=name, ylabel="milliseconds")
     axes.legend()
 
@@ -35,9 +39,14 @@ def save(results: Results, path: Path) -> None:
         requests.plot([level.good_requests_per_second or 0 for level in levels], marker="s", label="within the limits")
     requests.set(title="Requests", ylabel="per second")
     requests.legend()
+    sent = "conversations started" if levels[0].turns else "requests sent"
+    load = (
+        "times the trace's own speed" if levels[0].speed else f"{sent} per second" if levels[0].rate else "concurrency"
+    )
+    ticks = [f"{level.speed or level.rate or level.concurrency or 0:g}" for level in levels]
     for axes in panels:
-        axes.set_xticks(range(len(levels)), [f"{level.rate or level.concurrency or 0:g}" for level in levels])
-        axes.set_xlabel("requests sent per second" if levels[0].rate else "concurrency")
+        axes.set_xticks(range(len(levels)), ticks)
+        axes.set_xlabel(load)
         axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
         axes.grid(alpha=0.3)
     with warnings.catch_warnings():

@@ -6,11 +6,17 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from pdserve.bench.config import Step
 from pdserve.bench.results import Level, Results, Spread
 from pdserve.text import line
 
+TURNS: dict[str, Callable[[Level], Spread | None]] = {
+    "  first turn": lambda level: level.turns.first_turn_ms if level.turns else None,
+    "  later turns": lambda level: level.turns.later_turns_ms if level.turns else None,
+}
 TIMES: dict[str, Callable[[Level], Spread | None]] = {
     "First token": lambda level: level.first_token_ms,
+    **TURNS,
     "Second token": lambda level: level.second_token_ms,
     "Between tokens": lambda level: level.between_tokens_ms,
     "Per token": lambda level: level.per_token_ms,
@@ -20,8 +26,10 @@ _BUSY_CORES = 0.9
 _BUSY_SECONDS = 1
 
 
-def load_name(concurrency: int | None, rate: float | None) -> str:
-    return f"{rate:g} per second" if rate else f"{concurrency} at once"
+def load_name(load: Step | Level) -> str:
+    if load.speed:
+        return f"speed {load.speed:g}"
+    return f"{load.rate:g} per second" if load.rate else f"{load.concurrency} at once"
 
 
 def number(value: float) -> str:
@@ -33,7 +41,7 @@ def title(results: Results) -> str:
     return line(f"{results.model} at {at}" if results.model else at)
 
 
-def _table(names: int, *headings: str) -> Table:
+def new_table(names: int, *headings: str) -> Table:
     """The first `names` columns hold words and the rest numbers."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, heading in enumerate(headings):
@@ -43,31 +51,35 @@ def _table(names: int, *headings: str) -> Table:
 
 def _throughput(results: Results) -> Table:
     headings = ["Load", "Requests", "Failed", "Mean\nprompt", "Mean\ncached", "Mean\noutput", "Requests\n/s"]
-    table = _table(1, *headings, "Output\ntokens/s", *(["Goodput\n/s"] if results.goodput_limits else []))
+    table = new_table(1, *headings, "Output\ntokens/s", *(["Goodput\n/s"] if results.goodput_limits else []))
     for level in results.levels:
         succeeded = max(1, level.requests - level.failed)
         means = [total / succeeded for total in (level.prompt_tokens, level.cached_tokens, level.output_tokens)]
         rates = [level.requests_per_second, level.output_tokens_per_second]
         rates += [level.good_requests_per_second or 0] if results.goodput_limits else []
         counts = [f"{count:,.0f}" for count in (level.requests, level.failed, *means)]
-        table.add_row(load_name(level.concurrency, level.rate), *counts, *map(number, rates))
+        table.add_row(load_name(level), *counts, *map(number, rates))
     return table
 
 
 def _times(results: Results) -> Table:
-    table = _table(2, "Milliseconds", "Load", "Mean", "p50", "p90", "p99", "Max")
+    table = new_table(2, "Milliseconds", "Load", "Mean", "p50", "p90", "p99", "Max")
     for name, pick in TIMES.items():
         for level in results.levels:
             if found := pick(level):
                 values = (found.mean, found.p50, found.p90, found.p99, found.max)
-                table.add_row(name, load_name(level.concurrency, level.rate), *map(number, values))
+                table.add_row(name, load_name(level), *map(number, values))
                 name = ""
     return table
 
 
 def _notes(results: Results) -> Iterator[str]:
+    if count := results.workload.get("too_long_requests"):
+        fate = "skipped" if results.workload.get("too_long") == "skip" else "cut"
+        context = results.workload.get("context_tokens")
+        yield line(f"Too long for a context of {context} tokens, and {fate}: {count} of the trace's requests.")
     for level in results.all_levels:
-        name = "warm-up" if level is results.warm_up else load_name(level.concurrency, level.rate)
+        name = "warm-up" if level is results.warm_up else load_name(level)
         for failure in level.failures:
             yield line(f"{name}: {failure.count} failed with {failure.cause}: {failure.example}")
         if level.generator_cores > _BUSY_CORES and level.seconds > _BUSY_SECONDS:

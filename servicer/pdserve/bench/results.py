@@ -17,6 +17,8 @@ Amount = Annotated[float, Meta(ge=0, le=1e15)]
 
 
 class Spread(Struct, frozen=True, kw_only=True):
+    """A latency's distribution, in milliseconds."""
+
     samples: Count
     mean: Amount
     p50: Amount
@@ -34,12 +36,23 @@ class Limits(Struct, frozen=True, kw_only=True):
 
 
 class Failure(Struct, frozen=True, kw_only=True):
+    """The requests of a step that failed for one cause."""
+
     cause: str
     count: Count
     example: str
 
 
-class Level(Struct, frozen=True, kw_only=True):
+class Turns(Struct, frozen=True, kw_only=True):
+    """The first tokens of a step's conversations."""
+
+    conversations: Count
+    first_turn_ms: Spread | None
+    later_turns_ms: Spread | None
+    each_turn_ms: list[Spread | None]
+
+
+class Level(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One step of a sweep. Tokens and times are those of the requests that succeeded."""
 
     concurrency: Count | None
@@ -60,9 +73,15 @@ class Level(Struct, frozen=True, kw_only=True):
     per_token_ms: Spread | None
     request_ms: Spread | None
     generator_cores: Amount
+    turns: Turns | None = None
+    """Left out of a step with no conversations, so that a file from before them is written again unchanged."""
+    speed: Amount | None = None
+    """Only the replay of a trace has one."""
 
 
 class Results(Struct, frozen=True, kw_only=True):
+    """One run, as `--json` writes it."""
+
     format: str = FORMAT
     version: int = VERSION
     pdserve_version: str

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from importlib import metadata
 from typing import Any
@@ -17,7 +17,9 @@ from pdserve.bench import dataset, figures, load, report
 from pdserve.bench.config import BenchConfig, Step
 from pdserve.bench.grpc_target import GrpcTarget
 from pdserve.bench.openai_target import OpenAiTarget
+from pdserve.bench.replay import Replay
 from pdserve.bench.results import Level, Results
+from pdserve.bench.synthetic import Synthetic
 from pdserve.bench.target import Body, Target
 
 
@@ -25,9 +27,9 @@ async def measure(config: BenchConfig) -> Results:
     started, rng = datetime.now(UTC).isoformat(timespec="seconds"), random.Random(config.seed)
     async with contextlib.aclosing(_Run(config, rng)) as run:
         model = config.model or await run.target.model()
-        bodies = (_complete(prompt, model, config) for prompt in config.workload.prompts(config.api, rng))
-        warm_up = await run.step(Step(config.warm_up, concurrency=1), bodies, "warm-up") if config.warm_up else None
-        levels = [await run.step(each, bodies, report.load_name(each.concurrency, each.rate)) for each in config.steps]
+        await run.prepare(model)
+        warm_up = await run.step(Step(config.warm_up, concurrency=1), "warm-up") if config.warm_up else None
+        levels = [await run.step(each, report.load_name(each)) for each in config.steps]
     return Results(
         pdserve_version=metadata.version("pdserve"),
         started=started,
@@ -36,7 +38,7 @@ async def measure(config: BenchConfig) -> Results:
         api=config.api,
         model=model,
         seed=config.seed,
-        workload=_describe(config),
+        workload=_describe(run.workload, config),
         goodput_limits=config.limits,
         max_failure_rate=float(config.max_failure_rate),
         warm_up=warm_up,
@@ -51,14 +53,13 @@ def _complete(prompt: Body, model: str, config: BenchConfig) -> Body:
     return body
 
 
-def _describe(config: BenchConfig) -> dict[str, Any]:
-    source = config.workload
-    if isinstance(source, dataset.Dataset):
-        own = {"dataset": source.path.name.encode(errors="replace").decode(), "lines": len(source.bodies)}
-    else:
-        own = dataclasses.asdict(source)
+def _describe(source: Synthetic | dataset.Dataset | Replay, config: BenchConfig) -> dict[str, Any]:
     shared = {"output_tokens": config.output_tokens, "ignore_eos": config.ignore_eos, "extra_body": config.extra_body}
-    return own | shared
+    if isinstance(source, Replay):
+        return shared | source.described()
+    if isinstance(source, dataset.Dataset):
+        return {"dataset": source.path.name.encode(errors="replace").decode(), "lines": len(source.bodies), **shared}
+    return dataclasses.asdict(source) | shared
 
 
 def _progress() -> Progress:
@@ -72,32 +73,70 @@ class _Run:
     def __init__(self, config: BenchConfig, rng: random.Random) -> None:
         self._config = config
         self._rng = rng
+        self._model = ""
+        self._prompts: Iterator[Body] = iter(())
+        self.workload = config.workload
+        self._turns = config.workload.turns if isinstance(config.workload, Synthetic) else 1
         self.target: Target = (
             GrpcTarget(config.endpoint, config.api_key, config.tls)
             if config.grpc
             else OpenAiTarget(config.endpoint, config.api, config.api_key, config.tls)
         )
 
-    async def step(self, step: Step, bodies: Iterator[Body], name: str) -> Level:
+    async def prepare(self, model: str) -> None:
+        if isinstance(replay := self.workload, Replay):
+            context = replay.context_tokens or await self.target.context_tokens(model)
+            self.workload = replay.fitted(context, self._config.api)
+        self._model = model
+        self._start_prompts()
+
+    def _start_prompts(self) -> None:
+        self._prompts = self.workload.prompts(self._config.api, self._rng)
+
+    def _script(self) -> load.Conversation:
+        body = _complete(next(self._prompts), self._model, self._config)
+        questions = self.workload.questions(self._rng) if isinstance(self.workload, Synthetic) else []
+        return load.Conversation(self.target.encode(body), [self.target.encode_message(each) for each in questions])
+
+    async def _build(self, count: int, on_built: Callable[[], None]) -> list[load.Conversation]:
+        scripts = []
+        for _ in range(count):
+            scripts.append(self._script())
+            on_built()
+            # Building can take long, and Ctrl-C is only seen at an await.
+            await asyncio.sleep(0)
+        return scripts
+
+    async def step(self, step: Step, name: str) -> Level:
         with _progress() as progress:
             bar = progress.add_task(f"{name}: building requests", total=step.requests)
-            payloads = []
-            for _ in range(step.requests):
-                payloads.append(self.target.encode(next(bodies)))
-                progress.advance(bar)
-                # Building can take long, and Ctrl-C is only seen at an await.
-                await asyncio.sleep(0)
-            progress.reset(bar, description=name)
             sender = load.Sender(self.target, self._config.timeout_seconds, lambda: progress.advance(bar))
+            if step.speed and isinstance(self.workload, Replay):
+                # A trace's prompts may come to gigabytes, so each is built only when it is next.
+                self._start_prompts()
+                times = self.workload.seconds(step.speed)
+                count, sending = len(times), sender.at_times((self._script() for _ in times), times)
+            else:
+                count, scripts = step.requests, await self._build(step.requests, sender.on_end)
+                sending = (
+                    sender.at_rate(scripts, step.rate, self._rng)
+                    if step.rate
+                    else sender.at_concurrency(scripts, step.concurrency or 1)
+                )
+            progress.reset(bar, description=name, total=count * self._turns)
             with load.undisturbed():
                 cpu = time.process_time()
-                if step.rate:
-                    traces = await sender.at_rate(payloads, step.rate, self._rng)
-                else:
-                    traces = await sender.at_concurrency(payloads, step.concurrency or 1)
+                traces = await sending
                 cpu = time.process_time() - cpu
-        limits = self._config.limits
-        return figures.level(traces, concurrency=step.concurrency, rate=step.rate, limits=limits, cpu_seconds=cpu)
+        return figures.level(
+            traces,
+            concurrency=step.concurrency,
+            rate=step.rate,
+            speed=step.speed,
+            limits=self._config.limits,
+            cpu_seconds=cpu,
+            turns=self._turns,
+        )
 
     async def aclose(self) -> None:
         await self.target.close()

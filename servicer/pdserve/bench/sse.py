@@ -7,6 +7,8 @@ Event = tuple[bytes, bytes]
 
 
 class Parser:
+    """Keeps one stream's unfinished event between reads."""
+
     def __init__(self) -> None:
         # Pieces, not one buffer: a long line that comes in many reads is then joined once.
         self._unfinished: list[bytes] = []

@@ -21,6 +21,8 @@ _WORDS = """
 
 @dataclass(frozen=True, kw_only=True)
 class Synthetic:
+    """The shape of made-up prompts and conversations."""
+
     input_tokens: int = 256
     """Of each request's own text, after any shared prefix."""
     prefix_tokens: int = 0
@@ -30,6 +32,9 @@ class Synthetic:
     videos: int = 0
     video_size: media.Size = (640, 360)
     video_frames: int = 16
+    turns: int = 1
+    media_turns: int = 1
+    """How many turns, from the first on, bring new pictures and videos."""
 
     def __post_init__(self) -> None:
         if self.images:
@@ -38,20 +43,20 @@ class Synthetic:
             extras.require("--videos", "PIL", "av")
 
     def prompts(self, api: Api, rng: random.Random) -> Iterator[Body]:
-        """Endless. Only the prefixes repeat."""
-        vocabulary = _WORDS.split()
+        """Endless. Only the prefixes repeat. In a conversation, each is a first turn."""
+        for prefix in itertools.cycle(words(self.prefix_tokens, rng) for _ in range(self.prefixes)):
+            message = self._message(prefix, rng, with_media=api == "chat")
+            yield {"messages": [message]} if api == "chat" else {"prompt": message["content"]}
 
-        def words(count: int) -> str:
-            return " ".join(rng.choices(vocabulary, k=count))
+    def questions(self, rng: random.Random) -> list[Body]:
+        """The user's messages for the later turns of one conversation."""
+        return [self._message("", rng, with_media=turn < self.media_turns) for turn in range(1, self.turns)]
 
-        for prefix in itertools.cycle(words(self.prefix_tokens) for _ in range(self.prefixes)):
-            own = words(self.input_tokens)
-            if api == "chat" and (self.images or self.videos):
-                parts = [*([_text(prefix)] if prefix else []), *self._media(rng), _text(own)]
-                yield {"messages": [{"role": "user", "content": parts}]}
-            else:
-                text = f"{prefix} {own}".lstrip()
-                yield {"messages": [{"role": "user", "content": text}]} if api == "chat" else {"prompt": text}
+    def _message(self, prefix: str, rng: random.Random, with_media: bool) -> Body:
+        own = words(self.input_tokens, rng)
+        if with_media and (self.images or self.videos):
+            return {"role": "user", "content": [*([_text(prefix)] if prefix else []), *self._media(rng), _text(own)]}
+        return {"role": "user", "content": f"{prefix} {own}".lstrip()}
 
     def _media(self, rng: random.Random) -> Iterator[Body]:
         for _ in range(self.images):
@@ -62,3 +67,7 @@ class Synthetic:
 
 def _text(text: str) -> Body:
     return {"type": "text", "text": text}
+
+
+def words(count: int, rng: random.Random) -> str:
+    return " ".join(rng.choices(_WORDS.split(), k=count))

@@ -1,5 +1,6 @@
 """What the load generator needs from an endpoint, and what it notes about each request."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -30,14 +31,29 @@ class Trace:
     cached_tokens: int = 0
     output_tokens: int = 0
     failure: RequestFailed | None = None
+    turn: int = 0
+    """Its place in its conversation, from 0."""
+    answer: list[str] | None = None
+    """If it is a list, the pieces of the answer's text are added to it."""
 
 
 class Target(Protocol):
+    """An endpoint that takes load."""
+
     async def model(self) -> str:
         """The name to ask for when the user gave none. Raises `SetupError` if the endpoint cannot be reached."""
 
+    async def context_tokens(self, model: str) -> int | None:
+        """The model's context length, if the endpoint states it."""
+
     def encode(self, body: Body) -> bytes:
         """Does all the work on a request that can be done before the clock starts."""
+
+    def encode_message(self, message: Body) -> bytes:
+        """The same for one chat message, which is then given to `extended`."""
+
+    def extended(self, payload: bytes, messages: Sequence[bytes]) -> bytes:
+        """A chat request with more messages at its end. It only copies, since other streams are being timed."""
 
     async def send(self, payload: bytes, trace: Trace) -> None:
         """Fills in the chunks as they arrive, and then the counts. Raises `RequestFailed`."""

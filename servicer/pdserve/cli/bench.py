@@ -2,23 +2,23 @@
 
 import argparse
 import dataclasses
-import os
 import re
 import secrets
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 from urllib.parse import urlsplit
 
 import msgspec
 
-from pdserve.bench import dataset, extras, plot, report, results
+from pdserve.bench import dataset, plot, report, results, trace
 from pdserve.bench.config import BenchConfig, Step
+from pdserve.bench.replay import Replay, TooLong
 from pdserve.bench.synthetic import Synthetic
 from pdserve.bench.target import Body
-from pdserve.cli import options
-from pdserve.cli.options import count, number
+from pdserve.cli import options, outputs
+from pdserve.cli.options import count, flag_of, number, several
 from pdserve_engine.errors import SetupError
 
 _LEAST_REQUESTS = 32
@@ -27,6 +27,8 @@ _SECONDS_AT_A_RATE = 10
 _LONGEST_SIDE = 16384
 _SYNTHETIC = [field.name for field in dataclasses.fields(Synthetic)]
 _NEEDS = {"prefixes": "prefix_tokens", "image_size": "images", "video_size": "videos", "video_frames": "videos"}
+_ONLY_FOR_A_TRACE = ("speed", "context_tokens", "too_long")
+_SET_BY_A_TRACE = ("dataset", *_SYNTHETIC, "output_tokens", "concurrency", "rate")
 
 
 class _Given(argparse.Action):
@@ -35,10 +37,6 @@ class _Given(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
         setattr(namespace, self.dest, values)
         namespace.given = [*namespace.given, self.dest]
-
-
-def _several(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:
-    return lambda text: [kind(item) for item in text.split(",")]
 
 
 def _size(text: str) -> tuple[int, int]:
@@ -96,6 +94,13 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     options.add_client_tls(parser, "", "the endpoint")
 
     add("--dataset", "FILE", "Send the requests in this JSONL file instead of synthetic ones.", Path)
+    add("--trace", "FILE", "Replay this trace in Mooncake's format, with its times, lengths and prefixes.", Path)
+    text = "Replay the trace this many times as fast. Several values make a sweep."
+    add("--speed", "X[,X...]", text, several(number(float, 0.001, 1e6)), "1")
+    text = "The context that a trace's prompt and answer must fit in. The endpoint's own if not given."
+    add("--context-tokens", "N", text, count)
+    text = "If requests of the trace do not fit: refuse to run, cut them, or skip them."
+    add("--too-long", "MODE", text, str, Replay.too_long, choices=get_args(TooLong))
     add(
         "--input-tokens",
         "N",
@@ -110,6 +115,13 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     add("--videos", "N", "Videos in each prompt.", number(int, 0, 1024), Synthetic.videos)
     add("--video-size", "WxH", "Their size in pixels, both even.", _size, "{}x{}".format(*Synthetic.video_size))
     add("--video-frames", "N", "Their frames, at two a second.", number(int, 1, 2**16), Synthetic.video_frames)
+    text = (
+        "Send conversations of this many turns, each with the history and a new question. "
+        "--concurrency, --rate, --requests and --warm-up then count conversations."
+    )
+    add("--turns", "N", text, number(int, 1, 1024), Synthetic.turns)
+    text = "How many turns, from the first on, bring new pictures and videos."
+    add("--media-turns", "N", text, number(int, 1, 1024), Synthetic.media_turns)
     add("--output-tokens", "N", "max_tokens, where a dataset's line sets none.", count, BenchConfig.output_tokens)
     parser.add_argument("--stop-at-eos", action="store_true", help="Let answers end early: do not send ignore_eos.")
     add("--extra-body", "JSON", 'Fields to set in every request, as in {"temperature": 0}.', _extra_body)
@@ -124,18 +136,19 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
         "--concurrency",
         "N[,N...]",
         "Requests open at once. Several values make a sweep.",
-        _several(number(int, 1, 2**16)),
+        several(number(int, 1, 2**16)),
         "1",
     )
     add(
         "--rate",
         "R[,R...]",
         "Poisson arrivals per second instead. Several values make a sweep.",
-        _several(number(float, 0.001, 1e5)),
+        several(number(float, 0.001, 1e5)),
     )
     text = (
         f"Requests in each step. If not given: a dataset's lines, {_REQUESTS_PER_CALLER} times the concurrency, "
-        f"or {_SECONDS_AT_A_RATE} seconds' worth at the rate; for synthetic prompts at least {_LEAST_REQUESTS}."
+        f"or {_SECONDS_AT_A_RATE} seconds' worth at the rate; for synthetic prompts at least {_LEAST_REQUESTS}. "
+        "Of a trace, the first N."
     )
     add("--requests", "N", text, number(int, 1, 10**7))
     add("--warm-up", "N", "Requests sent first, in turn, and left out of the figures.", whole, BenchConfig.warm_up)
@@ -169,30 +182,48 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     add("--from-json", "FILE", "Send no load: print, plot or post the results of an earlier run.", Path)
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def _refuse_beside(args: argparse.Namespace, name: str, others: Iterable[str]) -> None:
     if name in args.given and (other := next((each for each in others if each in args.given), None)):
-        raise SetupError(f"{_flag(other)} has no effect with {_flag(name)}: drop one of them")
+        raise SetupError(f"{flag_of(other)} has no effect with {flag_of(name)}: drop one of them")
 
 
-def _workload(args: argparse.Namespace) -> Synthetic | dataset.Dataset:
+def _replay(args: argparse.Namespace) -> Replay:
+    _refuse_beside(args, "trace", _SET_BY_A_TRACE)
+    entries = trace.read(args.trace)
+    if args.requests and args.requests > len(entries):
+        raise SetupError(f"{args.trace} has {len(entries)} requests: lower --requests")
+    return Replay(
+        path=args.trace, entries=entries[: args.requests], context_tokens=args.context_tokens, too_long=args.too_long
+    )
+
+
+def _workload(args: argparse.Namespace) -> Synthetic | dataset.Dataset | Replay:
+    if args.trace:
+        return _replay(args)
+    if name := next((each for each in _ONLY_FOR_A_TRACE if each in args.given), None):
+        raise SetupError(f"{flag_of(name)} needs --trace")
     _refuse_beside(args, "dataset", _SYNTHETIC if args.rate else [*_SYNTHETIC, "seed"])
     if args.dataset:
         return dataset.read(args.dataset, args.api)
     for name, needed in _NEEDS.items():
         if name in args.given and not getattr(args, needed):
-            raise SetupError(f"{_flag(name)} needs {_flag(needed)}")
+            raise SetupError(f"{flag_of(name)} needs {flag_of(needed)}")
     if args.api != "chat" and (args.images or args.videos):
         raise SetupError("pictures and video need --api chat")
+    if args.api != "chat" and args.turns > 1:
+        raise SetupError("conversations need --api chat")
+    if "media_turns" in args.given and not (args.images or args.videos):
+        raise SetupError("--media-turns needs --images or --videos")
+    if args.media_turns > args.turns:
+        raise SetupError(f"--media-turns {args.media_turns} needs --turns of at least {args.media_turns}")
     if any(side % 2 for side in args.video_size):
         raise SetupError("--video-size must be even on both sides, as H.264 requires")
     return Synthetic(**{name: getattr(args, name) for name in _SYNTHETIC})
 
 
-def _steps(args: argparse.Namespace, workload: Synthetic | dataset.Dataset) -> list[Step]:
+def _steps(args: argparse.Namespace, workload: Synthetic | dataset.Dataset | Replay) -> list[Step]:
+    if isinstance(workload, Replay):
+        return [Step(len(workload.entries), speed=speed) for speed in args.speed]
     _refuse_beside(args, "rate", ["concurrency"])
     fixed = args.requests or (len(workload.bodies) if isinstance(workload, dataset.Dataset) else 0)
     if args.rate:
@@ -228,22 +259,6 @@ def _config(args: argparse.Namespace) -> BenchConfig:
     )
 
 
-def _check_outputs(args: argparse.Namespace) -> None:
-    """Fails now instead of after the run."""
-    if args.plot and args.plot.suffix.lower() not in plot.SUFFIXES:
-        raise SetupError(f"--plot must end in one of {', '.join(plot.SUFFIXES)}")
-    taken = [path.resolve() for path in (args.dataset, args.from_json) if path]
-    for path in filter(None, (args.json, args.plot)):
-        writable = os.access(path, os.W_OK) if os.path.exists(path) else os.access(f"{path.parent}/.", os.W_OK)
-        if os.path.isdir(path) or not writable:
-            raise SetupError(f"cannot write {path}: give a file in a folder that exists and is writable")
-        if path.resolve() in taken:
-            raise SetupError(f"{path} is given twice, and would be overwritten")
-        taken.append(path.resolve())
-    if args.plot:
-        extras.require("--plot", "matplotlib")
-
-
 def _stored(args: argparse.Namespace) -> results.Results:
     _refuse_beside(
         args, "from_json", (name for name in args.given if name not in ("from_json", "json", "plot", "post"))
@@ -259,15 +274,14 @@ def run(args: argparse.Namespace) -> int:
     from pdserve.bench.post import post
     from pdserve.bench.run import measure
 
-    _check_outputs(args)
+    outputs.check(args.json, args.plot, (args.dataset, args.trace, args.from_json))
     found = _stored(args) if args.from_json else uvloop.run(measure(_config(args)))
     try:
-        if args.json:
-            args.json.write_bytes(results.encode(found))
-        if args.plot:
-            plot.save(found, args.plot)
-    except OSError as error:
-        raise SetupError(f"cannot write {error.filename or 'the results'}: {error.strerror}") from None
+        with outputs.writing():
+            if args.json:
+                args.json.write_bytes(results.encode(found))
+            if args.plot:
+                plot.save(found, args.plot)
     finally:
         report.show(found)
     if args.post and (problem := uvloop.run(post(args.post, results.encode(found)))):

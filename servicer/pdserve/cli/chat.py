@@ -1,20 +1,29 @@
 """`pdserve chat`."""
 
 import argparse
+import os
 import re
 import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pdserve.cli import connect, options
 from pdserve.cli.options import add
-from pdserve.client import chat
+from pdserve.client import Conversation, chat
 from pdserve.text import printable
-from pdserve_engine.errors import SetupError
+from pdserve_engine.errors import Kind, ServeError, SetupError
 from pdserve_proto.v1 import inference_pb2 as pb
+
+_KINDS = {"image": "images", "video": "videos", "audio": "audio"}
+_ATTACH = re.compile(rf"/({'|'.join(_KINDS)})(?:\s+(?P<quote>['\"]?)(?P<source>.+)(?P=quote))?")
+_HOW = "Ask a question per line. /image, /video or /audio FILE_OR_URL adds media to the next. Ctrl-D ends."
+
+Media = dict[str, list[str | bytes]]
 
 
 def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
-    parser.add_argument("question", metavar="QUESTION", help="The user's message, or - for standard input.")
+    about = f"The user's message, or - for standard input. Without one, it holds a conversation. {_HOW}"
+    parser.add_argument("question", metavar="QUESTION", nargs="?", help=about)
     for flag, what in (("--image", "A picture"), ("--video", "A video"), ("--audio", "A recording")):
         add(parser, flag, "FILE_OR_URL", f"{what} to ask about. Repeatable.", action="append", default=[])
     add(parser, "--system", "TEXT", "A system message.")
@@ -32,32 +41,63 @@ def _source(given: str) -> str | bytes:
         return Path(given).read_bytes()
     except OSError as error:
         raise SetupError(f"cannot read {given}: {error.strerror}") from None
+    except ValueError:
+        raise SetupError(f"cannot read {given!r}: that is not a file's name") from None
 
 
 def _text(given: str) -> str:
     return given.encode(errors="surrogateescape").decode("utf-8-sig", "replace")
 
 
-def run(args: argparse.Namespace) -> int:
-    request = chat(
-        _text(sys.stdin.read() if args.question == "-" else args.question),
-        images=map(_source, args.image),
-        videos=map(_source, args.video),
-        audio=map(_source, args.audio),
-        system=args.system and _text(args.system),
-        max_tokens=args.max_tokens,
-        temperature=args.temperature,
-    )
-    request.model = _text(args.model or "")
+def _show(events: Iterable[pb.GenerateResponse], show_legs: bool) -> None:
     show = printable if sys.stdout.isatty() else str
     legs: list[pb.Leg] = []
-    with connect.client(args) as client:
-        for event in client.generate(request):
-            print(printable(event.delta.reasoning), end="", file=sys.stderr, flush=True)
-            print(show(event.delta.text), end="", flush=True)
-            legs += event.summary.legs
-    print()
-    for leg in legs if args.legs else ():
+    for event in events:
+        print(printable(event.delta.reasoning), end="", file=sys.stderr, flush=True)
+        print(show(event.delta.text), end="", flush=True)
+        legs += event.summary.legs
+    print(flush=True)
+    for leg in legs if show_legs else ():
         role = "prefill" if leg.role == pb.ROLE_PREFILL else "decode"
-        print(f"{role:8}{leg.seconds * 1000:7.0f} ms   media processed: {leg.media_processed}")
+        print(f"{role:8}{leg.seconds * 1000:7.0f} ms   media processed: {leg.media_processed}", flush=True)
+
+
+def _lines() -> Iterator[str]:
+    prompt = "> " if sys.stdin.isatty() else ""
+    print(f"{_HOW}\n{prompt}" if prompt else "", end="", file=sys.stderr, flush=True)
+    for line in sys.stdin:
+        if line.strip():
+            yield _text(line).strip()
+        print(prompt, end="", file=sys.stderr, flush=True)
+
+
+def _converse(conversation: Conversation, media: Media, show_legs: bool) -> None:
+    """At a terminal, a mistake costs only its own turn."""
+    for line in _lines():
+        try:
+            if attached := _ATTACH.fullmatch(line):
+                if not attached["source"]:
+                    raise SetupError(f"give /{attached[1]} a file or a URL")
+                media.setdefault(_KINDS[attached[1]], []).append(_source(os.path.expanduser(attached["source"])))
+            else:
+                attachments, media = media, {}
+                _show(conversation.generate(line, timeout=None, **attachments), show_legs)
+        except (SetupError, ServeError) as error:
+            if not sys.stdin.isatty() or (isinstance(error, ServeError) and error.kind is Kind.UNAUTHENTICATED):
+                raise
+            print(f"pdserve: {printable(str(error))}", file=sys.stderr)
+
+
+def run(args: argparse.Namespace) -> int:
+    media: Media = {name: [*map(_source, getattr(args, kind))] for kind, name in _KINDS.items()}
+    system, model = args.system and _text(args.system), _text(args.model or "")
+    sampling = {"max_tokens": args.max_tokens, "temperature": args.temperature}
+    with connect.client(args) as client:
+        if args.question is None:
+            _converse(Conversation(client, system=system, model=model, **sampling), media, args.legs)
+        else:
+            question = _text(sys.stdin.read() if args.question == "-" else args.question)
+            request = chat(question, system=system, **media, **sampling)
+            request.model = model
+            _show(client.generate(request), args.legs)
     return 0

@@ -1,7 +1,6 @@
 """Child processes that log to files and never outlive their parent."""
 
 import contextlib
-import ctypes
 import os
 import signal
 import subprocess
@@ -12,27 +11,29 @@ from pathlib import Path
 
 import psutil
 
-_PR_SET_PDEATHSIG = 1
+# Asks for SIGTERM when the parent dies, and then becomes the command. Doing that between fork and exec would run gRPC's
+# fork handlers, which can crash the child.
+_TIED = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 15); os.execvp(sys.argv[1], sys.argv[1:])"
 _TAIL_BYTES = 1 << 16
 
 PDSERVE = (sys.executable, "-m", "pdserve")
 
 
 class Child:
+    """One process, and the file that it logs to."""
+
     def __init__(self, name: str, command: Sequence[str], log: Path, env: Mapping[str, str] | None = None) -> None:
         self.name = name
         self.log = log
-        prctl = ctypes.CDLL(None).prctl
         with log.open("ab") as file:
             self.process = subprocess.Popen(
-                command,
+                [sys.executable, "-I", "-S", "-c", _TIED, *command],
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=subprocess.STDOUT,
                 env={**os.environ, "PYTHONUNBUFFERED": "1", **(env or {})},
                 # Its own session keeps Ctrl-C from reaching the engine before the worker has drained.
                 start_new_session=True,
-                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
             )
 
     @property

@@ -7,23 +7,26 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
+from pdserve.cli import launch_line
 from pdserve.cli.options import Parser
 from pdserve_engine.errors import SetupError
 
 # Each module has `add_arguments(parser, command)` and `run(args) -> int`, and is loaded only when it is needed.
 COMMANDS = {
-    "up": ("up", "Run a router, a prefill worker and a decode worker on this machine."),
+    "up": ("up", "Run a router, a prefill worker and a decode worker on this machine, with the flags of all three."),
     "prefill": ("worker", "Run a prefill worker."),
     "decode": ("worker", "Run a decode worker."),
     "router": ("router", "Run a router."),
     "chat": ("chat", "Ask a running router a question, and stream the answer."),
     "status": ("status", "Show a router's workers."),
+    "check": ("check", "Test that each pair of a router's workers answers as one engine does, and time its link."),
     "bench": ("bench", "Measure an OpenAI endpoint or a router's gRPC under load."),
+    "plan": ("plan", "Predict latency and goodput for each split of some workers, and for plain servers."),
 }
 _TAKE_ENGINE_FLAGS = ("up", "prefill", "decode")
 
 
-def command_parser(command: str) -> argparse.ArgumentParser:
+def command_parser(command: str) -> Parser:
     module_name, description = COMMANDS[command]
     module = importlib.import_module(f"pdserve.cli.{module_name}")
     epilog = (
@@ -45,11 +48,13 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         top.parse_args(argv or ["--help"])
     command, *rest = argv
     parser = command_parser(command)
-    if command not in _TAKE_ENGINE_FLAGS:
+    if command not in (*_TAKE_ENGINE_FLAGS, "router"):
         return parser.parse_args(rest)
-    # The model must come first: later on, it cannot be told from an engine flag's value.
-    model = rest[0] if rest and not rest[0].startswith("-") else ""
-    args, engine_flags = parser.parse_known_args([model, *rest[bool(model) :]])
+    parser.allow_negations()
+    model, flags = launch_line.read(rest)
+    if command == "router":
+        return parser.parse_args([model] * bool(model) + flags)
+    args, engine_flags = parser.parse_known_args([model, *flags])
     args.engine_flags = engine_flags
     return args
 

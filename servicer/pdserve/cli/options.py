@@ -3,21 +3,43 @@
 import argparse
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence, Set
 from pathlib import Path
 from typing import Any, NoReturn
 
 from pdserve import net
+from pdserve.router import keys
 from pdserve.text import read
 from pdserve.tls import Tls
 from pdserve_engine.errors import SetupError
 
 API_KEY_VARIABLE = "PDSERVE_API_KEY"
+VLLM_API_KEY_VARIABLE = "VLLM_API_KEY"
 
 
 class Parser(argparse.ArgumentParser):
+    """Raises `SetupError` where argparse would print its usage and exit."""
+
     def error(self, message: str) -> NoReturn:
         raise SetupError(f"{message} (see `{self.prog} --help`)")
+
+    def parse_args(self, args: Sequence[str] | None = None) -> argparse.Namespace:  # type: ignore[override]
+        """An unknown flag is named without its value, since a misspelt `--api-key` would show the key."""
+        parsed, unknown = self.parse_known_args(args)
+        if unknown:
+            flags = [word.partition("=")[0] for word in unknown if word.startswith("-")]
+            self.error(f"unrecognized arguments: {' '.join(dict.fromkeys(flags or unknown))}")
+        return parsed
+
+    @property
+    def flags(self) -> Set[str]:
+        return self._option_string_actions.keys()
+
+    def allow_negations(self) -> None:
+        """Gives each switch the `--no-` form that vLLM's have, which is how a file's `false` arrives."""
+        for action in [action for action in self._actions if action.const is True]:
+            if (flag := f"--no-{action.option_strings[0][2:]}") not in self.flags:
+                self.add_argument(flag, dest=action.dest, action="store_false", help=argparse.SUPPRESS)
 
 
 def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], Any]:
@@ -28,7 +50,7 @@ def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], 
             value = math.nan
         if not (least <= value <= most and math.isfinite(value)):
             what = "a whole number" if kind is int else "a number"
-            span = f"of at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"
+            span = f"of at least {least:g}" if most == math.inf else f"from {least:g} to {most:.16g}"
             raise argparse.ArgumentTypeError(f"{text!r} is not {what} {span}")
         return value
 
@@ -41,6 +63,14 @@ seconds = number(float, 0)
 positive_seconds = number(float, 0.001)
 
 
+def several(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    return lambda text: [kind(item) for item in text.split(",")]
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def address(text: str) -> str:
     try:
         net.split(text)
@@ -49,17 +79,30 @@ def address(text: str) -> str:
     return text
 
 
+def _guard_file(text: str) -> str:
+    """An unset variable leaves the value empty. Taking that for no flag would let every caller in."""
+    if not text:
+        raise argparse.ArgumentTypeError("give a file, or leave the flag out to let every caller in")
+    return text
+
+
 def add(parser: argparse.ArgumentParser, flag: str, metavar: str, text: str, **options: Any) -> None:
     default = " Default: %(default)s." if options.get("default") not in (None, []) else ""
     parser.add_argument(flag, metavar=metavar, help=text + default, **options)
 
 
+def add_config(parser: argparse.ArgumentParser) -> None:
+    """For the help alone: `launch_line` has read the file before a parser runs."""
+    add(parser, "--config", "FILE", "Read flags from this YAML file, as `vllm serve` does. The command line beats it.")
+
+
 def add_server(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
     add(parser, "--host", "ADDRESS", "The address to listen on.", default="127.0.0.1")
     add(parser, "--metrics-port", "N", "Serve /metrics, /health and /ready here, in plain HTTP.", type=port)
     add(parser, "--tls-cert", "FILE", "Serve TLS with this PEM certificate.")
     add(parser, "--tls-key", "FILE", "The certificate's key.")
-    add(parser, "--tls-client-ca", "FILE", "Require client certificates signed by this authority.")
+    add(parser, "--tls-client-ca", "FILE", "Require client certificates signed by this authority.", type=_guard_file)
     add(parser, "--log-format", "FORMAT", "text or json.", choices=("text", "json"), default="text")
     levels = ("debug", "info", "warning", "error")
     add(parser, "--log-level", "LEVEL", "debug, info, warning or error.", choices=levels, default="info")
@@ -86,19 +129,33 @@ def client_tls(args: argparse.Namespace, prefix: str = "") -> Tls | None:
 
 
 def add_api_key(parser: argparse.ArgumentParser, text: str) -> None:
-    add(parser, "--api-key-file", "FILE", f"{text} Without it, ${API_KEY_VARIABLE} is read.")
+    add(
+        parser,
+        "--api-key-file",
+        "FILE",
+        f"{text} Without it, ${API_KEY_VARIABLE} or else ${VLLM_API_KEY_VARIABLE} is read.",
+    )
 
 
-def api_keys(args: argparse.Namespace) -> list[str]:
-    """Keys come from a file or the environment, since any user can read a command line."""
-    source = args.api_key_file or f"${API_KEY_VARIABLE}"
-    given = read(Path(source)) if args.api_key_file else os.environ.get(API_KEY_VARIABLE)
-    if given is None:
-        return []
-    keys = [line for line in map(str.strip, given.splitlines()) if line and not line.startswith("#")]
-    if not keys or not all(key.isascii() and key.isprintable() and " " not in key for key in keys):
-        raise SetupError(f"{source} must hold API keys, one to a line, in ASCII and with no spaces")
-    return keys
+def api_keys(args: argparse.Namespace, given: Sequence[str] = ()) -> list[str]:
+    """Those that are `given` and those of the key file. Without either, those of the environment."""
+    file = args.api_key_file
+    return [*fixed_keys(args, given), *(() if file is None else keys.parse(read(Path(file)), file))]
+
+
+def fixed_keys(args: argparse.Namespace, given: Sequence[str]) -> dict[str, str]:
+    """Those of `api_keys` that come from no file, each with its name or with ""."""
+    if not all(key.strip() and key.isascii() and key.isprintable() for key in given):
+        raise SetupError("--api-key has to be text in ASCII, and not empty")
+    if given or args.api_key_file is not None:
+        return {key.strip(): "" for key in given}
+    if API_KEY_VARIABLE in os.environ:
+        return keys.parse(os.environ[API_KEY_VARIABLE], f"${API_KEY_VARIABLE}")
+    # As in vLLM, this is one key, and an empty variable is an unset one.
+    key = os.environ.get(VLLM_API_KEY_VARIABLE, "")
+    if key and not (key.strip() and key.isascii() and key.strip().isprintable()):
+        raise SetupError(f"${VLLM_API_KEY_VARIABLE} must hold one API key, in ASCII")
+    return {key.strip(): ""} if key else {}
 
 
 def add_router_client(parser: argparse.ArgumentParser) -> None:

@@ -3,12 +3,16 @@
 import argparse
 import asyncio
 import gc
+import logging
 import signal
 from collections.abc import Awaitable, Callable
 
 import uvloop
 
 from pdserve import logs, net, tracing
+from pdserve_engine.errors import SetupError
+
+logger = logging.getLogger(__name__)
 
 Started = Callable[[], asyncio.Event]
 
@@ -38,9 +42,15 @@ def serve(args: argparse.Namespace, main: Callable[[Started], Awaitable[int]]) -
     """`main` calls its argument once it has something to drain. Until then, a signal just ends the process."""
     net.allow_many_sockets()
     logs.configure(args.log_format, args.log_level)
-    tracing.configure(f"pdserve-{args.command}")
 
     async def run() -> int:
+        tracing.configure(f"pdserve-{args.command}")
         return await main(_started)
 
-    return uvloop.run(run())
+    try:
+        return uvloop.run(run())
+    except SetupError as error:
+        if args.log_format != "json":
+            raise
+        logger.critical("cannot start", extra={"cause": str(error)})
+        return 2

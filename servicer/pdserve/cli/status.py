@@ -1,20 +1,39 @@
 """`pdserve status`."""
 
 import argparse
+import time
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
 
 from google.protobuf.json_format import MessageToJson
 from rich.console import Console
 from rich.table import Column, Table
 
 from pdserve.cli import connect, options
-from pdserve.text import printable
+from pdserve.text import line
+from pdserve_engine.errors import SetupError
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import router_pb2
 from pdserve_proto.v1 import worker_pb2 as wb
 
+_WATCH_SECONDS = 2
+# A program that reads the table needs each worker on one line.
+_PIPED_WIDTH = 1000
+
 
 def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     parser.add_argument("--json", action="store_true", help="Print RouterService's reply as JSON.")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument(
+        "--watch",
+        metavar="SECONDS",
+        nargs="?",
+        const=_WATCH_SECONDS,
+        type=options.number(float, 0.1, 86400),
+        help=f"Show it again at this interval, or every {_WATCH_SECONDS} s, until Ctrl-C. With --json, one line each.",
+    )
+    mode.add_argument("--check", action="store_true", help="Exit with status 1 if the router can serve nothing.")
     options.add_router_client(parser)
 
 
@@ -31,22 +50,76 @@ def _row(member: router_pb2.Member) -> list[str]:
         str(status.running),
         str(status.waiting),
         f"{status.kv_blocks_used / max(1, info.kv_blocks):.0%}",
+        f"{status.cached_tokens / status.prompt_tokens:.0%}" if status.prompt_tokens else "-",
+        next(iter(info.model_names), "-"),
+        info.version or "-",
     ]
 
 
-def run(args: argparse.Namespace) -> int:
-    with connect.client(args) as client:
-        members = client.workers()
-    if args.json:
-        reply = router_pb2.ListWorkersResponse(members=members)
-        print(MessageToJson(reply, preserving_proto_field_name=True, always_print_fields_with_no_presence=True))
-        return 0
-    numbers = [Column(name, justify="right") for name in ("Requests", "Running", "Waiting", "KV used")]
-    table = Table("Role", Column("Address", overflow="fold"), "Health", *numbers, box=None, pad_edge=False)
-    for member in members:
-        table.add_row(*_row(member))
-    Console(markup=False, highlight=False).print(table)
-    for member in members:
+def _unready(reply: router_pb2.ListWorkersResponse) -> str:
+    if reply.version:
+        return reply.unready
+    # An older router does not say, so its workers have to tell.
+    usable = {member.role for member in reply.members if member.HasField("status") and not member.left_out}
+    return "" if usable >= {pb.ROLE_DECODE, *(each.role for each in reply.members)} else "a role has no worker"
+
+
+def _notes(reply: router_pb2.ListWorkersResponse) -> Iterator[str]:
+    for member in reply.members:
         if member.left_out:
-            print(printable(f"{member.address} is left out: {member.left_out}"))
-    return 0
+            yield f"{member.address} is left out: {member.left_out}"
+        elif member.role == pb.ROLE_PREFILL:
+            for address, reason in sorted(member.mismatches.items()):
+                yield f"{member.address} is not paired with {address}: {reason}"
+    if problem := _unready(reply):
+        yield f"The router is not ready: {problem}"
+    if reply.version:
+        load = f"{reply.open_requests} requests open, {reply.queued} queued"
+        yield f"Router {reply.version}: {load}, serving {', '.join(reply.models) or 'no model'}"
+
+
+def _show(reply: router_pb2.ListWorkersResponse, args: argparse.Namespace) -> None:
+    if args.json:
+        forms: dict[str, Any] = {"preserving_proto_field_name": True, "always_print_fields_with_no_presence": True}
+        print(MessageToJson(reply, indent=None if args.watch else 2, **forms), flush=True)
+        return
+    numbers = [Column(name, justify="right") for name in ("Requests", "Running", "Waiting", "KV used", "Cache hits")]
+    address, model = (Column(name, overflow="fold") for name in ("Address", "Model"))
+    table = Table("Role", address, "Health", *numbers, model, "Release", box=None, pad_edge=False)
+    for member in reply.members:
+        table.add_row(*map(line, _row(member)))
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = _PIPED_WIDTH
+    console.print(table)
+    for note in _notes(reply):
+        print(line(note), flush=True)
+
+
+def _ask(args: argparse.Namespace) -> router_pb2.ListWorkersResponse:
+    with connect.client(args) as client:
+        return client.status()
+
+
+def _watch(reply: router_pb2.ListWorkersResponse | SetupError, args: argparse.Namespace) -> None:
+    """Once the router has answered, an outage is something to show and no reason to stop."""
+    screen, problems = Console(highlight=False), Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    while True:
+        if not args.json:
+            screen.clear()
+            screen.print(f"{datetime.now():%H:%M:%S}")
+        if isinstance(reply, SetupError):
+            problems.print(f"pdserve: {reply}")
+        else:
+            _show(reply, args)
+        time.sleep(args.watch)
+        try:
+            reply = _ask(args)
+        except SetupError as error:
+            reply = error
+
+
+def run(args: argparse.Namespace) -> int:
+    reply = _ask(args)
+    (_watch if args.watch else _show)(reply, args)
+    return 1 if args.check and _unready(reply) else 0

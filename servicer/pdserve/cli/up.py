@@ -3,28 +3,33 @@
 import argparse
 import http.client
 import json
-import re
 import shlex
 import signal
 import tempfile
 import time
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
+import grpc
 from rich.console import Console
 from rich.text import Text
 
-from pdserve import net
-from pdserve.cli import children, layout, options
+from pdserve import net, rpc
+from pdserve.cli import children, handing, last_words, layout, options
 from pdserve.cli.children import PDSERVE, Child
 from pdserve.cli.options import add
 from pdserve.router.config import RouterConfig
-from pdserve.text import printable
+from pdserve.text import line, printable
+from pdserve.worker.media_hosts import HostPolicy
 from pdserve_engine import device
 from pdserve_engine.errors import SetupError
+from pdserve_engine.vllm import demand
+from pdserve_proto.v1 import worker_pb2, worker_pb2_grpc
 
 _DRAIN_SECONDS = 10
-# Worker flags that `up` sets itself, or that would make sense only with a router's counterpart.
-_NOT_PASSED_ON = re.compile(r"--(port|kv-port|kv-host|metrics-port|tls-[\w-]+)(=|$)")
+_PROGRESS_SECONDS = 10
+_ROLES = ("prefill", "decode")
 
 
 def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
@@ -35,9 +40,17 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
         help=f"A Hugging Face name or a folder. Default: {layout.GPU_MODEL} on a GPU, {layout.CPU_MODEL} on a CPU.",
     )
     add(parser, "--host", "ADDRESS", "The router's address. Workers stay on loopback.", default=RouterConfig.host)
-    add(parser, "--http-port", "N", "The port of the OpenAI front.", type=options.port, default=RouterConfig.http_port)
+    text = "The port of the HTTP front. --port is the same."
+    add(parser, "--http-port", "N", text, type=options.port, default=RouterConfig.http_port)
+    parser.add_argument(
+        "--port", dest="http_port", type=options.port, default=argparse.SUPPRESS, help=argparse.SUPPRESS
+    )
     add(parser, "--grpc-port", "N", "The router's gRPC port.", type=options.port, default=RouterConfig.grpc_port)
+    for role in _ROLES:
+        text = f"Where the {role} worker serves /metrics, on loopback. A free port if not given."
+        add(parser, f"--{role}-metrics-port", "N", text, type=options.port)
     add(parser, "--log-dir", "FOLDER", "Where the three logs go. A new temporary folder if not given.", type=Path)
+    options.add_config(parser)
 
 
 def _dialled(host: str) -> str:
@@ -55,67 +68,130 @@ def is_ready(host: str, port: int) -> bool:
         connection.close()
 
 
-def _last_words(child: Child) -> str:
-    lines = child.tail()
-    refusal = next((line.removeprefix("pdserve: ") for line in reversed(lines) if line.startswith("pdserve: ")), "")
-    first_error = next((found[0] for line in lines if (found := re.search(r"\b\w+Error: .+", line))), "")
-    if refusal and "its log" not in refusal:
-        return refusal
-    cause = f": {first_error[:300]}" if first_error else ""
-    return f"{child.name} exited with status {child.process.returncode}{cause} (log: {child.log})"
-
-
 class _Stack:
     def __init__(self, log_dir: Path) -> None:
         self.children: list[Child] = []
-        self.console = Console(markup=False, highlight=False, soft_wrap=True)
+        self.console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._log_dir = log_dir
-        self._probes: dict[str, int] = {}
+        self.probes: dict[str, int] = {}
+        self._memory_kills = last_words.MemoryKills()
 
-    def start(self, name: str, arguments: list[str], env: dict[str, str] | None = None) -> None:
-        self._probes[name] = net.free_port()
+    def start(
+        self, name: str, arguments: list[str], env: dict[str, str] | None = None, probe: int | None = None
+    ) -> None:
+        self.probes[name] = probe or net.free_port()
         log = self._log_dir / f"{name}.log"
         log.unlink(missing_ok=True)
-        self.children.append(
-            Child(name, [*PDSERVE, name, *arguments, f"--metrics-port={self._probes[name]}"], log, env)
-        )
+        self.children.append(Child(name, [*PDSERVE, name, *arguments, f"--metrics-port={self.probes[name]}"], log, env))
 
     def check(self) -> None:
-        for child in self.children:
-            if not child.alive:
-                raise SetupError(printable(_last_words(child)))
+        dead = next((child for child in self.children if not child.alive), None)
+        out_of_memory = self._memory_kills.lately()
+        if dead:
+            raise SetupError(printable(last_words.why_dead(dead, out_of_memory)))
 
     def wait_for(self, name: str, host: str = "127.0.0.1") -> None:
         child, started = next(child for child in self.children if child.name == name), time.monotonic()
+        due = 0
         with self.console.status("") as spinner:
-            while not is_ready(host, self._probes[name]):
+            while not is_ready(host, self.probes[name]):
                 self.check()
-                doing = printable((child.tail() or ["starting"])[-1]).rpartition("] ")[2]
-                line = f"{name}, {time.monotonic() - started:.0f} s: {doing}"
-                spinner.update(Text(line[: self.console.width - 4]))
+                seconds = time.monotonic() - started
+                progress = f"{name}, {seconds:.0f} s: {line(last_words.doing(child))}"
+                spinner.update(Text(progress[: self.console.width - 4]))
+                # A pipe or a file shows no spinner.
+                if not self.console.is_interactive and seconds >= due:
+                    self.console.print(progress[:200])
+                    due += _PROGRESS_SECONDS
                 time.sleep(0.25)
         self.console.print(f"{name} is ready")
 
 
-def _instructions(args: argparse.Namespace, model: str) -> str:
-    host = _dialled(args.host)
-    http, grpc = f"http://{net.join(host, args.http_port)}/v1", net.join(host, args.grpc_port)
+@dataclass(frozen=True)
+class _Launch:
+    """A line that has been checked, and what it gives each process."""
+
+    shares: handing.Shares
+    router: argparse.Namespace
+    on: str
+    layout: layout.Layout
+
+
+def _served_names(port: int) -> str:
+    """Only a worker knows what its flags and its model make of the name."""
+    with grpc.insecure_channel(f"127.0.0.1:{port}", rpc.channel_options(None)) as channel:
+        try:
+            stub = worker_pb2_grpc.WorkerServiceStub(channel)
+            info: worker_pb2.WorkerInfo = stub.GetInfo(worker_pb2.GetInfoRequest(), timeout=60)
+        except grpc.RpcError as error:
+            raise SetupError(f"decode was ready, and then did not answer: {error.details()}") from None
+    own, *others = list(info.model_names) + sorted(info.adapters)
+    return line(f"{own} (also {', '.join(others)})" if others else own)
+
+
+def _instructions(args: argparse.Namespace, launch: _Launch, names: str, probes: Mapping[str, int]) -> str:
+    host, front = _dialled(args.host), launch.router
+    secure = bool(front.tls_cert or front.ssl_certfile)
+    url, target = f"http{'s' * secure}://{net.join(host, args.http_port)}/v1", net.join(host, args.grpc_port)
     body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 32})
-    router = "" if grpc == "127.0.0.1:50051" else f" --router {grpc}"
+    router = ("" if target == "127.0.0.1:50051" else f" --router {target}") + " --tls" * secure
+    keyed = bool(options.api_keys(front, front.api_key))
+    header = f' -H "Authorization: Bearer ${options.API_KEY_VARIABLE}"' * keyed
+    hosts = {"router": host, **dict.fromkeys(_ROLES, "127.0.0.1")}
+    metrics = "".join(f"  {name:<7} http://{net.join(at, probes[name])}/metrics\n" for name, at in hosts.items())
     return (
-        f"\nServing {model}\n  OpenAI  {http}\n  gRPC    {grpc}\n\nTry:\n"
+        f"\nServing {names}\n  OpenAI  {url}\n  gRPC    {target}\n\nMetrics\n{metrics}\n"
+        f"Try{f', with a key exported as {options.API_KEY_VARIABLE}' * keyed}:\n"
         f'  pdserve chat "What is in this picture?" --image FILE_OR_URL{router}\n'
-        f"  curl {http}/chat/completions -H 'Content-Type: application/json' -d {shlex.quote(body)}\n\n"
+        f"  pdserve check{router}\n"
+        f"  curl {url}/chat/completions{header} -H 'Content-Type: application/json' -d {shlex.quote(body)}\n\n"
         "Ctrl-C stops everything."
     )
 
 
+def _prepare(args: argparse.Namespace) -> _Launch:
+    """Every part is checked, whatever the others find, so that all mistakes are reported at once."""
+    shares = handing.share_out(args.engine_flags)
+    problems = [*shares.refusals]
+    with handing.gathering(problems):
+        router = handing.router_arguments(shares)
+    with handing.gathering(problems):
+        own, engine_flags = handing.worker_arguments(shares)
+        with handing.gathering(problems):
+            HostPolicy(own.allow_media_host, own.allowed_media_domains)
+        on = "cpu" if own.engine == "scripted" else device.detect()
+        asked = demand.read_apart(engine_flags) if engine_flags and own.engine == "vllm" else demand.Demand()
+        plan = layout.plan(args.model, asked, on, device.visible_gpus() if on == "cuda" else ())
+    if problems:
+        raise SetupError(*problems)
+    return _Launch(shares, router, on, plan)
+
+
+def _start(stack: _Stack, args: argparse.Namespace, launch: _Launch) -> str:
+    """Returns the names that are served."""
+    plan, shares = launch.layout, launch.shares
+    ports = {role: net.free_port() for role in plan.environments}
+    front = [f"--host={args.host}", f"--http-port={args.http_port}", f"--grpc-port={args.grpc_port}"]
+    front += [f"--{role}=127.0.0.1:{port}" for role, port in ports.items()]
+    stack.start("router", front + handing.command_line(shares.router), probe=launch.router.metrics_port)
+    flags = [plan.model, *plan.flags, *handing.command_line(shares.workers)]
+    for role, port in ports.items():
+        own = [f"--port={port}", f"--kv-port={net.free_kv_port()}"]
+        stack.start(role, flags + own, dict(plan.environments[role]), getattr(args, f"{role}_metrics_port"))
+        if plan.in_turn and role == "prefill":
+            stack.wait_for(role)
+    for role in ("decode",) if plan.in_turn else ports:
+        stack.wait_for(role)
+    stack.wait_for("router", _dialled(args.host))
+    return _served_names(ports["decode"])
+
+
 def run(args: argparse.Namespace) -> int:
-    if flag := next(filter(_NOT_PASSED_ON.match, args.engine_flags), None):
-        raise SetupError(f"`up` takes no {flag}: use --http-port and --grpc-port, or start each process yourself")
-    net.require_free(args.host, {"--http-port": args.http_port, "--grpc-port": args.grpc_port})
-    on = "cpu" if {"scripted", "--engine=scripted"} & {*args.engine_flags} else device.detect()
-    plan = layout.plan(args.model, args.engine_flags, on, device.visible_gpus() if on == "cuda" else ())
+    launch = _prepare(args)
+    ports = {"--http-port": args.http_port, "--grpc-port": args.grpc_port, "--metrics-port": launch.router.metrics_port}
+    net.require_free(args.host, ports)
+    on_loopback = {f"--{role}-metrics-port": getattr(args, f"{role}_metrics_port") for role in _ROLES}
+    net.require_free("127.0.0.1", (ports if _dialled(args.host) == "127.0.0.1" else {}) | on_loopback)
     log_dir = args.log_dir or Path(tempfile.mkdtemp(prefix="pdserve-"))
     try:
         log_dir.mkdir(parents=True, exist_ok=True)
@@ -125,27 +201,15 @@ def run(args: argparse.Namespace) -> int:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     stack = _Stack(log_dir)
-    stack.console.print(f"Loading {plan.model} on {on}. Logs: {log_dir}")
-    ports = {role: net.free_port() for role in plan.environments}
+    stack.console.print(f"Loading {launch.layout.model} on {launch.on}. Logs: {log_dir}")
+    graced = any(each.flag == "--grace" for each in launch.shares.router)
     try:
-        stack.start(
-            "router",
-            [f"--host={args.host}", f"--http-port={args.http_port}", f"--grpc-port={args.grpc_port}"]
-            + [f"--{role}=127.0.0.1:{port}" for role, port in ports.items()],
-        )
-        for role, port in ports.items():
-            own = [f"--port={port}", f"--kv-port={net.free_port()}"]
-            stack.start(role, [plan.model, *plan.flags, *own], dict(plan.environments[role]))
-            if plan.in_turn and role == "prefill":
-                stack.wait_for(role)
-        for role in ("decode",) if plan.in_turn else ports:
-            stack.wait_for(role)
-        stack.wait_for("router", _dialled(args.host))
-        stack.console.print(_instructions(args, plan.model))
+        names = _start(stack, args, launch)
+        stack.console.print(_instructions(args, launch, names, stack.probes))
         while True:
             stack.check()
             time.sleep(0.25)
     except KeyboardInterrupt:
         return 0
     finally:
-        children.stop(stack.children, _DRAIN_SECONDS)
+        children.stop(stack.children, _DRAIN_SECONDS + launch.router.grace_seconds * graced)

@@ -1,13 +1,16 @@
 """A router's settings."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from pdserve.tls import Tls
 
 
 @dataclass(frozen=True, kw_only=True)
 class RouterConfig:
+    """What `pdserve router`'s flags say."""
+
     prefill: Sequence[str] = ()
     decode: Sequence[str] = ()
     host: str = "127.0.0.1"
@@ -17,10 +20,21 @@ class RouterConfig:
     tls: Tls | None = None
     worker_tls: Tls | None = None
     api_keys: Sequence[str] = field(default=(), repr=False)
+    key_names: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Of those `api_keys` that have one."""
+    api_key_file: Path | None = None
+    admin_key_file: Path | None = None
+    access_log: bool = True
+    unlogged_routes: Set[str] = frozenset()
     sidecar: bool = False
     decode_fallback: bool = False
     short_prompt_bytes: int = 0
+    placement: str = "split"
+    token_gap_ms: float = 250
     max_requests: int = 4096
+    max_queued: int = 2048
+    queue_timeout_seconds: float = 300
+    body_budget_mib: int = 192
     max_attempts: int = 4
     worker_wait_seconds: float = 10
     worker_timeout_seconds: float = 10
@@ -28,3 +42,9 @@ class RouterConfig:
     dns_seconds: float = 5
     grace_seconds: float = 120
     warm_up: bool = True
+    strict_fields: bool = False
+    keep_alive_seconds: float = 0
+    allowed_origins: Sequence[str] = ()
+    allowed_methods: Sequence[str] = ("*",)
+    allowed_headers: Sequence[str] = ("*",)
+    allow_credentials: bool = False

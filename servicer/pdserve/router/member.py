@@ -2,12 +2,15 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import grpc
 
 from pdserve import net, rpc
 from pdserve.router.config import RouterConfig
+from pdserve.router.view import OVERDUE_SECONDS, Survey
 from pdserve.router.worker import Worker
 from pdserve_engine.tasks import Background
 from pdserve_proto.v1 import worker_pb2 as wb
@@ -16,25 +19,61 @@ from pdserve_proto.v1 import worker_pb2_grpc as stubs
 logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.1
+_LOOK_SECONDS = 0.1
 _ALIVE = (wb.WORKER_STATE_SERVING, wb.WORKER_STATE_DRAINING)
 
 
+class _Problem(NamedTuple):
+    """Why an address has no worker."""
+
+    summary: str
+    detail: str = ""
+    retry_seconds: float = 5 * _RETRY_SECONDS
+
+    def __str__(self) -> str:
+        return f"{self.summary}: {self.detail}" if self.detail else self.summary
+
+
+_ENGINE_LOST = _Problem("its engine has stalled or died")
+
+
+def _unreachable(detail: str | None) -> _Problem:
+    return _Problem("unreachable", detail or "", _RETRY_SECONDS)
+
+
 class Member:
+    """One address, and the worker that is there now, if any."""
+
     def __init__(
-        self, role: str, address: str, name: str | None, config: RouterConfig, on_change: Callable[[], None]
+        self,
+        role: str,
+        address: str,
+        name: str | None,
+        config: RouterConfig,
+        survey: Survey,
+        on_change: Callable[[], None],
+        on_room: Callable[[], None],
     ) -> None:
         """`name` is the DNS name that the address came from."""
         self.role = role
         self.address = address
         self.aliases = {address, net.join(name, net.split(address)[1]) if name else address}
         self.worker: Worker | None = None
-        self.problem = "not reached yet"
+        self._problem: _Problem | None = _Problem("not reached yet")
         self.leaving = False
         self._timeout = config.worker_timeout_seconds
+        self._warms_up = config.warm_up
+        self._borrows = config.placement == "auto"
+        self._survey = survey
         self._on_change = on_change
+        self._on_room = on_room
         self._channel = rpc.channel(address, config.worker_tls, name)
         self._stub = stubs.WorkerServiceStub(self._channel)
         self._clean_up = Background()
+
+    @property
+    def problem(self) -> str:
+        return str(self._problem or "")
 
     def set_leaving(self, leaving: bool) -> None:
         """A member that is leaving gets no new requests, and keeps the ones that it has."""
@@ -49,58 +88,82 @@ class Member:
                 try:
                     problem = await self._connect()
                 except grpc.RpcError as error:
-                    problem = f"unreachable: {error.details()}"
-                if problem.partition(":")[0] != self.problem.partition(":")[0]:
-                    logger.warning("worker left out", extra={"address": self.address, "reason": problem})
-                self.problem = problem
-                await asyncio.sleep(_RETRY_SECONDS if problem.startswith("unreachable") else 5 * _RETRY_SECONDS)
+                    problem = _unreachable(error.details())
+                self._record(problem)
+                await asyncio.sleep(problem.retry_seconds)
         finally:
             await self._clean_up.close(grace=1)
             await self._channel.close()
 
-    async def _connect(self) -> str:
+    def _record(self, problem: _Problem) -> None:
+        if not self._problem or problem.summary != self._problem.summary:
+            logger.warning("worker left out", extra={"address": self.address, "reason": str(problem)})
+        self._problem = problem
+
+    async def _connect(self) -> _Problem:
         """Returns, once the worker is lost, why."""
         info = await self._stub.GetInfo(wb.GetInfoRequest(), timeout=self._timeout)
-        worker = Worker(self.address, self._channel, info, self._clean_up)
+        worker = Worker(self.address, self._channel, info, self._survey, self._clean_up, self._on_room)
+        worker.warming = self._warms_up
         if worker.role != self.role:
-            return f"it is a {worker.role} worker, but was given as --{self.role}"
+            return _Problem(f"it is a {worker.role} worker, but was given as --{self.role}")
         async with Background() as tasks:
-            watching = tasks.spawn(self._watch(worker))
-            ends = [watching, tasks.spawn(worker.lost.wait())]
-            if self.role == "decode":
+            statuses, silence = tasks.spawn(self._watch(worker)), tasks.spawn(self._until_silent(worker))
+            ends: list[asyncio.Task[Any]] = [statuses, silence, tasks.spawn(worker.lost.wait())]
+            if self.role == "decode" or (self._borrows and info.lends):
                 ends.append(tasks.spawn(worker.link.run()))
             try:
                 await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+                if worker.gave_notice:
+                    statuses.cancel()
+                    self._remove(worker)
+                    self._record(_ENGINE_LOST)
+                    # Its refusals are still on their way, and they clear the calls that came too late to be the cause.
+                    await asyncio.sleep(OVERDUE_SECONDS)
+                    return _ENGINE_LOST
             finally:
                 worker.lose()
-                self.worker = None
-                self._on_change()
-            return watching.result() if watching.done() else "unreachable: the connection broke"
+                self._remove(worker)
+            ended = (each.result() for each in (statuses, silence) if each.done())
+            return next(ended, _unreachable("the connection broke"))
 
-    async def _watch(self, worker: Worker) -> str:
+    def _remove(self, worker: Worker) -> None:
+        self._survey.caches.remove(worker)
+        self.worker = None
+        self._on_change()
+
+    async def _until_silent(self, worker: Worker) -> _Problem:
+        """Counts its own looks and not the clock, so that a stall of the router does not pass for the worker's."""
+        silent, heard_at = 0.0, worker.heard_at
+        while silent < self._timeout:
+            await asyncio.sleep(_LOOK_SECONDS)
+            seconds = min(worker.look(), 2 * _LOOK_SECONDS)
+            silent = silent + seconds if worker.heard_at == heard_at else 0
+            heard_at = worker.heard_at
+        return _unreachable(f"silent for {self._timeout:g} s")
+
+    async def _watch(self, worker: Worker) -> _Problem:
         """gRPC answers pings for a frozen process, so only these heartbeats show that a worker is alive."""
-        call = self._stub.WatchStatus(wb.WatchStatusRequest())
+        call = self._stub.WatchStatus(wb.WatchStatusRequest(router_id=self._survey.router_id))
         try:
             while True:
-                async with asyncio.timeout(self._timeout):
-                    status = await call.read()
-                if status is grpc.aio.EOF:
-                    return "unreachable: it hung up"
+                if (status := await call.read()) is grpc.aio.EOF:
+                    return _unreachable("it hung up")
                 if status.state not in _ALIVE:
-                    return "its engine has stalled or died"
+                    worker.update(status, time.monotonic())
+                    worker.take_notice()
+                    return _ENGINE_LOST
                 self._update(worker, status)
-        except TimeoutError:
-            return f"unreachable: silent for {self._timeout:g} s"
         except grpc.RpcError as error:
-            return f"unreachable: {error.details()}"
+            return _unreachable(error.details())
         finally:
             call.cancel()
 
     def _update(self, worker: Worker, status: wb.WorkerStatus) -> None:
-        changed = status.state != worker.status.state
-        worker.update(status)
+        changed = (status.state, status.closing) != (worker.status.state, worker.status.closing)
+        worker.update(status, time.monotonic())
         if self.worker is None:
-            self.worker, self.problem, worker.leaving = worker, "", self.leaving
+            self.worker, self._problem, worker.leaving = worker, None, self.leaving
             logger.info("worker joined", extra={"address": self.address, "worker": worker.id})
         if changed:
             self._on_change()

@@ -1,21 +1,48 @@
-"""The router's metrics. Every label has a fixed set of values."""
+"""The router's metrics. Every label has a bounded set of values."""
 
-from collections.abc import Sequence
+import bisect
+import itertools
+import time
+from collections.abc import Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.registry import Collector
 
 from pdserve.probes import SECONDS
 
 
+class _TokenHistogram(Collector):
+    """Is fed for every token, where the locks of `Histogram` would take a twentieth of the router's time."""
+
+    def __init__(self, name: str, text: str, registry: CollectorRegistry) -> None:
+        self._name, self._text, self._created = name, text, time.time()
+        self._counts, self._sum = [0] * (len(SECONDS) + 1), 0.0
+        registry.register(self)
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect.bisect_left(SECONDS, seconds)] += 1
+        self._sum += seconds
+
+    def collect(self) -> Iterator[HistogramMetricFamily]:
+        bounds = [*(str(float(bound)) for bound in SECONDS), "+Inf"]
+        buckets = list(zip(bounds, itertools.accumulate(self._counts), strict=True))
+        family = HistogramMetricFamily(self._name, self._text, buckets, self._sum)
+        family.add_sample(f"{self._name}_created", {}, self._created)
+        yield family
+
+
 class Metrics:
+    """The router's series, and their registry."""
+
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
 
         def seconds(name: str, text: str, labels: Sequence[str] = ()) -> Histogram:
             return Histogram(name, text, labels, buckets=SECONDS, registry=registry)
 
-        def counter(name: str, text: str, label: str) -> Counter:
-            return Counter(name, text, [label], registry=registry)
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(name, text, labels, registry=registry)
 
         self.requests = counter(
             "pdserve_requests_total", "Requests that ended: ok, cancelled, or an error's kind.", "outcome"
@@ -23,13 +50,37 @@ class Metrics:
         self.resumes = counter("pdserve_resumes_total", "Resumes, by the kind of error before them.", "cause")
         self.tokens = counter("pdserve_tokens_total", "Tokens of finished prompts: prompt, cached, completion.", "kind")
         self.local = counter(
-            "pdserve_decode_prefills_total",
-            "Prompts that decode ran itself, because of: fallback, short_prompt, sidecar.",
+            "pdserve_decode_prefills_total", "Prompts that decode ran itself, by the placement's reason.", "reason"
+        )
+        self.placements = counter(
+            "pdserve_placements_total",
+            "Attempts, by where they ran and why: split, or both legs on decode or on prefill.",
+            "placement",
             "reason",
         )
+        self.ignored_fields = counter(
+            "pdserve_ignored_fields_total",
+            "Fields that vLLM does not know, for the first 64 names. Then: other.",
+            "field",
+        )
+        self.unknown_routes = counter(
+            "pdserve_unknown_routes_total", "Calls to routes that do not exist, for the first 64. Then: other.", "route"
+        )
         self.first_token = seconds("pdserve_first_token_seconds", "From a prompt's arrival to its first token.")
-        self.between_tokens = seconds("pdserve_between_tokens_seconds", "Between one choice's deltas.")
+        self.between_tokens = _TokenHistogram(
+            "pdserve_between_tokens_seconds", "Between one choice's deltas.", registry
+        )
         self.queue = seconds("pdserve_queue_seconds", "Waiting in the router for workers.")
         self.legs = seconds("pdserve_leg_seconds", "Calls to workers.", ["role"])
         self.open_requests = Gauge("pdserve_open_requests", "Requests being served.", registry=registry)
+        self.queued = Gauge("pdserve_queued_requests", "Prompts that wait for workers or room.", registry=registry)
+        self.body_bytes = Gauge("pdserve_body_bytes", "Request bytes that count against the budget.", registry=registry)
         self.workers = Gauge("pdserve_workers", "Workers that take requests.", ["role"], registry=registry)
+
+        self.model_requests = counter("pdserve_model_requests_total", "Requests that ended.", "model", "outcome")
+        self.model_tokens = counter("pdserve_model_tokens_total", "Tokens of finished prompts.", "model", "kind")
+        self.model_whole = seconds("pdserve_model_request_seconds", "From arrival to a good answer's end.", ["model"])
+        self.model_first_token = seconds(
+            "pdserve_model_first_token_seconds", "From a stream's arrival to its first token.", ["model"]
+        )
+        self.model_queue = seconds("pdserve_model_queue_seconds", "A prompt's waits in the router, summed.", ["model"])

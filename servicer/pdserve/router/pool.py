@@ -3,17 +3,19 @@
 import asyncio
 import logging
 import socket
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from pdserve import net
+from pdserve.router import pairing
 from pdserve.router.config import RouterConfig
 from pdserve.router.member import Member
+from pdserve.router.models import Models
+from pdserve.router.view import GroupKey, Survey
 from pdserve.router.worker import Worker
 from pdserve_engine.tasks import Background
 
 logger = logging.getLogger(__name__)
-
-GroupKey = tuple[tuple[str, str], ...]
 
 
 @dataclass
@@ -22,6 +24,20 @@ class Group:
 
     prefill: list[Worker] = field(default_factory=list)
     decode: list[Worker] = field(default_factory=list)
+    _partners: dict[tuple[str, bytes], list[Worker]] = field(default_factory=dict)
+
+    def partners(self, worker: Worker) -> list[Worker]:
+        """Those of the other role whose KV shape fits. Workers of one role and shape get the same list."""
+        key = (worker.role, worker.shape)
+        if key not in self._partners:
+            others = self.decode if worker.role == "prefill" else self.prefill
+            self._partners[key] = [other for other in others if not _misfit(worker, other)]
+        return self._partners[key]
+
+
+def _misfit(one: Worker, other: Worker) -> str:
+    prefill, decode = (one, other) if one.role == "prefill" else (other, one)
+    return pairing.misfit(prefill.info.kv_shape, decode.info.kv_shape)
 
 
 async def resolve(host: str, port: int) -> set[str]:
@@ -29,17 +45,20 @@ async def resolve(host: str, port: int) -> set[str]:
     return {net.join(str(address[0]), port) for *_, address in found}
 
 
-def _differences(own: dict[str, str], theirs: dict[str, str]) -> list[str]:
-    names = [name for name in sorted(own | theirs) if own.get(name) != theirs.get(name)]
-    return [f"{name} ({own.get(name)} here, {theirs.get(name)} there)" for name in names]
-
-
 class Pool:
+    """Every member, and the groups of those that serve."""
+
     def __init__(self, config: RouterConfig) -> None:
         self.members: list[Member] = []
         self.groups: dict[GroupKey, Group] = {}
-        self.models: set[str] = set()
-        """Every name seen so far: a model whose workers are restarting is no 404."""
+        self.draining: list[Worker] = []
+        """Decode workers that take only what is under way."""
+        self.models = Models(config.worker_wait_seconds)
+        self.on_room: Callable[[], None] = lambda: None
+        """Called when there may be room for a request that had none."""
+        self.survey = Survey()
+        self.version = 0
+        """Grows whenever it may have changed which workers can serve a request."""
         self._config = config
         self._changed = asyncio.Event()
         self._explained: dict[str, str] = {}
@@ -61,7 +80,7 @@ class Pool:
         return self._changed
 
     def _add(self, role: str, address: str, name: str | None) -> tuple[Member, asyncio.Task[None]]:
-        member = Member(role, address, name, self._config, self._regroup)
+        member = Member(role, address, name, self._config, self.survey, self._regroup, lambda: self.on_room())
         self.members.append(member)
         return member, self._tasks.spawn(member.run())
 
@@ -93,36 +112,66 @@ class Pool:
         self.groups = {}
         for worker in serving.values():
             getattr(self.groups.setdefault(worker.group, Group()), worker.role).append(worker)
-            self.models.update(worker.info.model_names)
+        present = [member.worker for member in self.members if member.worker]
+        self.draining = [w for w in present if w.takes_reservations and not (w.serving or w.status.closing)]
+        alone = self._config.sidecar or self._config.decode_fallback
+        decodes = [w for w in serving.values() if w.role == "decode" and (alone or self.partners(w))]
+        complete = [(w.info, sorted(w.info.adapters if alone else self._shared_adapters(w))) for w in decodes]
+        self.models.update([worker.info for worker in serving.values()], complete)
         explained = {worker.id: self._mismatch(worker) for worker in serving.values()}
         for worker in serving.values():
             if (reason := explained[worker.id]) and reason != self._explained.get(worker.id):
                 logger.warning("worker left out", extra={"address": worker.address, "reason": reason})
         self._explained = explained
+        self.version += 1
         self._changed.set()
         self._changed = asyncio.Event()
+        self.on_room()
+
+    def _shared_adapters(self, worker: Worker) -> set[str]:
+        own = worker.info.adapters.items()
+        return {name for partner in self.partners(worker) for name, weights in own if partner.weights(name) == weights}
+
+    def _others(self, worker: Worker) -> list[Worker]:
+        role = "decode" if worker.role == "prefill" else "prefill"
+        return [other for group in self.groups.values() for other in getattr(group, role)]
+
+    def partners(self, worker: Worker) -> list[Worker]:
+        """The serving workers that it can serve a request with."""
+        return self.groups[worker.group].partners(worker) if worker.group in self.groups else []
+
+    def pair(self, prefill: Worker, decode: Worker) -> bool:
+        return prefill.kind == decode.kind or (prefill.group == decode.group and not _misfit(prefill, decode))
+
+    def pairs(self) -> Iterator[tuple[Worker, Worker]]:
+        for group in self.groups.values():
+            yield from ((prefill, decode) for prefill in group.prefill for decode in group.partners(prefill))
+
+    def mismatches(self, worker: Worker) -> dict[str, str]:
+        """Why each other serving worker of the other role is no partner, by its address."""
+        reasons = {
+            other.address: ", ".join(pairing.differences(worker.info.pairing, other.info.pairing))
+            or _misfit(worker, other)
+            for other in self._others(worker)
+        }
+        return {address: reason for address, reason in reasons.items() if reason}
 
     def _mismatch(self, worker: Worker) -> str:
-        """If workers of the other role exist and none agrees with this one: how the nearest differs."""
-        other = "decode" if worker.role == "prefill" else "prefill"
-        partners = [dict(key) for key, group in self.groups.items() if getattr(group, other)]
-        own = dict(worker.group)
-        if not partners or own in partners:
+        """If workers of the other role exist and none is a partner: how the nearest differs."""
+        if self.partners(worker) or not (others := self._others(worker)):
             return ""
-        nearest = min((_differences(own, theirs) for theirs in partners), key=len)
-        return f"no {other} worker agrees with it on {', '.join(nearest)}"
-
-    def served_models(self) -> dict[str, int]:
-        """Each name, with its context length."""
-        infos = [worker.info for group in self.groups.values() for worker in group.decode]
-        return {name: info.max_model_len for info in infos for name in info.model_names}
+        nearest = min(others, key=lambda other: len(set(other.group) - set(worker.group)))
+        if nearest.group == worker.group:
+            return f"no {nearest.role} worker's KV fits: {_misfit(worker, nearest)}"
+        differences = pairing.differences(worker.info.pairing, nearest.info.pairing)
+        return f"no {nearest.role} worker agrees with it on {', '.join(differences)}"
 
     def missing(self) -> str:
         """What keeps the pool from serving, if anything."""
         groups = self.groups.values()
         if not any(group.decode for group in groups):
             return "no decode worker"
-        if self._config.sidecar or self._config.decode_fallback or any(g.prefill and g.decode for g in groups):
+        if self._config.sidecar or self._config.decode_fallback or any(self.pairs()):
             return ""
         return "no prefill worker that pairs with a decode worker"
 
@@ -133,7 +182,3 @@ class Pool:
         if not member.worker.serving:
             return "its name no longer resolves to it" if member.leaving else "it is draining"
         return self._explained.get(member.worker.id, "")
-
-    def prefill_addresses(self, named: str) -> set[str]:
-        """The addresses of the prefill members that go by this HOST:PORT."""
-        return {member.address for member in self.members if member.role == "prefill" and named in member.aliases}

@@ -2,28 +2,38 @@
 
 import asyncio
 import contextlib
-import hmac
 import secrets
 import time
-from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pdserve import errors, logs, tracing, validation
-from pdserve.router.answer import Answer
-from pdserve.router.choose import Chooser
+from pdserve.pace import pace
+from pdserve.router import access, picker, rendering
+from pdserve.router.admission import Admission, Caller
+from pdserve.router.budget import Budget
+from pdserve.router.by_model import ModelMetrics
+from pdserve.router.choose import Route
 from pdserve.router.config import RouterConfig
 from pdserve.router.flow import Flow
+from pdserve.router.keys import Key, Keys
+from pdserve.router.media_ids import MediaIds
 from pdserve.router.metrics import Metrics
 from pdserve.router.outbox import Outbox
 from pdserve.router.pool import Pool
+from pdserve.router.progress import Progress
+from pdserve.router.sizes import Size
 from pdserve.router.warm_up import WarmUp
 from pdserve_engine import limits
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_engine.tasks import Background
 from pdserve_proto.v1 import inference_pb2 as pb
+from pdserve_proto.v1 import worker_pb2 as wb
 
-PREFILL_HEADER = "x-prefiller-host-port"
+PRIORITY_HEADER = "x-vllm-priority"
 REQUEST_ID_HEADER = "x-request-id"
+
+_FLOWS_AT_ONCE = 16
 
 
 def request_id(headers: Mapping[str, Any]) -> str:
@@ -33,11 +43,29 @@ def request_id(headers: Mapping[str, Any]) -> str:
     return given if usable else secrets.token_hex(16)
 
 
+def _priority(headers: Mapping[str, Any]) -> int | None:
+    given = headers.get(PRIORITY_HEADER)
+    if given is None:
+        return None
+    with contextlib.suppress(ValueError):
+        if -(2**63) <= (priority := int(given)) < 2**63:
+            return priority
+    raise invalid(f"{PRIORITY_HEADER} must be a whole number of 64 bits", PRIORITY_HEADER)
+
+
 class Reply:
-    def __init__(self, answers: Sequence[Answer], outbox: Outbox) -> None:
+    """A request's answers as they grow. `take` waits for the next batch of their deltas."""
+
+    def __init__(self, answers: Sequence[Progress], outbox: Outbox) -> None:
         self.answers = answers
         self.outbox = outbox
         self.take = outbox.take
+
+    def note_first_token(self) -> None:
+        """The front calls it once, when it has taken the first batch."""
+        if self.outbox.streamed:
+            visit = access.current()
+            visit.first_token_seconds = time.monotonic() - visit.began
 
     def usage(self) -> pb.Usage:
         total = pb.Usage()
@@ -48,15 +76,25 @@ class Reply:
 
 
 class Router:
+    """One router's state, and the way in for both fronts."""
+
     def __init__(self, config: RouterConfig) -> None:
         self.config = config
         self.metrics = Metrics()
         self.pool = Pool(config)
+        self.keys = Keys("API key", config.api_keys, config.key_names, config.api_key_file)
+        self.admin_keys = Keys("admin key", (), {}, config.admin_key_file)
+        self._by_model = ModelMetrics(self.metrics, self.pool)
         self.warm_up = WarmUp(self.pool)
         self.open_requests = 0
         self.draining = False
-        self._chooser = Chooser(self.pool, config)
+        self.admission = Admission(self.pool, config)
+        self.budget = Budget(config.body_budget_mib * limits.MIB)
+        self.metrics.body_bytes.set_function(lambda: self.budget.held)
+        self.metrics.queued.set_function(lambda: len(self.admission.queue))
         self.metrics.open_requests.set_function(lambda: self.open_requests)
+        if config.sidecar:
+            picker.export_load(self.metrics.registry, self.pool, self.admission.queue.__len__)
         for role in ("prefill", "decode"):
             self._count_workers(role)
 
@@ -69,30 +107,30 @@ class Router:
             return "the router is shutting down"
         return self.pool.missing() or ("warming up" if self.config.warm_up and not self.warm_up.done_once else "")
 
-    def authorize(self, headers: Mapping[str, Any]) -> None:
-        if self.config.api_keys:
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            given = key.strip().encode(errors="replace")
-            matches = [hmac.compare_digest(given, known.encode()) for known in self.config.api_keys]
-            if scheme.lower() != "bearer" or not any(matches):
-                raise ServeError(Kind.UNAUTHENTICATED, "the API key is missing or wrong")
+    def authorize(self, headers: Mapping[str, Any]) -> Key:
+        """A request is checked once, so a key that is withdrawn meanwhile does not fail it."""
+        visit = access.current()
+        visit.key = visit.key or self.keys.check(headers)
+        return visit.key
 
     @contextlib.contextmanager
-    def admit(self, headers: Mapping[str, Any], operation: str, caller_id: str) -> Iterator[tracing.Span]:
-        """Spans a whole request, from before its body is read."""
+    def admit(
+        self, headers: Mapping[str, Any], operation: str, caller_id: str, expired: Callable[[], bool] = lambda: False
+    ) -> Iterator[tracing.Span]:
+        """Spans a whole request, from before its body is read. `expired` tells a deadline from a hang-up."""
         logs.REQUEST_ID.set(caller_id)
-        outcome = "cancelled"
+        visit, outcome = access.current(), "cancelled"
         self.open_requests += 1
         try:
             with tracing.span(operation, headers) as span:
                 span.set_attributes({"gen_ai.operation.name": operation, "gen_ai.response.id": caller_id})
+                visit.trace_id = tracing.trace_id()
                 self.authorize(headers)
                 if self.draining:
                     raise ServeError(Kind.UNAVAILABLE, "the router is shutting down")
                 if self.open_requests > (limit := self.config.max_requests):
-                    raise ServeError(
-                        Kind.OVERLOADED, f"the router is at its limit of {limit} requests (--max-requests)"
-                    )
+                    problem = f"the router is at its limit of {limit} requests (--max-requests)"
+                    raise ServeError(Kind.OVERLOADED, problem, retry_after_seconds=self.admission.expected_wait())
                 yield span
             outcome = "ok"
         except errors.CALLER_GONE:
@@ -102,49 +140,76 @@ class Router:
             raise
         finally:
             self.open_requests -= 1
-            self.metrics.requests.labels(outcome).inc()
+            late = outcome == "cancelled" and expired()
+            visit.outcome = Kind.DEADLINE_EXCEEDED.label if late else outcome
+            self.metrics.requests.labels(visit.outcome).inc()
+            self._by_model.count(visit, model := self._by_model.own_name(visit))
+            visit.model = model or visit.model
 
     @contextlib.asynccontextmanager
     async def generate(
-        self, requests: Sequence[pb.GenerateRequest], headers: Mapping[str, Any], streamed: bool, span: tracing.Span
+        self,
+        requests: Sequence[pb.GenerateRequest],
+        headers: Mapping[str, Any],
+        streamed: bool,
+        span: tracing.Span,
+        route: Route | None = None,
+        sizes: Sequence[Size] = (),
     ) -> AsyncIterator[Reply]:
-        """Leaving the block cancels whatever is still running."""
-        for request in requests:
+        """Leaving the block cancels whatever is still running. Requests that have a body need their `sizes`."""
+        visit = access.current()
+        visit.model = requests[0].model
+        route, priority = route or picker.route(headers, self.pool), _priority(headers)
+        caller = self._caller(headers, self.pool.models.default() if len(requests) > 1 else "")
+        for number, request in enumerate(requests):
+            if number:
+                await pace()
+            if priority is not None:
+                request.priority = priority
             validation.check_size(request.ByteSize())
             validation.check(request)
         limits.at_most(sum(map(validation.choice_count, requests)), limits.CHOICES, "prompts times n", "n")
-        named_prefill = self._named_prefill(headers)
         outbox = Outbox(len(requests), streamed)
-        answers = [Answer(number, request, outbox, self.metrics) for number, request in enumerate(requests)]
-        reply = Reply(answers, outbox)
+        sized = enumerate(zip(requests, sizes or map(Size.of, requests), strict=True))
+        answers = [Progress(number, request, size, outbox, self.metrics) for number, (request, size) in sized]
+        reply, visit.answers = Reply(answers, outbox), answers
         async with Background() as flows, self._dropping_slow_caller(outbox):
             turns = asyncio.Semaphore(self._prompts_at_once(requests))
-            for answer in answers:
-                flows.spawn(self._run(answer, named_prefill, outbox, turns))
+            for number, answer in enumerate(answers):
+                if number % _FLOWS_AT_ONCE == _FLOWS_AT_ONCE - 1:
+                    await asyncio.sleep(0)
+                flows.spawn(self._run(answer, route, caller, outbox, turns))
             try:
                 yield reply
             finally:
                 if span.is_recording():
                     _describe(span, requests[0], reply.usage())
 
-    def _prompts_at_once(self, requests: Sequence[pb.GenerateRequest]) -> int:
-        """A batch takes half of a worker at most. Otherwise a large one would be turned away for its own load."""
-        room = min((m.worker.info.max_requests for m in self.pool.members if m.worker), default=limits.CHOICES)
-        return max(1, room // 2 // validation.choice_count(requests[0]))
+    async def render(
+        self, request: pb.GenerateRequest, headers: Mapping[str, Any], size: Size | None = None
+    ) -> wb.RenderResponse:
+        access.current().model = request.model
+        validation.check_size(request.ByteSize())
+        validation.check(request)
+        ids = MediaIds(self.pool, self.budget, self._caller(headers).name, request, (size or Size.of(request)).ids)
+        return await rendering.render(request, picker.route(headers, self.pool), ids, self.pool, self.config)
 
-    def _named_prefill(self, headers: Mapping[str, Any]) -> Collection[str]:
-        if not (named := headers.get(PREFILL_HEADER, "").strip()):
-            return ()
-        if addresses := self.pool.prefill_addresses(named):
-            return addresses
-        raise invalid(f"{PREFILL_HEADER} names no prefill worker of this router", PREFILL_HEADER)
+    def _caller(self, headers: Mapping[str, Any], model: str = "") -> Caller:
+        key = self.authorize(headers)
+        return Caller(key.tenant, key.digest, model)
+
+    def _prompts_at_once(self, requests: Sequence[pb.GenerateRequest]) -> int:
+        """A batch takes half of a worker and half of the queue at most, which leaves room for other callers."""
+        room = min((m.worker.info.max_requests for m in self.pool.members if m.worker), default=limits.CHOICES)
+        return max(1, min(room // validation.choice_count(requests[0]), self.config.max_queued) // 2)
 
     async def _run(
-        self, answer: Answer, named_prefill: Collection[str], outbox: Outbox, turns: asyncio.Semaphore
+        self, answer: Progress, route: Route, caller: Caller, outbox: Outbox, turns: asyncio.Semaphore
     ) -> None:
         try:
             async with turns:
-                await Flow(answer, named_prefill, self._chooser, self.config, self.metrics).run()
+                ids = MediaIds(self.pool, self.budget, caller.name, answer.request, answer.size.ids)
+                await Flow(answer, route, caller, ids, self.admission, self.config, self.metrics).run()
         except Exception as error:  # noqa: BLE001  Raised again in the front.
             outbox.finish(error)
             return
@@ -158,15 +223,19 @@ class Router:
         loop, patience = asyncio.get_running_loop(), self.config.caller_timeout_seconds
 
         timer: asyncio.TimerHandle
+        unread = 0
 
         def look() -> None:
-            nonlocal timer
+            nonlocal timer, unread
+            before, unread = unread, outbox.unread_bytes()
+            if outbox.busy_since is not None and unread != before:
+                outbox.busy_since = time.monotonic()
             if outbox.busy_since is not None and time.monotonic() - outbox.busy_since > patience:
                 timeout.reschedule(loop.time())
             else:
                 timer = loop.call_later(patience / 4, look)
 
-        timer = loop.call_later(patience, look)
+        timer = loop.call_later(patience / 4, look)
         try:
             async with asyncio.timeout(None) as timeout:
                 yield

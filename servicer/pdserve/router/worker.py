@@ -2,70 +2,100 @@
 
 import asyncio
 import contextlib
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import grpc
 
-from pdserve import errors, tracing, validation
+from pdserve import errors, tracing
 from pdserve.router.decode_link import DecodeLink, OnEvent
+from pdserve.router.reservations import Reservation, Reservations
+from pdserve.router.view import OVERDUE_SECONDS, Survey, WorkerView
 from pdserve_engine.errors import Kind, ServeError
 from pdserve_engine.tasks import Background
-from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import worker_pb2 as wb
 from pdserve_proto.v1 import worker_pb2_grpc as stubs
 
 _CLEAN_UP_SECONDS = 30
 # A larger call would hold up the shared stream, and one over the message limit would end it for everyone.
 _SHARED_STREAM_BYTES = 1 << 20
-_RECENT_HALF_LIFE_SECONDS = 10
 
 
-class Worker:
-    def __init__(self, address: str, channel: grpc.aio.Channel, info: wb.WorkerInfo, clean_up: Background) -> None:
-        self.address = address
-        self.info = info
-        self.id = info.worker_id
-        self.role = "prefill" if info.role == pb.ROLE_PREFILL else "decode"
-        self.group = tuple(sorted(info.pairing.items()))
-        self.status = wb.WorkerStatus()
+class Worker(WorkerView):
+    """A worker's view, and the calls to it."""
+
+    def __init__(
+        self,
+        address: str,
+        channel: grpc.aio.Channel,
+        info: wb.WorkerInfo,
+        survey: Survey,
+        clean_up: Background,
+        on_room: Callable[[], None],
+    ) -> None:
+        super().__init__(address, info, survey, time.monotonic())
         self.lost = asyncio.Event()
+        self.gave_notice = False
+        """Its own process said that the engine is lost, so it can still answer the calls that are open."""
         self.leaving = False
-        self.reserved = 0
-        self._other_routers = 0
-        self._recent, self._recent_at = 0.0, 0.0
-        self._clean_up = clean_up
+        self.warming = False
+        """Its first transfers are being made, so other workers are preferred."""
+        self._engine_alive_at, self._confirmed_at = self.heard_at, -math.inf
+        self._looked_at, self._stalled_at = self.heard_at, -math.inf
+        self._on_room = on_room
+        self.clean_up = clean_up
         self._calls: set[Any] = set()
+        self._common = stubs.WorkerServiceStub(channel)
         self._prefill = stubs.PrefillServiceStub(channel)
         self._decode = stubs.DecodeServiceStub(channel)
-        self.link = DecodeLink(self._decode)
+        self.link = DecodeLink(self._decode, self._on_message)
+        self.reservations = Reservations(info, self.link.send)
+        self.takes_reservations = self.role == "decode" and info.max_sequences > 0
+        if self.takes_reservations:
+            self.link.send(wb.DecodeManyRequest(watch_room=True))
 
     @property
     def serving(self) -> bool:
         return self.status.state == wb.WORKER_STATE_SERVING and not self.leaving and not self.lost.is_set()
 
-    @property
-    def load(self) -> int:
-        return self.reserved + self._other_routers
-
-    def recent(self, now: float) -> float:
-        """How often it was chosen lately."""
-        return float(self._recent * 0.5 ** ((now - self._recent_at) / _RECENT_HALF_LIFE_SECONDS))
-
-    def update(self, status: wb.WorkerStatus) -> None:
-        self.status = status
-        self._other_routers = max(0, status.requests - self.reserved)
-
-    @contextlib.contextmanager
-    def reserve(self, choices: int) -> Iterator[None]:
+    def look(self) -> float:
+        """Call it often. Returns the time since the last call, which is long only if the router has stalled."""
         now = time.monotonic()
-        self._recent, self._recent_at = self.recent(now) + 1, now
-        self.reserved += choices
-        try:
-            yield
-        finally:
-            self.reserved -= choices
+        seconds, self._looked_at = now - self._looked_at, now
+        if seconds > OVERDUE_SECONDS:
+            self._stalled_at = now
+        return seconds
+
+    def update(self, status: wb.WorkerStatus, now: float) -> None:
+        super().update(status, now)
+        self._engine_alive_at = max(self._confirmed_at, self.heard_at - status.engine_silent_seconds)
+        if not self.takes_reservations:
+            self.other_routers = max(0, status.requests - self.reserved)
+        self._on_room()
+
+    def _on_message(self, message: wb.DecodeManyResponse) -> None:
+        self.heard_at = time.monotonic()
+        if message.granted or message.HasField("room"):
+            view = self.reservations
+            view.update(message)
+            taken = view.capacity.sequences - view.free.sequences + view.unreported.sequences
+            self.other_routers = max(0, taken - self.reserved)
+            self._on_room()
+
+    def weights(self, model: str) -> str:
+        """The digest of its adapter of that name. Empty if it has none."""
+        return self.info.adapters.get(model, "")
+
+    def let_go(self, choices: int) -> None:
+        super().let_go(choices)
+        self._on_room()
+
+    def take_notice(self) -> None:
+        """No more calls go to it."""
+        self.gave_notice |= not self.lost.is_set()
+        self.lost.set()
 
     def lose(self) -> None:
         """Fails its calls. A frozen worker would leave them open for ever."""
@@ -73,37 +103,65 @@ class Worker:
         for call in list(self._calls):
             call.cancel()
 
-    def require_serving(self) -> None:
-        if not self.serving:
+    def require_present(self) -> None:
+        """One that takes reservations honours them while it drains."""
+        if self.lost.is_set():
+            raise self._gone(math.inf)
+        if self.status.closing or not (self.serving or self.takes_reservations):
             raise ServeError(Kind.DRAINING, f"the {self.role} worker at {self.address} has left")
 
     @contextlib.contextmanager
     def _watching(self, call: Any) -> Iterator[None]:
         """Gives a call's failure its kind, and cancels the call on the way out."""
         self._calls.add(call)
+        sent_at = time.monotonic()
         try:
             if self.lost.is_set():
-                raise self._gone()
+                raise self._gone(math.inf)
             yield
         except asyncio.CancelledError:
             task = asyncio.current_task()
             if task and task.cancelling():
                 raise
-            raise self._gone() from None
+            raise self._gone(sent_at) from None
         except grpc.RpcError as error:
             failure = errors.from_rpc(error)
             if failure.kind is Kind.UNAVAILABLE:
                 self.lose()
-                raise self._gone() from None
-            raise failure from None
+                raise self._gone(sent_at) from None
+            raise self._heeded(failure) from None
+        except ServeError as error:
+            raise self._heeded(error) from None
         finally:
             self._calls.discard(call)
             call.cancel()
 
-    def _gone(self) -> ServeError:
+    def _heeded(self, failure: ServeError) -> ServeError:
+        """A call can learn that the engine is lost before any status says so. No resume should come back meanwhile."""
+        if failure.kind is Kind.WORKER_LOST:
+            self.take_notice()
+        return failure
+
+    def _gone(self, sent_at: float) -> ServeError:
+        """A call that was sent after the worker had fallen silent cannot be why. Nor can a router that has just stalled
+        tell a death from a drain that it missed."""
         if self.status.state == wb.WORKER_STATE_DRAINING:
             return ServeError(Kind.DRAINING, f"the {self.role} worker at {self.address} has left")
-        return ServeError(Kind.WORKER_LOST, f"the {self.role} worker at {self.address} died or froze")
+        problem = f"the {self.role} worker at {self.address} died or froze"
+        self.look()
+        missed = self._looked_at - self._stalled_at < OVERDUE_SECONDS
+        earlier = sent_at - self._engine_alive_at > OVERDUE_SECONDS
+        return ServeError(Kind.WORKER_LOST, problem, failed_earlier=earlier or missed)
+
+    async def confirm(self) -> None:
+        """Returns once it has shown that it is alive. It has been sent no request, so none is to blame if it is not."""
+        try:
+            with self._watching(call := self._common.GetInfo(wb.GetInfoRequest(ask_engine=True))):
+                await call
+        except ServeError as error:
+            error.failed_earlier = True
+            raise
+        self._engine_alive_at = self._confirmed_at = time.monotonic()
 
     async def prefill(self, request: wb.PrefillRequest) -> wb.PrefillResponse:
         call = self._prefill.Prefill(request, metadata=tuple(tracing.headers().items()))
@@ -111,34 +169,75 @@ class Worker:
             response: wb.PrefillResponse = await call
             return response
 
+    async def render(self, request: wb.RenderRequest) -> wb.RenderResponse:
+        call = self._common.Render(request, metadata=tuple(tracing.headers().items()))
+        with self._watching(call):
+            response: wb.RenderResponse = await call
+            return response
+
+    async def find_media(self, request: wb.FindMediaRequest, seconds: float) -> Sequence[wb.NamedMedia]:
+        """One that does not answer has none."""
+        try:
+            with self._watching(call := self._common.FindMedia(request, timeout=seconds)):
+                response: wb.FindMediaResponse = await call
+        except ServeError:
+            return ()
+        return response.media
+
+    async def reset_cache(self, seconds: float) -> bool:
+        """Returns whether its prefix cache was emptied."""
+        with self._watching(call := self._common.ResetCache(wb.ResetCacheRequest(), timeout=seconds)):
+            response: wb.ResetCacheResponse = await call
+            return response.emptied
+
+    def forget_media(self, request: wb.ForgetMediaRequest) -> asyncio.Task[None]:
+        return self._send_later(self._common.ForgetMedia, request)
+
     def abandon(self, prefill_id: str) -> None:
         self._send_later(self._prefill.Abandon, wb.AbandonRequest(prefill_id=prefill_id))
 
-    async def decode(self, request: wb.DecodeRequest, on_event: OnEvent) -> None:
+    async def decode(
+        self,
+        request: wb.DecodeRequest,
+        on_event: OnEvent,
+        reservation: Reservation | None = None,
+        has_media: bool = False,
+    ) -> None:
         """From here on the hand-offs are this worker's: nobody else may free what it might still read."""
+        request.reservation_id = reservation.id if reservation else ""
         try:
-            if validation.has_media(request.request) or request.ByteSize() > _SHARED_STREAM_BYTES:
-                await self._decode_alone(request, on_event)
+            if has_media or request.ByteSize() > _SHARED_STREAM_BYTES:
+                await self._decode_alone(request, on_event, reservation)
             else:
                 with self._watching(done := self.link.start(request, on_event)):
                     await done
+                if reservation:
+                    self.reservations.close(reservation, taken_up=True)
         except BaseException:
             # The call may never have arrived. If it did, the worker ignores this.
             if handoffs := [choice.handoff for choice in request.continuation.choices if choice.handoff]:
                 self._send_later(self._decode.Release, wb.ReleaseRequest(handoffs=handoffs))
             raise
 
-    async def _decode_alone(self, request: wb.DecodeRequest, on_event: OnEvent) -> None:
+    async def _decode_alone(
+        self, request: wb.DecodeRequest, on_event: OnEvent, reservation: Reservation | None
+    ) -> None:
         call = self._decode.Decode(request, metadata=tuple(tracing.headers().items()))
         with self._watching(call):
             while (event := await call.read()) is not grpc.aio.EOF:
+                if reservation:  # This call may have overtaken it, and so not have taken it up.
+                    self.reservations.close(reservation)
                 if on_event(event):
                     return
-        raise self._gone()
+            raise self._gone(time.monotonic())
 
-    def _send_later(self, method: Any, request: Any) -> None:
+    def _send_later(self, method: Any, request: Any) -> asyncio.Task[None]:
         async def send() -> None:
-            with contextlib.suppress(grpc.RpcError, grpc.aio.UsageError):  # The lease is the backstop.
-                await method(request, timeout=_CLEAN_UP_SECONDS, wait_for_ready=True)
+            # A long freeze breaks the connection under the first try. After the second, the lease is the backstop.
+            deadline = time.monotonic() + _CLEAN_UP_SECONDS
+            for _ in range(2):
+                with contextlib.suppress(grpc.RpcError, grpc.aio.UsageError):
+                    await method(request, timeout=max(0, deadline - time.monotonic()), wait_for_ready=True)
+                    return
 
-        self._clean_up.spawn(send())
+        return self.clean_up.spawn(send())

@@ -2,17 +2,19 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AsyncExitStack, closing
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, closing, nullcontext
 
 from pdserve import tracing, validation
 from pdserve.worker import wire
-from pdserve.worker.prompts import Prompts, make_job
-from pdserve.worker.state import State
+from pdserve.worker.activity import Entry
+from pdserve.worker.prompts import Prompts, Tally, engine_priority, make_job
+from pdserve.worker.room import Seat
+from pdserve.worker.worker_service import WorkerService
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_engine.handoff import Claims, Handoff, Ledger, check_fit
+from pdserve_engine.pipeline import Pipeline
 from pdserve_engine.protocol import Stream
 from pdserve_engine.tasks import together
-from pdserve_engine.text import Pipeline
 from pdserve_engine.types import Output, Prompt
 from pdserve_proto.v1 import worker_pb2 as wb
 
@@ -21,131 +23,167 @@ NewEvent = Callable[[], wb.DecodeEvent]
 
 
 class DecodeCall:
+    """One `Decode` call, or one call of a `DecodeMany` stream."""
+
     def __init__(
-        self, state: State, prompts: Prompts, ledger: Ledger, request: wb.DecodeRequest, new_event: NewEvent
+        self, service: WorkerService, prompts: Prompts, ledger: Ledger, request: wb.DecodeRequest, new_event: NewEvent
     ) -> None:
-        self._state = state
+        self._service = service
         self._prompts = prompts
         self._request = request
         self._new_event = new_event
-        self._handoffs = state.metrics.handoffs
-        self._claims = Claims(ledger, state.engine, lambda: self._handoffs.labels("released").inc())
-        self._priority = request.arrival_micros or time.time_ns() // 1000
+        self._handoffs = service.metrics.handoffs
+        self._claims = Claims(ledger, service.engine, lambda: self._handoffs.labels("released").inc())
+        self._arrival_micros = request.arrival_micros or time.time_ns() // 1000
         self._accepted = False
+        self._entry: Entry
+        self._processed = Tally(service.metrics.media)
 
     async def run(self) -> None:
+        request, service = self._request, self._service
+        resumes, lent, choices = request.HasField("continuation"), service.info.lends, request.continuation.choices
+        if lent and resumes:
+            raise invalid("a prefill worker takes only requests with no continuation", "continuation")
+        computes = not (choices and all(choice.handoff for choice in choices))
+        streams = max(1, len(choices) or min(validation.choice_count(request.request), service.info.max_requests))
         try:
-            with self._claims:
-                await (self._resume() if self._request.HasField("continuation") else self._do_both_legs())
+            with (
+                self._claims,
+                service.activity.call(request.hint, computes, streams) as self._entry,
+                service.lending.call(request.hint.token_gap_seconds) if lent else nullcontext(),
+            ):
+                await (self._resume() if resumes else self._do_both_legs())
         except ServeError as error:
             if error.kind is Kind.HANDOFF_REFUSED:
                 self._handoffs.labels("refused").inc()
             raise
+        finally:
+            self._service.room.unreserve(self._request.reservation_id)
 
     async def _resume(self) -> None:
         continuation = self._request.continuation
         handoffs = self._claims.claim_all([choice.handoff for choice in continuation.choices])
-        with self._state.admit(len(handoffs), under_way=True):
-            prompt, processed = self._prompts.resume(continuation), 0
+        with self._service.admit(len(handoffs), under_way=True):
+            prompt = self._prompts.resume(continuation)
             if prompt.plan.media_digests:
-                prompt, processed = await self._with_media(prompt, has_kv=all(handoffs))
-            self._new_event().accepted.media_processed = processed
-            self._accepted = True
-            await self._generate_all(prompt, continuation.choices, handoffs)
+                prompt = await self._with_media(prompt, has_kv=all(handoffs) or self._request.media_cached)
+            async with self._seated(prompt, continuation.choices, handoffs) as seats:
+                if not self._request.media_cached:
+                    self._new_event().accepted.media_processed = self._processed.count
+                    self._accepted = True
+                await self._generate_all(prompt, continuation.choices, handoffs, seats)
 
-    async def _with_media(self, prompt: Prompt, has_kv: bool) -> tuple[Prompt, int]:
+    def _seated(
+        self, prompt: Prompt, choices: Sequence[wb.OpenChoice], handoffs: Sequence[Handoff | None]
+    ) -> AbstractAsyncContextManager[list[Seat]]:
+        sizes = [
+            (len(prompt.token_ids) + len(choice.token_ids), handoff is not None)
+            for choice, handoff in zip(choices, handoffs, strict=True)
+        ]
+        rank = engine_priority(prompt, self._arrival_micros)
+        return self._service.room.seated(self._request.reservation_id, sizes, rank)
+
+    async def _with_media(self, prompt: Prompt, has_kv: bool) -> Prompt:
         identity = self._request.continuation.media_identity
         if identity and has_kv and (restored := self._prompts.restore_identity(prompt, identity)):
-            return restored, 0
+            return restored
         if not self._request.HasField("request"):
             raise ServeError(Kind.MEDIA_NEEDED, "decode has no usable media identity, and needs the request")
-        return await self._render(prompt), len(prompt.plan.media_digests)
+        return await self._render(prompt)
 
     async def _render(self, expected: Prompt | None = None) -> Prompt:
         # An answer takes too long to keep other requests' media waiting for it.
         async with AsyncExitStack() as holding:
-            return await self._prompts.render(self._request.request, holding, expected)
+            return await self._prompts.render(self._request, holding, self._processed, expected)
 
     async def _do_both_legs(self) -> None:
         if not self._request.HasField("request"):
             raise invalid("give a continuation or a request")
-        with self._state.admit(max(1, validation.choice_count(self._request.request)), under_way=False):
+        reserved = self._service.room.has_granted(self._request.reservation_id)
+        with self._service.admit(max(1, validation.choice_count(self._request.request)), under_way=reserved):
             prompt = await self._render()
             choices = [wb.OpenChoice(index=index) for index in range(prompt.plan.n)]
-            await self._generate_all(prompt, choices, [None] * len(choices))
+            handoffs = [None] * len(choices)
+            async with self._seated(prompt, choices, handoffs) as seats:
+                await self._generate_all(prompt, choices, handoffs, seats)
 
     async def _generate_all(
-        self, prompt: Prompt, choices: Sequence[wb.OpenChoice], handoffs: Sequence[Handoff | None]
+        self,
+        prompt: Prompt,
+        choices: Sequence[wb.OpenChoice],
+        handoffs: Sequence[Handoff | None],
+        seats: Sequence[Seat],
     ) -> None:
         """A preempted choice is reported last: if it stopped the others, choices that cannot fit in the cache
         together would never finish."""
 
-        async def until_preempted(choice: wb.OpenChoice, handoff: Handoff | None) -> ServeError | None:
+        async def until_preempted(choice: wb.OpenChoice, handoff: Handoff | None, seat: Seat) -> ServeError | None:
             try:
-                await self._generate(prompt, choice, handoff)
+                with seat:
+                    await self._generate(prompt, choice, handoff, seat)
             except ServeError as error:
                 if error.kind is not Kind.PREEMPTED:
                     raise
                 return error
             return None
 
-        preemptions = await together([until_preempted(*pair) for pair in zip(choices, handoffs, strict=True)])
+        preemptions = await together([until_preempted(*each) for each in zip(choices, handoffs, seats, strict=True)])
         if error := next(filter(None, preemptions), None):
             raise error
 
-    async def _generate(self, prompt: Prompt, choice: wb.OpenChoice, handoff: Handoff | None) -> None:
+    async def _generate(self, prompt: Prompt, choice: wb.OpenChoice, handoff: Handoff | None, seat: Seat) -> None:
         pipeline = await self._prompts.pipeline(prompt, choice)
-        job = make_job(prompt, choice, self._priority)
+        job = make_job(prompt, choice, self._arrival_micros)
         if handoff:
             check_fit(handoff, job)
-        with closing(await self._state.engine.submit(job, handoff.transfer if handoff else None)) as stream:
+        engine, meter = self._service.engine, self._service.meter
+        with ExitStack() as running:
             if handoff:
+                stream = running.enter_context(closing(await engine.submit(job, handoff.transfer)))
                 self._claims.taken(handoff)
-            output = await (self._wait_for_kv(stream) if handoff else stream.next())
+                output = await self._wait_for_kv(stream)
+            else:
+                new_media = 0 if choice.index else self._processed.count
+                async with self._service.computing(self._entry, job, new_media) as finish:
+                    stream = running.enter_context(closing(await engine.submit(job, None)))
+                    finish(output := await stream.next())
+            seat.start(prompt.plan.max_tokens - len(choice.token_ids))
             if not self._accepted:
                 await self._accept(prompt, output, pipeline)
-            if prompt.plan.replay and choice.token_ids:
-                output = await _replay(stream, output, list(choice.token_ids))
             index, new_event = choice.index, self._new_event
 
             def send(output: Output) -> bool:
                 delta = pipeline.feed(output)
+                seat.generated += len(delta.token_ids)
                 wire.fill_delta(new_event().delta, index, delta, prompt, pipeline)
                 return delta.finish is not None
 
             if not (output.token_ids and send(output)):
+                meter.begin_stream(seat, time.monotonic())
+                running.callback(lambda: meter.end_stream(seat, time.monotonic()))
                 await stream.pump(send)
 
     async def _wait_for_kv(self, stream: Stream) -> Output:
-        outcome = "released"
+        outcome, started = "released", time.monotonic()
         try:
-            with tracing.span("kv_wait"), self._state.metrics.kv_wait.time():
+            with tracing.span("kv_wait"), self._service.metrics.kv_wait.time():
                 output = await stream.next()
             outcome = "consumed"
+            self._service.meter.loaded(time.monotonic() - started)
+            self._entry.has_kv(min(self._request.hint.work.tokens, self._service.info.max_model_len))
             return output
-        except ServeError:
-            outcome = "failed"
+        except ServeError as error:
+            outcome = "" if error.kind is Kind.HANDOFF_REFUSED else "failed"  # `run` counts a refusal.
             raise
         finally:
-            self._handoffs.labels(outcome).inc()
+            if outcome:
+                self._handoffs.labels(outcome).inc()
 
     async def _accept(self, prompt: Prompt, first: Output, pipeline: Pipeline) -> None:
-        info = await wire.prompt_info(prompt, first, pipeline)
+        info = (
+            wire.cache_counts(first) if self._request.media_cached else await wire.prompt_info(prompt, first, pipeline)
+        )
         if not self._accepted:  # Another choice may have got there meanwhile.
             self._accepted = True
-            plan, processed = self._prompts.seal_plan(prompt), len(prompt.plan.media_digests)
+            plan, processed = self._prompts.pack_plan(prompt), self._processed.count
             self._new_event().accepted.CopyFrom(wb.Accepted(media_processed=processed, prompt=info, plan=plan))
-
-
-async def _replay(stream: Stream, output: Output, sent: list[int]) -> Output:
-    """Reads the tokens that the caller already has, and returns what came after them."""
-    matched = 0
-    while True:
-        count = min(len(output.token_ids), len(sent) - matched)
-        ended_early = output.stopped and count == len(output.token_ids)
-        if ended_early or list(output.token_ids[:count]) != sent[matched : matched + count]:
-            raise ServeError(Kind.DIVERGED, "the answer came out differently after a resume; send the request again")
-        matched += count
-        if matched == len(sent):
-            return Output(output.token_ids[count:], output.rows[count:], output.stopped, output.stop_token_id)
-        output = await stream.next()

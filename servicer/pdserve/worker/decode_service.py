@@ -1,6 +1,7 @@
 """`DecodeService`: carries decode calls, one to a stream or many."""
 
 import asyncio
+import contextlib
 import functools
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
@@ -8,25 +9,42 @@ from typing import Any
 from pdserve import errors, logs, rpc, tracing
 from pdserve.worker.decode import DecodeCall
 from pdserve.worker.prompts import Prompts
-from pdserve.worker.state import State
+from pdserve.worker.room import Room
+from pdserve.worker.worker_service import WorkerService
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_engine.handoff import Ledger
 from pdserve_engine.tasks import Background
 from pdserve_proto.v1 import worker_pb2 as wb
 
 _WRITE_SECONDS = 60
+_LOOK_SECONDS = 0.5
 _MOST_UNSENT_EVENTS = 200_000
 
 
 class _Outlet:
-    """Events that wait to be sent. An engine step wakes all of its calls before the sender, which so sends one
-    message per step."""
+    """Events that wait to be sent. An engine step wakes all of its calls before it wakes the sender, so each
+    step makes one message."""
 
     def __init__(self) -> None:
         self._waiting = asyncio.Event()
         self._pending = wb.DecodeManyResponse()
         self._events = self._pending.events
+        self._room: Room | None = None
+        self._reported: wb.Room | None = None
         self.closed = False
+
+    def watch(self, room: Room) -> None:
+        self._room = room
+        room.watchers.add(self._follow_room)
+        self._waiting.set()
+
+    def _follow_room(self) -> None:
+        if self._room and self._room.report() != self._reported:
+            self._waiting.set()
+
+    def grant(self, reservation_id: str) -> None:
+        self._pending.granted.append(reservation_id)
+        self._waiting.set()
 
     def add(self, call_id: int) -> wb.DecodeEvent:
         if len(self._events) > _MOST_UNSENT_EVENTS:
@@ -40,13 +58,18 @@ class _Outlet:
 
     def close(self) -> None:
         self.closed = True
+        if self._room:
+            self._room.watchers.discard(self._follow_room)
         self._waiting.set()
 
     async def messages(self) -> AsyncIterator[wb.DecodeManyResponse]:
         while self._events or not self.closed:
             await self._waiting.wait()
             self._waiting.clear()
-            if self._events:
+            if self._room and (report := self._room.report()) != self._reported:
+                self._reported = report
+                self._pending.room.CopyFrom(report)
+            if self._events or self._pending.granted or self._pending.HasField("room"):
                 message, self._pending = self._pending, wb.DecodeManyResponse()
                 self._events = self._pending.events
                 yield message
@@ -61,10 +84,12 @@ async def _write(context: rpc.Context, message: Any) -> None:
 
 
 class DecodeServicer:
-    def __init__(self, state: State, prompts: Prompts) -> None:
-        self._state = state
+    """Serves `DecodeService`."""
+
+    def __init__(self, service: WorkerService, prompts: Prompts) -> None:
+        self._service = service
         self._prompts = prompts
-        self._ledger = Ledger(state.info.worker_id, state.engine)
+        self._ledger = Ledger(service.info.worker_id, service.engine)
         self._interrupts: dict[asyncio.Task[Any], Callable[[ServeError], None]] = {}
 
     def interrupt(self, error: ServeError) -> None:
@@ -81,7 +106,7 @@ class DecodeServicer:
             new_event = functools.partial(outlet.add, call_id)
             try:
                 with tracing.span("decode", trace):
-                    await DecodeCall(self._state, self._prompts, self._ledger, request, new_event).run()
+                    await DecodeCall(self._service, self._prompts, self._ledger, request, new_event).run()
             except Exception as error:  # noqa: BLE001  One call's failure must not end the stream.
                 outlet.fail(call_id, errors.report(error))
 
@@ -89,6 +114,24 @@ class DecodeServicer:
         self._interrupts[task] = functools.partial(outlet.fail, call_id)
         task.add_done_callback(self._interrupts.pop)
         return task
+
+    async def Reserve(self, request: wb.ReserveRequest, context: rpc.Context) -> None:
+        room, changed = self._service.room, asyncio.Event()
+        async with rpc.boundary(context):
+            self._service.require_open(under_way=request.resume)
+            reservation = room.reserve(request, changed, changed.set, changed.set)
+            try:
+                while not (reservation.granted or reservation.ended):
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout(_LOOK_SECONDS):
+                            await changed.wait()
+                    self._service.require_open(under_way=request.resume or reservation.granted)
+                changed.clear()
+                await _write(context, wb.ReserveResponse())
+                while not reservation.ended:
+                    await changed.wait()
+            finally:
+                room.unreserve_all(changed)
 
     async def Decode(self, request: wb.DecodeRequest, context: rpc.Context) -> None:
         tasks, outlet, failure = Background(), _Outlet(), None
@@ -107,11 +150,14 @@ class DecodeServicer:
         tasks, outlet = Background(), _Outlet()
         calls: dict[int, asyncio.Task[None]] = {}
 
-        async def read() -> None:
+        async def read() -> ServeError | None:
             try:
                 async for request in requests:
                     call_id = request.call_id
-                    if request.HasField("cancel"):
+                    action = request.WhichOneof("action")
+                    if action in ("reserve", "unreserve", "watch_room"):
+                        self._about_room(request, outlet)
+                    elif action == "cancel":
                         if request.cancel and call_id in calls:
                             calls[call_id].cancel()
                     elif call_id in calls:
@@ -122,13 +168,31 @@ class DecodeServicer:
                         calls[call_id].add_done_callback(functools.partial(calls.pop, call_id))
                 if calls:
                     await asyncio.wait(calls.values())
+            except ServeError as error:
+                return error
             finally:
                 outlet.close()
+                self._service.room.unreserve_all(outlet)
+            return None
 
         async with rpc.boundary(context), tasks:
-            tasks.spawn(read())
+            reading = tasks.spawn(read())
             async for message in outlet.messages():
                 await _write(context, message)
+            if malformed := await reading:
+                raise malformed
+
+    def _about_room(self, request: wb.DecodeManyRequest, outlet: _Outlet) -> None:
+        room = self._service.room
+        if request.HasField("reserve"):
+            try:
+                room.reserve(request.reserve, outlet, functools.partial(outlet.grant, request.reserve.reservation_id))
+            except ServeError as error:
+                outlet.fail(request.call_id, errors.report(error))
+        elif request.HasField("unreserve"):
+            room.unreserve(request.unreserve)
+        elif request.watch_room:
+            outlet.watch(room)
 
     async def Release(self, request: wb.ReleaseRequest, context: rpc.Context) -> wb.ReleaseResponse:
         async with rpc.boundary(context):
@@ -140,8 +204,8 @@ class DecodeServicer:
                     refusal = error
                     continue
                 if self._ledger.claim(handoff):
-                    self._state.engine.release(handoff.transfer)
-                    self._state.metrics.handoffs.labels("released").inc()
+                    self._service.engine.release(handoff.transfer)
+                    self._service.metrics.handoffs.labels("released").inc()
             if refusal:
                 raise refusal
         return wb.ReleaseResponse()

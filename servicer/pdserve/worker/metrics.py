@@ -6,15 +6,31 @@ from pdserve.probes import SECONDS
 
 
 class Metrics:
+    """One worker's series."""
+
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         self.requests = Gauge("pdserve_worker_requests", "Choices taken and not finished.", registry=registry)
+        self.reserved = Gauge(
+            "pdserve_worker_reserved", "Choices that decode keeps room for, and has not started.", registry=registry
+        )
         self.kv_blocks_used = Gauge(
             "pdserve_worker_kv_blocks_used", "KV blocks held by requests and hand-offs.", registry=registry
         )
         self.kv_usage = Gauge("pdserve_worker_kv_usage_ratio", "The share of KV blocks held.", registry=registry)
         self.media = Counter(
             "pdserve_media_processed_total", "Pictures, videos and recordings processed.", registry=registry
+        )
+        self.memory_bytes = Gauge(
+            "pdserve_media_memory_bytes",
+            "What the media memory holds: tensors, files, identities or names.",
+            ["kind"],
+            registry=registry,
+        )
+        self.media_items = Counter(
+            "pdserve_media_items_total",
+            "Pictures, videos and recordings rendered, remembered or not.",
+            registry=registry,
         )
         self.identities = Counter(
             "pdserve_identities_total",
@@ -27,6 +43,9 @@ class Metrics:
             "Hand-offs: created or abandoned on prefill; consumed, released, refused or failed on decode.",
             ["outcome"],
             registry=registry,
+        )
+        self.taken_back = Counter(
+            "pdserve_taken_back_total", "Answers that a lent prefill worker ended, to run prompts.", registry=registry
         )
         self.kv_wait = Histogram(
             "pdserve_kv_wait_seconds",

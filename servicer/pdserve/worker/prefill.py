@@ -2,25 +2,36 @@
 
 import contextlib
 import secrets
+import time
 
 from pdserve.worker import wire
-from pdserve.worker.prompts import Prompts, make_job, without_prompt_logprobs
-from pdserve.worker.state import State
+from pdserve.worker.activity import Entry
+from pdserve.worker.prompts import Prompts, Tally, make_job, without_prompt_logprobs
+from pdserve.worker.worker_service import WorkerService
+from pdserve_engine.envelope import pack
 from pdserve_engine.handoff import Handoff
-from pdserve_engine.sealed import seal
-from pdserve_engine.tasks import together
-from pdserve_engine.types import Job, Prompt, Transfer
+from pdserve_engine.pipeline import Pipeline
+from pdserve_engine.tasks import meanwhile, together
+from pdserve_engine.types import Job, Prefilled, Prompt, Transfer
 from pdserve_proto.v1 import worker_pb2 as wb
 
 
 class PrefillCall:
-    def __init__(self, state: State, prompts: Prompts, request: wb.PrefillRequest, held: list[Transfer]) -> None:
+    """One `Prefill` call."""
+
+    def __init__(
+        self, service: WorkerService, prompts: Prompts, request: wb.PrefillRequest, held: list[Transfer], entry: Entry
+    ) -> None:
         """It adds the KV that it holds to `held`, whose owner frees it if the call fails."""
-        self._engine = state.engine
-        self._metrics = state.metrics
+        self._service = service
+        self._entry = entry
+        self._engine = service.engine
+        self._metrics = service.metrics
         self._prompts = prompts
         self._request = request
+        self._arrival_micros = request.arrival_micros or time.time_ns() // 1000
         self._held = held
+        self._processed = Tally(service.metrics.media)
         self._response = wb.PrefillResponse()
 
     async def run(self) -> wb.PrefillResponse:
@@ -28,15 +39,16 @@ class PrefillCall:
         continuation = response.continuation
         async with contextlib.AsyncExitStack() as media:
             prompt, choices = await self._prepare(media)
+            if self._request.may_only_render:
+                self._only_render(prompt)
             # Choices cannot share a hand-off: the first read frees its blocks. They share the prefix cache.
-            room = self._room(prompt, choices)
+            room = 0 if response.only_rendered else self._room(prompt, choices)
             rest = without_prompt_logprobs(prompt)
             await together([self._prefill(rest if i else prompt, choice) for i, choice in enumerate(choices[:room])])
         continuation.choices.extend(choices[room:])
-        continuation.plan = self._prompts.seal_plan(prompt)
-        continuation.prompt_token_ids.extend(prompt.token_ids)
-        response.media_processed = len(prompt.plan.media_digests)
-        if prompt.plan.media_digests and continuation.choices:
+        self._describe(prompt)
+        response.media_processed = self._processed.count
+        if prompt.plan.media_digests and continuation.choices and not response.only_rendered:
             if all(choice.handoff for choice in continuation.choices):
                 continuation.media_identity = self._prompts.build_identity(prompt)
             response.media_needed = not continuation.media_identity
@@ -45,12 +57,21 @@ class PrefillCall:
     async def _prepare(self, media: contextlib.AsyncExitStack) -> tuple[Prompt, list[wb.OpenChoice]]:
         request = self._request
         if not request.HasField("resume"):
-            prompt = await self._prompts.render(request.request, media)
+            prompt = await self._prompts.render(request, media, self._processed)
             return prompt, [wb.OpenChoice(index=index) for index in range(prompt.plan.n)]
         prompt = self._prompts.resume(request.resume)
         if prompt.plan.media_digests:
-            prompt = await self._prompts.render(request.request, media, expected=prompt)
+            prompt = await self._prompts.render(request, media, self._processed, expected=prompt)
         return prompt, [wb.OpenChoice(index=each.index, token_ids=each.token_ids) for each in request.resume.choices]
+
+    def _only_render(self, prompt: Prompt) -> None:
+        """Not if any media is new, or if the prompt has to be scored."""
+        response = self._response
+        if self._processed.count or self._request.HasField("resume") or prompt.plan.prompt_logprobs is not None:
+            return
+        if prompt.plan.media_digests and (identity := self._prompts.build_identity(prompt)):
+            response.only_rendered, response.continuation.media_identity = True, identity
+            response.prompt.CopyFrom(wire.rendered(prompt))
 
     def _room(self, prompt: Prompt, choices: list[wb.OpenChoice]) -> int:
         """How many choices get a hand-off. All are held at once, so more than fit would wait for each other.
@@ -64,12 +85,9 @@ class PrefillCall:
         return max(1, min(len(choices), (facts.prompt_blocks - shared) // own))
 
     async def _prefill(self, prompt: Prompt, choice: wb.OpenChoice) -> None:
-        pipeline = await self._prompts.pipeline(prompt, choice)
-        job = make_job(prompt, choice)
-        result = await self._engine.prefill(job)
+        job = make_job(prompt, choice, self._arrival_micros)
+        result, (pipeline, digest) = await meanwhile(self._compute(job, choice), self._prepare_reply(job, choice))
         transfer, response = result.transfer, self._response
-        if transfer:
-            self._held.append(transfer)
         if choice.index == 0 and not self._request.HasField("resume"):
             response.prompt.CopyFrom(await wire.prompt_info(prompt, result.output, pipeline))
         if transfer and result.token_usable:
@@ -81,18 +99,36 @@ class PrefillCall:
                 self._engine.free(transfer)
                 return
         if transfer:
-            choice.handoff = self._handoff(job, transfer)
+            choice.handoff = self._handoff(job, transfer, digest)
+            response.kv_bytes += result.kv_bytes
         response.continuation.choices.append(choice)
 
-    def _handoff(self, job: Job, transfer: Transfer) -> bytes:
+    async def _compute(self, job: Job, choice: wb.OpenChoice) -> Prefilled:
+        async with self._service.computing(self._entry, job, 0 if choice.index else self._processed.count) as finish:
+            result = await self._engine.prefill(job)
+            if result.transfer:
+                self._held.append(result.transfer)
+            finish(result.output)
+        return result
+
+    async def _prepare_reply(self, job: Job, choice: wb.OpenChoice) -> tuple[Pipeline, str]:
+        """What needs nothing from the engine: the choice's pipeline, and the digest of its KV."""
+        self._describe(job.prompt)
+        return await self._prompts.pipeline(job.prompt, choice), job.prompt.plan.kv_digest(job.token_ids)
+
+    def _describe(self, prompt: Prompt) -> None:
+        if not (continuation := self._response.continuation).plan:
+            continuation.plan = self._prompts.pack_plan(prompt)
+            continuation.prompt_token_ids.extend(prompt.token_ids)
+
+    def _handoff(self, job: Job, transfer: Transfer, digest: str) -> bytes:
         self._metrics.handoffs.labels("created").inc()
-        token_ids = job.token_ids
         handoff = Handoff(
             id=secrets.token_hex(12),
             decode_worker_id=self._request.decode_worker_id,
             pairing=self._prompts.pairing,
-            tokens=len(token_ids),
-            kv_digest=job.prompt.plan.kv_digest(token_ids),
+            tokens=job.length,
+            kv_digest=digest,
             transfer=transfer,
         )
-        return seal(handoff)
+        return pack(handoff)

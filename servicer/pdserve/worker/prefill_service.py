@@ -10,15 +10,17 @@ from typing import Any
 from pdserve import logs, rpc, tracing, validation
 from pdserve.worker.prefill import PrefillCall
 from pdserve.worker.prompts import Prompts
-from pdserve.worker.state import State
+from pdserve.worker.worker_service import WorkerService
 from pdserve_engine.errors import invalid
 from pdserve_engine.types import Transfer
 from pdserve_proto.v1 import worker_pb2 as wb
 
 
 class PrefillServicer:
-    def __init__(self, state: State, prompts: Prompts, lease_seconds: float) -> None:
-        self._state = state
+    """Serves `PrefillService`."""
+
+    def __init__(self, service: WorkerService, prompts: Prompts, lease_seconds: float) -> None:
+        self._service = service
         self._prompts = prompts
         self._lease_seconds = lease_seconds
         self._running: dict[str, asyncio.Task[Any] | None] = {}
@@ -29,14 +31,17 @@ class PrefillServicer:
         async with rpc.boundary(context):
             if not request.decode_worker_id:
                 raise invalid("name the decode worker that will take the hand-off", "decode_worker_id")
+            if ahead := self._service.activity.declines(request.hint):
+                return wb.PrefillResponse(declined=ahead.to_proto())
             resumed = request.HasField("resume")
             choices = len(request.resume.choices) if resumed else validation.choice_count(request.request)
             with (
                 tracing.span("prefill", rpc.metadata(context)),
-                self._state.admit(max(1, choices), under_way=resumed),
+                self._service.admit(max(1, choices), under_way=resumed),
                 self._holding(request.prefill_id or secrets.token_hex(8)) as held,
+                self._service.activity.call(request.hint, computes=not request.may_only_render, streams=0) as entry,
             ):
-                return await PrefillCall(self._state, self._prompts, request, held).run()
+                return await PrefillCall(self._service, self._prompts, request, held, entry).run()
 
     async def Abandon(self, request: wb.AbandonRequest, context: rpc.Context) -> wb.AbandonResponse:
         if task := self._running.get(request.prefill_id):
@@ -67,5 +72,5 @@ class PrefillServicer:
 
     def _free(self, held: list[Transfer]) -> None:
         for transfer in held:
-            self._state.engine.free(transfer)
-        self._state.metrics.handoffs.labels("abandoned").inc(len(held))
+            self._service.engine.free(transfer)
+        self._service.metrics.handoffs.labels("abandoned").inc(len(held))

@@ -3,37 +3,59 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Sequence
+import time
+from collections.abc import AsyncIterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
+from prometheus_client import Counter
 
 from pdserve import logs, tracing, validation
-from pdserve.worker import wire
-from pdserve.worker.state import State
+from pdserve.affinity import affinity_key
+from pdserve.pace import pace
+from pdserve.worker import media_ids
+from pdserve.worker.fetch import Fetcher
+from pdserve.worker.files import Scope
+from pdserve.worker.reading import Readings, callers_names, with_options
+from pdserve.worker.worker_service import WorkerService
+from pdserve_engine import limits
+from pdserve_engine.envelope import Unreadable, pack, unpack
 from pdserve_engine.errors import Kind, ServeError, invalid
-from pdserve_engine.fetch import Fetcher
 from pdserve_engine.handoff import pairing_digest
-from pdserve_engine.sealed import Unreadable, seal, unseal
-from pdserve_engine.text import Pipeline
-from pdserve_engine.types import Job, Plan, Prompt
-from pdserve_proto.v1 import inference_pb2 as pb
+from pdserve_engine.pipeline import Pipeline
+from pdserve_engine.types import Job, LoadedMedia, Plan, Prompt, Reading
 from pdserve_proto.v1 import worker_pb2 as wb
 
 logger = logging.getLogger(__name__)
 
 # Processed media is large, so only this many requests may hold any.
 _MEDIA_REQUESTS = 32
-_TOKENS_BETWEEN_YIELDS = 256
+_TOKENS_BETWEEN_YIELDS = 32
+_ARRIVAL_BITS = 48
 
 
-class _SealedPlan(Struct):
+Call = wb.PrefillRequest | wb.DecodeRequest | wb.RenderRequest
+
+
+class Tally:
+    """Counts the media items that one call has had processed."""
+
+    def __init__(self, total: Counter) -> None:
+        self.count = 0
+        self._total = total
+
+    def add(self) -> None:
+        self.count += 1
+        self._total.inc()
+
+
+class _PackedPlan(Struct):
     plan: Plan
     pairing: str
     prompt_digest: str
 
 
-class _SealedIdentity(Struct):
+class _PackedIdentity(Struct):
     identity: bytes
     prompt_digest: str
 
@@ -42,9 +64,15 @@ def _digest(prompt: Prompt) -> str:
     return prompt.plan.kv_digest(prompt.token_ids)
 
 
-def make_job(prompt: Prompt, choice: wb.OpenChoice, priority: int = 0) -> Job:
-    continued = () if prompt.plan.replay else list(choice.token_ids)
-    return Job(prompt, choice.index, continued, priority, tracing.headers() or None)
+def engine_priority(prompt: Prompt, arrival_micros: int) -> int:
+    """The engine sorts by one 64-bit number: here the caller's priority, and below it the arrival."""
+    priority = max(-limits.ENGINE_PRIORITY, min(prompt.plan.priority, limits.ENGINE_PRIORITY))
+    return (priority << _ARRIVAL_BITS) + (arrival_micros >> 4) % (1 << _ARRIVAL_BITS)
+
+
+def make_job(prompt: Prompt, choice: wb.OpenChoice, arrival_micros: int) -> Job:
+    priority = engine_priority(prompt, arrival_micros)
+    return Job(prompt, choice.index, list(choice.token_ids), priority, tracing.headers() or None)
 
 
 def without_prompt_logprobs(prompt: Prompt) -> Prompt:
@@ -52,53 +80,96 @@ def without_prompt_logprobs(prompt: Prompt) -> Prompt:
 
 
 class Prompts:
-    def __init__(self, state: State, fetcher: Fetcher) -> None:
-        self._engine = state.engine
-        self._metrics = state.metrics
+    """Renders prompts, and packs and unpacks their plans and identities."""
+
+    def __init__(self, service: WorkerService, fetcher: Fetcher) -> None:
+        self._engine = service.engine
+        self._metrics = service.metrics
+        self._meter = service.meter
         self._fetcher = fetcher
+        self._files = service.files
+        self._readings = Readings(service.engine)
         self._media_slots = asyncio.Semaphore(_MEDIA_REQUESTS)
-        self.pairing = pairing_digest(state.engine)
+        self.pairing = pairing_digest(service.engine)
 
     async def render(
-        self, request: pb.GenerateRequest, holding: contextlib.AsyncExitStack, expected: Prompt | None = None
+        self, call: Call, holding: contextlib.AsyncExitStack, tally: Tally, expected: Prompt | None = None
     ) -> Prompt:
-        """With `expected`, this only processes its media again, and the result must be the same prompt.
+        """With `expected`, this only gets its media again, and the result must be the same prompt.
 
         The media counts against the worker's bounds until `holding` is closed.
         """
-        validation.check(request)
-        if request.model and request.model not in self._engine.facts.model_names:
-            raise ServeError(Kind.MODEL_NOT_FOUND, f"the model {request.model!r} does not exist", "model")
-        parsed = wire.to_request(request)
-        with self._metrics.render.time(), tracing.span("media" if parsed.media else "render") as span:
-            span.set_attribute("pdserve.media.count", len(parsed.media))
-            media = await holding.enter_async_context(self._fetcher.load(parsed.media))
-            digests = [item.digest for item in media]
-            if expected and digests != list(expected.plan.media_digests):
-                raise ServeError(Kind.DIVERGED, "the media changed while the request was being served")
-            if media:
-                await holding.enter_async_context(self._media_slots)
-            prompt = await self._engine.render(parsed, media)
-        self._metrics.media.inc(len(media))
+        request = call.request
+        started = time.monotonic()
+        async with self._rendering(call, holding, expected) as (reading, files, media):
+            prompt = await self._engine.render(reading, media, tally.add)
+        self._meter.rendered(tally.count, time.monotonic() - started)
         if expected is None:
-            return replace(prompt, plan=replace(prompt.plan, media_digests=digests))
+            if prompt.plan.n != validation.choice_count(request):
+                raise invalid(f"the body asks for {prompt.plan.n} choices, which sampling.n must say too", "n")
+            affinity, digests = int.from_bytes(affinity_key(request)[:4]), [item.digest for item in media]
+            plan = replace(prompt.plan, media_digests=digests, affinity=affinity, priority=request.priority)
+            adapter = self._readings.resolve_model(request.model)
+            plan = replace(plan, adapter=adapter, file_digests=[file.digest for file in files])
+            return replace(prompt, plan=plan, ignored=reading.ignored)
         if prompt.token_ids != expected.token_ids:
             raise ServeError(Kind.DIVERGED, "the prompt rendered differently the second time")
         return replace(expected, media=prompt.media)
 
-    def seal_plan(self, prompt: Prompt) -> bytes:
+    async def inspect(self, call: wb.RenderRequest) -> wb.RenderResponse:
+        async with contextlib.AsyncExitStack() as holding, self._rendering(call, holding) as (reading, _, media):
+            # The context length bounds every other prompt.
+            size = call.request.ByteSize() - sum(len(item.source or "") for item in reading.media)
+            limits.at_most(size, limits.TOKENIZE_BYTES, "the request's size in bytes, without its media,")
+            inspected = await self._engine.inspect(reading, media, self._metrics.media.inc)
+        return wb.RenderResponse(
+            token_ids=inspected.token_ids,
+            reply_json=inspected.reply,
+            ignored_fields=reading.ignored,
+            max_model_len=self._engine.facts.max_model_len,
+        )
+
+    @contextlib.asynccontextmanager
+    async def _rendering(
+        self, call: Call, holding: contextlib.AsyncExitStack, expected: Prompt | None = None
+    ) -> AsyncIterator[tuple[Reading, Sequence[LoadedMedia], Sequence[LoadedMedia]]]:
+        """Reads the request and fetches its files. The block renders them, under digests that cover its options."""
+        with self._metrics.render.time():
+            reading = await self._readings.read(call.request)
+            with callers_names(reading), tracing.span("media" if reading.media else "render") as span:
+                span.set_attribute("pdserve.media.count", len(reading.media))
+                files = await self._fetch(call, reading, holding, expected) if reading.media else []
+                media = with_options(reading, files)
+                if expected and [item.digest for item in media] != list(expected.plan.media_digests):
+                    raise ServeError(Kind.DIVERGED, "the media changed while the request was being served")
+                if media:
+                    await holding.enter_async_context(self._media_slots)
+                yield reading, files, media
+        self._metrics.media_items.inc(len(media))
+
+    async def _fetch(
+        self, call: Call, reading: Reading, holding: contextlib.AsyncExitStack, expected: Prompt | None
+    ) -> Sequence[LoadedMedia]:
+        scope = Scope(call.caller, reading.request.fields.get("cache_salt", ""))
+        settled = await media_ids.take(self._files, scope, call.named_media)
+        earlier = expected.plan.file_digests if expected else ()
+        return await holding.enter_async_context(self._fetcher.load(reading.media, scope, settled, earlier))
+
+    def pack_plan(self, prompt: Prompt) -> bytes:
         # Whoever resumes has the prompt's logprobs already.
-        return seal(_SealedPlan(without_prompt_logprobs(prompt).plan, self.pairing, _digest(prompt)))
+        return pack(_PackedPlan(without_prompt_logprobs(prompt).plan, self.pairing, _digest(prompt)))
 
     def resume(self, continuation: wb.Continuation) -> Prompt:
         """The continuation's prompt, as yet without its media."""
         try:
-            opened = unseal(continuation.plan, _SealedPlan)
+            opened = unpack(continuation.plan, _PackedPlan)
         except Unreadable as error:
             raise invalid(f"the plan cannot be read: {error}", "plan") from None
         prompt = Prompt(opened.plan, list(continuation.prompt_token_ids))
         if opened.pairing != self.pairing or opened.prompt_digest != _digest(prompt):
             raise invalid("the plan is for another prompt, another model or other settings", "plan")
+        if (adapter := prompt.plan.adapter) and self._engine.facts.adapters.get(adapter.name) != adapter.weights:
+            raise invalid(f"this worker does not have the adapter {adapter.name!r} with the same weights", "plan")
         indices = {choice.index for choice in continuation.choices}
         if not indices or len(indices) != len(continuation.choices) or max(indices) >= prompt.plan.n:
             raise invalid(f"give each open choice once, with an index below {prompt.plan.n}", "choices")
@@ -108,20 +179,22 @@ class Prompts:
 
     async def pipeline(self, prompt: Prompt, choice: wb.OpenChoice) -> Pipeline:
         """The choice's text pipeline, as it stood after the tokens that the caller has."""
+        if prompt.plan.n > 1:  # With many tools, each choice's parser takes long to make.
+            await pace()
         pipeline = self._engine.pipeline(prompt, choice.index)
         sent: Sequence[int] = choice.token_ids
         for count, token_id in enumerate(sent, 1):
             if not pipeline.catch_up(token_id):
                 raise invalid(f"choice {choice.index} has already finished", "choices")
             if count % _TOKENS_BETWEEN_YIELDS == 0:
-                await asyncio.sleep(0)
+                await pace()
         return pipeline
 
     def build_identity(self, prompt: Prompt) -> bytes:
         """Best effort: empty if it cannot be built."""
         with tracing.span("identity") as span:
             try:
-                identity = seal(_SealedIdentity(self._engine.identify(prompt), _digest(prompt)))
+                identity = pack(_PackedIdentity(self._engine.identify(prompt), _digest(prompt)))
             except Exception as error:  # noqa: BLE001  No request fails for its identity.
                 self._dropped("built", error, span)
                 return b""
@@ -132,7 +205,7 @@ class Prompts:
         """Best effort: None if it cannot be read or does not fit."""
         with tracing.span("identity") as span:
             try:
-                opened = unseal(identity, _SealedIdentity)
+                opened = unpack(identity, _PackedIdentity)
                 if opened.prompt_digest != _digest(prompt):
                     raise ValueError("the identity belongs to another prompt")
                 media = self._engine.restore(opened.identity, prompt.token_ids)

@@ -1,0 +1,197 @@
+"""Tries every pair of a router's workers, one request at a time and past every cache."""
+
+import math
+import secrets
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from pdserve.check import cases, judge
+from pdserve.check.cases import Case
+from pdserve.client import Answer, Client
+from pdserve_engine.errors import Kind, ServeError
+from pdserve_proto.v1 import inference_pb2 as pb
+from pdserve_proto.v1 import router_pb2
+from pdserve_proto.v1 import worker_pb2 as wb
+
+_REQUEST_SECONDS = 600
+_BUSY_WAITS = (1, 2, 4, 8)
+_SHARE_OF_CACHE = 4
+_TRANSFER_TOKENS, _TRANSFER_TRIES = (512, 2048, 8192), 3
+# Decode's live streams slow down for as long as it computes a prompt.
+_LONG_ENOUGH_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Result:
+    case: str
+    verdict: judge.Verdict | Literal["failed", "skipped"]
+    logprob_difference: float | None = None
+    """The largest. None if there is no finite one."""
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Moving one long prompt's KV, beside computing it. Each time is the best of a few, up to decode's first token."""
+
+    tokens: int
+    kv_bytes: int
+    load_seconds: float
+    compute_seconds: float
+
+    @property
+    def bytes_per_second(self) -> float:
+        return self.kv_bytes / self.load_seconds
+
+    @property
+    def pays(self) -> bool:
+        return self.load_seconds <= self.compute_seconds / 2
+
+
+@dataclass
+class PairReport:
+    """What the check found for one prefill worker with one decode worker."""
+
+    prefill: str
+    decode: str
+    tolerance: float
+    results: list[Result] = field(default_factory=list)
+    transfer: Transfer | None = None
+    warnings: list[str] = field(default_factory=list)
+
+    def count(self, *verdicts: str) -> int:
+        return sum(result.verdict in verdicts for result in self.results)
+
+    @property
+    def passed(self) -> bool:
+        return not self.count("wrong", "failed") and bool(self.count("same", "noise"))
+
+
+class _Decode:
+    """A decode worker, and its own answers, which serve for each of its partners."""
+
+    def __init__(self, client: Client, info: wb.WorkerInfo) -> None:
+        self._client = client
+        self._id = info.worker_id
+        self._source: Sequence[int] = ()
+        self._alone: dict[tuple[Case, int], Answer] = {}
+
+    def _send(self, request: pb.GenerateRequest, prefill_id: str = "", resume_after: int = 0) -> Answer:
+        request.request_id, request.cache_salt = "check", secrets.token_hex(12)
+        probe = router_pb2.ProbeRequest(
+            request=request, prefill_worker_id=prefill_id, decode_worker_id=self._id, resume_after_tokens=resume_after
+        )
+        for seconds in _BUSY_WAITS:
+            try:
+                return self._client.probe(probe, timeout=_REQUEST_SECONDS)
+            except ServeError as error:
+                if error.kind is not Kind.OVERLOADED:
+                    raise
+            time.sleep(seconds)
+        return self._client.probe(probe, timeout=_REQUEST_SECONDS)
+
+    def ask(self, case: Case, number: int, prefill_id: str = "") -> Answer:
+        if not self._source:
+            sampling = pb.SamplingOptions(max_tokens=1, temperature=0)
+            self._source = self._send(pb.GenerateRequest(text=cases.SOURCE_TEXT, sampling=sampling)).prompt.token_ids
+        return self._send(case.request(self._source, number), prefill_id, case.resume_after_tokens if prefill_id else 0)
+
+    def alone(self, case: Case, number: int) -> Answer:
+        if (case, number) not in self._alone:
+            self._alone[case, number] = self.ask(case, number)
+        return self._alone[case, number]
+
+
+def _cache_tokens(info: wb.WorkerInfo) -> int:
+    return info.kv_tokens or info.kv_blocks * info.kv_block_size  # The first release reports only its blocks.
+
+
+def _wait(answer: Answer) -> float:
+    return answer.summary.legs[-1].first_token_seconds
+
+
+class _Pair:
+    def __init__(self, prefill: router_pb2.Member, decode: router_pb2.Member, asker: _Decode) -> None:
+        self.report = PairReport(prefill.address, decode.address, judge.tolerance(decode.info.pairing))
+        self._prefill_id = prefill.info.worker_id
+        self._info = decode.info
+        self._decode = asker
+        # Live requests keep most of each cache.
+        room = min(_cache_tokens(prefill.info), _cache_tokens(decode.info)) // _SHARE_OF_CACHE
+        self._longest = min(room, decode.info.max_model_len - cases.ANSWER_TOKENS)
+
+    def run(self, show: Callable[[str], None]) -> PairReport:
+        report, doing = self.report, ""
+        try:
+            for case in cases.cases(self._info):
+                show(f"{report.prefill} to {report.decode}: {(doing := case.name)}")
+                report.results.append(self._try(case))
+            doing = "timing the transfer"
+            self._time_transfer()
+        except ServeError as error:  # Every further request would only wait for the same failure.
+            report.results.append(Result(doing, "failed", reason=error.message))
+        return report
+
+    def _try(self, case: Case) -> Result:
+        if case.tokens > self._longest:
+            return Result(case.name, "skipped", reason="too long for the context, or for a quarter of a KV cache")
+        tries: list[judge.Difference] = []
+        while not tries or (verdict := judge.verdict(tries, self.report.tolerance)) is None:
+            try:
+                alone = self._decode.alone(case, len(tries))
+            except ServeError as error:
+                if error.kind is not Kind.INVALID_REQUEST or error.param == "decode_worker_id":
+                    raise
+                return Result(case.name, "skipped", reason=error.message)
+            together = self._decode.ask(case, len(tries), self._prefill_id)
+            self._note(together)
+            tries.append(judge.compare(together.choices, alone.choices))
+        largest = max(each.logprob for each in tries)
+        result = Result(case.name, verdict, largest if math.isfinite(largest) else None)
+        if verdict != "wrong":
+            return result
+        sampler = largest <= self.report.tolerance
+        return replace(
+            result, reason="the tokens differ every time" if sampler else f"logprobs differ by {largest:.3g}"
+        )
+
+    def _note(self, answer: Answer) -> None:
+        for leg in answer.summary.legs:
+            if leg.failure:
+                kind = pb.ErrorKind.Name(leg.failure).removeprefix("ERROR_KIND_").lower()
+                self._warn(f"a request had to be resumed, for {kind}")
+            if leg.role == pb.ROLE_DECODE and (leg.had_media or leg.media_processed):
+                self._warn("decode needed the picture itself; the workers' logs say why")
+
+    def _warn(self, text: str) -> None:
+        if text not in self.report.warnings:
+            self.report.warnings.append(text)
+
+    def _time_transfer(self) -> None:
+        for tokens in _TRANSFER_TOKENS:
+            case = Case(min(self._longest, tokens))
+            compute = min(_wait(self._decode.alone(case, number)) for number in range(_TRANSFER_TRIES))
+            if compute > _LONG_ENOUGH_SECONDS:
+                break
+        runs = [self._decode.ask(case, number, self._prefill_id) for number in range(_TRANSFER_TRIES)]
+        load, size = min(map(_wait, runs)), max(leg.kv_bytes for leg in runs[0].summary.legs)
+        self.report.transfer = transfer = Transfer(case.tokens, size, load, compute)
+        if not transfer.pays:
+            self._warn(
+                f"the KV of {case.tokens:,} tokens takes {load * 1000:.0f} ms to load, and decode computes it in "
+                f"{compute * 1000:.0f} ms: this link is too slow for disaggregation to pay"
+            )
+
+
+def check_pairs(
+    client: Client, members: Sequence[router_pb2.Member], show: Callable[[str], None]
+) -> Iterator[PairReport]:
+    """`show` is told what is being tried."""
+    # A name may lead to one worker by several addresses.
+    serving = {member.info.worker_id: member for member in members if member.partners}
+    for decode in (member for member in serving.values() if member.role == pb.ROLE_DECODE):
+        asker = _Decode(client, decode.info)
+        for prefill_id in decode.partners:
+            yield _Pair(serving[prefill_id], decode, asker).run(show)

@@ -1,0 +1,86 @@
+"""Hands each of `pdserve up`'s flags to the process that it is for."""
+
+import argparse
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from pdserve.cli import launch_line, options, router, worker
+from pdserve.cli.launch_line import Setting
+from pdserve_engine.errors import SetupError, refusal
+
+_BY_HAND = "start `pdserve router`, `pdserve prefill` and `pdserve decode` yourself"
+REFUSED = {
+    **dict.fromkeys(("--prefill", "--decode", "--sidecar"), f"`up` has one worker of each role; {_BY_HAND}"),
+    **dict.fromkeys(("--kv-port", "--kv-host", "--follower-port"), f"`up` picks the workers' addresses; {_BY_HAND}"),
+    **{
+        f"--worker-tls{end}": f"`up` keeps its workers on loopback; {_BY_HAND}"
+        for end in ("", "-ca", "-cert", "-key", "-server-name")
+    },
+}
+# The other flags that both define, such as --host and --tls-cert, describe the side that callers see.
+_FOR_ALL = ("--max-requests", "--grace", "--log-format", "--log-level")
+_SECRET = ("--api-key", "--hf-token")
+
+
+@dataclass(frozen=True)
+class Shares:
+    """The settings of each kind of process."""
+
+    router: Sequence[Setting]
+    workers: Sequence[Setting]
+    refusals: Sequence[str]
+
+
+def _parser(command: str) -> options.Parser:
+    parser = options.Parser(prog=f"pdserve {command}", allow_abbrev=False)
+    (router if command == "router" else worker).add_arguments(parser, command)
+    parser.allow_negations()
+    return parser
+
+
+def share_out(flags: Sequence[str]) -> Shares:
+    routers, given = _parser("router").flags, launch_line.settings(flags)
+    taken = [each for each in given if each.flag not in REFUSED]
+    return Shares(
+        [each for each in taken if each.flag in routers],
+        [each for each in taken if each.flag not in routers or each.flag in _FOR_ALL],
+        [refusal(each.flag, REFUSED[each.flag]) for each in given if each.flag in REFUSED],
+    )
+
+
+def router_arguments(shares: Shares) -> argparse.Namespace:
+    args = _parser("router").parse_args(launch_line.words(shares.router))
+    router.credentials(args)
+    router.check_placement(args)
+    return args
+
+
+def worker_arguments(shares: Shares) -> tuple[argparse.Namespace, list[str]]:
+    """The workers' own, and the words that they leave to the engine."""
+    return _parser("decode").parse_known_args(["", *launch_line.words(shares.workers)])
+
+
+@contextlib.contextmanager
+def gathering(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        problems += error.args
+
+
+def command_line(settings: Sequence[Setting]) -> list[str]:
+    """Any user can read a command line, so secrets go into a file in this process's memory, which lasts as it does."""
+    hidden = [each for each in settings if each.flag in _SECRET and each.values]
+    line = launch_line.words(each for each in settings if each not in hidden)
+    if not hidden:
+        return line
+    secrets: dict[str, list[str]] = {}
+    for each in hidden:
+        secrets.setdefault(each.flag, []).extend(each.values)
+    if tokens := secrets.get("--hf-token"):
+        del tokens[:-1]
+    os.write(file := os.memfd_create("secrets"), json.dumps(secrets).encode())
+    return [*line, f"--config=/proc/{os.getpid()}/fd/{file}"]

@@ -1,0 +1,126 @@
+"""Reads a server's command line and its `--config` file, in the forms that `vllm serve` takes."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from pdserve import text
+from pdserve_engine.errors import SetupError
+
+# vLLM's names for flags of ours.
+RENAMED = {"--shutdown-timeout": "--grace", "--uvicorn-log-level": "--log-level"}
+
+# Their flags take a list as one word.
+_JSON_LISTS = ("allowed-origins", "allowed-methods", "allowed-headers")
+_COMMA_LIST = "disable-access-log-for-endpoints"
+# Taking an empty one for unset would leave a server open.
+_GUARDS = ("api-key-file", "tls-client-ca")
+
+_FLAG = re.compile(r"(--?[A-Za-z][\w-]*)([.=].*|\+?)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A flag with its values, as words of a command line."""
+
+    flag: str
+    words: tuple[str, ...]
+
+    @property
+    def values(self) -> list[str]:
+        _, joined, value = self.words[0].partition("=")
+        return [value] * bool(joined) + [*self.words[1:]]
+
+
+def settings(line: Iterable[str]) -> list[Setting]:
+    """Each flag gets its one name, with dashes. Words that come before any flag are under the flag ""."""
+    found: list[Setting] = []
+    for word in line:
+        if match := _FLAG.fullmatch(word):
+            flag = match[1].replace("_", "-") if word.startswith("--") else match[1]
+            flag = RENAMED.get(flag, flag)
+            found.append(Setting(flag, (flag + match[2],)))
+        else:
+            last = found.pop() if found else Setting("", ())
+            found.append(Setting(last.flag, (*last.words, word)))
+    return found
+
+
+def words(chosen: Iterable[Setting]) -> list[str]:
+    return [word for setting in chosen for word in setting.words]
+
+
+def read(line: Sequence[str]) -> tuple[str, list[str]]:
+    """Returns the model, or "", and the flags. The command line's beat the file's."""
+    typed = settings(line)
+    files = [setting.values for setting in typed if setting.flag == "--config"]
+    if [] in files:
+        raise SetupError("--config needs a YAML file")
+    named = {setting.flag for setting in typed if "." not in setting.words[0].partition("=")[0]}
+    stored = [each for file, *_ in files for each in settings(_from_file(Path(file))) if each.flag not in named]
+    # After any other flag, a model could not be told from that flag's value.
+    models = [word for each in typed if each.flag == "" for word in each.words] + [
+        word for file in files for word in file[1:]
+    ]
+    models += [value for each in typed if each.flag == "--model" for value in each.values]
+    models = models or [value for each in stored if each.flag == "--model" for value in each.values]
+    if len(set(models)) > 1:
+        raise SetupError(f"give one model, not {text.line(' and '.join(models))}")
+    flags = words(each for each in (*stored, *typed) if each.flag not in ("", "--config", "--model"))
+    return next(iter(models), ""), flags
+
+
+def _from_file(path: Path) -> list[str]:
+    try:
+        content = yaml.safe_load(source := text.read(path))
+    except (yaml.YAMLError, ValueError) as error:
+        # Its own text quotes the line, which may hold a key.
+        mark = getattr(error, "problem_mark", None)
+        where = f"line {mark.line + 1}, column {mark.column + 1}," if mark else "it"
+        raise SetupError(f"cannot read {path}: {where} is not valid YAML") from None
+    if not isinstance(content, dict) or not content:
+        raise SetupError(f"cannot read {path}: it has to hold settings, such as `port: 8000`, one to a line")
+    for key in content:
+        if not re.fullmatch(r"(--)?[A-Za-z][\w.+-]*", str(key), re.ASCII):
+            raise SetupError(f"cannot read {path}: {str(key).split(' ')[0][:60]!r} is not the name of a flag")
+    if content.keys() & {"config", "--config"}:
+        raise SetupError(f"cannot read {path}: it cannot name another file; give --config once for each")
+    # Their flags may be repeated, but YAML would keep only the last.
+    written = [key.value for key, _ in yaml.compose(source, yaml.SafeLoader).value]
+    if role := next((role for role in ("prefill", "decode") if written.count(role) > 1), None):
+        raise SetupError(f"cannot read {path}: {role} is there twice; write `{role}: [HOST:PORT, HOST:PORT]`")
+    return [word for key, value in content.items() for word in _as_words(str(key).removeprefix("--"), value)]
+
+
+def _as_words(name: str, value: Any) -> list[str]:
+    if name.replace("_", "-") == "api-key":
+        # A key may start with a dash. One that is missing must not leave the router open.
+        keys = value if isinstance(value, list) and value else [value]
+        if any(type(key) in (int, float) for key in keys):
+            raise SetupError(f"{name}: put quotes around a key that looks like a number, since YAML reads 0123 as 83")
+        return [f"--api-key={key if isinstance(key, str) else ''}" for key in keys]
+    if name.replace("_", "-") in _GUARDS and value in (None, []):
+        raise SetupError(f"{name} has no value: give a file, or remove the line to let every caller in")
+    if isinstance(value, dict) or ("." in name and not isinstance(value, str)):
+        return [f"--{name}={json.dumps(value, default=str)}"]
+    if value is True:
+        return [f"--{name}"]
+    if value is False:
+        return [] if name.startswith(("no-", "no_")) else [f"--no-{name}"]
+    if value is None or value == []:
+        return []
+    if isinstance(value, list):
+        if name.replace("_", "-") == _COMMA_LIST:
+            return [f"--{name}={','.join(map(str, value))}"]
+        if name.replace("_", "-") in _JSON_LISTS and not str(value[0]).startswith("["):
+            return [f"--{name}={json.dumps(value, default=str)}"]
+        return [
+            f"--{name}",
+            *(json.dumps(item, default=str) if isinstance(item, dict) else str(item) for item in value),
+        ]
+    return [f"--{name}={value}"]

@@ -1,0 +1,181 @@
+"""`pdserve plan`."""
+
+import argparse
+import dataclasses
+import statistics
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from pdserve.bench import trace
+from pdserve.cli import connect, options, outputs
+from pdserve.cli.options import count, flag_of, number, several
+from pdserve.plan import report, simulate
+from pdserve.plan.engine import Machine
+from pdserve.plan.simulate import Layout, Limits
+from pdserve.plan.workload import Request, Workload
+from pdserve.router.config import RouterConfig
+from pdserve.speeds import Speeds
+from pdserve_engine.errors import SetupError
+from pdserve_proto.v1 import inference_pb2 as pb
+from pdserve_proto.v1 import router_pb2
+
+_MOST_SPLITS = 15
+_LEAST_REQUESTS, _REQUESTS_PER_CALLER, _SECONDS_AT_A_RATE = 500, 10, 120
+_MOST_REQUESTS = 10**6
+# Each figure of `Speeds`: its flag's text, and the role that measures it best.
+_SPEEDS = {
+    "prompt": ("What a prompt takes, whatever its length.", pb.ROLE_PREFILL),
+    "prompt_token": ("What each prompt token that is not cached adds.", pb.ROLE_PREFILL),
+    "media": ("What each media item adds in the engine, besides its tokens.", pb.ROLE_PREFILL),
+    "render": ("What it takes to decode and process a media item.", pb.ROLE_PREFILL),
+    "step": ("What a step takes that adds a token to every stream.", pb.ROLE_DECODE),
+    "step_sequence": ("What each stream adds to a step.", pb.ROLE_DECODE),
+    "handoff": ("From decode's getting a hand-off to its first token.", pb.ROLE_DECODE),
+}
+_SIZES = ("kv_tokens", "max_sequences", "step_tokens")
+_OF_A_MIX = ("prompt_tokens", "output_tokens", "media", "callers", "rate")
+
+
+def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
+    def add(flag: str, metavar: str, text: str, kind: Callable[[str], Any], **more: Any) -> None:
+        options.add(parser, flag, metavar, text, type=kind, **more)
+
+    milliseconds = number(float, 0.001, 1e9)
+    add("--workers", "N", "How many workers there are, of both roles together.", number(int, 2, 1024), required=True)
+    text = f"Try these numbers of prefill workers. If not given: each, or {_MOST_SPLITS} that are evenly spread."
+    add("--prefill", "N[,N...]", text, several(count))
+    add("--routers", "N", "How many routers share the workers.", number(int, 1, 64), default=1)
+
+    add("--trace", "FILE", "Serve this trace in Mooncake's format.", Path)
+    add("--speed", "X", "Serve the trace this many times as fast.", number(float, 0.001, 1e6))
+    text = "Instead of a trace: prompts of this many tokens, the media's included. Several values take turns."
+    add("--prompt-tokens", "N[,N...]", text, several(number(int, 1, 2**24)))
+    add("--output-tokens", "N[,N...]", "The length of each kind's answers.", several(number(int, 1, 2**24)))
+    add("--media", "N[,N...]", "The new media items in each kind's prompts.", several(number(int, 0, 1024)))
+    add("--callers", "N", "Each of these sends a request when its last has ended.", number(int, 1, 2**16))
+    add("--rate", "R", "Poisson arrivals per second instead.", number(float, 0.001, 1e5))
+    text = "How many requests to serve. If not given: the whole trace, or enough of a mix for a steady load."
+    add("--requests", "N", text, number(int, 1, _MOST_REQUESTS))
+
+    add("--router", "HOST:PORT", "Take the workers' speeds and sizes from this router's gRPC.", options.address)
+    options.add_api_key(parser, "Send the first key in this file.")
+    options.add_client_tls(parser, "", "the router")
+    add("--model", "NAME", "Which of the router's models, if it has several.", str)
+    for name, (text, _) in _SPEEDS.items():
+        add(f"{flag_of(name)}-ms", "MS", text, number(float, 0, 1e6))
+    fallback = "With no --router, the default is {:,}.".format
+    add("--kv-tokens", "N", f"A worker's KV cache. {fallback(Machine.kv_tokens)}", number(int, 16, 2**35))
+    add("--max-sequences", "N", f"The streams that it runs at once. {fallback(Machine.max_sequences)}", count)
+    text = f"The prompt tokens in one step, or 0 for whole prompts. {fallback(Machine.step_tokens)}"
+    add("--step-tokens", "N", text, number(int, 0, 2**30))
+
+    text = "Goodput counts requests whose first token came within this."
+    add("--goodput-first-token-ms", "MS", text, milliseconds, default=2000)
+    text = "Goodput counts requests with no longer gap between tokens, and `auto` keeps to it."
+    add("--token-gap-ms", "MS", text, milliseconds, default=RouterConfig.token_gap_ms)
+    add("--json", "FILE", "Write the predictions here.", Path)
+    add("--plot", "FILE", "Draw them here: .png, .svg or .pdf.", Path)
+
+
+def _workload(args: argparse.Namespace) -> Workload:
+    if not args.trace:
+        return _mix(args)
+    if name := next((name for name in _OF_A_MIX if getattr(args, name) is not None), None):
+        raise SetupError(f"{flag_of(name)} has no effect with --trace: drop one of them")
+    entries = trace.read(args.trace)
+    if args.requests and args.requests > len(entries):
+        raise SetupError(f"{args.trace} has {len(entries)} requests: lower --requests")
+    return Workload.replaying(entries[: args.requests], args.speed or 1)
+
+
+def _mix(args: argparse.Namespace) -> Workload:
+    if args.speed:
+        raise SetupError("--speed needs --trace")
+    if not (args.prompt_tokens and args.output_tokens) or bool(args.callers) == bool(args.rate):
+        raise SetupError("give --trace, or else --prompt-tokens, --output-tokens and one of --callers and --rate")
+    columns = (args.prompt_tokens, args.output_tokens, args.media or [0])
+    kinds = max(map(len, columns))
+    if any(len(column) not in (1, kinds) for column in columns):
+        raise SetupError("--prompt-tokens, --output-tokens and --media take one value each, or equally many")
+    enough = _REQUESTS_PER_CALLER * args.callers if args.callers else round(_SECONDS_AT_A_RATE * args.rate)
+    total = args.requests or min(max(_LEAST_REQUESTS, enough), _MOST_REQUESTS)
+    requests = [Request.unique(place, *(column[place % len(column)] for column in columns)) for place in range(total)]
+    if args.rate:
+        return Workload.at_rate(requests, args.rate)
+    if total < 3 * args.callers:
+        raise SetupError(f"{args.callers} callers need --requests of at least {3 * args.callers} for a steady load")
+    return Workload(requests, callers=args.callers)
+
+
+def _members(args: argparse.Namespace) -> Sequence[router_pb2.Member]:
+    if not args.router:
+        if args.model or args.api_key_file or options.client_tls(args):
+            raise SetupError("--model, --api-key-file and the TLS flags need --router")
+        return ()
+    with connect.client(args) as client:
+        members = [member for member in client.workers() if member.HasField("status")]
+    if args.model:
+        members = [member for member in members if args.model in member.info.model_names]
+    models = sorted({member.info.model_names[0] for member in members})
+    if not models:
+        raise SetupError(f"the router at {args.router} has no workers" + f" of {args.model!r}" * bool(args.model))
+    if len(models) > 1:
+        raise SetupError(f"the router has several models, so give --model: {', '.join(map(repr, models))}")
+    return members
+
+
+def _reported(members: Sequence[router_pb2.Member], name: str, role: pb.Role) -> float | None:
+    having = [member for member in members if getattr(member.status.speeds, name)]
+    best = [member for member in having if member.role == role] or having
+    return statistics.median(getattr(member.status.speeds, name) for member in best) if best else None
+
+
+def _machine(args: argparse.Namespace, workload: Workload) -> Machine:
+    """A flag beats what the fleet reports."""
+    members, seconds = _members(args), {}
+    needed = {"prompt_token", "step", *(["media"] if any(request.media for request in workload.requests) else [])}
+    for name, (_, role) in _SPEEDS.items():
+        stated = getattr(args, f"{name}_ms")
+        figure = _reported(members, f"{name}_seconds", role) if stated is None else stated / 1000
+        if figure is None and name in needed:
+            other = "first send the fleet traffic of this kind, for it to time" if members else "--router"
+            raise SetupError(f"the workers' speeds are not known: give {flag_of(name)}-ms, or {other}")
+        seconds[f"{name}_seconds"] = figure or 0.0
+    if not seconds["step_seconds"]:
+        raise SetupError("--step-ms must be above 0")
+    machine = Machine(Speeds(**seconds))
+    if members:
+        info = max(members, key=lambda member: member.role == pb.ROLE_DECODE).info
+        ranks = max(1, info.ranks)
+        machine = Machine(machine.speeds, info.kv_tokens, info.max_sequences // ranks, info.step_tokens)
+    return dataclasses.replace(machine, **{n: getattr(args, n) for n in _SIZES if getattr(args, n) is not None})
+
+
+def _layouts(args: argparse.Namespace) -> list[Layout]:
+    total = args.workers
+    spread = [max(1, total * place // (_MOST_SPLITS + 1)) for place in range(1, _MOST_SPLITS + 1)]
+    if (splits := sorted(set(args.prefill or spread)))[-1] >= total:
+        raise SetupError(f"--prefill {splits[-1]} leaves none of {total} workers for decode")
+    ours = [Layout(prefill, total - prefill, placement) for prefill in splits for placement in ("split", "auto")]
+    return [Layout(0, total, "plain"), *ours]
+
+
+def run(args: argparse.Namespace) -> int:
+    outputs.check(args.json, args.plot, [args.trace])
+    layouts, workload = _layouts(args), _workload(args)
+    machine, limits = _machine(args, workload), Limits(args.goodput_first_token_ms, args.token_gap_ms)
+    longest = max(request.prompt_tokens + request.output_tokens for request in workload.requests)
+    if longest > machine.kv_tokens:
+        raise SetupError(f"a request of {longest:,} tokens does not fit in {machine.kv_tokens:,} (--kv-tokens)")
+    found = [simulate.predict(workload, layout, machine, limits, args.routers) for layout in layouts]
+    plan = report.Plan(worker=machine, limits=limits, layouts=found, recommended=simulate.recommend(found))
+    report.show(plan)
+    with outputs.writing():
+        if args.json:
+            args.json.write_bytes(msgspec.json.format(msgspec.json.encode(plan)) + b"\n")
+        if args.plot:
+            report.draw(plan, args.plot)
+    return 0

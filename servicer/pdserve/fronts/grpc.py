@@ -1,0 +1,170 @@
+"""`InferenceService` and `RouterService`."""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from importlib import metadata
+from typing import Any
+from urllib.parse import unquote
+
+from msgspec.json import decode, encode
+
+from pdserve import errors, logs, rpc, tracing, validation
+from pdserve.router import access
+from pdserve.router.choose import Route
+from pdserve.router.router import REQUEST_ID_HEADER, Reply, Router, request_id
+from pdserve_engine import limits
+from pdserve_engine.errors import Kind, ServeError, invalid
+from pdserve_proto.v1 import inference_pb2 as pb
+from pdserve_proto.v1 import router_pb2
+
+_DEADLINE_LAG_SECONDS = 0.1
+_INFERENCE, _ROUTER = "/pdserve.v1.InferenceService", "/pdserve.v1.RouterService"
+_STATUSES = {
+    "ok": "OK",
+    "cancelled": "CANCELLED",
+    **{kind.label: rule.code.name for kind, rule in errors.RULES.items()},
+}
+
+
+class GrpcFront:
+    """The handlers of the router's gRPC calls."""
+
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._version = metadata.version("pdserve")
+
+    async def Generate(self, request: pb.GenerateRequest, context: rpc.Context) -> None:
+        await self._serve(f"{_INFERENCE}/Generate", request, context, lambda: None)
+
+    async def Probe(self, request: router_pb2.ProbeRequest, context: rpc.Context) -> None:
+        await self._serve(f"{_ROUTER}/Probe", request.request, context, lambda: self._probe_route(request))
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: rpc.Context) -> pb.TokenizeResponse:
+        async with self._admitted(f"{_INFERENCE}/Tokenize", request.request, "tokenize", context) as (headers, _):
+            rendered = await self._router.render(_typed(request.request), headers)
+            return pb.TokenizeResponse(token_ids=rendered.token_ids, max_model_len=rendered.max_model_len)
+
+    async def Detokenize(self, request: pb.DetokenizeRequest, context: rpc.Context) -> pb.DetokenizeResponse:
+        asked = pb.GenerateRequest(model=request.model)
+        method, size = f"{_INFERENCE}/Detokenize", request.ByteSize()
+        async with self._admitted(method, asked, "detokenize", context, size) as (headers, _):
+            limits.at_most(len(request.token_ids), limits.PROMPT_JSON_VALUES, "the number of tokens", "token_ids")
+            asked.body.dialect, asked.body.json = "detokenize", encode({"tokens": list(request.token_ids)})
+            rendered = await self._router.render(asked, headers)
+            return pb.DetokenizeResponse(text=decode(rendered.reply_json)["prompt"])
+
+    async def refuse(self, method: str, context: rpc.Context, error: ServeError) -> None:
+        async with self._call(method, context):
+            self._authorize(context)
+            raise error
+
+    def _authorize(self, context: rpc.Context) -> None:
+        """For a call that is not admitted, since it needs no worker."""
+        logs.REQUEST_ID.set(request_id(headers := rpc.metadata(context)))
+        self._router.authorize(headers)
+
+    async def _serve(
+        self, method: str, request: pb.GenerateRequest, context: rpc.Context, route: Callable[[], Route | None]
+    ) -> None:
+        operation = "chat" if request.HasField("chat") else "text_completion"
+        async with (
+            self._admitted(method, request, operation, context) as (headers, span),
+            self._router.generate([_typed(request)], headers, True, span, route()) as reply,
+        ):
+            await _stream(reply, context)
+
+    @contextlib.asynccontextmanager
+    async def _call(self, method: str, context: rpc.Context) -> AsyncIterator[None]:
+        """Gives a call its line in the access log, and a failed one its status."""
+        peer = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
+        async with rpc.boundary(context):
+            with access.logged(self._router.config, "gRPC", method, peer) as visit:
+                try:
+                    yield
+                    visit.outcome = visit.outcome or "ok"
+                except Exception as error:
+                    kind = error.kind if isinstance(error, ServeError) else Kind.INTERNAL
+                    visit.outcome = visit.outcome or kind.label
+                    raise
+                finally:
+                    visit.status = _STATUSES[visit.outcome or "cancelled"]
+
+    @contextlib.asynccontextmanager
+    async def _admitted(
+        self, method: str, request: pb.GenerateRequest, operation: str, context: rpc.Context, size: int = 0
+    ) -> AsyncIterator[tuple[Mapping[str, Any], tracing.Span]]:
+        headers = rpc.metadata(context)
+        request.request_id = request.request_id or request_id(headers)
+        async with self._call(method, context):
+            with (
+                self._router.admit(headers, operation, request.request_id, _deadline_check(context)) as span,
+                self._router.budget.share() as share,
+            ):
+                validation.check_size(size := size or request.ByteSize())
+                await share.grow(size, seconds=0)  # It has arrived already, so waiting would save no memory.
+                yield headers, span
+
+    def _probe_route(self, probe: router_pb2.ProbeRequest) -> Route:
+        pool, prefill_id, decode_id = self._router.pool, probe.prefill_worker_id, probe.decode_worker_id
+        decode = next((w for group in pool.groups.values() for w in group.decode if w.id == decode_id), None)
+        if decode is None:
+            raise invalid("no serving decode worker has this id", "decode_worker_id")
+        if prefill_id and prefill_id not in [worker.id for worker in pool.partners(decode)]:
+            raise invalid("no serving partner of that decode worker has this id", "prefill_worker_id")
+        return Route(only_prefill=prefill_id, only_decode=decode_id, resume_after_tokens=probe.resume_after_tokens)
+
+    async def ListWorkers(
+        self, request: router_pb2.ListWorkersRequest, context: rpc.Context
+    ) -> router_pb2.ListWorkersResponse:
+        router, pool = self._router, self._router.pool
+        async with self._call(f"{_ROUTER}/ListWorkers", context):
+            self._authorize(context)
+            response = router_pb2.ListWorkersResponse(
+                version=self._version,
+                unready=router.unready(),
+                models=sorted(pool.models.served),
+                open_requests=router.open_requests,
+                queued=len(router.admission.queue),
+            )
+            for member in sorted(pool.members, key=lambda member: (member.role != "prefill", member.address)):
+                worker = member.worker
+                response.members.add(
+                    address=member.address,
+                    role=f"ROLE_{member.role.upper()}",
+                    info=worker.info if worker else None,
+                    status=worker.status if worker else None,
+                    left_out=pool.left_out(member),
+                    partners=[each.id for each in pool.partners(worker)] if worker and worker.serving else None,
+                    mismatches=pool.mismatches(worker) if worker else None,
+                )
+        return response
+
+
+def _typed(request: pb.GenerateRequest) -> pb.GenerateRequest:
+    if request.HasField("body"):
+        raise invalid("only workers take a body; send it to the router's HTTP port", "body")
+    return request
+
+
+def _deadline_check(context: rpc.Context) -> Callable[[], bool]:
+    """A caller gives up a little before its deadline as it reads here, which came late and was rounded up."""
+    if (seconds := context.time_remaining()) is None:
+        return lambda: False
+    deadline = time.monotonic() + seconds * 0.99 - _DEADLINE_LAG_SECONDS
+    return lambda: time.monotonic() >= deadline
+
+
+async def _stream(reply: Reply, context: rpc.Context) -> None:
+    (answer,) = reply.answers
+    batch = await reply.take()
+    reply.note_first_token()
+    echoed = request_id({REQUEST_ID_HEADER: answer.request.request_id})
+    await context.send_initial_metadata(((REQUEST_ID_HEADER, echoed),))
+    await context.write(pb.GenerateResponse(prompt=answer.prompt))
+    while batch:
+        for _, delta in batch:
+            await context.write(pb.GenerateResponse(delta=delta))
+            reply.outbox.busy_since = time.monotonic()
+        batch = await reply.take()
+    await context.write(pb.GenerateResponse(summary=pb.Summary(usage=answer.usage, legs=answer.legs)))

@@ -1,0 +1,1 @@
+"""The HTTP front, with one module for each dialect."""

@@ -1,0 +1,40 @@
+"""Gives each HTTP request its line in the access log."""
+
+import asyncio
+from collections.abc import Set
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from pdserve import logs
+from pdserve.router import access
+from pdserve.router.config import RouterConfig
+from pdserve.router.router import request_id
+
+# nginx's status for a caller that has hung up.
+_HUNG_UP = 499
+
+
+def middleware(config: RouterConfig, probes: Set[str]) -> Middleware:
+    @web.middleware
+    async def log(request: web.Request, handler: Handler) -> web.StreamResponse:
+        # Without its query, which may hold a secret.
+        if (route := request.rel_url.raw_path) in probes:
+            return await handler(request)
+        with access.logged(config, request.method, route, request.remote or "") as visit:
+            visit.status = 500
+            try:
+                response = await handler(request)
+            except web.HTTPException as error:
+                visit.status = error.status
+                raise
+            except asyncio.CancelledError:
+                visit.status = _HUNG_UP
+                raise
+            finally:
+                if not visit.outcome:  # It needed no worker, so nothing has given it an id.
+                    logs.REQUEST_ID.set(request_id(request.headers))
+            visit.status = _HUNG_UP if visit.outcome == "cancelled" else response.status
+            return response
+
+    return log

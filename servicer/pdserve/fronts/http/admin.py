@@ -1,0 +1,51 @@
+"""The route for operators, which has keys of its own."""
+
+import asyncio
+
+from aiohttp import web
+
+from pdserve import errors
+from pdserve.fronts.http.dialect import Json, openai_error
+from pdserve.fronts.http.exchange import json_response, refusal, route_refusal
+from pdserve.router import access
+from pdserve.router.member import Member
+from pdserve.router.router import Router
+from pdserve_engine.errors import ServeError, invalid
+
+_RESET_SECONDS = 30
+_OFF = ("false", "0", "no", "off")
+
+
+class Admin:
+    """Serves vLLM's `/reset_prefix_cache` for a whole fleet."""
+
+    def __init__(self, router: Router) -> None:
+        self._router = router
+
+    async def reset_prefix_cache(self, request: web.Request) -> web.Response:
+        keys = self._router.admin_keys
+        if not keys.required:
+            problem = "this route is off: start the router with --admin-key-file"
+            return route_refusal(403, "PermissionDeniedError", problem)
+        try:
+            access.current().key = keys.check(request.headers)
+            for name, value in request.query.items():
+                if name not in ("reset_running_requests", "reset_external") or value.lower() not in _OFF:
+                    raise invalid(f"{name!r} is not supported: a reset takes no options, and stops no request", name)
+        except ServeError as error:
+            return refusal(failure := errors.report(error), openai_error(failure), {})
+        members = sorted(self._router.pool.members, key=lambda member: (member.role != "prefill", member.address))
+        results = await asyncio.gather(*map(_reset, members))
+        success = bool(results) and all(each["result"] == "emptied" for each in results)
+        return json_response({"success": success, "workers": results})
+
+
+async def _reset(member: Member) -> Json:
+    result, detail = "unreachable", member.problem
+    if member.worker:
+        try:
+            emptied = await member.worker.reset_cache(_RESET_SECONDS)
+            result, detail = ("emptied", "") if emptied else ("busy", "requests hold KV blocks; try again when idle")
+        except ServeError as error:
+            result, detail = "failed", error.message
+    return {"address": member.address, "role": member.role, "result": result, "detail": detail}

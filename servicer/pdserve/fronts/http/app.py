@@ -1,0 +1,124 @@
+"""The HTTP routes."""
+
+import asyncio
+import time
+from importlib import metadata
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from pdserve import errors
+from pdserve.fronts.http import access
+from pdserve.fronts.http.admin import Admin
+from pdserve.fronts.http.chat import Chat
+from pdserve.fronts.http.completions import Completions
+from pdserve.fronts.http.cors import Cors
+from pdserve.fronts.http.dialect import Dialect, openai_error
+from pdserve.fronts.http.exchange import Exchange, Shared, json_response, refusal, route_refusal
+from pdserve.fronts.http.messages import CountTokens, Messages
+from pdserve.fronts.http.responses import Responses
+from pdserve.fronts.http.strays import Strays
+from pdserve.fronts.http.tokens import Detokenize, RenderChat, Tokenize
+from pdserve.router.router import Router
+from pdserve_engine.errors import Kind, ServeError
+
+_CHAT, _COMPLETIONS = Chat(), Completions()
+DIALECTS: tuple[Dialect, ...] = (
+    _CHAT,
+    _COMPLETIONS,
+    Responses(),
+    Messages(),
+    CountTokens(),
+    Tokenize(),
+    Detokenize(),
+    RenderChat(),
+)
+
+
+class Front:
+    """The handlers of the routes that callers use."""
+
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._started = int(time.time())
+        self._version = metadata.version("pdserve")
+        ignored = Strays(router.metrics.ignored_fields, "a request field is unknown, and ignored", "field")
+        self._shared = Shared(router, ignored, asyncio.Lock())
+        self._unknown_routes = Strays(router.metrics.unknown_routes, "a route that does not exist was called", "route")
+
+    def route(self, dialect: Dialect) -> web.RouteDef:
+        async def handle(request: web.Request) -> web.StreamResponse:
+            return await Exchange(self._shared, request, dialect).run()
+
+        return web.post(dialect.path, handle)
+
+    async def invocations(self, request: web.Request) -> web.StreamResponse:
+        """SageMaker's one route."""
+        exchange = Exchange(
+            self._shared, request, _CHAT, lambda body: _CHAT if "messages" in body.fields else _COMPLETIONS
+        )
+        return await exchange.run()
+
+    async def ping(self, _: web.Request) -> web.Response:
+        return web.Response(status=503 if self._router.unready() else 200)
+
+    async def version(self, _: web.Request) -> web.Response:
+        """Clients read `version` as vLLM's."""
+        engines = [dict(key)["vllm"] for key in self._router.pool.groups if "vllm" in dict(key)]
+        return json_response({"version": min(engines, default=None), "pdserve": self._version})
+
+    async def models(self, request: web.Request) -> web.Response:
+        name, models = request.match_info.get("name"), self._router.pool.models
+        common = {"object": "model", "created": self._started, "owned_by": "pdserve"}
+        cards = {
+            model: {"id": model, **common, "parent": models.parents.get(model), "max_model_len": length}
+            for model, length in models.served.items()
+        }
+        try:
+            self._router.authorize(request.headers)
+            if name is not None and name not in cards:
+                raise ServeError(Kind.MODEL_NOT_FOUND, f"the model {name!r} does not exist", "model")
+        except ServeError as error:
+            return refusal(failure := errors.report(error), openai_error(failure), {})
+        return json_response({"object": "list", "data": list(cards.values())} if name is None else cards[name])
+
+    async def stored_response(self, _: web.Request) -> web.Response:
+        return route_refusal(404, "NotFoundError", "pdserve keeps no store of responses", "response_id")
+
+    @web.middleware
+    async def unknown_routes(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
+            route = f"{request.method} {request.rel_url.raw_path}".encode(errors="replace")[:200].decode(
+                errors="ignore"
+            )
+            self._unknown_routes.count(route)
+            kind = "NotFoundError" if isinstance(error, web.HTTPNotFound) else "MethodNotAllowedError"
+            response = route_refusal(error.status, kind, f"the route {route} does not exist")
+            if "Allow" in error.headers:
+                response.headers["Allow"] = error.headers["Allow"]
+            return response
+
+
+def make_app(router: Router, probes: list[web.RouteDef]) -> web.Application:
+    front, cors = Front(router), Cors(router.config)
+    log = access.middleware(router.config, {"/ping", *(probe.path for probe in probes)})
+    app = web.Application(middlewares=[log, cors.preflight, front.unknown_routes])
+    if router.config.allowed_origins:
+        app.on_response_prepare.append(cors.mark)
+    app.add_routes(
+        [
+            *map(front.route, DIALECTS),
+            web.route("*", "/v1/responses/{id:resp_.+}", front.stored_response),
+            web.post("/invocations", front.invocations),
+            web.get("/v1/models", front.models),
+            web.get("/v1/models/{name:.+}", front.models),
+            web.get("/version", front.version),
+            web.get("/ping", front.ping),
+            web.post("/ping", front.ping),
+            web.post("/reset_prefix_cache", Admin(router).reset_prefix_cache),
+            *probes,
+        ]
+    )
+    return app

@@ -1,0 +1,178 @@
+"""What the router sees of a body: enough to route it. The worker reads all of it, and names its mistakes."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+from msgspec import Raw
+
+from pdserve import affinity, json_text
+from pdserve.router.marks import Marker
+from pdserve.router.sizes import Ids, Size
+from pdserve_engine import bodies, limits
+from pdserve_engine.errors import invalid
+
+T = TypeVar("T")
+
+_CHARSETS = re.compile(r"iso-8859-\d+|latin-?1|windows-125\d", re.IGNORECASE)
+_UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
+_ABSENT = Raw()
+_SOURCES = ("image_url", "video_url", "audio_url", "input_audio")
+# A longer value is taken for a source without being read.
+_EMPTY_SOURCE_BYTES = 4096
+
+
+def _as_utf8(data: bytearray, charset: str | None) -> bytes:
+    encoding: str = json.detect_encoding(data)
+    # Some clients name their platform's charset and send UTF-8 all the same.
+    named = charset and encoding == "utf-8" and _CHARSETS.fullmatch(charset)
+    if named and data.decode(errors="ignore").encode() != data:
+        encoding = named[0]
+    try:
+        return bytes(data) if encoding == "utf-8" else data.decode(encoding).encode()
+    except (UnicodeError, LookupError):
+        raise invalid(f"the body is not valid {encoding}") from None
+
+
+class Body:
+    """A JSON object, with each field left unparsed until it is asked for."""
+
+    def __init__(self, data: bytearray, charset: str | None) -> None:
+        self.data = _as_utf8(data, charset)
+        self.values = json_text.count_values(self.data, "the body", limits.JSON_VALUES)
+        fields = json_text.skim(self.data, "the body")
+        self.fields = {name: raw for name, raw in fields.items() if len(raw) != len("null") or bytes(raw) != b"null"}
+
+    def get(self, name: str, kind: Any, default: T) -> T:
+        """As in vLLM, a number or a truth value may come in quotes."""
+        if name not in self.fields:
+            return default
+        try:
+            value: T = msgspec.json.decode(self.fields[name], type=kind, strict=False)
+        except _UNREADABLE as error:
+            raise invalid(f"{name}: {error}", name) from None
+        return value
+
+    def marker(self) -> Marker:
+        """Prompts share no KV across adapters or salts."""
+
+        def given(name: str) -> bool:
+            return name in self.fields and self.fields[name] not in (Raw(b"null"), Raw(b"false"))
+
+        scored = given("prompt_logprobs") or (given("prompt") and given("echo") and given("logprobs"))
+        return Marker(*(bytes(self.fields.get(name, b"")) for name in ("model", "cache_salt")), scored=scored)
+
+
+class Peek(NamedTuple):
+    """One prompt of a body."""
+
+    data: bytes
+    """What its worker gets."""
+    size: Size
+    key: bytes
+    """The same for every turn of a conversation."""
+
+
+class _Node(msgspec.Struct, gc=False):
+    """A message or a part of one, in any dialect."""
+
+    role: str | None = None
+    type: Raw = _ABSENT
+    uuid: Raw = _ABSENT
+    text: Raw = _ABSENT
+    content: "str | list[_Node | str] | _Node | None" = None
+    output: "str | list[_Node | str] | _Node | None" = None
+    image_url: Raw = _ABSENT
+    video_url: Raw = _ABSENT
+    audio_url: Raw = _ABSENT
+    input_audio: Raw = _ABSENT
+    source: Raw = _ABSENT
+
+
+class _Item(NamedTuple):
+    node: _Node
+    size: int
+    uuid: str = ""
+    has_source: bool = True
+
+
+def _item(node: _Node) -> _Item | None:
+    size = max(len(getattr(node, name)) for name in (*_SOURCES, "source"))
+    if len(node.uuid) and node.role is None:
+        given = {name: raw for name in ("type", "uuid", *_SOURCES) if len(raw := getattr(node, name))}
+        short = {name: msgspec.json.decode(raw) for name, raw in given.items() if len(raw) <= _EMPTY_SOURCE_BYTES}
+        if media := bodies.read_part(dict.fromkeys(given, "x" * _EMPTY_SOURCE_BYTES) | short):
+            return _Item(node, size, media.uuid, media.source is not None)
+    return _Item(node, size) if size > len("null") else None
+
+
+def _media(nodes: Iterable[Any]) -> Iterator[_Item]:
+    for node in nodes:
+        if isinstance(node, list):
+            yield from _media(node)
+        elif isinstance(node, _Node):
+            if item := _item(node):
+                yield item
+            yield from _media((node.content, node.output))
+
+
+def _turns(raw: Raw, name: str) -> list[_Node | str]:
+    try:
+        turns = msgspec.json.decode(raw, type=str | list[_Node | str])
+    except _UNREADABLE:
+        return []
+    if isinstance(turns, str):
+        return [turns]
+    limits.at_most(len(turns), limits.MESSAGE_PARTS, "the number of messages", name)
+    return list(turns)
+
+
+def _opening(turns: Iterable[_Node | str]) -> Iterator[bytes]:
+    for turn in turns:
+        yield affinity.sample(msgspec.json.encode(turn))
+        if isinstance(turn, _Node) and turn.role == "user":
+            return
+
+
+def _mark(marker: Marker, nodes: Iterable[Any], items: Mapping[int, _Item]) -> None:
+    for node in nodes:
+        if isinstance(node, str):
+            marker.text(node.encode())
+        elif isinstance(node, list):
+            _mark(marker, node, items)
+        elif isinstance(node, _Node):
+            if item := items.get(id(node)):
+                source = max((getattr(node, name) for name in (*_SOURCES, "source")), key=len)
+                marker.item(item.uuid.encode() or memoryview(source))
+            marker.text(memoryview(node.text))
+            _mark(marker, (node.role, node.content, node.output), items)
+
+
+def conversation(body: Body, *names: str) -> Peek:
+    """`names` are the fields that hold text or messages, in the prompt's order."""
+    json_text.check_values(body.values, "the body", limits.PROMPT_JSON_VALUES)
+    turns = [turn for name in names if name in body.fields for turn in _turns(body.fields[name], name)]
+    marker = body.marker()
+    marker.text(memoryview(body.fields.get("tools", b"")))
+    try:
+        media = list(_media(turns))
+        items = {id(item.node): item for item in media}
+        for turn in turns:
+            _mark(marker, [turn], items)
+            marker.end_message()
+        for item in media:
+            if item.uuid:  # It may come with its source in one turn, and without it in the next.
+                for name in _SOURCES:
+                    setattr(item.node, name, _ABSENT)
+        key = affinity.key_of(_opening(turns))
+    except _UNREADABLE:
+        media, key = [], b""
+    ids = Ids()
+    if any(item.uuid for item in media):
+        limits.at_most(len(media), limits.MEDIA_COUNT, "the number of media items", names[-1])
+        ids = Ids.of(((item.uuid, item.has_source) for item in media), body.get("cache_salt", str, ""))
+    text_bytes = sum(len(body.fields.get(name, b"")) for name in (*names, "tools", "documents"))
+    text_bytes -= sum(item.size for item in media)
+    return Peek(body.data, Size.of_chat(len(turns), text_bytes, len(media), ids)._replace(marks=marker.done()), key)

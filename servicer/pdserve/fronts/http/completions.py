@@ -1,0 +1,87 @@
+"""`/v1/completions`."""
+
+import itertools
+import re
+from collections.abc import Sequence
+
+from msgspec import Raw
+from msgspec.json import encode
+
+from pdserve import affinity, json_text
+from pdserve.fronts.http import logprobs, pieces
+from pdserve.fronts.http.body import Body, Peek
+from pdserve.fronts.http.dialect import Dialect, Json
+from pdserve.fronts.http.replies import ChoicesDialect, ChoicesWriter, prompt_logprobs
+from pdserve.router.marks import Marker
+from pdserve.router.router import Reply
+from pdserve.router.sizes import Size
+from pdserve_engine import limits
+from pdserve_engine.errors import invalid
+from pdserve_proto.v1 import inference_pb2 as pb
+
+_BATCH = re.compile(rb'\[\s*["\[]')
+
+
+class CompletionWriter(ChoicesWriter):
+    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+
+    def __init__(self, dialect: Dialect, reply: Reply, request_id: str, model: str) -> None:
+        super().__init__(dialect, reply, request_id, model)
+        self._offsets: dict[int, int] = {}
+
+    def fill(self, choice: Json, number: int, delta: pb.ChoiceDelta, first: bool) -> None:
+        prompt = self.reply.answers[number].prompt
+        choice["text"] = prompt.echo + delta.text if first else delta.text
+        if self.shape.logprobs:
+            echoed = prompt.logprobs if first and self.shape.echo else ()
+            index = choice["index"]
+            if len(echoed) + len(delta.logprobs) <= pieces.SLICE:
+                choice["logprobs"] = self._columns(index, [*echoed, *delta.logprobs])
+            else:
+                parts = itertools.chain(pieces.slices(echoed), pieces.slices(delta.logprobs))
+                choice["logprobs"] = pieces.columns(self._columns(index, part) for part in parts)
+        if first:
+            choice["prompt_token_ids"] = list(prompt.token_ids) if self.shape.prompt_token_ids else None
+        if not self.streamed:
+            choice["prompt_logprobs"] = prompt_logprobs(prompt)
+
+    def _columns(self, index: int, positions: Sequence[pb.TokenLogprobs]) -> Json:
+        offset, as_ids = self._offsets.get(index, 0), self.shape.tokens_as_ids
+        columns, self._offsets[index] = logprobs.for_completion(positions, offset, as_ids)
+        return columns
+
+
+def peek_prompt(data: bytes, prompt: bytes, marker: Marker) -> Peek:
+    """`prompt` is the JSON of some text or of token ids."""
+    size = Size(prompt.count(b",") + 1) if prompt.startswith(b"[") else Size(0, max(0, len(prompt) - len('""')))
+    marker.text(memoryview(prompt)[:-1])
+    return Peek(data, size._replace(marks=marker.done()), affinity.key_of([prompt[: affinity.KEY_LENGTH]]))
+
+
+def _check_rows(batch: bytes) -> None:
+    """A large batch has its values within its prompts. If they stood beside them, taking it apart would be slow."""
+    if json_text.count_outer_values(batch) > limits.PROMPTS:
+        raise invalid(f"the number of prompts is over the limit of {limits.PROMPTS:,}", "prompt")
+
+
+class Completions(ChoicesDialect):
+    """One prompt or a batch, each as text or as token ids."""
+
+    name, path, operation, writer = "completions", "/v1/completions", "text_completion", CompletionWriter
+
+    def peek(self, body: Body) -> list[Peek]:
+        given = body.fields.get("prompt", Raw())
+        if not _BATCH.match(memoryview(given)):
+            return [peek_prompt(body.data, bytes(given), body.marker())]
+        if body.values > limits.JSON_NODES:
+            _check_rows(bytes(given))
+        prompts: list[Raw] = body.get("prompt", list[Raw], [])
+        limits.at_most(len(prompts), limits.PROMPTS, "the number of prompts", "prompt")
+        options = len(body.data) - len(given)
+        limits.at_most(len(prompts) * options, limits.BODY_BYTES, "prompts times the options' bytes")
+        peeks = []
+        for prompt in map(bytes, prompts):
+            if not prompt.startswith((b'"', b"[")):
+                raise invalid("prompt must be text, token ids, or a list of either", "prompt")
+            peeks.append(peek_prompt(encode({**body.fields, "prompt": Raw(prompt)}), prompt, body.marker()))
+        return peeks

@@ -1,0 +1,83 @@
+"""What an HTTP API has to supply: a way to peek at a body, to write events, and to write an error."""
+
+import abc
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec.json import encode
+
+from pdserve import errors
+from pdserve.fronts.http.body import Body, Peek
+from pdserve.router.outbox import Batch
+from pdserve.router.router import Reply
+from pdserve_engine.errors import ServeError
+from pdserve_proto.v1 import inference_pb2 as pb
+
+Json = dict[str, Any]
+
+
+def event(payload: Json) -> bytes:
+    return b"data: %b\n\n" % encode(payload)
+
+
+def openai_error(error: ServeError) -> Json:
+    rule, wire = errors.RULES[error.kind], errors.to_proto(error)
+    fields = {"message": wire.message, "type": rule.openai_type, "param": wire.param or None}
+    missing = {"media_ids": error.media_ids} if error.media_ids else {}
+    return {"error": {**fields, "code": rule.http_status, **missing}}
+
+
+class Writer(abc.ABC):
+    """Writes one reply. It is made after the first batch, when at least one answer has its prompt."""
+
+    def __init__(self, dialect: "Dialect", reply: Reply, request_id: str, model: str) -> None:
+        self.dialect = dialect
+        self.reply = reply
+        self.request_id = request_id
+        self.model = model
+        self.streamed = reply.outbox.streamed
+
+    @abc.abstractmethod
+    def whole(self, batch: Batch) -> Iterable[bytes]:
+        """A reply that is not streamed, in pieces that are each quick to make."""
+
+    @abc.abstractmethod
+    def chunks(self, batch: Batch) -> Iterable[bytes]:
+        """A stream's next events."""
+
+    @abc.abstractmethod
+    def end(self) -> Iterable[bytes]:
+        """What follows a stream's last delta."""
+
+    def quick_chunk(self, number: int, delta: pb.ChoiceDelta) -> bytes | None:
+        """One delta's events, if they are quick to make. With None, the delta comes to `chunks` instead."""
+        return None
+
+    def error(self, error: ServeError) -> bytes:
+        """The last event of a stream that has failed. It must not pass for the end of a whole answer."""
+        return self.dialect.stream_error(error)
+
+
+class Dialect(abc.ABC):
+    """One route's API."""
+
+    name: str
+    """Of the worker's reader for it."""
+    path: str
+    operation: str
+    """Names its spans."""
+    writer: type[Writer] | None = None
+    """With none, nothing is generated: a worker renders the body, and writes the reply."""
+
+    @abc.abstractmethod
+    def peek(self, body: Body) -> list[Peek]:
+        """One for each prompt."""
+
+    def choices(self, body: Body) -> int:
+        return 1
+
+    def error(self, error: ServeError) -> Json:
+        return openai_error(error)
+
+    def stream_error(self, error: ServeError) -> bytes:
+        return event(self.error(error))

@@ -1,0 +1,207 @@
+"""One HTTP request's way: receive its body, peek at it, and have it answered or rendered."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from aiohttp import web
+from msgspec import Meta
+from msgspec.json import encode
+
+from pdserve import errors, json_text, logs, tracing, validation
+from pdserve.affinity import KEY_LENGTH
+from pdserve.fronts.http.body import Body
+from pdserve.fronts.http.dialect import Dialect, Json, Writer
+from pdserve.fronts.http.events import Events
+from pdserve.fronts.http.sending import Response, on_socket, send, unread_bytes
+from pdserve.fronts.http.strays import Strays
+from pdserve.router.budget import Share, is_counted
+from pdserve.router.router import REQUEST_ID_HEADER, Router, request_id
+from pdserve.router.sizes import Size
+from pdserve_engine import limits
+from pdserve_engine.errors import Kind, ServeError, invalid
+from pdserve_proto.v1 import inference_pb2 as pb
+
+_INT64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+_TRACED = {"max_tokens": _INT64, "temperature": float, "top_p": float, "seed": _INT64}
+
+
+def json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
+    return web.Response(body=encode(body), status=status, headers=headers, content_type="application/json")
+
+
+def route_refusal(status: int, kind: str, message: str, param: str | None = None) -> web.Response:
+    """For a route that is not served, which is no failure of any `Kind`."""
+    return json_response({"error": {"message": message, "type": kind, "param": param, "code": status}}, status)
+
+
+def refusal(error: ServeError, body: Json, headers: dict[str, str]) -> web.Response:
+    status = errors.RULES[error.kind].http_status
+    later = {"Retry-After": str(errors.retry_after(error))}
+    extra = {429: later, 503: later, 401: {"WWW-Authenticate": "Bearer"}}
+    return json_response(body, status, headers | extra.get(status, {}))
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all of a router's exchanges have in common."""
+
+    router: Router
+    ignored: Strays
+    parsing: asyncio.Lock
+    """Each further thread would take turns of the interpreter from the event loop."""
+
+
+class Exchange:
+    """Serves one request to a dialect's route."""
+
+    def __init__(
+        self, shared: Shared, request: web.Request, dialect: Dialect, choose: Callable[[Body], Dialect] | None = None
+    ) -> None:
+        """With `choose`, the body decides the dialect."""
+        self._shared = shared
+        self._router = shared.router
+        self._request = request
+        self._dialect = dialect
+        self._choose = choose
+        self._id = request_id(request.headers)
+        self._response = Response(headers={REQUEST_ID_HEADER: self._id})
+        self._writer: Writer | None = None
+        self._streamed = False
+
+    async def run(self) -> web.StreamResponse:
+        router, headers = self._router, self._request.headers
+        try:
+            with router.admit(headers, self._dialect.operation, self._id) as span, router.budget.share() as share:
+                prompts, sizes = await self._read(share, span)
+                logs.REQUEST_ID.set(self._id)
+                if self._dialect.writer:
+                    await self._generate(self._dialect.writer, prompts, sizes, span)
+                else:
+                    await self._render(prompts[0], sizes[0])
+        except errors.CALLER_GONE:
+            pass
+        except Exception as error:  # noqa: BLE001  `report` logs the traceback.
+            failure = errors.report(error)
+            if not self._response.prepared:
+                echoed = {REQUEST_ID_HEADER: self._response.headers[REQUEST_ID_HEADER]}
+                return refusal(failure, self._dialect.error(failure), echoed)
+            await self._fail_stream(failure)
+        return self._response
+
+    async def _generate(
+        self, writer_class: type[Writer], prompts: list[pb.GenerateRequest], sizes: list[Size], span: tracing.Span
+    ) -> None:
+        request, response, config = self._request, self._response, self._router.config
+        async with self._router.generate(prompts, request.headers, self._streamed, span, sizes=sizes) as reply:
+            reply.outbox.unread_bytes = lambda: unread_bytes(request)
+            events = Events(request, response, reply, config.keep_alive_seconds) if self._streamed else None
+            # Only a keep-alive is sent before the first token, so an earlier failure gets its own status.
+            batch = await (events or reply).take()
+            reply.note_first_token()
+            begun = reply.answers[batch[0][0]]
+            self._count_ignored(begun.prompt.ignored_fields)
+            self._writer = writer = writer_class(self._dialect, reply, self._id, begun.request.model or begun.model)
+            if events:
+                await events.write(writer, batch)
+            else:
+                response.content_type = "application/json"
+                await send(request, response, writer.whole(batch), last=True)
+
+    async def _render(self, prompt: pb.GenerateRequest, size: Size) -> None:
+        rendered = await self._router.render(prompt, self._request.headers, size)
+        self._count_ignored(rendered.ignored_fields)
+        self._response.content_type = "application/json"
+        data, patience = rendered.reply_json, self._router.config.caller_timeout_seconds
+        self._response.content_length = len(data)
+        try:
+            for start in range(0, len(data), limits.MIB):
+                async with asyncio.timeout(patience):
+                    piece, last = data[start : start + limits.MIB], start + limits.MIB >= len(data)
+                    with on_socket():
+                        await self._response.prepare(self._request)
+                        await (self._response.write_eof if last else self._response.write)(piece)
+        except TimeoutError:
+            raise ServeError(Kind.SLOW_CALLER, f"the caller read too little for {patience:g} s") from None
+
+    def _count_ignored(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._shared.ignored.count(name)
+
+    async def _receive(self, share: Share) -> bytearray:
+        """A large body stays with its caller until the budget has room for it."""
+        request, config, data = self._request, self._router.config, bytearray()
+        validation.check_size(request.content_length or 0)
+        stated = None if "Content-Encoding" in request.headers else request.content_length
+        patience, since = config.caller_timeout_seconds, time.monotonic()
+        try:
+            while not request.content.at_eof():
+                with on_socket():
+                    async with asyncio.timeout(patience):
+                        data += await request.content.readany()
+                validation.check_size(len(data))
+                if is_counted(len(data)) and not share.size:
+                    await share.grow(stated or limits.BODY_BYTES, config.queue_timeout_seconds)
+                    since = time.monotonic()
+                elif share.size and self._router.budget.waiting and time.monotonic() - since > patience:
+                    raise ServeError(Kind.SLOW_CALLER, f"the body took over {patience:g} s while others waited")
+        except TimeoutError:
+            raise ServeError(Kind.SLOW_CALLER, f"no more of the body came for {patience:g} s") from None
+        except web.RequestPayloadError:
+            raise invalid("the body does not match its Content-Encoding or Transfer-Encoding") from None
+        share.shrink(len(data))
+        return data
+
+    async def _read(self, share: Share, span: tracing.Span) -> tuple[list[pb.GenerateRequest], list[Size]]:
+        data = await self._receive(share)
+        if json_text.is_quick(data):
+            return self._peek(data, span)
+        async with self._shared.parsing:
+            return await asyncio.to_thread(self._peek, data, span)
+
+    def _peek(self, data: bytearray, span: tracing.Span) -> tuple[list[pb.GenerateRequest], list[Size]]:
+        body = Body(data, self._request.charset)
+        data.clear()
+        self._dialect = dialect = self._choose(body) if self._choose else self._dialect
+        self._streamed = body.get("stream", bool, False)
+        if (given := body.get("request_id", str, "")) and REQUEST_ID_HEADER not in self._request.headers:
+            self._id = given
+            self._response.headers[REQUEST_ID_HEADER] = request_id({REQUEST_ID_HEADER: given})
+        if span.is_recording():
+            _describe(span, body)
+        routing: dict[str, Any] = {
+            "request_id": self._id,
+            "model": body.get("model", str, ""),
+            "priority": body.get("priority", _INT64, 0),
+            "sampling": pb.SamplingOptions(n=dialect.choices(body)),
+        }
+        key, strict, peeks = (
+            body.get("prompt_cache_key", str, ""),
+            self._router.config.strict_fields,
+            dialect.peek(body),
+        )
+        prompts = []
+        for peek in peeks:
+            prompts.append(prompt := pb.GenerateRequest(**routing, prompt_cache_key=key[:KEY_LENGTH] or peek.key.hex()))
+            prompt.body.dialect, prompt.body.json, prompt.body.strict_fields = dialect.name, peek.data, strict
+        return prompts, [peek.size._replace(keyed=bool(key)) for peek in peeks]
+
+    async def _fail_stream(self, error: ServeError) -> None:
+        if error.kind is not Kind.SLOW_CALLER and self._response.content_type != "application/json":
+            last = self._writer.error(error) if self._writer else self._dialect.stream_error(error)
+            with contextlib.suppress(TimeoutError, ConnectionError):
+                async with asyncio.timeout(self._router.config.caller_timeout_seconds):
+                    await self._response.write_eof(last)
+                return
+        if self._request.transport:
+            self._request.transport.abort()
+
+
+def _describe(span: tracing.Span, body: Body) -> None:
+    for name, kind in _TRACED.items():
+        with contextlib.suppress(ServeError):  # The worker names the mistake.
+            if name in body.fields:
+                span.set_attribute(f"gen_ai.request.{name}", body.get(name, kind, 0))

@@ -1,0 +1,33 @@
+"""The routes that generate nothing: `/tokenize`, `/detokenize` and `/v1/chat/completions/render`."""
+
+from pdserve import affinity
+from pdserve.fronts.http.body import Body, Peek, conversation
+from pdserve.fronts.http.dialect import Dialect
+from pdserve.router.sizes import Size
+
+
+class Tokenize(Dialect):
+    """From text or messages to token ids."""
+
+    name, path, operation = "tokenize", "/tokenize", "tokenize"
+
+    def peek(self, body: Body) -> list[Peek]:
+        return [conversation(body, "prompt", "messages")]
+
+
+class Detokenize(Dialect):
+    """From token ids to text."""
+
+    name, path, operation = "detokenize", "/detokenize", "detokenize"
+
+    def peek(self, body: Body) -> list[Peek]:
+        return [Peek(body.data, Size(0), affinity.key_of([affinity.sample(body.data)]))]
+
+
+class RenderChat(Dialect):
+    """From a chat request to the prompt and options that the engine would get."""
+
+    name, path, operation = "chat_render", "/v1/chat/completions/render", "render"
+
+    def peek(self, body: Body) -> list[Peek]:
+        return [conversation(body, "messages")]

@@ -1,1 +1,0 @@
-"""The OpenAI HTTP front, over the same flow as gRPC."""

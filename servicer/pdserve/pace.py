@@ -1,0 +1,43 @@
+"""Keeps long work from holding the event loop."""
+
+import asyncio
+import time
+import weakref
+from collections import deque
+
+_SLICE_SECONDS = 0.005
+
+
+class _Turns:
+    def __init__(self) -> None:
+        self.began: float | None = None
+        self.waiting: deque[asyncio.Future[None]] = deque()
+
+    def begin(self) -> None:
+        self.began = time.monotonic()
+        asyncio.get_running_loop().call_soon(self._next_pass)
+
+    def _next_pass(self) -> None:
+        self.began = None
+        while self.waiting and self.waiting[0].done():
+            self.waiting.popleft()
+        if self.waiting:
+            self.waiting.popleft().set_result(None)
+            self.begin()
+
+
+_TURNS: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Turns] = weakref.WeakKeyDictionary()
+
+
+async def pace() -> None:
+    """Await it before each piece of long work. All such work shares one slice of time in each pass of the loop.
+
+    `asyncio.sleep(0)` would not do: a pass would then take as long as a piece of every task.
+    """
+    loop = asyncio.get_running_loop()
+    turns = _TURNS.get(loop) or _TURNS.setdefault(loop, _Turns())
+    if turns.began is None:
+        turns.begin()
+    elif time.monotonic() - turns.began > _SLICE_SECONDS:
+        turns.waiting.append(turn := loop.create_future())
+        await turn

@@ -1,0 +1,96 @@
+"""The access log: what is gathered about a request as it is served, and the one line that it ends as."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from pdserve.router.config import RouterConfig
+from pdserve.router.keys import Key
+from pdserve.router.progress import Progress
+from pdserve_proto.v1 import inference_pb2 as pb
+
+logger = logging.getLogger("pdserve.access")
+
+_CALLERS_TEXT = 200
+
+
+@dataclass(slots=True)
+class Visit:
+    """One request, as the access log and the metrics by model see it."""
+
+    began: float = field(default_factory=time.monotonic)
+    status: int | str = ""
+    """HTTP's number, or gRPC's name."""
+    outcome: str = ""
+    key: Key | None = None
+    model: str | None = None
+    """None until the request has been read, and empty if it names none."""
+    trace_id: str = ""
+    first_token_seconds: float | None = None
+    answers: Sequence[Progress] = ()
+
+
+_VISIT: ContextVar[Visit | None] = ContextVar("visit", default=None)
+
+
+def current() -> Visit:
+    """That of the request which this task serves. Outside a front, one that nobody reads."""
+    return _VISIT.get() or Visit()
+
+
+@contextlib.contextmanager
+def logged(config: RouterConfig, method: str, route: str, peer: str) -> Iterator[Visit]:
+    token = _VISIT.set(visit := Visit())
+    try:
+        yield visit
+    finally:
+        _VISIT.reset(token)
+        if config.access_log and route not in config.unlogged_routes and logger.isEnabledFor(logging.INFO):
+            logger.info("request", extra={"method": method, "route": route[:_CALLERS_TEXT], **_fields(visit, peer)})
+        # A connection may keep a copy of this context, which must not keep the request's body.
+        visit.answers = ()
+
+
+def _fields(visit: Visit, peer: str) -> dict[str, Any]:
+    fields: dict[str, Any] = {
+        "status": visit.status,
+        "outcome": visit.outcome,
+        "peer": peer,
+        "key": visit.key.name if visit.key else "",
+        "model": (visit.model or "")[:_CALLERS_TEXT],
+        "trace_id": visit.trace_id,
+        "seconds": round(time.monotonic() - visit.began, 4),
+    }
+    if visit.first_token_seconds is not None:
+        fields["first_token_seconds"] = round(visit.first_token_seconds, 4)
+    return fields | _work(visit.answers) if visit.answers else fields
+
+
+def _work(answers: Sequence[Progress]) -> dict[str, Any]:
+    """A batch's prompts run side by side, so its counts are sums and its times are the longest."""
+    legs = [leg for answer in answers for leg in answer.legs]
+    resumed = [cause.label for answer in answers for cause in answer.resume_causes]
+
+    def seconds_on(role: int) -> float:
+        return round(max(sum(leg.seconds for leg in answer.legs if leg.role == role) for answer in answers), 4)
+
+    return {
+        "prompt_tokens": sum(answer.usage.prompt_tokens for answer in answers),
+        "cached_tokens": sum(answer.usage.cached_tokens for answer in answers),
+        "completion_tokens": sum(each.usage.completion_tokens + sum(map(len, each.open.values())) for each in answers),
+        "queue_seconds": round(max(answer.queue_seconds for answer in answers), 4),
+        "prefill_seconds": seconds_on(pb.ROLE_PREFILL),
+        "decode_seconds": seconds_on(pb.ROLE_DECODE),
+        "placement": _distinct(leg.placement for leg in legs),
+        "placement_reason": _distinct(leg.placement_reason for leg in legs),
+        "resumes": len(resumed),
+        "resume_causes": _distinct(resumed),
+    }
+
+
+def _distinct(names: Iterable[str]) -> str:
+    return "+".join(dict.fromkeys(filter(None, names)))

@@ -1,0 +1,39 @@
+"""A request's placement, with the room that it has there."""
+
+import time
+
+from pdserve.amount import Amount
+from pdserve.router.charge import Charge
+from pdserve.router.reservations import Reservation
+from pdserve.router.worker import Worker
+from pdserve_proto.v1 import worker_pb2 as wb
+
+
+class Grant:
+    """Room on one worker or on a pair, until `close`."""
+
+    def __init__(self, charge: Charge[Worker], wanted: wb.ReserveRequest) -> None:
+        self.charge = charge
+        self.placement = charge.placement
+        self.prefill = charge.placement.prefill
+        self.decode = decode = charge.placement.decode
+        self.reservation: Reservation | None = None
+        self._choices = wanted.choices
+        self._asked = bool(decode.reservations.asked and decode.reservations.asked.granted)
+        if decode.takes_reservations:
+            self.reservation = decode.reservations.take(wanted)
+
+    def starts_at_once(self, tokens: int) -> bool:
+        """Whether decode is sure to have room, now that the prompt's length is known, and is in no long prompt."""
+        view, reservation = self.decode.reservations, self.reservation
+        if self.charge.held_up():
+            return False
+        if reservation is None:
+            return True
+        more = Amount.needed(self.decode.info, self._choices, tokens, loads=True) - reservation.amount
+        return self.decode.serving and not self._asked and view.free.sequences >= 0 and more.fits(view.free)
+
+    def close(self) -> None:
+        if self.reservation:
+            self.decode.reservations.close(self.reservation)
+        self.charge.close(time.monotonic())

@@ -1,0 +1,51 @@
+"""The model names that a router answers to."""
+
+import math
+import time
+from collections.abc import Iterable, Sequence
+
+from pdserve_proto.v1 import worker_pb2 as wb
+
+# A model whose workers are restarting is no 404. One that has had none for this long is retired.
+RETIRED_SECONDS = 600
+
+
+class Models:
+    """The names that are served, those that lately were, and the default."""
+
+    def __init__(self, wait_seconds: float) -> None:
+        self.served: dict[str, int] = {}
+        """The names that can be served now, each with its context length."""
+        self.parents: dict[str, str] = {}
+        """The base model of each of them that is an adapter."""
+        self._wait_seconds = wait_seconds
+        self._seen_until: dict[str, float] = {}
+        self._own_until: dict[str, float] = {}
+
+    def update(self, present: Iterable[wb.WorkerInfo], complete: Sequence[tuple[wb.WorkerInfo, Sequence[str]]]) -> None:
+        """Takes every serving worker, and each decode worker that can serve, with those of its adapters that it can."""
+        self.served = {
+            name: info.max_model_len for info, adapters in complete for name in (*info.model_names, *adapters)
+        }
+        self.parents = {name: info.model_names[0] for info, adapters in complete for name in adapters}
+        names = {name for info in present for name in (*info.model_names, *info.adapters)}
+        self._seen_until = _until(self._seen_until, names, RETIRED_SECONDS)
+        self._own_until = _until(self._own_until, {info.model_names[0] for info, _ in complete}, self._wait_seconds)
+
+    def may_exist(self, name: str) -> bool:
+        """With no worker at all, nothing can be ruled out."""
+        now = time.monotonic()
+        known = {name for name, until in self._seen_until.items() if now - until < RETIRED_SECONDS}
+        return name in known or not known
+
+    def default(self) -> str:
+        """The same on every router, and through a short absence of its workers. Empty if none can be served."""
+        now = time.monotonic()
+        return min((name for name, until in self._own_until.items() if now - until <= self._wait_seconds), default="")
+
+
+def _until(earlier: dict[str, float], present: set[str], keep_seconds: float) -> dict[str, float]:
+    """When each name was last present. For those that still are, it is infinity."""
+    now = time.monotonic()
+    gone = {name: min(until, now) for name, until in earlier.items() if now - until <= keep_seconds}
+    return gone | dict.fromkeys(present, math.inf)

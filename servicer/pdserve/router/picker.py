@@ -1,0 +1,104 @@
+"""The contract with an outside scheduler, such as llm-d's picker: the header that it sends, and the load it scrapes."""
+
+import contextlib
+import ipaddress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from prometheus_client import CollectorRegistry
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from pdserve import net
+from pdserve.router.choose import Route
+from pdserve.router.member import Member
+from pdserve.router.pool import Pool
+from pdserve_engine.errors import Kind, ServeError, invalid
+
+# The old name wins, as in llm-d's own sidecar. A picker from before the rename overwrites only that name, and passes
+# on whatever a caller has put under the new one.
+PREFILL_HEADERS = ("x-prefiller-host-port", "x-llm-d-prefiller-host-port")
+
+
+def route(headers: Mapping[str, Any], pool: Pool) -> Route:
+    """The first entry of the header's list that is a serving member. An address outside the pool is never called."""
+    header = next((name for name in PREFILL_HEADERS if name in headers), None)
+    if header is None or not (entries := headers[header].replace(",", " ").split()):
+        return Route()
+    try:
+        addresses = [_parse(entry.removeprefix("http://")) for entry in entries]
+    except ValueError:
+        raise invalid(f"{header} must be HOST:PORT, or several of those with commas", header) from None
+    hosts = _by_host(pool.members)
+    named = [members for host, port in addresses if (members := _prefill_at(hosts.get(host, {}), port))]
+    if not named:
+        raise _refusal(header, pool, [host for host, _ in addresses if host not in hosts])
+    chosen = next((members for members in named if any(m.worker and m.worker.serving for m in members)), named[0])
+    return Route(frozenset(member.address for member in chosen))
+
+
+def _parse(address: str) -> tuple[str, int]:
+    """Gives each host one spelling."""
+    host, port = net.split(address)
+    if ":" in host:
+        with contextlib.suppress(ValueError):
+            host = ipaddress.IPv6Address(host).compressed
+    return host.lower(), port
+
+
+def _by_host(members: Sequence[Member]) -> dict[str, dict[int, list[Member]]]:
+    hosts: dict[str, dict[int, list[Member]]] = {}
+    for member in members:
+        for host, port in map(_parse, member.aliases):
+            hosts.setdefault(host, {}).setdefault(port, []).append(member)
+    return hosts
+
+
+def _prefill_at(ports: Mapping[int, Sequence[Member]], port: int) -> list[Member]:
+    """llm-d names a pod by its pool's HTTP port, so on a host with one worker any port stands for that worker."""
+    members = next(iter(ports.values())) if len(ports) == 1 else ports.get(port, ())
+    return [member for member in members if member.role == "prefill"]
+
+
+def _refusal(header: str, pool: Pool, unknown_hosts: Sequence[str]) -> ServeError:
+    """A picker hears of a new pod before DNS does. That is no mistake of the caller's, and a retry will succeed."""
+    prefills = [member for member in pool.members if member.role == "prefill"]
+    may_grow = not prefills or any(member.aliases != {member.address} for member in prefills)
+    if may_grow and any(map(net.is_address, unknown_hosts)):
+        problem = f"{header} names a host that this router's --prefill has not resolved to; if it is new, try again"
+        return ServeError(Kind.UNAVAILABLE, problem, header)
+    return invalid(f"{header} names no prefill worker of this router", header)
+
+
+class _Load(Collector):
+    """The decode worker's load under vLLM's names. The picker reads one series of each, so workers are summed."""
+
+    def __init__(self, pool: Pool, queued: Callable[[], int]) -> None:
+        self._pool = pool
+        self._queued = queued
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        # A name may lead to one worker by several addresses.
+        workers = [*{m.worker.id: m.worker for m in self._pool.members if m.worker and m.role == "decode"}.values()]
+        if not workers:
+            return  # Zeros would make this the idlest pod of the pool.
+        first, blocks = workers[0].info, sum(worker.info.kv_blocks for worker in workers)
+
+        def gauge(name: str, text: str, value: float, **labels: str) -> GaugeMetricFamily:
+            family = GaugeMetricFamily(name, text)
+            family.add_sample(name, {"model_name": first.model_names[0], **labels}, value)
+            return family
+
+        waiting = self._queued() + sum(worker.status.waiting for worker in workers)
+        running = sum(worker.status.running for worker in workers)
+        used = sum(worker.status.kv_blocks_used for worker in workers) / max(1, blocks)
+        sizes = {"block_size": str(first.kv_block_size), "num_gpu_blocks": str(blocks)}
+        yield gauge("vllm:num_requests_waiting", "Requests in the router's queue and in decode's.", waiting)
+        yield gauge("vllm:num_requests_running", "Choices that decode is running.", running)
+        yield gauge("vllm:kv_cache_usage_perc", "The share of decode's KV blocks held, from 0 to 1.", used)
+        yield gauge("vllm:cache_config_info", "The size of decode's KV cache, in the labels.", 1, **sizes)
+
+
+def export_load(registry: CollectorRegistry, pool: Pool, queued: Callable[[], int]) -> None:
+    """Adds what the scheduler scrapes to a sidecar's metrics."""
+    registry.register(_Load(pool, queued))

@@ -1,0 +1,231 @@
+"""Where a request's two legs run. A plain function of the workers' views, which `pdserve plan` runs too."""
+
+import enum
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Generic, Literal
+
+from pdserve.router import score
+from pdserve.router.score import Prompt, W
+from pdserve.router.view import WorkerView
+from pdserve.speeds import Work
+
+# A prediction may be low, so it has to stay this far within the token gap.
+_GAP_SHARE = 0.8
+# A follow-up's new part is small if it takes no more than this share of the token gap.
+_SMALL_SHARE = 0.25
+# With this much queued, a prefill worker stays busy while later requests wait in the router for whoever is free first.
+_DEEP_SECONDS, _DEEP_PROMPTS = 0.25, 2
+# What one stream's wait weighs beside a first token's.
+_STREAM_WEIGHT = 0.25
+# A prefill worker is lent only if it has mostly been idle, has had no long prompt for a while, and keeps half its room.
+_LEND_BUSY, _LEND_QUIET_SECONDS, _LEND_SHARE = 0.5, 10, 0.5
+_LEND_GAIN = 0.9
+# It is taken back once prompts have this share of its time.
+_NEEDED_BUSY = 0.8
+# Measured at one batch size, a sequence seems free. It never is.
+_LEAST_SEQUENCE_SHARE = 0.02
+# How many requests are looked at behind one that waits for a free worker.
+LOOK_AHEAD = 8
+MOST_DECLINES = 3
+# The share of `--queue-timeout` after which a request gets turns whatever its priority, and spares no lent streams.
+OVERDUE_SHARE = 0.1
+
+
+class Wait(enum.Enum):
+    """Why a request has no placement yet."""
+
+    ROOM = enum.auto()
+    """No decode worker has room for it."""
+    TURN = enum.auto()
+    """It would only queue on a worker, so it goes to whichever is free first. Smaller requests may pass it."""
+
+
+@dataclass(frozen=True)
+class Placement(Generic[W]):
+    """A decision, and its reason."""
+
+    prefill: W | None
+    decode: W
+    """The worker that generates the answer, of either role."""
+    reason: str
+    only_render: bool = False
+    """Decode computes the prompt. Prefill just gives it the identities of the media that it has cached."""
+    tentative: bool = False
+    """Prefill may decline it, if other routers have got there first."""
+
+    @property
+    def name(self) -> Literal["split", "decode", "prefill"]:
+        if self.prefill and not self.only_render:
+            return "split"
+        return "prefill" if self.decode.role == "prefill" else "decode"
+
+    @property
+    def computes(self) -> W:
+        """The worker that computes the prompt."""
+        return self.prefill if self.prefill and not self.only_render else self.decode
+
+
+@dataclass(frozen=True)
+class Options(Generic[W]):
+    """The workers that may serve a request."""
+
+    prefills: Sequence[W]
+    decodes: Sequence[W]
+    has_room: Callable[[W, bool], bool]
+    """Whether a decode worker can take it, and with true load its KV."""
+    pair: Callable[[W, W], bool]
+
+
+def on_decode(options: Options[W], prompt: Prompt, reason: str, now: float) -> Placement[W] | Wait:
+    """For a request that a flag, a header or a lack of prefill workers keeps on decode."""
+    ranked = score.least_loaded_first([worker for worker in options.decodes if options.has_room(worker, False)])
+    if not ranked:
+        return Wait.ROOM
+    light = [worker for worker in ranked if _as_light(worker, ranked[0])]
+    differ = ranked[0].backlog.prompts or prompt.holders or any(worker in prompt.hits.longest for worker in light)
+    return Placement(None, score.cheapest(light, prompt, now) if differ else ranked[0], reason)
+
+
+def split(options: Options[W], prompt: Prompt, reason: str, now: float) -> Placement[W] | Wait:
+    """Prefill by its cost, then decode by its load."""
+    return _split(options, options.prefills, score.least_loaded_first(options.decodes), prompt, reason, now)
+
+
+def _split(
+    options: Options[W], prefills: Sequence[W], ranked: Sequence[W], prompt: Prompt, reason: str, now: float
+) -> Placement[W] | Wait:
+    while prefills and ranked:
+        prefill = score.cheapest(prefills, prompt, now)
+        for decode in ranked:
+            if options.pair(prefill, decode) and options.has_room(decode, True):
+                free = len(prefills) > 1 and not (prompt.key or prompt.holders or prompt.answered)
+                return Placement(prefill, decode, reason, tentative=free and prompt.declines < MOST_DECLINES)
+        prefills = [worker for worker in prefills if worker.kind != prefill.kind]
+    return Wait.ROOM
+
+
+def auto(options: Options[W], prompt: Prompt, gap: float, now: float) -> Placement[W] | Wait:
+    """Split, unless one worker is predicted to do better within the token gap."""
+    gap *= _GAP_SHARE
+    ranked = score.least_loaded_first(options.decodes)
+    able = _sparing_lent_streams(options, prompt, gap, now)
+    usual = _split(options, able, ranked, prompt, "fastest", now)
+    if isinstance(usual, Wait):
+        # An idle decode worker has room, which only has to be asked for.
+        lent = _lent(options.prefills, None, prompt, gap, now) if all(worker.load for worker in ranked) else None
+        return lent or (Wait.TURN if options.prefills and not able else Wait.ROOM)
+    prefill = usual.computes
+    if follow_up := _follow_up(options, usual, prompt, gap, now):
+        return follow_up
+    deep = all(_is_deep(worker, now) for worker in able)
+    if prefill.backlog.prompts and (helper := _helping_decode(options, ranked, prefill, prompt, deep, gap, now)):
+        return helper
+    # Another router hears first when its own prompt is done, and would take every turn from one that has none there.
+    if deep and prefill.backlog.prompts > prefill.others.prompts:
+        return Wait.TURN
+    if _is_heavy(prompt, prefill, gap):
+        prefill.heavy_at = now
+    return _lent(able, usual.decode, prompt, gap, now) or usual
+
+
+def _as_light(worker: WorkerView, least: WorkerView) -> bool:
+    return worker.load <= max(least.load * score.LOAD_BOUND[0], least.load + score.LOAD_BOUND[1])
+
+
+def _keeps_gap(worker: WorkerView, work: Work, gap: float) -> bool:
+    return not worker.streams or worker.hold_up(work) <= gap
+
+
+def _is_heavy(prompt: Prompt, worker: WorkerView, gap: float) -> bool:
+    return worker.speeds.hold_up(prompt.work(worker), worker.info.step_tokens) > gap
+
+
+def _is_deep(worker: WorkerView, now: float) -> bool:
+    return worker.backlog.prompts >= _DEEP_PROMPTS * worker.ranks and worker.wait(now) >= _DEEP_SECONDS
+
+
+def _sparing_lent_streams(options: Options[W], prompt: Prompt, gap: float, now: float) -> Sequence[W]:
+    """The prefill workers that can take the prompt. One that would drop its lent streams for it comes last, and only
+    if decode has room for those too or the prompt is overdue."""
+    dropping = {w for w in options.prefills if w.streams and not _keeps_gap(w, prompt.work(w), gap)}
+    if not dropping:
+        return options.prefills
+    if others := [worker for worker in options.prefills if worker not in dropping and not _is_deep(worker, now)]:
+        return others
+    # In a passing burst, prompts that fit the gap one at a time take turns instead.
+    needed = {w for w in dropping if w.busy(now) > _NEEDED_BUSY or _is_heavy(prompt, w, gap)}
+    for worker in needed:
+        worker.heavy_at = now
+    free = sum(max(0, worker.info.max_sequences - worker.load) for worker in options.decodes) - prompt.choices
+    return [w for w in options.prefills if w not in dropping or (w in needed and (w.streams <= free or prompt.overdue))]
+
+
+def _follow_up(options: Options[W], usual: Placement[W], prompt: Prompt, gap: float, now: float) -> Placement[W] | None:
+    """Both legs on the decode worker that has most of the prompt, if the rest is small."""
+    prefill, longest = usual.computes, prompt.hits.longest
+    holders = [worker for worker in options.decodes if worker in longest]
+    split_seconds = prompt.first_token(prefill, now) + usual.decode.speeds.handoff_seconds
+    for worker in sorted(holders, key=lambda each: (-longest[each].text_bytes, each.load))[:LOOK_AHEAD]:
+        work, speeds = prompt.work(worker), worker.speeds
+        small = (
+            2 * work.tokens <= prompt.tokens and speeds.computing(work) - speeds.prompt_seconds <= gap * _SMALL_SHARE
+        )
+        if not (small and _as_light(worker, usual.decode) and _keeps_gap(worker, work, gap)):
+            continue
+        if worker.wait(now) > split_seconds or worker.overdue(now) or not options.has_room(worker, False):
+            continue
+        if not prompt.unrendered(worker):
+            return Placement(None, worker, "follow_up")
+        if not work.media and not prompt.unrendered(prefill) and options.pair(prefill, worker):
+            return Placement(prefill, worker, "follow_up", only_render=True)
+    return None
+
+
+def _helping_decode(
+    options: Options[W], ranked: Sequence[W], prefill: W, prompt: Prompt, deep: bool, gap: float, now: float
+) -> Placement[W] | None:
+    """Both legs on a decode worker, while prefill is the queue."""
+
+    def cost(worker: W, work: Work) -> float:
+        held = worker.speeds.computing(work) * worker.streams * _STREAM_WEIGHT / worker.ranks
+        return worker.wait(now) + prompt.seconds(worker, work) + held
+
+    def able() -> Iterator[tuple[float, W]]:
+        for worker in ranked[:LOOK_AHEAD]:
+            work = prompt.work(worker)
+            if _keeps_gap(worker, work, gap) and not worker.overdue(now) and options.has_room(worker, False):
+                yield cost(worker, work), worker
+
+    best = min(able(), key=lambda each: each[0], default=None)
+    if best and (best[0] < prompt.first_token(prefill, now) or (deep and not _is_deep(best[1], now))):
+        return Placement(None, best[1], "prefill_busy")
+    return None
+
+
+def _pace(worker: WorkerView, streams: int, now: float) -> float:
+    """What one more stream costs for each token: its own step, and what it adds to the others' steps."""
+    speeds = worker.speeds
+    each = max(speeds.step_sequence_seconds, speeds.step_seconds * _LEAST_SEQUENCE_SHARE)
+    return (speeds.step_seconds + each * (2 * streams / worker.ranks + 1)) / max(0.1, 1 - worker.busy(now))
+
+
+def _lent(prefills: Sequence[W], decode: W | None, prompt: Prompt, gap: float, now: float) -> Placement[W] | None:
+    """Both legs on an idle prefill worker, while decode is the queue. With no `decode`, none has room."""
+    if decode and not decode.load:
+        return None
+    for worker in sorted(prefills, key=lambda each: (each.streams, each.backlog.prompts))[:LOOK_AHEAD]:
+        info, work = worker.info, prompt.work(worker)
+        roomy = worker.streams + prompt.choices <= info.max_sequences * _LEND_SHARE
+        kv_share = prompt.choices * prompt.tokens / max(1, info.kv_tokens)
+        quiet = now - worker.heavy_at >= _LEND_QUIET_SECONDS and worker.busy(now) <= _LEND_BUSY
+        if not (info.lends and roomy and quiet and worker.free_kv - kv_share >= _LEND_SHARE):
+            continue
+        if worker.hold_up(work) > gap or worker.overdue(now):
+            continue
+        if not decode or (
+            worker.streams < decode.load
+            and _pace(worker, worker.streams, now) < _LEND_GAIN * _pace(decode, decode.load, now)
+        ):
+            return Placement(None, worker, "decode_busy")
+    return None

@@ -1,0 +1,58 @@
+"""Has a worker render a prompt. That takes no room in an engine, so it does not pass the queue."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Sequence
+
+from pdserve.affinity import affinity_key
+from pdserve.router import choose, score
+from pdserve.router.attempts import Attempts
+from pdserve.router.choose import Route, Want
+from pdserve.router.config import RouterConfig
+from pdserve.router.media_ids import MediaIds
+from pdserve.router.pool import Pool
+from pdserve.router.worker import Worker
+from pdserve_engine.errors import Kind, ServeError
+from pdserve_proto.v1 import inference_pb2 as pb
+from pdserve_proto.v1 import worker_pb2 as wb
+
+
+async def render(
+    request: pb.GenerateRequest, route: Route, ids: MediaIds, pool: Pool, config: RouterConfig
+) -> wb.RenderResponse:
+    attempts, key = Attempts(config.max_attempts, config.queue_timeout_seconds), affinity_key(request)
+    while True:
+        dialect = request.body.dialect or "tokenize"
+        want = Want(model=request.model, dialect=dialect, route=route, avoid=frozenset(attempts.avoid))
+        await ids.locate()
+        worker = score.by_affinity(
+            score.holding(await _workers(want, pool, config.worker_wait_seconds), ids.holders), key, time.monotonic()
+        )
+        worker.hold(1, time.monotonic())
+        try:
+            with contextlib.ExitStack() as holding, ids.giving(worker):
+                named = await ids.for_worker(worker, holding)
+                response = await worker.render(wb.RenderRequest(request=request, caller=ids.caller, named_media=named))
+            await ids.announced()
+            return response
+        except ServeError as error:
+            failure = error
+        finally:
+            worker.let_go(1)
+        if failure.kind is Kind.MEDIA_UNKNOWN:
+            ids.missed(failure)
+        else:
+            await attempts.after(failure, [worker], restartable=True)
+
+
+async def _workers(want: Want, pool: Pool, seconds: float) -> Sequence[Worker]:
+    """Prefill if there is any, since it keeps the media that it has processed."""
+    try:
+        async with asyncio.timeout(seconds):
+            while isinstance(found := choose.candidates(pool, want, decode_fallback=True), str):
+                await pool.next_change().wait()
+    except TimeoutError:
+        problem = f"no worker for this request came within {seconds:g} s (--worker-wait)"
+        raise ServeError(Kind.UNAVAILABLE, problem) from None
+    return found.prefills or found.decodes

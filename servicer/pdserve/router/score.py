@@ -1,0 +1,156 @@
+"""Score: what a prompt would cost on each worker, in seconds."""
+
+import hashlib
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
+from typing import TypeVar
+
+from pdserve.router.caches import Hits
+from pdserve.router.marks import Marks
+from pdserve.router.view import WorkerView
+from pdserve.speeds import Work
+
+W = TypeVar("W", bound=WorkerView)
+
+# A worker is passed over beyond both mean * factor and mean + slack. The slack keeps affinity in light traffic.
+LOAD_BOUND = (1.25, 4)
+_RECENT_BOUND = (1.15, 8)
+# A prompt's own time also delays whatever comes after it, so it weighs more than its wait.
+OWN_WEIGHT = 3
+# Predictions are rough. Costs this close to the least count as equal.
+_TIE = 1.1
+# A shared beginning is computed on one more worker once that costs each of its uses so far no more than this.
+_SPREAD_SECONDS, _LEAST_USES = 0.025, 4
+# KV use is reported late, so it counts only once it could matter.
+_AMPLE_KV = 0.5
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One attempt's prompt, as the router estimates it."""
+
+    choices: int
+    text_tokens: int
+    media_items: int
+    item_tokens: float
+    marks: Marks
+    hits: Hits[WorkerView]
+    answered: int = 0
+    """On a resume, the tokens so far."""
+    key: bytes = b""
+    """Set if the caller gave a `prompt_cache_key`."""
+    holders: Set[str] = frozenset()
+    """The workers that have all the media that it names by id."""
+    declines: int = 0
+    """How often a prefill worker has declined it."""
+    overdue: bool = False
+    """It has waited long in the router's queue."""
+
+    @property
+    def tokens(self) -> int:
+        return self.text_tokens + int(self.media_items * self.item_tokens) + self.answered
+
+    def cached(self, worker: WorkerView) -> float:
+        """By its marks alone. Only whole blocks are cached."""
+        if not (mark := self.hits.longest.get(worker)):
+            return 0
+        text_share = mark.text_bytes / max(1, self.marks.text_bytes)
+        tokens = self.text_tokens * text_share + min(mark.media_items, self.media_items) * self.item_tokens
+        return tokens - tokens % max(1, worker.info.kv_block_size)
+
+    def work(self, worker: WorkerView) -> Work:
+        """What that worker would have to compute."""
+        if not (mark := self.hits.longest.get(worker)):
+            return Work(1, self.tokens, self.media_items)
+        tokens = max(1, self.tokens - int(self.cached(worker) * worker.trust))
+        return Work(1, tokens, max(0, self.media_items - mark.media_items))
+
+    def unrendered(self, worker: WorkerView) -> int:
+        """The items that it would have to decode and process."""
+        return max(0, self.media_items - self.hits.media.get(worker, 0))
+
+    def seconds(self, worker: WorkerView, work: Work) -> float:
+        """From the worker's starting on it to its first token."""
+        speeds = worker.speeds
+        rendering = self.unrendered(worker) * speeds.render_seconds if self.media_items else 0
+        return speeds.computing(work) + rendering
+
+    def first_token(self, worker: WorkerView, now: float) -> float:
+        return worker.wait(now) + self.seconds(worker, self.work(worker))
+
+
+def _within(values: Sequence[float], bound: tuple[float, int]) -> list[bool]:
+    mean = sum(values) / len(values)
+    limit = max(mean * bound[0], mean + bound[1])
+    return [value <= limit for value in values]
+
+
+def by_affinity(workers: Sequence[W], key: bytes, now: float) -> W:
+    """Rendezvous hashing with a bound on load. It hashes addresses, so replicas agree without talking."""
+    if len(workers) == 1:
+        return workers[0]
+    light = _within([worker.load for worker in workers], LOAD_BOUND)
+    fair = _within([worker.recent(now) for worker in workers], _RECENT_BOUND)
+    scores = [hashlib.blake2b(worker.address.encode(), key=key, digest_size=8).digest() for worker in workers]
+    return workers[max(range(len(workers)), key=lambda i: (light[i], fair[i], scores[i]))]
+
+
+def holding(workers: Sequence[W], holders: Set[str]) -> Sequence[W]:
+    """Those that have a request's media, unless they are far busier than the others, which would get a copy."""
+    if not holders:
+        return workers
+    light = _within([worker.load for worker in workers], LOAD_BOUND)
+    return [worker for worker, able in zip(workers, light, strict=True) if able and worker.id in holders] or workers
+
+
+def least_loaded_first(workers: Sequence[W]) -> list[W]:
+    def crowding(worker: W) -> tuple[float, float]:
+        load = worker.reserved + worker.other_routers + 1
+        if worker.free_kv >= _AMPLE_KV:
+            return load, worker.chosen_at
+        return load * _AMPLE_KV / max(0.01, worker.free_kv), worker.chosen_at
+
+    return sorted(workers, key=crowding)
+
+
+def _worth_spreading(prompt: Prompt, workers: Sequence[WorkerView]) -> bool:
+    """Many prompts begin like this one, as with a system prompt. Keeping them together would fill just one cache."""
+    longest = prompt.hits.longest
+    holders = [worker for worker in workers if worker in longest]
+    if not 0 < len(holders) < len(workers):
+        return False
+    best = max(holders, key=lambda worker: longest[worker][1:])
+    mark, speeds = longest[best], best.speeds
+    seconds = speeds.computing(Work(0, int(prompt.cached(best)), mark.media_items))
+    seconds += mark.media_items * speeds.render_seconds
+    copies = sum(longest[worker] == mark for worker in holders)
+    return best.survey.caches.uses(mark) >= copies * max(_LEAST_USES, seconds / _SPREAD_SECONDS)
+
+
+def cheapest(workers: Sequence[W], prompt: Prompt, now: float) -> W:
+    """Where the prompt is done soonest, allowing for those that come after it."""
+    workers = holding([worker for worker in workers if not worker.overdue(now)] or workers, prompt.holders)
+    if len(workers) == 1 or prompt.key:
+        return by_affinity(workers, prompt.key, now)
+    longest, remembered = prompt.hits.longest, prompt.hits.media
+    if _worth_spreading(prompt, workers):
+        workers = [worker for worker in workers if worker not in longest]
+    # One worker's speeds price the prompt for all. Otherwise one that was slow once would get no prompt to be timed on
+    # again. A worker that really is slow still gets less, since its backlog takes longer.
+    speeds = workers[0].speeds
+    priced: dict[object, tuple[float, int]] = {}
+
+    def price(worker: W) -> tuple[float, int]:
+        mark = longest.get(worker)
+        if (key := (mark and worker.trust, mark, remembered.get(worker))) not in priced:
+            work = prompt.work(worker)
+            seconds = speeds.computing(work) + prompt.unrendered(worker) * speeds.render_seconds
+            priced[key] = OWN_WEIGHT * seconds, work.tokens
+        return priced[key]
+
+    prices = [price(worker) for worker in workers]
+    costs = [worker.wait(now) + own for worker, (own, _) in zip(workers, prices, strict=True)]
+    limit = min(costs) * _TIE
+    near = (place for place, cost in enumerate(costs) if cost <= limit)
+    # In a tie, an idle worker goes before a busy one, then more cached before less, and then they take turns.
+    return workers[min(near, key=lambda i: (workers[i].backlog.prompts, prices[i][1], workers[i].chosen_at))]

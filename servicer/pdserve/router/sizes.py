@@ -1,0 +1,94 @@
+"""Guesses a prompt's length in tokens before any worker has seen it. The router has no tokenizer."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple, Self
+
+from pdserve import validation
+from pdserve.router import marks
+from pdserve.router.marks import Marks
+from pdserve_proto.v1 import inference_pb2 as pb
+
+# A guess that is too high costs little, since prefill soon corrects it. So rates rise at once, and fall by this much.
+_FALL = 0.25
+# What a chat template adds, and a message's share of it.
+_TEMPLATE_TOKENS, _MESSAGE_TOKENS = 32, 8
+# In less text than this, the template's tokens would pass for the text's.
+_TELLING_BYTES = 256
+
+
+class Ids(NamedTuple):
+    """A prompt's media ids."""
+
+    named: tuple[str, ...] = ()
+    """Those that come with no source."""
+    brought: tuple[str, ...] = ()
+    cache_salt: str = ""
+
+    @classmethod
+    def of(cls, media: Iterable[tuple[str, bool]], cache_salt: str) -> Self:
+        """From each item's uuid, and whether it has a source."""
+        items = [item for item in media if item[0]]
+        brought = {uuid: None for uuid, has_source in items if has_source}
+        return cls(tuple({uuid: None for uuid, _ in items if uuid not in brought}), tuple(brought), cache_salt)
+
+
+class Size(NamedTuple):
+    """What can be seen of a prompt's size."""
+
+    tokens: int
+    text_bytes: int = 0
+    media_items: int = 0
+    template_tokens: int = 0
+    ids: Ids = Ids()
+    keyed: bool = False
+    """The caller gave a `prompt_cache_key`."""
+    marks: Marks = Marks()
+
+    @classmethod
+    def of(cls, request: pb.GenerateRequest) -> Self:
+        """Of a typed request."""
+        return cls._count(request)._replace(keyed=bool(request.prompt_cache_key), marks=marks.of(request))
+
+    @classmethod
+    def _count(cls, request: pb.GenerateRequest) -> Self:
+        if not request.HasField("chat"):
+            return cls(len(request.token_ids.ids), len(request.text.encode()))
+        media = [item for _, item in validation.media_parts(request)]
+        text_bytes = request.chat.ByteSize() - sum(item.ByteSize() for item in media)
+        ids = Ids.of(((item.uuid, item.HasField("source")) for item in media), request.cache_salt)
+        return cls.of_chat(len(request.chat.messages), text_bytes, len(media), ids)
+
+    @classmethod
+    def of_chat(cls, messages: int, text_bytes: int, media_items: int, ids: Ids) -> Self:
+        return cls(0, text_bytes, media_items, _TEMPLATE_TOKENS + _MESSAGE_TOKENS * messages, ids)
+
+
+def _follow(rate: float, seen: float) -> float:
+    return seen if seen > rate or math.isinf(rate) else rate + (seen - rate) * _FALL
+
+
+class Sizes:
+    """One model's tokens per byte and per media item. They start high."""
+
+    def __init__(self) -> None:
+        self._per_byte = 1.0
+        self._per_item = math.inf
+
+    def text_tokens(self, size: Size) -> int:
+        return math.ceil(size.tokens + size.template_tokens + size.text_bytes * self._per_byte)
+
+    def item_tokens(self, size: Size, context: int) -> float:
+        if math.isinf(self._per_item):  # All of the context could be all of a worker's room, and keep text waiting.
+            return context / 2 / max(1, size.media_items)
+        return self._per_item
+
+    def tokens(self, size: Size, context: int) -> int:
+        return min(context, self.text_tokens(size) + math.ceil(size.media_items * self.item_tokens(size, context)))
+
+    def learn(self, size: Size, tokens: int) -> None:
+        rest = max(0, tokens - size.tokens - size.template_tokens)
+        if size.media_items:
+            self._per_item = _follow(self._per_item, max(0, rest - size.text_bytes * self._per_byte) / size.media_items)
+        elif size.text_bytes >= _TELLING_BYTES:
+            self._per_byte = _follow(self._per_byte, rest / size.text_bytes)

@@ -1,0 +1,180 @@
+"""Downloads one media URL, as its sender wrote it and only from hosts that are allowed."""
+
+import asyncio
+import random
+import re
+import socket
+import string
+import time
+from collections.abc import Callable
+from importlib import metadata
+from typing import NamedTuple, Protocol
+from urllib.parse import quote, urlsplit
+
+import aiohttp
+from yarl import URL
+
+from pdserve.worker import http_cache
+from pdserve.worker.media_hosts import HostPolicy
+from pdserve_engine import limits
+from pdserve_engine.errors import invalid
+from pdserve_engine.types import LoadedMedia
+
+_REDIRECTS = (301, 302, 303, 307, 308)
+# Those from 520 on are a CDN's, for an origin that it could not reach.
+_PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524)
+_FIRST_PAUSE_SECONDS = 0.2
+
+
+class Budget(Protocol):
+    """Counts bytes as they arrive, and raises when there are too many."""
+
+    def spend(self, size: int) -> None: ...
+
+
+class Fetched(NamedTuple):
+    """A URL's content, and the terms on which it may be used again."""
+
+    url: str
+    """After any redirects."""
+    data: bytes
+    terms: http_cache.Terms | None
+    file: LoadedMedia | None = None
+    """Set if the worker had it already."""
+
+
+Cached = Callable[[str], Fetched | None]
+"""What a URL gave the last time."""
+
+
+class _NotPublic(OSError):
+    pass
+
+
+class _Passing(Exception):
+    """A failure that another attempt may not meet."""
+
+    def __init__(self, message: str, pause_seconds: float = 0) -> None:
+        super().__init__(message)
+        self.pause_seconds = pause_seconds
+
+
+def _verbatim(address: str) -> URL:
+    """Escapes only what cannot be sent. A signature covers the path and the query as they are spelled."""
+    tidy, parts = URL(address), urlsplit(address)
+    path, query = (
+        quote(re.sub("%(?![0-9A-Fa-f]{2})", "%25", part), string.punctuation, errors="surrogateescape")
+        for part in (parts.path, parts.query)
+    )
+    return URL.build(scheme=tidy.scheme, authority=tidy.raw_authority, path=path, query_string=query, encoded=True)
+
+
+def _retry_after(header: str) -> float:
+    if header.isascii() and header.isdigit():
+        return float(header)
+    return (http_cache.timestamp(header) or 0) - time.time()
+
+
+def _failure(error: Exception, host: str) -> Exception:
+    cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
+    if isinstance(cause, _NotPublic):
+        return invalid(f"{host} is not a public address; start the workers with --allow-media-host to allow it")
+    message = f"could not fetch from {host} ({type(error).__name__})"
+    no_such_name = isinstance(cause, socket.gaierror) and cause.errno != socket.EAI_AGAIN
+    if no_such_name or isinstance(error, aiohttp.ClientSSLError | aiohttp.ClientResponseError):
+        return invalid(message)
+    return invalid("the URL is malformed") if isinstance(error, ValueError) else _Passing(message)
+
+
+class Downloader:
+    """Its errors name a URL's host alone, since the rest may hold a secret."""
+
+    def __init__(self, policy: HostPolicy) -> None:
+        self._policy = policy
+        self._named = self._session(aiohttp.TCPConnector(limit=0))
+        self._checked = self._session(aiohttp.TCPConnector(limit=0, socket_factory=self._checked_socket))
+
+    @staticmethod
+    def _session(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
+        # Many hosts refuse the default name of an HTTP library.
+        headers = {"User-Agent": f"pdserve/{metadata.version('pdserve')}"}
+        return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar(), headers=headers)
+
+    def _checked_socket(self, info: aiohttp.AddrInfoType) -> socket.socket:
+        # Checked here, on the very address about to be connected to, so that no DNS answer gets around it.
+        family, kind, protocol, _, address = info
+        if not self._policy.allows(str(address[0])):
+            raise _NotPublic("address not allowed")
+        return socket.socket(family, kind, protocol)
+
+    async def close(self) -> None:
+        await self._named.close()
+        await self._checked.close()
+
+    async def get(self, address: str, budget: Budget, cached: Cached) -> Fetched:
+        deadline, attempts = time.monotonic() + limits.FETCH_SECONDS, 0
+        while True:
+            try:
+                return await self._attempt(address, budget, cached, deadline)
+            except _Passing as failure:
+                pause = max(failure.pause_seconds, _FIRST_PAUSE_SECONDS * 2**attempts * random.uniform(1, 1.25))
+                attempts += 1
+                if attempts == limits.FETCH_ATTEMPTS or time.monotonic() + pause >= deadline:
+                    raise invalid(f"{failure}, on attempt {attempts}") from None
+            await asyncio.sleep(pause)
+
+    async def _attempt(self, address: str, budget: Budget, cached: Cached, deadline: float) -> Fetched:
+        host = "the host"
+        try:
+            async with asyncio.timeout(deadline - time.monotonic()) as timeout:
+                url = _verbatim(address)
+                for _ in range(limits.REDIRECTS + 1):
+                    if url.scheme not in ("http", "https") or not url.raw_host:
+                        raise invalid("the URL must start with http://, https:// or data:")
+                    host = url.raw_host
+                    if self._policy.shuts_out(host):
+                        raise invalid(f"{host} is not among the workers' --allowed-media-domains")
+                    if isinstance(result := await self._visit(url, host, budget, cached(str(url))), Fetched):
+                        return result
+                    if not self._policy.redirects:
+                        raise invalid(f"{host} redirects, and the workers have VLLM_MEDIA_URL_ALLOW_REDIRECTS=0")
+                    url = url.join(_verbatim(result))
+                raise invalid(f"{host} redirects more than the limit of {limits.REDIRECTS} times")
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            if timeout.expired():
+                raise invalid(f"fetching from {host} took over the limit of {limits.FETCH_SECONDS} s") from None
+            raise _failure(error, host) from None
+
+    async def _visit(self, url: URL, host: str, budget: Budget, earlier: Fetched | None) -> Fetched | str:
+        """The file, or where the URL redirects to."""
+        terms = earlier.terms if earlier else None
+        if not (terms and terms.fresh):
+            session, asked_at = self._named if self._policy.names(host) else self._checked, time.monotonic()
+            async with session.get(url, allow_redirects=False, headers=terms.conditions() if terms else {}) as response:
+                if response.status in _REDIRECTS:
+                    return response.headers.get("Location", "")
+                if not (response.status == 304 and terms and terms.conditions()):
+                    data = await _read(response, host, budget)
+                    return Fetched(str(url), data, http_cache.terms(response.headers, asked_at))
+                terms = http_cache.terms(response.headers, asked_at, terms)
+        assert earlier
+        budget.spend(len(earlier.data))
+        return earlier._replace(terms=terms)
+
+
+async def _read(response: aiohttp.ClientResponse, host: str, budget: Budget) -> bytes:
+    if response.status != 200:
+        message = f"{host} answered with HTTP {response.status}"
+        if response.status in _PASSING_STATUSES:
+            raise _Passing(message, _retry_after(response.headers.get("Retry-After", "")))
+        raise invalid(message)
+    limits.at_most(response.content_length or 0, limits.MEDIA_BYTES, "its size in bytes")
+    chunks = []
+    try:
+        async for chunk in response.content.iter_any():
+            budget.spend(len(chunk))
+            chunks.append(chunk)
+    except (aiohttp.ClientError, OSError):
+        budget.spend(-sum(map(len, chunks)))  # The next attempt starts over.
+        raise
+    return b"".join(chunks)

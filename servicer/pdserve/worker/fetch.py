@@ -1,0 +1,168 @@
+"""Gets the bytes of a request's media, inline, by URL or by id, within the limits."""
+
+import asyncio
+import binascii
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Mapping, Sequence
+from urllib.parse import unquote_to_bytes
+
+import pybase64
+
+from pdserve.worker.download import Downloader, Fetched
+from pdserve.worker.files import Files, Scope, loaded
+from pdserve.worker.media_hosts import HostPolicy
+from pdserve_engine import limits
+from pdserve_engine.errors import Kind, ServeError, invalid, unknown_media
+from pdserve_engine.tasks import together
+from pdserve_engine.types import LoadedMedia, Media, Modality
+
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+class _Budget:
+    """One request's media bytes, fetched or inline, which count against the whole worker's."""
+
+    def __init__(self, fetcher: "Fetcher") -> None:
+        self.used = self._fetched = 0
+        self._fetcher = fetcher
+
+    def spend(self, size: int) -> None:
+        self._fetched += size
+        if self._fetched > limits.MEDIA_BYTES:
+            raise invalid(f"the request's media is over the limit of {limits.MEDIA_BYTES:,} bytes")
+        self.hold(size)
+
+    def hold(self, size: int) -> None:
+        self.used += size
+        self._fetcher.held_bytes += size
+        if self._fetcher.held_bytes > limits.WORKER_MEDIA_BYTES:
+            raise ServeError(
+                Kind.OVERLOADED, f"the worker holds its limit of {limits.WORKER_MEDIA_BYTES:,} media bytes"
+            )
+
+
+class Fetcher:
+    """Loads the media of all of a worker's requests."""
+
+    def __init__(self, policy: HostPolicy, files: Files) -> None:
+        self.held_bytes = 0
+        self._files = files
+        self._downloader = Downloader(policy)
+
+    async def close(self) -> None:
+        await self._downloader.close()
+
+    @contextlib.asynccontextmanager
+    async def load(
+        self, media: Sequence[Media], scope: Scope, settled: Mapping[str, LoadedMedia], earlier: Sequence[str]
+    ) -> AsyncIterator[list[LoadedMedia]]:
+        """The bytes count as held until the block ends. A source that a request names twice is read once.
+
+        `settled` has the files that a router chose for ids. `earlier` has the files' digests, on a resume.
+        """
+        budget = _Budget(self)
+        # These are taken first, since keeping the others could evict them.
+        kept = {item: self._files.get(digest) for item, digest in zip(media, earlier, strict=False)}
+        named = self._named([item for item in media if not kept.get(item)], scope, settled, media)
+        try:
+            found = await self._sent(media, scope, budget, kept)
+            named |= self._brought(media, found, scope, resuming=bool(earlier))
+            for item in media:
+                if item not in found:
+                    found[item] = _as_named(item, kept.get(item) or named[item.uuid])
+                    budget.hold(len(found[item].data))
+            yield [found[item] for item in media]
+        finally:
+            self.held_bytes -= budget.used
+
+    def _named(
+        self, wanted: Sequence[Media], scope: Scope, settled: Mapping[str, LoadedMedia], media: Sequence[Media]
+    ) -> dict[str, LoadedMedia]:
+        """The files of the ids that come with no source anywhere in the request."""
+        sent = {item.uuid for item in media if item.source is not None}
+        ids = dict.fromkeys(item.uuid for item in wanted if item.uuid not in sent and item.source is None)
+        own = {uuid: file for uuid in ids if (file := self._files.get(self._files.named(scope, uuid)))}
+        if missing := [uuid for uuid in ids if uuid not in own and uuid not in settled]:
+            raise unknown_media(missing)
+        return {**own, **settled}
+
+    async def _sent(
+        self, media: Sequence[Media], scope: Scope, budget: _Budget, kept: Mapping[Media, LoadedMedia | None]
+    ) -> dict[Media, LoadedMedia]:
+        """The files of the items that have a source."""
+        sent = [item for item in dict.fromkeys(media) if item.source is not None]
+        files = await together([self._load(x, media.index(x) + 1, scope, budget, kept.get(x)) for x in sent])
+        return dict(zip(sent, files, strict=True))
+
+    def _brought(
+        self, media: Sequence[Media], found: Mapping[Media, LoadedMedia], scope: Scope, resuming: bool
+    ) -> dict[str, LoadedMedia]:
+        """The files of the ids that come with a source. A resume leaves the ids alone: they may name newer files."""
+        brought = [item for item in media if item.uuid and item.source is not None]
+        if not resuming:
+            for item in brought:
+                self._files.give_id(scope, item.uuid, found[item])
+        return {item.uuid: found[item] for item in brought}
+
+    async def _load(
+        self, item: Media, number: int, scope: Scope, budget: _Budget, kept: LoadedMedia | None
+    ) -> LoadedMedia:
+        source = item.source
+        assert source is not None
+        try:
+            if kept:
+                budget.hold(len(kept.data))
+                return kept
+            if isinstance(source, str) and source[:5].lower() != "data:":
+                return await self._download(item.modality, source, scope, budget)
+            budget.hold(len(source))
+            return await asyncio.to_thread(_inline, item.modality, source)
+        except ServeError as error:
+            raise ServeError(
+                error.kind, f"media item {number} ({item.modality}): {error.message}", "messages"
+            ) from None
+
+    async def _download(self, modality: Modality, address: str, scope: Scope, budget: _Budget) -> LoadedMedia:
+        fetched = await self._downloader.get(address, budget, functools.partial(self._cached, scope, modality))
+        file = fetched.file or await asyncio.to_thread(_inline, modality, fetched.data)
+        self._files.give_url(scope, fetched.url, file, fetched.terms)
+        return file
+
+    def _cached(self, scope: Scope, modality: Modality, url: str) -> Fetched | None:
+        found = self._files.by_url(scope, modality, url)
+        return Fetched(url, found[0].data, found[1].terms, found[0]) if found else None
+
+
+def _as_named(item: Media, file: LoadedMedia) -> LoadedMedia:
+    if file.modality != item.modality:
+        raise invalid(f"the uuid {item.uuid!r} was sent with {file.modality}, not {item.modality}", "messages")
+    return file
+
+
+def _inline(modality: Modality, data: str | bytes) -> LoadedMedia:
+    frame_list = False
+    if isinstance(data, str):
+        header, comma, payload = data.partition(",")
+        if not comma:
+            raise invalid("the data URL has no comma")
+        header = header.lower()
+        frame_list = modality == "video" and header.startswith("data:video/jpeg")
+        data = unquote_to_bytes(payload) if "%" in payload else payload.encode()
+        if header.endswith(";base64") and not frame_list:
+            data = _from_base64(data)
+    if not data:
+        raise invalid("it is empty")
+    return loaded(modality, data, frame_list)
+
+
+def _from_base64(text: bytes) -> bytes:
+    try:
+        return pybase64.b64decode(text, validate=True)
+    except binascii.Error:
+        # Wrapped lines, the URL-safe alphabet and missing padding are all common.
+        text = text.translate(_URL_SAFE, b" \t\r\n=")
+    try:
+        return pybase64.b64decode(text + b"=" * (-len(text) % 4), validate=True)
+    except binascii.Error:
+        raise invalid("the data URL is not valid base64") from None
