@@ -1,4 +1,4 @@
-"""`make demo`: starts everything, asks about a picture, and stops."""
+"""`make demo`: starts everything, asks about a picture, checks the workers, and stops."""
 
 import subprocess
 import sys
@@ -29,8 +29,11 @@ def main() -> int:
             time.sleep(0.5)
         time.sleep(0.5)  # Lets `up` finish printing.
         print(f'\n$ pdserve chat "{QUESTION}" --image {picture} --legs', flush=True)
-        options = ["--legs", "--temperature=0", "--max-tokens=24", f"--router=127.0.0.1:{grpc_port}"]
-        return subprocess.run([*PDSERVE, "chat", QUESTION, f"--image={picture}", *options]).returncode
+        options = ["--legs", "--temperature=0", "--max-tokens=24", router := f"--router=127.0.0.1:{grpc_port}"]
+        if failed := subprocess.run([*PDSERVE, "chat", QUESTION, f"--image={picture}", *options]).returncode:
+            return failed
+        print("\n$ pdserve check", flush=True)
+        return subprocess.run([*PDSERVE, "check", router]).returncode
     except KeyboardInterrupt:
         return 130
     finally:

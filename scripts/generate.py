@@ -105,7 +105,11 @@ def _flag_reference() -> str:
     parts = []
     for command in COMMANDS:
         parser = command_parser(command)
-        rows = [_flag_row(action) for action in parser._actions if action.dest != "help"]
+        rows = [
+            _flag_row(action)
+            for action in parser._actions
+            if action.dest != "help" and action.help != argparse.SUPPRESS
+        ]
         parts += [f"## pdserve {command}", str(parser.description), _table(("Flag", ""), rows)]
     return "\n\n".join(parts)
 
@@ -115,7 +119,7 @@ def _page(name: str, generated: str) -> tuple[Path, str]:
     return path, f"{path.read_text().partition(_MARK)[0]}{_MARK}\n\n{generated}\n"
 
 
-def _wanted() -> dict[Path, str]:
+def _from_contract() -> dict[Path, str]:
     source = ROOT / "proto"
     with tempfile.TemporaryDirectory() as scratch:
         outputs = [f"--{kind}_out={scratch}" for kind in ("python", "pyi", "grpc_python")]
@@ -125,18 +129,23 @@ def _wanted() -> dict[Path, str]:
         stubs = [path for path in Path(scratch).rglob("*") if re.search(r"_pb2.*\.pyi?$", path.name)]
         files = {source / path.relative_to(scratch): path.read_text() for path in stubs}
         reference = _grpc_reference(Path(scratch, "set").read_bytes())
-    return files | dict([_page("grpc.md", reference), _page("flags.md", _flag_reference())])
+    return files | dict([_page("grpc.md", reference)])
+
+
+def _update(wanted: dict[Path, str], check: bool) -> None:
+    stale = {path: text for path, text in wanted.items() if not path.exists() or path.read_text() != text}
+    if check and stale:
+        sys.exit(f"run `make proto`; out of date: {', '.join(str(path.relative_to(ROOT)) for path in stale)}")
+    for path, text in stale.items():
+        path.write_text(text)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true")
     check = parser.parse_args().check
-    stale = {path: text for path, text in _wanted().items() if not path.exists() or path.read_text() != text}
-    if check and stale:
-        sys.exit(f"run `make proto`; out of date: {', '.join(str(path.relative_to(ROOT)) for path in stale)}")
-    for path, text in stale.items():
-        path.write_text(text)
+    _update(_from_contract(), check)
+    _update(dict([_page("flags.md", _flag_reference())]), check)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import re
 import signal
 import time
+import urllib.error
 import urllib.request
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -15,11 +17,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from pdserve import net
 from pdserve.cli.children import PDSERVE, Child
 from pdserve_engine import device
-from pdserve_engine.vllm import launch
+from pdserve_engine.vllm import environment
 
 # The same on a CPU and on a GPU, so that several engines fit and their answers compare.
 SMALL_ENGINE = (
     "--served-model-name=tiny",
+    "--enable-prompt-tokens-details",
     "--dtype=float32",
     "--enforce-eager",
     "--skip-mm-profiling",
@@ -29,6 +32,7 @@ SMALL_ENGINE = (
     "--gpu-memory-utilization=0.1",
 )
 _START_SECONDS = 400
+_MOST_RANKS = 2
 _NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -38,6 +42,19 @@ def wait_until(condition: Callable[[], object], seconds: float, what: str) -> No
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {seconds:g} s for {what}")
         time.sleep(0.05)
+
+
+def sum_of_samples(exposed: str, name: str, labels: Mapping[str, str]) -> float:
+    """Of those that have these labels. A metric or a label that does not exist is an error, and not 0."""
+    family = re.sub(r"_(sum|count|bucket)$", "", name)
+    if f"# TYPE {name} " not in exposed and f"# TYPE {family} histogram" not in exposed:
+        raise LookupError(f"the server has no metric {name}")
+    # Parsing all of vLLM's metrics would cost more than most tests do.
+    lines = "\n".join(line for line in exposed.splitlines() if line.startswith(name))
+    samples = [each for found in text_string_to_metric_families(lines) for each in found.samples if each.name == name]
+    if samples and (unknown := labels.keys() - samples[0].labels.keys()):
+        raise LookupError(f"{name} has no label {unknown.pop()}")
+    return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
 class Process:
@@ -57,28 +74,26 @@ class Process:
         self.child = self._make()
 
     def get(self, path: str) -> str | None:
+        """None if the server answers with an error. Raises `OSError` if it does not answer."""
         try:
             with _NO_PROXY.open(self.url + path, timeout=5) as response:
                 return str(response.read().decode())
-        except OSError:
+        except urllib.error.HTTPError:
             return None
 
     def wait_ready(self) -> Self:
         def ready() -> bool:
             if not self.child.alive:
                 raise RuntimeError(f"{self.child.name} exited:\n" + "\n".join(self.child.tail()[-30:]))
-            return self.get(self.ready_path) is not None
+            with contextlib.suppress(OSError):  # It does not listen yet.
+                return self.get(self.ready_path) is not None
+            return False
 
         wait_until(ready, _START_SECONDS, self.child.name)
         return self
 
     def metric(self, name: str, **labels: str) -> float:
-        """The sum of the samples that have these labels."""
-        # Parsing all of vLLM's metrics would cost more than most tests do.
-        lines = [line for line in (self.get("/metrics") or "").splitlines() if line.startswith(name)]
-        families = text_string_to_metric_families("\n".join(lines))
-        samples = [sample for family in families for sample in family.samples if sample.name == name]
-        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+        return sum_of_samples(self.get("/metrics") or "", name, labels)
 
     def family(self) -> list[psutil.Process]:
         own = psutil.Process(self.child.process.pid)
@@ -113,10 +128,13 @@ class Fleet:
         self._processes.append(process)
         return process
 
-    def worker(self, role: str, model: Path | str, *flags: str, program: Sequence[str] = PDSERVE) -> Process:
+    def worker(
+        self, role: str, model: Path | str, *flags: str, program: Sequence[str] = PDSERVE, skew: float | None = None
+    ) -> Process:
+        """`skew` sets its clocks wrong by that many seconds."""
         port, http_port = net.free_port(), net.free_port()
-        ports = [f"--port={port}", f"--kv-port={net.free_port()}", f"--metrics-port={http_port}"]
-        return _in_turn(self._add(role, [*program, role, str(model), *ports, *flags], {}, port, http_port))
+        ports = [f"--port={port}", f"--kv-port={net.free_port(_MOST_RANKS)}", f"--metrics-port={http_port}"]
+        return _in_turn(self._add(role, [*program, role, str(model), *ports, *flags], _skewed(skew), port, http_port))
 
     def router(
         self, prefill: Sequence[Process], decode: Sequence[Process], *flags: str, program: Sequence[str] = PDSERVE
@@ -130,11 +148,18 @@ class Fleet:
         """Plain `vllm serve`: the reference for every answer."""
         port, on_cpu = net.free_port(), device.detect() == "cpu"
         command = [PDSERVE[0], "-m", "vllm.entrypoints.openai.api_server", f"--model={model}", "--host=127.0.0.1"]
-        command += [f"--port={port}", "--enable-prompt-tokens-details", *flags]
-        env = {"VLLM_NO_USAGE_STATS": "1", **launch.LOOPBACK_ENVIRONMENT, **(launch.CPU_ENVIRONMENT if on_cpu else {})}
+        command += [f"--port={port}", "--enable-prompt-tokens-details", "--enable-scale-out", *flags]
+        env = environment.LOOPBACK | environment.for_device(device.detect())
         process = self._add("vllm", [*command, *["--no-enable-chunked-prefill"] * on_cpu], env, port, port)
         process.ready_path = "/health"
         return _in_turn(process)
+
+
+def _skewed(seconds: float | None) -> dict[str, str]:
+    if seconds is None:
+        return {}
+    folders = [str(Path(__file__).with_name("skew")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {"CLOCK_SKEW_SECONDS": str(seconds), "PYTHONPATH": os.pathsep.join(folders)}
 
 
 def _in_turn(process: Process) -> Process:

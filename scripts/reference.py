@@ -10,6 +10,8 @@ TIE_EPSILON = 1e-3
 
 @dataclass(frozen=True)
 class Expected:
+    """A single engine's tokens, and at each the gap between its two best logprobs."""
+
     token_ids: Sequence[int]
     gaps: Sequence[float]
 
@@ -28,8 +30,8 @@ class Expected:
             rows = [list(at.values()) for at in logprobs["top_logprobs"]]
         return cls(choice["token_ids"], [abs(row[0] - row[1]) if len(row) > 1 else float("inf") for row in rows])
 
-    def judge(self, token_ids: Sequence[int]) -> Literal["same", "tie", "wrong"]:
+    def judge(self, token_ids: Sequence[int], tie: float = TIE_EPSILON) -> Literal["same", "tie", "wrong"]:
         for ours, theirs, gap in zip(token_ids, self.token_ids, self.gaps, strict=False):
             if ours != theirs:
-                return "tie" if gap <= TIE_EPSILON else "wrong"
+                return "tie" if gap <= tie else "wrong"
         return "same" if len(token_ids) == len(self.token_ids) else "wrong"

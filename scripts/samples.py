@@ -32,14 +32,30 @@ def picture(seed: int, width: int = 320, height: int = 192) -> bytes:
     return encoded(pattern(seed, width, height))
 
 
-def video(seed: int, frames: int = 8, width: int = 128, height: int = 96) -> bytes:
-    buffer = io.BytesIO()
-    with av.open(buffer, "w", format="mp4") as container:
-        stream = container.add_stream("mpeg4", rate=2)
+class Pipe(io.BytesIO):
+    """A writer cannot go back in it to fill in a duration."""
+
+    def seekable(self) -> bool:
+        return False
+
+
+def video(
+    seed: int,
+    frames: int = 8,
+    width: int = 128,
+    height: int = 96,
+    *,
+    container: str = "mp4",
+    codec: str = "mpeg4",
+    piped: bool = False,
+) -> bytes:
+    buffer = Pipe() if piped else io.BytesIO()
+    with av.open(buffer, "w", format=container) as file:
+        stream: Any = file.add_stream(codec, rate=2)
         stream.width, stream.height = width, height
         for number in range(frames):
-            container.mux(stream.encode(av.VideoFrame.from_image(pattern(seed * 1000 + number, width, height))))
-        container.mux(stream.encode())
+            file.mux(stream.encode(av.VideoFrame.from_image(pattern(seed * 1000 + number, width, height))))
+        file.mux(stream.encode())
     return buffer.getvalue()
 
 

@@ -1,4 +1,5 @@
-"""`make vllm-drift VLLM=0.35.0`: lists each vLLM name or signature that we use and that a release has changed.
+"""`make vllm-drift VLLM=0.36.0`: lists each vLLM name or signature that we use and that has changed since the newest
+release that we support.
 
 It installs both releases without their dependencies and reads their source, so it needs no GPU. What we use is
 taken from our own source: each name that we import from vLLM, and of the classes among them and in `_REACHED`, each
@@ -8,25 +9,30 @@ member whose name appears in our code. It cannot see a change of behaviour.
 import argparse
 import ast
 import re
-import subprocess
-import sys
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-from pdserve_engine.vllm.launch import SUPPORTED
-from pdserve_engine.vllm.private import PRIVATE_PARTS
+from pdserve_engine.vllm.compat.hooks import HOOKS
+from pdserve_engine.vllm.compat.releases import SUPPORTED
+from scripts import releases
 
 ROOT = Path(__file__).parent.parent
 
-# Classes whose instances vLLM hands us, so that no import names them.
+_CLI_NAMES = (
+    "BaseFrontendArgs",
+    "make_arg_parser",
+    "resolve_default_chat_template_kwargs",
+    "validate_parsed_serve_args",
+)
+# What we reach with no import that names it, such as classes whose instances vLLM hands us.
 _REACHED = (
     "vllm.config:CacheConfig",
     "vllm.config:ModelConfig",
     "vllm.config:MultiModalConfig",
     "vllm.config:SchedulerConfig",
     "vllm.distributed.kv_transfer.kv_connector.v1.nixl.connector:NixlBaseConnector",
-    "vllm.entrypoints.launchers.cli_args:BaseFrontendArgs",
+    *(f"{SUPPORTED[-1].cli_args}:{name}" for name in _CLI_NAMES),
     "vllm.multimodal.parse:MultiModalDataParser",
     "vllm.outputs:CompletionOutput",
     "vllm.outputs:RequestOutput",
@@ -101,9 +107,10 @@ def _defined(node: ast.stmt) -> list[str]:
 
 def _our_uses() -> tuple[set[tuple[str, str]], set[str]]:
     """What we take from vLLM's modules, and every word that could name a member or an environment variable."""
-    named = (*_REACHED, *(owner for owner, _, _ in PRIVATE_PARTS))
-    imports, words = {(entry.partition(":")[0], entry.partition(":")[2]) for entry in named}, {"__init__"}
-    for path in (ROOT / "engine/pdserve_engine/vllm").glob("*.py"):
+    named = (*_REACHED, *(hook.owner if ":" in hook.owner else f"{hook.owner}:{hook.name}" for hook in HOOKS))
+    places = (entry.partition(":") for entry in named)
+    imports, words = {(module, name.partition(".")[0]) for module, _, name in places}, {"__init__"}
+    for path in (ROOT / "engine/pdserve_engine/vllm").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and (node.module or "").split(".")[0] == "vllm":
                 imports |= {(str(node.module), alias.name) for alias in node.names}
@@ -115,9 +122,9 @@ def _our_uses() -> tuple[set[tuple[str, str]], set[str]]:
 
 def changes(old: Path, new: Path) -> Iterator[str]:
     imports, words = _our_uses()
-    releases = Release(old), Release(new)
+    both = Release(old), Release(new)
     for module, name in sorted(imports):
-        before, after = (release.describe(module, name) for release in releases)
+        before, after = (release.describe(module, name) for release in both)
         if before and not after:
             yield f"{module}.{name}: gone"
             continue
@@ -134,23 +141,16 @@ def changes(old: Path, new: Path) -> Iterator[str]:
     yield from (f"${variable}: gone" for variable in sorted(words & known[0] - known[1]))
 
 
-def _install(version: str | None) -> Path:
-    folder = ROOT / "out" / "vllm" / (version or "newest")
-    command = [str(Path(sys.executable).with_name("uv")), "pip", "install", "--quiet", "--no-deps", "--upgrade"]
-    command += ["--only-binary=:all:", f"--target={folder}", f"vllm=={version}" if version else "vllm"]
-    if subprocess.run(command).returncode:
-        sys.exit(f"cannot install vLLM {version or ''}")
-    return folder
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("version", nargs="?", help="An official release. Default: the newest.")
-    new = _install(parser.parse_args().version)
-    found = list(changes(_install(f"{SUPPORTED}0"), new))
+    new = releases.official(parser.parse_args().version)
+    found = list(changes(releases.official(f"{SUPPORTED[-1]}.0"), new))
     release = next(new.glob("vllm-*.dist-info")).name.removesuffix(".dist-info")
     print(
-        f"{release} against {SUPPORTED}0: {len(found)} changes (+ added, - removed, = has a default)", *found, sep="\n"
+        f"{release} against {SUPPORTED[-1]}.0: {len(found)} changes (+ added, - removed, = has a default)",
+        *found,
+        sep="\n",
     )
 
 

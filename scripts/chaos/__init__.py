@@ -1,1 +1,1 @@
-"""`make chaos`: mixed requests against real engines under random faults, each checked against a single engine."""
+"""`make chaos`: mixed requests and bursts under overlapping faults, each checked against a single engine."""

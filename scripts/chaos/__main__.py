@@ -1,31 +1,34 @@
 import argparse
 import asyncio
 import contextlib
+import itertools
 import random
 import statistics
 import sys
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import aiohttp
 import psutil
 
+from pdserve import net
+from pdserve.cli import options
 from pdserve.errors import RULES
-from scripts import models
 from scripts.chaos import workload
 from scripts.chaos.faults import Faults
-from scripts.processes import SMALL_ENGINE, Fleet, Process, wait_until
+from scripts.chaos.stack import Stack
+from scripts.processes import Fleet, Process, wait_until
 
-_LEASE_SECONDS = 15
-_CASES, _CALLERS = 160, 16
+_CASES = 160
 _FLAT = 1.1
-# Both caches are far too small for the load, so blocks are recycled and decode preempts.
-_ROLE_FLAGS = {
-    "prefill": ("--num-gpu-blocks-override=160", "--mm-processor-cache-gb=0.05"),
-    "decode": ("--num-gpu-blocks-override=34",),
-}
+# By engine: the requests of a run, the steady callers, and the requests of a burst, which is far more than fit.
+_SIZES = {"vllm": (3000, 16, 80), "scripted": (100_000, 48, 400)}
+_PLACEMENTS = {"both": ("auto", "split"), "auto": ("auto", "auto"), "split": ("split", "split")}
+_BETWEEN_BURSTS_SECONDS = (10, 30)
+_HELD_ON_WORKERS = ("pdserve_worker_kv_blocks_used", "pdserve_worker_requests", "pdserve_worker_reserved")
+_HELD_ON_ROUTERS = ("pdserve_open_requests", "pdserve_queued_requests", "pdserve_body_bytes")
 
 
 def _megabytes(process: Process) -> float:
@@ -40,76 +43,96 @@ def _memory_is_flat(samples: Mapping[str, Sequence[float]]) -> bool:
     for name, values in samples.items():
         quarter = len(values) // 4
         early, late = statistics.median(values[quarter : 2 * quarter + 1]), statistics.median(values[3 * quarter :])
-        print(f"memory of {name}: {early:.0f} MB in the second quarter, {late:.0f} MB in the last")
-        flat &= late <= _FLAT * early
+        verdict = "" if late <= _FLAT * early else f". It grew by over {_FLAT - 1:.0%}, which fails the run"
+        print(f"memory of {name}: {early:.0f} MB in the second quarter, {late:.0f} MB in the last{verdict}")
+        flat &= not verdict
     return flat
 
 
-def _blocks_left(workers: Sequence[Process]) -> int:
-    def held() -> int:
-        return int(sum(worker.metric("pdserve_worker_kv_blocks_used") for worker in workers))
+def _left_held(stack: Stack) -> dict[str, int]:
+    def held() -> dict[str, int]:
+        gauges = [(stack.workers, _HELD_ON_WORKERS), (stack.routers, _HELD_ON_ROUTERS)]
+        totals = {name: int(sum(each.metric(name) for each in group)) for group, names in gauges for name in names}
+        return {name: total for name, total in totals.items() if total}
 
     # Well inside the lease, which would otherwise hide a leak.
     with contextlib.suppress(TimeoutError):
-        wait_until(lambda: not held(), 2, "blocks to be freed")
+        wait_until(lambda: not held(), 2, "everything to be freed")
     return held()
 
 
-async def _run(fleet: Fleet, args: argparse.Namespace, session: aiohttp.ClientSession) -> bool:
-    rng, model = random.Random(args.seed), models.qwen3_vl()
-    single = fleet.single_server(model, *SMALL_ENGINE)
-    common = (*SMALL_ENGINE, f"--kv-lease={_LEASE_SECONDS}", "--grace=1")
-    roles = {role: [fleet.worker(role, model, *common, *own) for _ in range(2)] for role, own in _ROLE_FLAGS.items()}
-    router = fleet.router(roles["prefill"], roles["decode"], "--worker-timeout=4")
-    workers = [*roles["prefill"], *roles["decode"]]
-    for process in (single, *workers, router):
-        process.wait_ready()
-    cases = await workload.make_cases(session, single.url, rng, _CASES)
-    single.child.kill()
+async def _run(stack: Stack, args: argparse.Namespace, session: aiohttp.ClientSession) -> bool:
+    rng, (requests, callers, burst) = random.Random(args.seed), _SIZES[args.engine]
+    requests = args.requests or requests
+    reference = stack.start_reference()
+    cases = await workload.make_cases(session, reference[-1].url, rng, _CASES, stack.real)
+    for process in reference:
+        process.child.kill()
+    stack.start()
 
     outcomes: Counter[str] = Counter()
-    lasting = {"the router": router, "a prefill worker": workers[1], "a decode worker": workers[3]}
+    lasting = {"a router": stack.routers[0]} | {f"a {role} worker": each[-1] for role, each in stack.roles.items()}
     memory: dict[str, list[float]] = {name: [] for name in lasting}
-    faults, stop, started = Faults(router, _LEASE_SECONDS, rng), asyncio.Event(), time.monotonic()
+    stop, started, numbers = asyncio.Event(), time.monotonic(), iter(range(requests))
+    faults = Faults(stack, rng, stop)
 
-    async def call(more: Sequence[int]) -> None:
+    async def call(more: Iterable[int]) -> None:
         for _ in more:
-            outcomes[await workload.send(session, router.url, rng.choice(cases), rng)] += 1
-            if outcomes.total() % 20 == 0:
+            outcomes[await workload.send(session, rng.choice(stack.routers).url, rng.choice(cases), rng)] += 1
+            if outcomes.total() % max(1, requests // 150) == 0:
                 for name, process in lasting.items():
                     memory[name].append(_megabytes(process))
-            if outcomes.total() % 200 == 0:
+            if outcomes.total() % max(1, requests // 15) == 0:
                 print(f"{time.monotonic() - started:4.0f} s  {dict(outcomes)}", flush=True)
 
+    async def bursts() -> None:
+        while not stop.is_set():
+            faults.counts["burst"] += 1
+            await asyncio.gather(*(call(itertools.islice(numbers, 1)) for _ in range(burst)))
+            await asyncio.sleep(rng.uniform(*_BETWEEN_BURSTS_SECONDS))
+
     async with asyncio.TaskGroup() as group:
-        for role, pair in roles.items():
-            group.create_task(faults.run(role, pair, stop))
-        await asyncio.gather(*(call(range(first, args.requests, _CALLERS)) for first in range(_CALLERS)))
+        for work in (bursts(), faults.on_routers(), *itertools.starmap(faults.on_workers, stack.roles.items())):
+            group.create_task(work)
+        await asyncio.gather(*(call(numbers) for _ in range(callers)))
         stop.set()
-    # A last burst with no faults: what a lost decode worker had accepted is the lease's to free, and nothing else.
-    await asyncio.sleep(_LEASE_SECONDS)
-    await asyncio.gather(*(call(range(6)) for _ in range(_CALLERS)))
-    leaked = _blocks_left(workers)
+    # A last round with no faults: what a lost decode worker had accepted is the lease's to free, and nothing else.
+    await asyncio.sleep(stack.lease_seconds)
+    await asyncio.gather(*(call(range(6)) for _ in range(callers)))
+    leaked = _left_held(stack)
 
     lost = sum(count for outcome, count in outcomes.items() if outcome.startswith("lost"))
-    resumes = {kind.label: int(router.metric("pdserve_resumes_total", cause=kind.label)) for kind in RULES}
+    resumes = {
+        kind.label: int(sum(router.metric("pdserve_resumes_total", cause=kind.label) for router in stack.routers))
+        for kind in RULES
+    }
     print(f"\n{outcomes.total()} requests in {time.monotonic() - started:.0f} s: {dict(outcomes)}")
     print(f"faults: {dict(sorted(faults.counts.items()))}")
     print(f"resumes: { {cause: count for cause, count in resumes.items() if count} }")
+    for name, router in zip(stack.placements, stack.routers, strict=True):
+        placed = {
+            each: router.metric("pdserve_placements_total", placement=each) for each in ("split", "decode", "prefill")
+        }
+        print(f"placements under {name}: { {each: int(count) for each, count in placed.items()} }")
     flat = _memory_is_flat(memory)
-    print(f"{outcomes['wrong']} wrong, {outcomes['tie']} near-ties, {lost} lost, {leaked} leaked blocks")
+    print(f"{outcomes['wrong']} wrong, {outcomes['tie']} near-ties, {lost} lost, {leaked or 0} leaked")
     return flat and not (outcomes["wrong"] or lost or leaked)
 
 
 async def main() -> bool:
     parser = argparse.ArgumentParser(prog="make chaos ARGS=")
-    parser.add_argument("--requests", type=int, default=2400)
+    parser.add_argument("--engine", choices=list(_SIZES), default="vllm")
+    parser.add_argument("--requests", type=options.count, help="Default: 3,000 on vllm, 100,000 on scripted.")
+    parser.add_argument("--placement", choices=list(_PLACEMENTS), default="both", help="both: one router of each.")
     parser.add_argument("--seed", type=int, default=0)
     args, logs = parser.parse_args(), Path("out", "chaos", time.strftime("%Y%m%d-%H%M%S"))
-    print(f"Starting five engines. Logs: {logs}", flush=True)
+    print(f"Starting one engine for the expected answers, then five workers and two routers. Logs: {logs}", flush=True)
+    net.allow_many_sockets()
     with Fleet(logs) as fleet:
-        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(300), read_bufsize=1 << 20) as session:
-            return await _run(fleet, args, session)
+        async with aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(600), read_bufsize=1 << 20
+        ) as session:
+            return await _run(Stack(fleet, args.engine == "vllm", _PLACEMENTS[args.placement]), args, session)
 
 
 if __name__ == "__main__":

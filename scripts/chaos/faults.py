@@ -1,4 +1,4 @@
-"""Kills, freezes and drains workers, one per role at a time, so that each role always has one left."""
+"""Kills, freezes and drains workers, and freezes routers. The faults of the three overlap freely."""
 
 import asyncio
 import itertools
@@ -7,48 +7,70 @@ import signal
 from collections import Counter
 from collections.abc import Sequence
 
+from scripts.chaos.stack import Stack
 from scripts.processes import Process, wait_until
 
-_RESTARTING = ("kill worker", "kill engine", "drain")
-_FREEZING = ("freeze worker", "freeze engine", "freeze all")
+_SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "drain": signal.SIGTERM}
+_FAULTS = ("kill worker", "drain worker", "freeze all")
+# These need an engine that has a process of its own.
+_ENGINE_FAULTS = ("kill engine", "freeze engine", "freeze worker")
+# The second of two freezes comes before a router can have noticed the first.
+_FREEZES_APART_SECONDS = 1.5
 
 
 class Faults:
-    def __init__(self, router: Process, lease_seconds: float, rng: random.Random) -> None:
+    def __init__(self, stack: Stack, rng: random.Random, stop: asyncio.Event) -> None:
         self.counts: Counter[str] = Counter()
-        self._router = router
-        self._lease_seconds = lease_seconds
+        self._stack = stack
         self._rng = rng
-        # One request on two workers that fail back to back is taken for the cause, so faults start apart.
-        self._apart = asyncio.Lock()
+        self._stop = stop
 
-    async def run(self, role: str, workers: Sequence[Process], stop: asyncio.Event) -> None:
-        """Only the first worker is ever restarted, so that a leak in the other has the whole run to show."""
-        rng = self._rng
-        for fault in itertools.cycle(rng.sample([*_RESTARTING, *_FREEZING], 6)):
-            await asyncio.sleep(rng.uniform(2, 8))
-            if stop.is_set():
+    async def _next(self) -> bool:
+        await asyncio.sleep(self._rng.uniform(2, 8))
+        return not self._stop.is_set()
+
+    async def on_workers(self, role: str, workers: Sequence[Process]) -> None:
+        """One worker is always left. The last is never restarted, so that a leak has the whole run to show in it."""
+        rng, faults = self._rng, [*_FAULTS, *_ENGINE_FAULTS * self._stack.real]
+        rounds = [(fault, count) for fault in faults for count in range(1, len(workers))]
+        for fault, count in itertools.cycle(rng.sample(rounds, len(rounds))):
+            if not await self._next():
                 return
-            worker = workers[0] if fault in _RESTARTING else rng.choice(workers)
-            self.counts[f"{role}: {fault}"] += 1
-            async with self._apart:
-                self._start(fault, worker)
-                await asyncio.sleep(rng.uniform(8, 12))
-            if fault in _FREEZING:
-                await asyncio.sleep(rng.choice([0, self._lease_seconds]))
-                worker.signal(signal.SIGCONT)
-            else:
-                await asyncio.to_thread(worker.child.process.wait, 120)
-                worker.restart()
+            freezes = fault.startswith("freeze")
+            apart = _FREEZES_APART_SECONDS if fault in ("freeze all", "freeze worker") else 0
+            victims = rng.sample(workers if freezes else workers[:-1], count)
+            self.counts[f"{role}: {fault}" + " (two)" * (count > 1)] += 1
+            await asyncio.gather(*(self._suffer(fault, each, apart * number) for number, each in enumerate(victims)))
             await asyncio.to_thread(self._rejoined, role, workers)
 
-    def _start(self, fault: str, worker: Process) -> None:
-        action, _, target = fault.partition(" ")
-        worker.signal(
-            {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "drain": signal.SIGTERM}[action], target or "worker"
-        )
+    async def _suffer(self, fault: str, worker: Process, delay: float) -> None:
+        action, target = fault.split()
+        if delay:
+            await asyncio.sleep(delay)
+        worker.signal(_SIGNALS[action], target)
+        if action == "freeze":
+            await asyncio.sleep(self._rng.uniform(8, 12) + self._rng.choice([0, self._stack.lease_seconds]))
+            worker.signal(signal.SIGCONT)
+        else:
+            await asyncio.to_thread(worker.child.process.wait, 120)
+            worker.restart()
+
+    async def on_routers(self) -> None:
+        """For longer than its workers may be silent. A router that is killed loses its requests by design."""
+        while await self._next() and await self._next() and await self._next():
+            router = self._rng.choice(self._stack.routers)
+            self.counts["router: freeze"] += 1
+            router.signal(signal.SIGSTOP)
+            await asyncio.sleep(self._stack.worker_timeout_seconds + 0.5)
+            router.signal(signal.SIGCONT)
 
     def _rejoined(self, role: str, workers: Sequence[Process]) -> None:
+        def everywhere() -> bool:
+            try:
+                return all(each.metric("pdserve_workers", role=role) == len(workers) for each in self._stack.routers)
+            except TimeoutError:  # That router is frozen.
+                return False
+
         for worker in workers:
             worker.wait_ready()
-        wait_until(lambda: self._router.metric("pdserve_workers", role=role) == len(workers), 60, "a worker to rejoin")
+        wait_until(everywhere, 60, "a worker to rejoin")

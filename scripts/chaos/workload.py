@@ -26,19 +26,27 @@ def _route(body: dict[str, Any]) -> str:
     return "/v1/chat/completions" if "messages" in body else "/v1/completions"
 
 
-def _body(rng: random.Random) -> dict[str, Any]:
+def _body(rng: random.Random, real: bool) -> dict[str, Any]:
+    """The scripted engine takes any bytes as media, and has bytes for tokens."""
+
     def image() -> dict[str, Any]:
+        if not real:
+            return part("image", rng.randbytes(rng.choice([100, 1000, 100_000])))
         return part("image", picture(rng.randrange(1000), rng.randrange(64, 900), rng.randrange(64, 700)))
 
     question = "Describe it. " * rng.randrange(1, 40)
     length = rng.choice([1, 127, 128, 129, 256, rng.randrange(2, 1500)])
     prompt: dict[str, Any] = rng.choice(
         [
-            {"prompt": [rng.randrange(100, 49000) for _ in range(length)]},
+            {"prompt": [rng.randrange(100, 49000 if real else 256) for _ in range(length)]},
             {"messages": user(question)},
             {"messages": user(question, image())},
             {"messages": user(question, image(), image())},
-            {"messages": user(question, part("video", video(rng.randrange(1000))), image())},
+            {
+                "messages": user(
+                    question, part("video", video(rng.randrange(1000)) if real else rng.randbytes(100)), image()
+                )
+            },
         ]
     )
     sampling: dict[str, Any] = rng.choice(
@@ -52,7 +60,7 @@ def _body(rng: random.Random) -> dict[str, Any]:
             {"response_format": {"type": "json_schema", "json_schema": {"name": "words", "schema": _WORDS}}},
         ]
     )
-    most = rng.choice([1, 8, 32, 64, 200])
+    most = rng.choice([1, 8, 32, 64, 200] if real else [1, 4, 8, 16, 48])
     return {**prompt, "temperature": 0, "max_tokens": most, "return_token_ids": True, **sampling}
 
 
@@ -60,7 +68,9 @@ def _text(choice: dict[str, Any]) -> str:
     return str(choice.get("text") or (choice.get("message") or choice.get("delta") or {}).get("content") or "")
 
 
-async def make_cases(session: aiohttp.ClientSession, single_url: str, rng: random.Random, count: int) -> list[Case]:
+async def make_cases(
+    session: aiohttp.ClientSession, single_url: str, rng: random.Random, count: int, real: bool
+) -> list[Case]:
     slots = asyncio.Semaphore(16)
 
     async def answer(body: dict[str, Any]) -> Case:
@@ -69,7 +79,7 @@ async def make_cases(session: aiohttp.ClientSession, single_url: str, rng: rando
             choices = (await response.json())["choices"]
         return Case(body, list(map(Expected.from_choice, choices)), list(map(_text, choices)))
 
-    return await asyncio.gather(*(answer(_body(rng)) for _ in range(count)))
+    return await asyncio.gather(*(answer(_body(rng, real)) for _ in range(count)))
 
 
 async def _chunks(response: aiohttp.ClientResponse) -> AsyncIterator[Any]:
@@ -103,8 +113,9 @@ async def _ask(session: aiohttp.ClientSession, url: str, case: Case, extras: dic
 async def send(session: aiohttp.ClientSession, url: str, case: Case, rng: random.Random) -> str:
     """Returns "right", "tie", "wrong", "cancelled", or "lost" with its cause."""
     # Half share the prefix caches, where a poisoned block would show. The rest have to move all of their KV.
-    extras = {"stream": rng.random() < 0.7, "cache_salt": rng.choice([None, rng.randbytes(8).hex()])}
-    patience = rng.random() ** 2 * 2 if rng.random() < 0.15 else None
+    extras: dict[str, Any] = {"stream": rng.random() < 0.7, "cache_salt": rng.choice([None, rng.randbytes(8).hex()])}
+    extras["priority"] = rng.choice([-1, 0, 0, 1])
+    patience = rng.random() ** 3 * 2 if rng.random() < 0.15 else None
     try:
         async with asyncio.timeout(patience) as cancelling:
             return await _ask(session, url, case, extras)

@@ -10,13 +10,14 @@ from pathlib import Path
 
 import uvloop
 
+from pdserve.bench import trace
 from pdserve.cli import options
 from pdserve.cli.options import add
 from pdserve_engine import device
 from pdserve_engine.errors import SetupError
-from scripts import models
+from scripts import first_release, models
 from scripts.compare import peers, report
-from scripts.compare.config import MEASURES, OURS, STACKS, Config
+from scripts.compare.config import AUTO, FIRST, MEASURES, OURS, STACKS, WITHOUT_MODEL, Config
 from scripts.compare.run import Run
 from scripts.compare.samples import Samples
 from scripts.compare.stack import Failed
@@ -34,13 +35,14 @@ def _some_of(known: Collection[str]) -> Callable[[str], list[str]]:
 def parse(argv: Sequence[str]) -> Config:
     parser = options.Parser(
         prog="python -m scripts.compare",
-        description="Measures pdserve beside one `vllm serve`, SMG and vllm-router.",
+        description="Measures pdserve beside `vllm serve`, SMG and vllm-router.",
         epilog="Flags after -- go to every engine, under the names that `vllm serve` uses.",
         allow_abbrev=False,
     )
     add(parser, "--model", "MODEL", "A Hugging Face name or a folder. A tiny random Qwen3-VL if not given.")
     add(parser, "--stacks", "A,B", f"Some of {', '.join(STACKS)}. All if not given.", type=_some_of(STACKS))
     add(parser, "--measures", "A,B", f"Some of {', '.join(MEASURES)}. All if not given.", type=_some_of(MEASURES))
+    add(parser, "--trace", "FILE", "A trace in Mooncake's format. The measure `trace` needs one.", type=Path)
     add(parser, "--rounds", "N", "How often each measure is taken.", type=options.count, default=5)
     parser.add_argument(
         "--in-turn",
@@ -53,15 +55,20 @@ def parse(argv: Sequence[str]) -> Config:
     args = parser.parse_args(argv[:split])
 
     stacks = args.stacks or STACKS
-    measures = [name for name in args.measures or MEASURES if not set(stacks).isdisjoint(MEASURES[name])]
+    wanted = args.measures or [name for name in MEASURES if name != "trace" or args.trace]
+    measures = [name for name in wanted if not set(stacks).isdisjoint(MEASURES[name])]
+    if ("trace" in measures) != bool(args.trace):
+        raise SetupError("--trace and the measure trace need each other")
+    if args.trace and not trace.read(args.trace)[-1].timestamp:
+        raise SetupError(f"all the requests of {args.trace} arrive at once, so it has no load to scale")
     for name in set(args.measures or ()) - set(measures):
         raise SetupError(f"the measure {name} needs one of these stacks: {', '.join(MEASURES[name])}")
     measured = [stack for stack in stacks if any(stack in MEASURES[name] for name in measures)]
     for name in set(args.stacks or ()) - set(measured):
         raise SetupError(f"none of these measures applies to the stack {name}")
-    needs_model, engine_flags = measures != ["scale"], argv[split + 1 :]
+    needs_model, engine_flags = not WITHOUT_MODEL.issuperset(measures), argv[split + 1 :]
     if not needs_model and (args.model or engine_flags):
-        raise SetupError("the measure scale runs no model: drop --model and the engine flags")
+        raise SetupError(f"the measure {measures[0]} runs no model: drop --model and the engine flags")
     on = device.detect()
     return Config(
         model=args.model or (str(models.qwen3_vl()) if needs_model else "scripted"),
@@ -74,6 +81,7 @@ def parse(argv: Sequence[str]) -> Config:
         in_turn=args.in_turn or on == "cuda",
         start_seconds=args.start_timeout,
         out=args.out,
+        trace=args.trace,
     )
 
 
@@ -97,10 +105,13 @@ def main(argv: Sequence[str]) -> int:
         (config.out / "logs").mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise SetupError(f"cannot make --out {config.out}: {error.strerror}") from None
-    if list(config.stacks) != [OURS] or "agreement" in config.measures:
+    if FIRST in config.stacks:
+        first_release.unpack(config.first_release)
+    if set(config.stacks) - {OURS, AUTO, FIRST} or "agreement" in config.measures:
         peers.install(config.device)
     # The routers started here would demand it, and the requests carry none.
-    os.environ.pop(options.API_KEY_VARIABLE, None)
+    for variable in (options.API_KEY_VARIABLE, options.VLLM_API_KEY_VARIABLE):
+        os.environ.pop(variable, None)
     failure = uvloop.run(_run(config, samples))
     if samples.values:
         report.write(samples, config, failure)

@@ -1,35 +1,35 @@
 """What it costs a decode worker to take a 12-megapixel request: by its identity, and by processing it again."""
 
-import secrets
 from collections.abc import AsyncIterator
 
 import grpc
 
 from pdserve import errors, rpc
-from pdserve.bench.grpc_target import to_request
 from pdserve.bench.synthetic import Synthetic
-from pdserve_proto.v1 import inference_pb2 as pb
+from pdserve.bench.typed import to_request
 from pdserve_proto.v1 import worker_pb2 as wb
 from pdserve_proto.v1 import worker_pb2_grpc
 from scripts.compare import processes
 from scripts.compare.commands import HOST
+from scripts.compare.repeats import PHOTO_SIZE
 from scripts.compare.serving import Figures
 from scripts.compare.stack import REQUEST_SECONDS, Failed, Stack
 
-_PICTURE = Synthetic(input_tokens=16, images=1, image_size=(4000, 3000))
+_PICTURE = Synthetic(input_tokens=16, images=1, image_size=PHOTO_SIZE)
+_WARM_UP = Synthetic(input_tokens=16, images=1)
+# Each round has prefill encode two such pictures, which is slow on a CPU.
+_MOST_ROUNDS = 3
 
 
 async def rounds(stack: Stack, count: int) -> AsyncIterator[Figures]:
-    """One picture serves every round. That spares prefill its encoder, and decode keeps no media to reuse."""
-    request = to_request(stack.bodies(_PICTURE, 2, 1)[0])
     prefill, decode = (rpc.channel(f"{HOST}:{engine.port}", None) for engine in stack.recipe.engines)
     async with prefill, decode:
         try:
             # The first pair warms both paths up.
-            for number in range(count + 1):
-                by_identity = await _admit(stack, prefill, decode, request, reprocess=False)
-                reprocessed = await _admit(stack, prefill, decode, request, reprocess=True)
-                if number:
+            for picture in (_WARM_UP, *[_PICTURE] * min(count, _MOST_ROUNDS)):
+                by_identity = await _admit(stack, prefill, decode, picture, reprocess=False)
+                reprocessed = await _admit(stack, prefill, decode, picture, reprocess=True)
+                if picture is _PICTURE:
                     yield {
                         "admission_identity_ms": 1000 * processes.outside_engines(by_identity),
                         "admission_reprocess_ms": 1000 * processes.outside_engines(reprocessed),
@@ -41,10 +41,11 @@ async def rounds(stack: Stack, count: int) -> AsyncIterator[Figures]:
 
 
 async def _admit(
-    stack: Stack, prefill: grpc.aio.Channel, decode: grpc.aio.Channel, request: pb.GenerateRequest, reprocess: bool
+    stack: Stack, prefill: grpc.aio.Channel, decode: grpc.aio.Channel, picture: Synthetic, reprocess: bool
 ) -> dict[str, float]:
     """The decode worker's CPU seconds over one `Decode` call that yields the answer's last token."""
-    request.cache_salt = secrets.token_hex(8)  # Keeps the KV out of decode's cache, so that it moves each time.
+    # A new picture each time, since a worker remembers the media that it has seen, and keeps its KV.
+    request = to_request(stack.bodies(picture, 2, 1)[0])
     info = await worker_pb2_grpc.WorkerServiceStub(decode).GetInfo(wb.GetInfoRequest(), timeout=REQUEST_SECONDS)
     prefilled = await worker_pb2_grpc.PrefillServiceStub(prefill).Prefill(
         wb.PrefillRequest(request=request, decode_worker_id=info.worker_id), timeout=REQUEST_SECONDS

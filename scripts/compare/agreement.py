@@ -1,13 +1,10 @@
 """`vllm bench serve` and `pdserve bench`, on the same workload against our router."""
 
-import asyncio
 import json
 import secrets
-import time
-from collections.abc import Sequence
 
 from pdserve.bench import results
-from pdserve.cli.children import PDSERVE, Child
+from pdserve.cli.children import PDSERVE
 from scripts.compare import peers
 from scripts.compare.serving import Figures, timed
 from scripts.compare.stack import Failed, Stack
@@ -15,20 +12,6 @@ from scripts.compare.stack import Failed, Stack
 THEIRS, OURS = "vllm bench serve", "pdserve bench"
 
 _INPUT_TOKENS, _OUTPUT_TOKENS, _REQUESTS, _CONCURRENCY = 256, 64, 128, 8
-_SECONDS = 600
-
-
-async def _run(stack: Stack, name: str, command: Sequence[str]) -> None:
-    log = stack.logs / f"{name.replace(' ', '-')}.log"
-    log.unlink(missing_ok=True)
-    child, deadline = Child(name, command, log, {"VLLM_NO_USAGE_STATS": "1"}), time.monotonic() + _SECONDS
-    try:
-        while child.alive and time.monotonic() < deadline:
-            await asyncio.sleep(0.2)
-    finally:
-        child.kill()
-    if child.process.returncode:
-        raise Failed(f"`{name}` ended with status {child.process.returncode} (log: {log})")
 
 
 async def theirs(stack: Stack) -> Figures:
@@ -39,7 +22,7 @@ async def theirs(stack: Stack) -> Figures:
     command += [f"--random-input-len={_INPUT_TOKENS}", f"--random-output-len={_OUTPUT_TOKENS}", "--ignore-eos"]
     command += [f"--num-prompts={_REQUESTS}", f"--max-concurrency={_CONCURRENCY}", "--temperature=0"]
     command += ["--disable-tqdm", "--save-result", f"--result-dir={path.parent}", f"--result-filename={path.name}"]
-    await _run(stack, THEIRS, command)
+    await stack.run(THEIRS, command)
     found = json.loads(path.read_text())
     if found["failed"] or found["completed"] != _REQUESTS:
         raise Failed(f"`{THEIRS}` completed {found['completed']} of {_REQUESTS} requests (logs: {stack.logs})")
@@ -57,7 +40,7 @@ async def ours(stack: Stack) -> Figures:
     path = stack.logs / "pdserve-bench.json"
     command = [*PDSERVE, "bench", f"--url={stack.url}/v1", "--api=completions", '--extra-body={"temperature": 0}']
     command += [f"--input-tokens={_INPUT_TOKENS}", f"--output-tokens={_OUTPUT_TOKENS}", f"--requests={_REQUESTS}"]
-    await _run(stack, OURS, [*command, f"--concurrency={_CONCURRENCY}", f"--json={path}"])
+    await stack.run(OURS, [*command, f"--concurrency={_CONCURRENCY}", f"--json={path}"])
     (level,) = results.read(path).levels
     return {
         "agreement_prompt_tokens": level.prompt_tokens,

@@ -7,24 +7,44 @@ from pathlib import Path
 from pdserve_engine.device import Device
 
 OURS, SINGLE, CHUNKED = "pdserve", "vllm", "vllm-chunked"
+AUTO, PAIR, FIRST = "pdserve-auto", "vllm-pair", "pdserve-first"
 PEERS = ("smg", "vllm-router")
-STACKS = (SINGLE, CHUNKED, *PEERS, OURS)
+STACKS = (SINGLE, CHUNKED, PAIR, *PEERS, FIRST, OURS, AUTO)
 
 _SIDE_BY_SIDE = (SINGLE, *PEERS, OURS)
-# Each measure, and the stacks that it applies to. `scale` starts its own, with no model.
+# Each measure, and the stacks that it applies to.
 MEASURES = {
     "picture": _SIDE_BY_SIDE,
     "text": _SIDE_BY_SIDE,
+    "conversation": _SIDE_BY_SIDE,
+    "repeated-photo": _SIDE_BY_SIDE,
+    "repeated-video": _SIDE_BY_SIDE,
+    "beside-videos": (SINGLE, OURS),
     "streams": _SIDE_BY_SIDE,
     "interference": (CHUNKED, *PEERS, OURS),
+    "mixes": (PAIR, OURS, AUTO),
+    "goodput": (PAIR, OURS, AUTO),
+    "follow-up": (SINGLE, AUTO),
+    "plan": (OURS,),
     "admission": (OURS,),
     "agreement": (OURS,),
+    "idle": (FIRST, OURS),
+    "overload": (OURS,),
     "scale": (OURS,),
+    "choosing": (OURS,),
+    "trace": (OURS,),
 }
+# These have their stacks to themselves, since all the stacks together would not fit in memory.
+OF_PLACEMENT = frozenset({"mixes", "goodput", "follow-up", "plan"})
+# These use none of the stacks above, and start whatever they need.
+WITHOUT_MODEL = frozenset({"scale", "choosing", "trace"})
+ON_THEIR_OWN = WITHOUT_MODEL | {"idle", "overload"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    """What the command line of `make bench` asks for."""
+
     model: str
     tiny: bool
     """Whether it is the random test model, whose caches can be small."""
@@ -36,6 +56,12 @@ class Config:
     in_turn: bool
     start_seconds: float
     out: Path
+    trace: Path | None = None
+
+    @property
+    def first_release(self) -> Path:
+        """Where its code is unpacked."""
+        return self.out / "first-release"
 
     def measures_of(self, stack: str) -> list[str]:
         return [measure for measure in self.measures if stack in MEASURES[measure]]

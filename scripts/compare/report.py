@@ -14,14 +14,21 @@ import psutil
 
 from pdserve.bench.report import number
 from pdserve_engine import device
-from scripts.compare import agreement, peers, targets
-from scripts.compare.config import OURS, STACKS, Config
+from scripts.compare import agreement, peers, shares, targets
+from scripts.compare.config import AUTO, OURS, STACKS, Config
+from scripts.compare.mixes import MIXES
+from scripts.compare.overload import CALLERS
 from scripts.compare.samples import Samples
 from scripts.compare.scale import FEW, MANY
+from scripts.compare.simulated import ROUTERS
 
 FORMAT, VERSION = "pdserve-compare", 1
 
-_PLOTTED = {
+_PLOTTED_SIDE_BY_SIDE = {
+    "repeated_photo_first_token_ms": "First token, repeated 12-megapixel photo, ms",
+    "repeated_video_first_token_ms": "First token, repeated 30-second video, ms",
+    "conversation_text_first_token_ms": "First token, text turn after five pictures, ms",
+    "beside_videos_first_token_ms": "First token, text beside new videos, ms",
     "picture_first_token_ms": "First token, cold 1080p picture, ms",
     "picture_second_token_ms": "Second token, cold 1080p picture, ms",
     "text_first_token_ms": "First token, cold 2,000-token text, ms",
@@ -31,14 +38,56 @@ _PLOTTED = {
     "interference_p99_ms": "Between-token p99 beside pictures, ms",
     "interference_max_ms": "Longest gap beside pictures, ms",
 }
-_SIDE_BY_SIDE = {**_PLOTTED, "idle_cores": "Cores used while idle"}
+_SIDE_BY_SIDE = {
+    **_PLOTTED_SIDE_BY_SIDE,
+    "repeated_photo_first_showing_ms": "First token, that photo when it was new, ms",
+    "repeated_video_first_showing_ms": "First token, that video when it was new, ms",
+    "conversation_picture_first_token_ms": "First token, later turn with a new picture, ms",
+    "beside_videos_p90_ms": "First token p90, text beside new videos, ms",
+    "beside_videos_video_first_token_ms": "First token of those videos, ms",
+    "idle_short_first_token_ms": "First token on an idle fleet, 32 tokens, ms",
+    "idle_long_first_token_ms": "First token on an idle fleet, 2,000 tokens, ms",
+    "idle_cores": "Cores used while idle",
+}
+_PLOTTED_PLACEMENT = {
+    **{f"{mix.name}_per_second": f"Requests per second, {mix.label}" for mix in MIXES},
+    "goodput_per_second": "Goodput, streams beside pictures, per second",
+    "follow_up_first_token_ms": "First token, follow-up turn, ms",
+}
+_PLOTTED = _PLOTTED_SIDE_BY_SIDE | _PLOTTED_PLACEMENT
+_PLACEMENT = {
+    **_PLOTTED_PLACEMENT,
+    **{f"{mix.name}_gap_p99_ms": f"Between-token p99, {mix.label}, ms" for mix in MIXES},
+    "goodput_offered_per_second": "Goodput: requests offered per second",
+    "goodput_without_gap_limit_per_second": "Goodput with no limit on gaps, per second",
+    "goodput_first_token_limit_ms": "Goodput: limit on the first token, ms",
+    "goodput_first_token_p90_ms": "Goodput: first token p90, ms",
+    "goodput_gap_limit_ms": "Goodput: limit on the longest gap, ms",
+    "goodput_longest_gap_ms": "Goodput: the median request's longest gap, ms",
+}
+_PLACED = {**{mix.name: mix.label for mix in MIXES}, "goodput": "goodput", "follow_up": "follow-up turns"}
+_SHARES = {
+    f"{name}_{placement}_percent": f"{label.capitalize()}: {where}, %"
+    for name, label in _PLACED.items()
+    for placement, where in shares.PLACEMENTS.items()
+}
 _OURS_ALONE = {
     "admission_identity_ms": "Decode's CPU to admit 12 megapixels by identity, ms",
     "admission_reprocess_ms": "Decode's CPU to admit 12 megapixels by reprocessing, ms",
     "admission_identity_ms:decode/engine": "Its engine core's CPU besides, by identity, ms",
     "admission_reprocess_ms:decode/engine": "Its engine core's CPU besides, by reprocessing, ms",
+    **{f"overload_{n}_callers_per_second": f"Requests per second with {n} callers" for n in CALLERS},
+    "overload_per_second": "Requests per second at 3 times the peak",
+    "overload_unloaded_first_token_ms": "First token, unloaded, ms",
+    "overload_urgent_first_token_ms": "First token at top priority, at 3 times the peak, ms",
+    "overload_longest_pause_ms": "Longest pause in a stream under overload, ms",
     **{f"scale_{n}_cpu_us_per_token": f"Router CPU at {n:,} scripted streams, µs per token" for n in (FEW, MANY)},
     **{f"scale_{n}_kb_per_stream": f"Router memory at {n:,} scripted streams, KB per stream" for n in (FEW, MANY)},
+    **{
+        f"trace_{name}_{figure}_ms": f"First token on the trace, simulated, {how}: {figure}, ms"
+        for name, how in (("hashed", "by hash"), ("cost", "by cost"), ("routers", f"by cost, {ROUTERS} routers"))
+        for figure in ("mean", "p99")
+    },
 }
 _AGREEMENT = {
     "agreement_prompt_tokens": "Prompt tokens",
@@ -76,7 +125,7 @@ def markdown(samples: Samples) -> str:
             number(v.ours),
             v.against,
             number(v.theirs),
-            f"{v.ratio:.3f}",
+            "" if v.ratio is None else f"{v.ratio:.3f}",
             v.target,
             "met" if v.met else "missed",
         ]
@@ -84,6 +133,8 @@ def markdown(samples: Samples) -> str:
     ]
     tables = (
         _measured(samples, "Median (least to most)", _SIDE_BY_SIDE, STACKS),
+        _measured(samples, "Median (least to most)", _PLACEMENT, STACKS),
+        _measured(samples, "Where requests ran", _SHARES, [AUTO]),
         _measured(samples, "Median (least to most)", _OURS_ALONE, [OURS]),
         _measured(samples, "Two generators against pdserve", _AGREEMENT, [agreement.THEIRS, agreement.OURS]),
         _table([["Target", OURS, "Against", "Its figure", "Ratio", "Wanted", "Result"], *verdicts]),
@@ -116,7 +167,7 @@ def _plot(samples: Samples, path: Path) -> None:
         stacks = [stack for stack in reversed(STACKS) if samples.rounds(figure, stack)]
         for position, stack in enumerate(stacks):
             rounds, median = samples.rounds(figure, stack), samples.median(figure, stack) or 0
-            axes.barh(position, median, color="#2b7bba" if stack == OURS else "#b5b5b5")
+            axes.barh(position, median, color="#2b7bba" if stack in (OURS, AUTO) else "#b5b5b5")
             axes.plot(rounds, [position] * len(rounds), "k.", markersize=4)
             axes.annotate(number(median), (max(rounds), position), (6, 0), textcoords="offset points", va="center")
         axes.set_yticks(range(len(stacks)), stacks)

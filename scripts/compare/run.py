@@ -2,22 +2,44 @@
 
 import asyncio
 import contextlib
+import functools
+import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence, Set
+from pathlib import Path
 
 import psutil
 
 from pdserve.bench import load
 from pdserve.bench.report import number
-from scripts.compare import admission, agreement, commands, processes, scale, serving
-from scripts.compare.config import OURS, Config
+from scripts.compare import (
+    admission,
+    agreement,
+    commands,
+    follow_up,
+    goodput,
+    mixes,
+    overload,
+    processes,
+    repeats,
+    scale,
+    serving,
+    simulated,
+)
+from scripts.compare.config import AUTO, MEASURES, OF_PLACEMENT, ON_THEIR_OWN, OURS, Config
 from scripts.compare.samples import Samples
 from scripts.compare.serving import Figures
 from scripts.compare.stack import Failed, Stack, running
 
+# The measures that a step serves, and the step. A stack takes it if any of them applies.
+_Step = tuple[set[str], Callable[[Stack], Awaitable[Figures]]]
+_WarmUp = Callable[[Stack, Collection[str]], Awaitable[None]]
+
 _INTERLEAVED = {
     "picture": serving.picture,
     "text": serving.text,
+    "conversation": repeats.conversation,
+    "beside-videos": serving.beside_videos,
     "streams": serving.streams,
     "interference": serving.interference,
 }
@@ -32,10 +54,13 @@ def _require_memory() -> None:
 
 
 class Run:
+    """Takes the measures that the settings ask for, and adds their figures to the samples."""
+
     def __init__(self, config: Config, samples: Samples) -> None:
         self._config = config
         self._samples = samples
         self._logs = config.out / "logs"
+        self._goodput = goodput.Goodput()
         self._began = time.monotonic()
 
     def _say(self, text: str) -> None:
@@ -47,29 +72,77 @@ class Run:
 
     async def all(self) -> None:
         config = self._config
-        names = [name for name in config.stacks if set(config.measures_of(name)) - {"scale"}]
         with load.undisturbed():
-            for group in [[name] for name in names] if config.in_turn else [names] if names else []:
-                await self._together(group)
+            for names in self._groups(MEASURES.keys() - OF_PLACEMENT - ON_THEIR_OWN):
+                await self._side_by_side(names)
+            for names in self._groups(OF_PLACEMENT):
+                await self._placement(names)
+            for names in self._groups({"idle"}):
+                await self._idle(names)
+            if "overload" in config.measures:
+                await self._overload()
             for _ in range(config.rounds if "scale" in config.measures else 0):
                 self._note(OURS, await scale.measure(self._logs))
+            for _ in range(config.rounds if "choosing" in config.measures else 0):
+                self._note(OURS, simulated.choosing())
+            if config.trace:  # Every round would give the same.
+                self._note(OURS, simulated.on_trace(config.trace))
 
-    async def _together(self, names: Sequence[str]) -> None:
+    def _groups(self, measures: Set[str]) -> list[list[str]]:
+        """The stacks that these measures need, grouped as they are up together."""
+        config = self._config
+        names = [name for name in config.stacks if measures & set(config.measures_of(name))]
+        return [[name] for name in names] if config.in_turn else [names] if names else []
+
+    async def _idle(self, names: Sequence[str]) -> None:
+        (logs := self._logs / "idle").mkdir(exist_ok=True)
+        async with self._together(names, logs, lambda stack, _: serving.warm_up(stack, ())) as stacks:
+            for _ in range(self._config.rounds):
+                for name, figures in (await serving.idle(stacks)).items():
+                    self._note(name, figures)
+                stacks.reverse()
+
+    async def _overload(self) -> None:
+        config = self._config
+        recipe = commands.narrow(config, overload.SEQUENCES, overload.LEASE_SECONDS)
+        async with running(recipe, self._logs, config.start_seconds) as stack:
+            await serving.warm_up(stack, ["overload"])
+            for _ in range(config.rounds):
+                self._note(OURS, await overload.measure(stack))
+
+    @contextlib.asynccontextmanager
+    async def _together(self, names: Sequence[str], logs: Path, warm_up: _WarmUp) -> AsyncIterator[list[Stack]]:
         config = self._config
         async with contextlib.AsyncExitStack() as started:
-            stacks = []
+            stacks: dict[str, Stack] = {}
             for name in names:
                 _require_memory()
                 self._say(f"starting {name}")
-                stack = running(commands.recipe(name, config), self._logs, config.start_seconds)
-                stacks.append(await started.enter_async_context(stack))
-                with_pictures = not {"picture", "interference"}.isdisjoint(config.measures_of(name))
-                await serving.warm_up(stacks[-1], with_pictures)
-            await self._note_idle(stacks)
-            for round_ in range(config.rounds):
-                # Each round starts with another stack, so that none always follows the same one.
-                first = round_ % len(stacks)
-                await self._round(stacks[first:] + stacks[:first])
+                ours = stacks.get(OURS) if name == AUTO else None
+                recipe = commands.auto(ours.recipe) if ours else commands.recipe(name, config)
+                stacks[name] = await started.enter_async_context(running(recipe, logs, config.start_seconds, ours))
+                await warm_up(stacks[name], config.measures_of(name))
+            await self._note_idle(list(stacks.values()))
+            yield list(stacks.values())
+
+    async def _placement(self, names: Sequence[str]) -> None:
+        (logs := self._logs / "placement").mkdir(exist_ok=True)
+        predict = "plan" in self._config.measures
+        # Each mix goes round all the stacks before the next, so that the figures of a ratio are close in time.
+        steps: list[_Step] = [({"mixes", "plan"}, functools.partial(mixes.measure, m, predict)) for m in mixes.MIXES]
+        steps += [({"goodput"}, self._goodput), ({"follow-up"}, follow_up.measure)]
+        async with self._together(names, logs, mixes.warm_up) as stacks:
+            await self._rounds(stacks, steps, self._config.rounds)
+
+    async def _side_by_side(self, names: Sequence[str]) -> None:
+        config = self._config
+        async with self._together(names, self._logs, serving.warm_up) as stacks:
+            await self._rounds(stacks, [({name}, measure) for name, measure in _INTERLEAVED.items()], config.rounds)
+            # These have their rounds to themselves, so that no other measure's media pushes theirs out of a cache.
+            for name in (name for name in repeats.ITEMS if name in config.measures):
+                repeat = repeats.Repeat.of(name)
+                await self._rounds(stacks, [({name}, repeat.show)], 1)
+                await self._rounds(stacks, [({name}, repeat.ask)], config.rounds)
             # The rest needs only ours, and the memory that the others hold.
             for other in (stack for stack in stacks if stack.name != OURS):
                 other.stop()
@@ -84,10 +157,12 @@ class Run:
             stack.idle_cores = cores
             self._note(stack.name, {"idle_cores": cores})
 
-    async def _round(self, stacks: Sequence[Stack]) -> None:
-        for name, measure in _INTERLEAVED.items():
-            for stack in stacks:
-                if name in self._config.measures_of(stack.name):
+    async def _rounds(self, stacks: Sequence[Stack], steps: Sequence[_Step], count: int) -> None:
+        for round_ in range(count):
+            # Each round starts with another stack, so that none always follows the same one.
+            first = round_ % len(stacks)
+            for (names, measure), stack in itertools.product(steps, [*stacks[first:], *stacks[:first]]):
+                if names & set(self._config.measures_of(stack.name)):
                     _require_memory()
                     self._note(stack.name, await measure(stack))
                     await stack.settle()

@@ -8,6 +8,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Samples:
+    """What a run has measured so far."""
+
     values: dict[str, dict[str, list[float]]] = field(default_factory=dict)
 
     def add(self, stack: str, figures: Mapping[str, float]) -> None:

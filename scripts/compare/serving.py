@@ -2,13 +2,16 @@
 
 import asyncio
 import itertools
+import statistics
 import time
+from collections.abc import Collection, Sequence
 
 from pdserve.bench import figures
 from pdserve.bench.results import Spread
 from pdserve.bench.synthetic import Synthetic
 from pdserve.bench.target import Trace
-from scripts.compare import processes
+from scripts.compare import footage, processes
+from scripts.compare.samples import Samples
 from scripts.compare.stack import Failed, Stack
 
 Figures = dict[str, float]
@@ -16,10 +19,11 @@ Figures = dict[str, float]
 _PICTURE = Synthetic(input_tokens=16, images=1, image_size=(1920, 1080))
 _TEXT = Synthetic(input_tokens=2000)
 _SHORT = Synthetic(input_tokens=32)
-_PICTURES, _TEXTS = 4, 10
+_PICTURES, _TEXTS, _IDLE_REQUESTS = 4, 10, 40
 _STREAMS, _STREAM_TOKENS = 64, 256
 _RUNNING_STREAMS, _RUNNING_TOKENS, _ARRIVING_PICTURES = 8, 4000, 4
-_PAUSE_SECONDS = 0.05
+_VIDEOS, _TEXTS_APART_SECONDS = 2, 0.1
+PAUSE_SECONDS = 0.05
 
 
 def timed(spread: Spread | None) -> Spread:
@@ -28,32 +32,46 @@ def timed(spread: Spread | None) -> Spread:
     return spread
 
 
-async def warm_up(stack: Stack, with_pictures: bool) -> None:
+async def warm_up(stack: Stack, measures: Collection[str]) -> None:
+    with_pictures = any(name in measures for name in ("picture", "conversation", "interference", "overload"))
     loads = [(_SHORT, 8, 8), (_TEXT, 2, 1), *([(_PICTURE, 2, 1)] if with_pictures else [])]
     for workload, count, concurrency in loads:
         stack.summed_up(await stack.sender.at_concurrency(stack.payloads(workload, 8, count), concurrency), 8)
+    if "beside-videos" in measures:
+        await one_by_one(stack, "video", [stack.question_about(footage.video())])
 
 
-async def _cold(stack: Stack, name: str, workload: Synthetic, count: int) -> Figures:
+async def one_by_one(stack: Stack, name: str, payloads: Sequence[bytes]) -> Figures:
     """Answers have two tokens, so the last chunk is the second token even where a stack merges chunks."""
     traces = []
-    for payload in stack.payloads(workload, 2, count):
-        await asyncio.sleep(_PAUSE_SECONDS)  # The engines free the last request's KV after it has ended.
+    for payload in payloads:
+        await asyncio.sleep(PAUSE_SECONDS)  # The engines free the last request's KV after it has ended.
         traces += await stack.sender.at_concurrency([payload], 1)
     level = stack.summed_up(traces, 2)
     return {
         f"{name}_first_token_ms": timed(level.first_token_ms).p50,
         f"{name}_second_token_ms": timed(level.second_token_ms).p50,
-        f"{name}_prompt_tokens": level.prompt_tokens / count,
+        f"{name}_prompt_tokens": level.prompt_tokens / len(payloads),
     }
 
 
 async def picture(stack: Stack) -> Figures:
-    return await _cold(stack, "picture", _PICTURE, _PICTURES)
+    return await one_by_one(stack, "picture", stack.payloads(_PICTURE, 2, _PICTURES))
 
 
 async def text(stack: Stack) -> Figures:
-    return await _cold(stack, "text", _TEXT, _TEXTS)
+    return await one_by_one(stack, "text", stack.payloads(_TEXT, 2, _TEXTS))
+
+
+async def idle(stacks: Sequence[Stack]) -> dict[str, Figures]:
+    """The stacks take turns by the request, since they may differ by less than the machine drifts in a second."""
+    taken = Samples()
+    for name, workload in (("idle_short", _SHORT), ("idle_long", _TEXT)):
+        for _, stack in itertools.product(range(_IDLE_REQUESTS), stacks):
+            taken.add(stack.name, await one_by_one(stack, name, stack.payloads(workload, 2, 1)))
+    return {
+        s.name: {figure: statistics.median(taken.rounds(figure, s.name)) for figure in taken.values} for s in stacks
+    }
 
 
 async def streams(stack: Stack) -> Figures:
@@ -99,4 +117,25 @@ async def interference(stack: Stack) -> Figures:
         "interference_p99_ms": gaps.p99,
         "interference_max_ms": gaps.max,
         "interference_picture_first_token_ms": timed(level.first_token_ms).p50,
+    }
+
+
+async def beside_videos(stack: Stack) -> Figures:
+    """Times short texts while new videos are being processed.
+
+    The texts keep to a schedule. Sent one after another, few of them would fall in a stall, however long it was.
+    """
+    videos = [stack.question_about(footage.video()) for _ in range(_VIDEOS)]
+    texts: list[Trace] = []
+    async with asyncio.TaskGroup() as group:
+        arriving = group.create_task(stack.sender.at_concurrency(videos, len(videos)))
+        while not arriving.done():
+            group.create_task(stack.sender.converse(stack.payloads(_SHORT, 2, 1)[0], texts))
+            await asyncio.wait([arriving], timeout=_TEXTS_APART_SECONDS)
+    waits = timed(stack.summed_up(texts, 2).first_token_ms)
+    return {
+        "beside_videos_first_token_ms": waits.p50,
+        "beside_videos_p90_ms": waits.p90,
+        "beside_videos_texts": len(texts),
+        "beside_videos_video_first_token_ms": timed(stack.summed_up(arriving.result(), 2).first_token_ms).p50,
     }

@@ -6,7 +6,7 @@ import itertools
 import random
 import shlex
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 from pathlib import Path
 
 from pdserve.bench import figures
@@ -22,7 +22,9 @@ from scripts.compare import processes
 from scripts.compare.commands import HOST, Command, Recipe
 
 REQUEST_SECONDS = 180
+_QUESTION = Synthetic(input_tokens=16)
 _STOP_SECONDS = 5
+_COMMAND_SECONDS = 600
 _SETTLE_SECONDS = 30
 _SETTLED_CORES = 0.1
 
@@ -32,10 +34,17 @@ class Failed(Exception):
 
 
 class Stack:
-    def __init__(self, recipe: Recipe, logs: Path) -> None:
+    """A recipe's processes. Those that the stack `beside` it already runs are shared, and are that one's to stop."""
+
+    def __init__(self, recipe: Recipe, logs: Path, beside: "Stack | None" = None) -> None:
         self.recipe = recipe
         self.name = recipe.name
-        self.children: dict[str, Child] = {}
+        self._shared = {
+            command.name: beside.children[command.name]
+            for command in recipe.commands
+            if beside and command in beside.recipe.commands
+        }
+        self.children: dict[str, Child] = dict(self._shared)
         self.idle_cores = 0.0
         self.logs = logs
         self.url = f"http://{HOST}:{(recipe.router or recipe.engines[0]).port}"
@@ -47,7 +56,8 @@ class Stack:
         waves = [[engine] for engine in recipe.engines] if recipe.in_turn else [list(recipe.engines)]
         for wave in (*waves, [recipe.router] if recipe.router else []):
             for command in wave:
-                self._spawn(command)
+                if command.name not in self._shared:
+                    self._spawn(command)
             for command in wave:
                 while not await _listens(command.port):
                     await self._wait(deadline, f"{command.name} does not listen")
@@ -71,7 +81,7 @@ class Stack:
 
     def stop(self) -> None:
         started, self.children = self.children, {}
-        children.stop(list(started.values()), _STOP_SECONDS)
+        children.stop([child for name, child in started.items() if name not in self._shared], _STOP_SECONDS)
 
     def check(self) -> None:
         for child in self.children.values():
@@ -86,6 +96,19 @@ class Stack:
             if time.monotonic() > deadline:
                 raise Failed(f"{self.name} is still busy {_SETTLE_SECONDS} s after its last request")
 
+    async def run(self, name: str, command: Sequence[str]) -> None:
+        """Runs a client of the stack to its end."""
+        log = self.logs / f"{name.replace(' ', '-')}.log"
+        log.unlink(missing_ok=True)
+        child, deadline = Child(name, command, log, {"VLLM_NO_USAGE_STATS": "1"}), time.monotonic() + _COMMAND_SECONDS
+        try:
+            while child.alive and time.monotonic() < deadline:
+                await asyncio.sleep(0.2)
+        finally:
+            child.kill()
+        if child.process.returncode:
+            raise Failed(f"`{name}` ended with status {child.process.returncode} (log: {log})")
+
     def bodies(self, workload: Synthetic, output_tokens: int, count: int) -> list[Body]:
         """Greedy, unseeded, of a fixed length, and never seen before."""
         options = {"model": self.recipe.model, "max_tokens": output_tokens, "ignore_eos": True, "temperature": 0}
@@ -93,6 +116,13 @@ class Stack:
 
     def payloads(self, workload: Synthetic, output_tokens: int, count: int) -> list[bytes]:
         return [self.sender.target.encode(body) for body in self.bodies(workload, output_tokens, count)]
+
+    def question_about(self, part: Body) -> bytes:
+        """A new question after this picture or video, for an answer of two tokens."""
+        (body,) = self.bodies(_QUESTION, 2, 1)
+        (message,) = body["messages"]
+        message["content"] = [part, {"type": "text", "text": message["content"]}]
+        return self.sender.target.encode(body)
 
     def require_success(self, traces: Iterable[Trace]) -> None:
         if failure := next(filter(None, (trace.failure for trace in traces)), None):
@@ -117,8 +147,10 @@ async def _listens(port: int) -> bool:
 
 
 @contextlib.asynccontextmanager
-async def running(recipe: Recipe, logs: Path, start_seconds: float) -> AsyncIterator[Stack]:
-    stack = Stack(recipe, logs)
+async def running(
+    recipe: Recipe, logs: Path, start_seconds: float, beside: Stack | None = None
+) -> AsyncIterator[Stack]:
+    stack = Stack(recipe, logs, beside)
     try:
         await stack.start(start_seconds)
         yield stack

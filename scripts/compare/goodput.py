@@ -1,0 +1,111 @@
+"""Goodput of streams and pictures that arrive side by side, whether or not the stack keeps up."""
+
+import contextlib
+import itertools
+import math
+import random
+import statistics
+from collections import Counter
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+
+from pdserve.bench import figures
+from pdserve.bench.synthetic import Synthetic
+from pdserve.bench.target import Trace
+from scripts.compare import commands, shares
+from scripts.compare.config import AUTO, PAIR
+from scripts.compare.mixes import PICTURES
+from scripts.compare.serving import Figures, timed
+from scripts.compare.stack import Stack, running
+
+ARRIVING_PICTURES = 20
+
+_STREAM, _STREAM_TOKENS = Synthetic(input_tokens=32), 200
+_UNLOADED_PICTURES = 5
+_ROUTER_START_SECONDS = 60
+# The rule. Rates and limits are multiples of unloaded times, so they follow the model and the machine.
+_OPEN_STREAMS, _PICTURES_SHARE_OF_A_SERVER = 4, 0.5
+_FIRST_TOKEN_SLOWDOWN, _GAP_SLOWDOWN = 5, 25
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The load and the limits, which are the same for every stack and every round of a run."""
+
+    seconds: float
+    streams: int
+    first_token_ms: float
+    gap_ms: int
+
+    @classmethod
+    def of(cls, picture_ms: float, per_token_ms: float) -> "Terms":
+        seconds = ARRIVING_PICTURES * picture_ms / 1000 / _PICTURES_SHARE_OF_A_SERVER
+        streams = math.ceil(_OPEN_STREAMS * seconds / (_STREAM_TOKENS * per_token_ms / 1000))
+        return cls(seconds, streams, _FIRST_TOKEN_SLOWDOWN * picture_ms, math.ceil(_GAP_SLOWDOWN * per_token_ms))
+
+    def starts_in_time(self, trace: Trace) -> bool:
+        return 1000 * ((trace.chunks or [trace.ended])[0] - trace.sent) <= self.first_token_ms
+
+    def met_by(self, trace: Trace) -> bool:
+        return self.starts_in_time(trace) and 1000 * _longest_gap(trace) <= self.gap_ms
+
+
+def _longest_gap(trace: Trace) -> float:
+    return max((after - before for before, after in itertools.pairwise(trace.chunks)), default=0)
+
+
+async def _unloaded(stack: Stack) -> Terms:
+    """Times one plain server, if the stack has them."""
+    recipe = (
+        replace(stack.recipe, engines=stack.recipe.engines[:1], router=None) if stack.name == PAIR else stack.recipe
+    )
+    async with running(recipe, stack.logs, _ROUTER_START_SECONDS, beside=stack) as one:
+        pictures = await one.sender.at_concurrency(one.payloads(PICTURES.prompt, 2, _UNLOADED_PICTURES), 1)
+        streams = await one.sender.at_concurrency(one.payloads(_STREAM, _STREAM_TOKENS, _OPEN_STREAMS), _OPEN_STREAMS)
+    picture = timed(stack.summed_up(pictures, 2).first_token_ms)
+    return Terms.of(picture.p50, timed(stack.summed_up(streams, _STREAM_TOKENS).per_token_ms).p50)
+
+
+@contextlib.asynccontextmanager
+async def _told(stack: Stack, gap_ms: int) -> AsyncIterator[Stack]:
+    """The stack, or for `auto` its workers behind a router that knows the limit."""
+    if stack.name != AUTO:
+        yield stack
+        return
+    async with running(commands.auto(stack.recipe, gap_ms), stack.logs, _ROUTER_START_SECONDS, beside=stack) as told:
+        # The other stacks' routers have served both kinds too.
+        for prompt in (PICTURES.prompt, _STREAM):
+            told.summed_up(await told.sender.at_concurrency(told.payloads(prompt, 8, 2), 1), 8)
+        yield told
+
+
+class Goodput:
+    """Takes the measure. The first stack that it meets sets the terms."""
+
+    def __init__(self) -> None:
+        self._terms: Terms | None = None
+        self._rounds: Counter[str] = Counter()
+
+    async def __call__(self, stack: Stack) -> Figures:
+        terms = self._terms = self._terms or await _unloaded(stack)
+        self._rounds[stack.name] += 1
+        # So many arrivals at uniform times are a Poisson process. In a round, all stacks get the same one.
+        rng = random.Random(self._rounds[stack.name])
+        payloads = stack.payloads(PICTURES.prompt, PICTURES.output_tokens, ARRIVING_PICTURES)
+        payloads += stack.payloads(_STREAM, _STREAM_TOKENS, terms.streams)
+        rng.shuffle(payloads)
+        times = sorted(rng.uniform(0, terms.seconds) for _ in payloads)
+        async with _told(stack, terms.gap_ms) as told, shares.noted(told, "goodput") as placed:
+            traces = await told.sender.at_times(payloads, times)
+        stack.summed_up([trace for trace in traces if trace.output_tokens != _STREAM_TOKENS], PICTURES.output_tokens)
+        stack.require_success(traces)
+        return {
+            "goodput_per_second": sum(map(terms.met_by, traces)) / terms.seconds,
+            "goodput_without_gap_limit_per_second": sum(map(terms.starts_in_time, traces)) / terms.seconds,
+            "goodput_offered_per_second": len(traces) / terms.seconds,
+            "goodput_first_token_limit_ms": terms.first_token_ms,
+            "goodput_gap_limit_ms": terms.gap_ms,
+            "goodput_first_token_p90_ms": timed(figures.spread(map(figures.first_token, traces))).p90,
+            "goodput_longest_gap_ms": 1000 * statistics.median(map(_longest_gap, traces)),
+            **placed,
+        }

@@ -1,0 +1,107 @@
+"""Requests per second under steady load of one kind, and what `pdserve plan` predicts for it."""
+
+import asyncio
+import itertools
+import json
+import statistics
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from pdserve.bench.load import Sender
+from pdserve.bench.synthetic import Synthetic
+from pdserve.bench.target import Trace
+from pdserve.cli.children import PDSERVE
+from scripts.compare import shares
+from scripts.compare.commands import HOST
+from scripts.compare.config import OURS
+from scripts.compare.serving import Figures, timed
+from scripts.compare.stack import Failed, Stack
+
+CALLERS, MEASURED = 16, 32
+
+
+@dataclass(frozen=True)
+class Mix:
+    """One kind of traffic."""
+
+    name: str
+    """Starts the names of its figures."""
+    label: str
+    prompt: Synthetic
+    output_tokens: int
+
+
+PICTURES = Mix("mix_pictures", "new pictures", Synthetic(input_tokens=16, images=1, image_size=(1024, 704)), 64)
+MIXES = (
+    Mix("mix_long_prompts", "long prompts", Synthetic(input_tokens=3600), 4),
+    PICTURES,
+    Mix("mix_long_answers", "long answers", Synthetic(input_tokens=32), 400),
+)
+
+
+async def warm_up(stack: Stack, measures: Collection[str]) -> None:
+    """Several at once, so that both of a stack's engines meet each kind of request."""
+    for mix in MIXES:
+        if not mix.prompt.images or set(measures) != {"follow-up"}:
+            stack.summed_up(await stack.sender.at_concurrency(stack.payloads(mix.prompt, 8, 4), 4), 8)
+
+
+async def steady(sender: Sender, payloads: Iterator[bytes]) -> tuple[list[Trace], list[Trace]]:
+    """Returns the requests that ran wholly under full load, and all that were sent.
+
+    The callers' first requests meet an empty stack, so they are left out. The load stays on until the last measured
+    request has ended, and what is open then is cancelled.
+    """
+    traces: list[Trace] = []
+    done = asyncio.Event()
+
+    async def caller() -> None:
+        while not done.is_set():
+            traces.append(trace := Trace())
+            await sender.one(next(payloads), trace)
+            if trace.failure or sum(bool(each.ended) for each in traces[CALLERS : CALLERS + MEASURED]) == MEASURED:
+                done.set()
+
+    async with asyncio.TaskGroup() as group:
+        callers = [group.create_task(caller()) for _ in range(CALLERS)]
+        await done.wait()
+        for task in callers:
+            task.cancel()
+    return traces[CALLERS : CALLERS + MEASURED], traces
+
+
+def per_second(measured: list[Trace]) -> float:
+    """By Little's law. Answers end in waves, so a count over a short time would depend on where it was cut off."""
+    return CALLERS / statistics.fmean(trace.ended - trace.sent for trace in measured)
+
+
+async def measure(mix: Mix, predict: bool, stack: Stack) -> Figures:
+    ready = stack.payloads(mix.prompt, mix.output_tokens, 3 * CALLERS + MEASURED)
+    spare = (stack.payloads(mix.prompt, mix.output_tokens, 1)[0] for _ in itertools.count())
+    async with shares.noted(stack, mix.name) as found:
+        measured, sent = await steady(stack.sender, itertools.chain(ready, spare))
+    stack.require_success(sent)
+    level = stack.summed_up(measured, mix.output_tokens)
+    prompt_tokens = level.prompt_tokens / level.requests
+    if predict and stack.name == OURS:
+        await stack.settle()
+        found[f"{mix.name}_predicted_per_second"] = await _predicted(stack, mix, round(prompt_tokens))
+    return {
+        f"{mix.name}_per_second": per_second(measured),
+        f"{mix.name}_gap_p99_ms": timed(level.between_tokens_ms).p99,
+        f"{mix.name}_prompt_tokens": prompt_tokens,
+        **found,
+    }
+
+
+async def _predicted(stack: Stack, mix: Mix, prompt_tokens: int) -> float:
+    """From the speeds that the stack's workers report now."""
+    assert stack.recipe.router
+    path = stack.logs / f"plan-{mix.name}.json"
+    command = [*PDSERVE, "plan", f"--router={HOST}:{stack.recipe.router.grpc_port}", "--workers=2"]
+    command += [f"--callers={CALLERS}", f"--prompt-tokens={prompt_tokens}", f"--output-tokens={mix.output_tokens}"]
+    await stack.run("pdserve plan", [*command, f"--media={mix.prompt.images}", f"--json={path}"])
+    for layout in json.loads(path.read_text())["layouts"]:
+        if (layout["prefill"], layout["decode"], layout["placement"]) == (1, 1, "split"):
+            return float(layout["requests_per_second"])
+    raise Failed(f"{path} has no layout with one prefill worker and one decode worker")

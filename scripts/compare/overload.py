@@ -1,0 +1,80 @@
+"""More requests than decode can run: the rate that is kept up, urgent first tokens, and pauses in streams."""
+
+import asyncio
+import itertools
+import random
+import statistics
+from collections.abc import Sequence
+
+from pdserve.bench.synthetic import Synthetic
+from pdserve.bench.target import Trace
+from scripts.compare.serving import Figures
+from scripts.compare.stack import Stack
+
+SEQUENCES, LEASE_SECONDS = 4, 9
+# The loads that may give the peak: one that just fills decode, and one that always has a request waiting for each slot.
+CALLERS = (SEQUENCES, 2 * SEQUENCES)
+
+_PROMPT = Synthetic(input_tokens=256)
+_ANSWER_TOKENS = range(32, 97)
+_REQUESTS, _TIMES_THE_PEAK, _UNLOADED = 130, 3, 10
+_URGENT_APART_SECONDS = 0.5
+# A workload, how many of it arrive at once, and the tokens of each answer.
+_BURSTS = (
+    (Synthetic(input_tokens=16, images=1, image_size=(512, 384)), 24, 500),
+    (Synthetic(input_tokens=1000), 28, 100),
+)
+
+
+def _payloads(stack: Stack, count: int, priority: int = 0) -> list[bytes]:
+    """Their lengths differ, or every slot would come free in the same step. Urgent ones have the mean length, since it
+    is not known how many will be sent."""
+    mixed = random.Random(0).sample(_ANSWER_TOKENS, len(_ANSWER_TOKENS))
+    lengths = itertools.cycle([round(statistics.mean(mixed))] if priority else mixed)
+    bodies = [body | {"max_tokens": next(lengths), "priority": priority} for body in stack.bodies(_PROMPT, 1, count)]
+    return list(map(stack.sender.target.encode, bodies))
+
+
+def _rate(traces: Sequence[Trace]) -> float:
+    return len(traces) / (max(trace.ended for trace in traces) - min(trace.sent for trace in traces))
+
+
+def _first_token_ms(traces: Sequence[Trace]) -> float:
+    return 1000 * statistics.median(trace.chunks[0] - trace.sent for trace in traces)
+
+
+async def _closed(stack: Stack, payloads: Sequence[bytes], callers: int) -> list[Trace]:
+    stack.require_success(traces := await stack.sender.at_concurrency(payloads, callers))
+    return traces
+
+
+async def _overloaded(stack: Stack, rate: float) -> tuple[list[Trace], list[Trace]]:
+    """Returns the ordinary requests, and the urgent ones that were sent in turn while those queued."""
+    spare, urgent = _payloads(stack, _REQUESTS, priority=-1), []
+    async with asyncio.TaskGroup() as group:
+        flood = group.create_task(stack.sender.at_rate(_payloads(stack, _REQUESTS), rate, random.Random()))
+        while spare and not (await asyncio.wait([flood], timeout=_URGENT_APART_SECONDS))[0]:
+            urgent += await _closed(stack, [spare.pop()], 1)
+    stack.require_success(ordinary := flood.result())
+    last_start = max(trace.chunks[0] for trace in ordinary)
+    return ordinary, [trace for trace in urgent if trace.sent < last_start]
+
+
+async def measure(stack: Stack) -> Figures:
+    unloaded = await _closed(stack, _payloads(stack, _UNLOADED), 1)
+    rates = {n: _rate(await _closed(stack, _payloads(stack, _REQUESTS), n)) for n in CALLERS}
+    peak = max(rates.values())
+    ordinary, urgent = await _overloaded(stack, _TIMES_THE_PEAK * peak)
+    streams = [*ordinary, *urgent]
+    for workload, count, tokens in _BURSTS:
+        streams += await _closed(stack, stack.payloads(workload, tokens, count), count)
+    gaps = (after - before for trace in streams for before, after in itertools.pairwise(trace.chunks))
+    return {
+        **{f"overload_{n}_callers_per_second": rate for n, rate in rates.items()},
+        "overload_per_second": _rate([*ordinary, *urgent]),
+        "overload_unloaded_first_token_ms": _first_token_ms(unloaded),
+        "overload_urgent_first_token_ms": _first_token_ms(urgent),
+        # At the peak, a slot comes free this often.
+        "overload_urgent_allowance_ms": 2 * _first_token_ms(unloaded) + 1000 / peak,
+        "overload_longest_pause_ms": 1000 * max(gaps),
+    }
