@@ -28,14 +28,11 @@ spec:
             - --grpc-port=50051
             - --metrics-port=9090
             - --log-format=json
+            - --api-key-file=/api-key/key
             - --worker-tls-ca=/tls/ca.crt
             - --worker-tls-cert=/tls/tls.crt
             - --worker-tls-key=/tls/tls.key
             - --worker-tls-server-name=pdserve
-          env:
-            - name: PDSERVE_API_KEY
-              valueFrom:
-                secretKeyRef: {name: pdserve-api-key, key: key}
           ports:
             - {name: http, containerPort: 8000}
             - {name: front-grpc, containerPort: 50051}
@@ -55,9 +52,12 @@ spec:
               sleep: {seconds: 5}
           volumeMounts:
             - {name: tls, mountPath: /tls, readOnly: true}
+            - {name: api-key, mountPath: /api-key, readOnly: true}
       volumes:
         - name: tls
           secret: {secretName: pdserve-tls}
+        - name: api-key
+          secret: {secretName: pdserve-api-key}
 ---
 apiVersion: v1
 kind: Service
@@ -83,3 +83,13 @@ spec:
       pods:
         metric: {name: pdserve_open_requests}
         target: {type: AverageValue, averageValue: "500"}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: pdserve-router
+spec:
+  selector:
+    matchLabels: {app: pdserve, role: router}
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow

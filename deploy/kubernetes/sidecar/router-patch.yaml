@@ -26,14 +26,11 @@ spec:
             - --grpc-port=50051
             - --metrics-port=9091
             - --log-format=json
+            - --api-key-file=/api-key/key
             - --worker-tls-ca=/tls/ca.crt
             - --worker-tls-cert=/tls/tls.crt
             - --worker-tls-key=/tls/tls.key
             - --worker-tls-server-name=pdserve
-          env:
-            - name: PDSERVE_API_KEY
-              valueFrom:
-                secretKeyRef: {name: pdserve-api-key, key: key}
           ports:
             - {name: http, containerPort: 8000}
             - {name: front-grpc, containerPort: 50051}
@@ -53,3 +50,7 @@ spec:
               sleep: {seconds: 5}
           volumeMounts:
             - {name: tls, mountPath: /tls, readOnly: true}
+            - {name: api-key, mountPath: /api-key, readOnly: true}
+      volumes:
+        - name: api-key
+          secret: {secretName: pdserve-api-key}

@@ -7,13 +7,17 @@ spec:
   scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: pdserve-prefill}
   minReplicas: 2
   maxReplicas: 8
+  behavior:
+    # A worker takes minutes to come back.
+    scaleDown: {stabilizationWindowSeconds: 600}
   metrics:
     - type: Pods
       pods:
         metric: {name: pdserve_worker_requests}
         target: {type: AverageValue, averageValue: "4"}
 ---
-# Decode is short of memory well before it starts to preempt.
+# Decode is short of memory well before it starts to preempt. When it is short of sequences instead, its own metrics
+# look calm, because the routers hold the requests back.
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
@@ -22,8 +26,16 @@ spec:
   scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: pdserve-decode}
   minReplicas: 2
   maxReplicas: 8
+  behavior:
+    # A worker takes minutes to come back.
+    scaleDown: {stabilizationWindowSeconds: 600}
   metrics:
     - type: Pods
       pods:
         metric: {name: pdserve_worker_kv_usage_ratio}
         target: {type: AverageValue, averageValue: "700m"}
+    - type: External
+      external:
+        # The sum over all routers, for each decode worker.
+        metric: {name: pdserve_queued_requests}
+        target: {type: AverageValue, averageValue: "4"}

@@ -6,15 +6,20 @@ spec:
   selector:
     matchLabels: {app: pdserve, role: decode}
   strategy:
-    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+    # An old pod goes first, since a new one may need its GPU.
+    rollingUpdate: {maxUnavailable: 1, maxSurge: 0}
+  # Routers get time to join a new pod before the next old one goes.
+  minReadySeconds: 30
+  # Covers a drain and the startup probe.
+  progressDeadlineSeconds: 2400
   template:
     metadata:
-      labels: {app: pdserve, role: decode}
+      labels: {app: pdserve, role: decode, llm-d.ai/role: decode}
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9090"}
     spec:
       # Covers --grace. Streams that last longer resume elsewhere.
       terminationGracePeriodSeconds: 90
-      securityContext: {runAsNonRoot: true, fsGroup: 10001}
+      securityContext: {runAsNonRoot: true, fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch}
       containers:
         - name: decode
           image: pdserve-worker
@@ -35,6 +40,10 @@ spec:
           envFrom:
             - configMapRef: {name: pdserve-model}
           env:
+            - {name: HF_HOME, value: /var/cache/models}
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: pdserve-hf-token, key: token, optional: true}
             - name: POD_IP
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
@@ -59,9 +68,11 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
           volumeMounts:
+            - {name: models, mountPath: /var/cache/models}
             - {name: tls, mountPath: /tls, readOnly: true}
             - {name: shm, mountPath: /dev/shm}
       volumes:
+        - {name: models, emptyDir: {}}
         - name: tls
           secret: {secretName: pdserve-tls}
         - name: shm

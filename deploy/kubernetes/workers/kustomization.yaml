@@ -1,7 +1,7 @@
-# What both shapes share. Apply fleet/ or sidecar/.
+# What all shapes share. Apply one of the folders beside this one.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [prefill.yaml, decode.yaml, autoscaling.yaml, network-policy.yaml]
+resources: [prefill.yaml, decode.yaml, autoscaling.yaml, disruption.yaml, network-policy.yaml]
 configMapGenerator:
   - name: pdserve-model
     literals:
