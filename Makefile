@@ -3,10 +3,13 @@ PYTHON ?= python3
 DEVICE ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo cuda || echo cpu)
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(DEVICE)
-LOCK := $(BIN)/uv pip compile pyproject.toml --quiet --group dev --extra bench --generate-hashes \
-	--universal --python-version 3.11 --no-header --no-annotate
+CLIENTS := .venv-clients
+COMPILE := $(BIN)/uv pip compile --quiet --generate-hashes --universal --python-version 3.11 --no-header --no-annotate
+LOCK := $(COMPILE) pyproject.toml --group dev --extra bench
+# Without cached bytecode, every engine would compile another release of vLLM anew.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-fast lint proto docs lock bench chaos vllm-drift
+.PHONY: install demo test own-engines shared-engines test-slow test-fast test-families test-clients test-operations lint proto docs lock bench chaos vllm-drift
 
 install: $(INSTALLED)
 
@@ -26,8 +29,45 @@ $(INSTALLED): pyproject.toml requirements/$(DEVICE).txt $(BIN)/uv
 demo: install
 	$(BIN)/python -m scripts.demo
 
-test: lint
+test: install
+ifdef VLLM
+	folder=$$($(BIN)/python -m scripts.releases $(VLLM)) && PYTHONPATH=$$folder $(BIN)/pytest tests/e2e $(ARGS)
+else ifdef ARGS
 	$(BIN)/pytest $(ARGS)
+else
+	$(MAKE) --jobs=$(if $(filter cuda,$(DEVICE)),1,2) --keep-going --output-sync=target own-engines shared-engines
+endif
+
+# The two halves of `make test`. Each leaves a core idle for much of its time. Engines that start on one GPU at
+# once misjudge its free memory, so there they take turns.
+OWN_ENGINES := $(sort $(wildcard tests/e2e/test_[123]_*.py))
+PYTEST := $(BIN)/pytest -m "not slow"
+
+own-engines: lint
+	$(PYTEST) $(OWN_ENGINES)
+	$(PYTEST) tests/unit tests/simulated
+
+shared-engines:
+	$(PYTEST) tests/integration
+	$(PYTEST) tests/e2e $(addprefix --ignore=,$(OWN_ENGINES))
+
+test-slow: install
+	$(BIN)/pytest -m slow $(ARGS)
+
+test-families: install
+	EVERY_RELEASE=1 $(BIN)/pytest tests/simulated tests/families $(ARGS)
+
+$(CLIENTS)/installed: requirements/clients.txt $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(CLIENTS)
+	$(BIN)/uv pip sync --python $(CLIENTS)/bin/python requirements/clients.txt
+	@touch $@
+
+test-clients: install $(CLIENTS)/installed
+	CLIENTS_PYTHON=$(abspath $(CLIENTS))/bin/python $(BIN)/pytest tests/clients $(ARGS)
+
+# Needs Prometheus, etcd and Kubernetes' programs on the PATH: see docs/deployment.md.
+test-operations: install
+	$(BIN)/pytest tests/operations $(ARGS)
 
 test-fast: install
 	$(BIN)/pytest tests/unit tests/integration $(ARGS)
@@ -46,6 +86,7 @@ proto docs: install
 lock: $(BIN)/uv
 	$(LOCK) --extra cpu --override requirements/cpu-override.txt -o requirements/cpu.txt
 	$(LOCK) --extra cuda -o requirements/cuda.txt
+	$(COMPILE) --group clients -o requirements/clients.txt
 
 bench: install
 	$(BIN)/python -m scripts.compare $(ARGS)

@@ -7,13 +7,16 @@ import pytest
 from scripts import models
 from scripts.processes import SMALL_ENGINE, Fleet
 from tests.support import faulty_worker, otlp
-from tests.support.real import LEASE_SECONDS, Direct, Stack
+from tests.support.real import LEASE_SECONDS, MEMORY_BYTES, Direct, Stack
 
 ENGINE = (
     *SMALL_ENGINE,
     "--enable-auto-tool-choice",
     "--tool-call-parser=hermes",
     "--reasoning-parser=qwen3",
+    "--trust-request-chat-template",
+    "--trust-request-mm-kwargs",
+    f"--mm-processor-cache-gb={MEMORY_BYTES / 2**30}",
     '--default-chat-template-kwargs={"enable_thinking": false}',
     # Lets a constraint force the reasoning that a random model would never write.
     '--structured-outputs-config={"enable_in_reasoning": true}',
@@ -33,9 +36,10 @@ def engines(tmp_path_factory, traces):
     with Fleet(tmp_path_factory.mktemp("logs"), traces.env) as fleet:
         single = fleet.single_server(model, *ENGINE)
         faulty = (sys.executable, "-P", faulty_worker.__file__)
-        prefill = fleet.worker("prefill", model, *WORKER, "--num-gpu-blocks-override=128", program=faulty)
-        decode = fleet.worker("decode", model, *WORKER, program=faulty)
-        small = fleet.worker("decode", model, *WORKER, "--num-gpu-blocks-override=34")
+        prefill = fleet.worker("prefill", model, *WORKER, "--num-gpu-blocks-override=128", program=faulty, skew=0)
+        # No test may depend on clocks that agree: one decode worker is a lease behind, and the other is further ahead.
+        decode = fleet.worker("decode", model, *WORKER, program=faulty, skew=-LEASE_SECONDS)
+        small = fleet.worker("decode", model, *WORKER, "--num-gpu-blocks-override=34", skew=25)
         router = fleet.router([prefill], [decode], "--worker-wait=300")
         for process in (single, prefill, decode, small, router):
             process.wait_ready()

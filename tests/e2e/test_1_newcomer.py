@@ -36,8 +36,11 @@ def _refusal(model, **env):
 
 
 @pytest.mark.timeout(1500)
-def test_the_demo_names_the_colour_and_leaves_no_process():
-    printed = subprocess.check_output([sys.executable, "-m", "scripts.demo"], cwd=ROOT, text=True)
+def test_the_demo_names_the_colour_passes_the_check_and_leaves_no_process():
+    demo = subprocess.run([sys.executable, "-m", "scripts.demo"], cwd=ROOT, stdout=subprocess.PIPE, text=True)
+    print(printed := demo.stdout)
+    assert demo.returncode == 0
+    assert printed.endswith("Every pair answers as its decode worker does alone.\n")
     answer = printed.partition("--legs\n")[2]
     assert re.search(r"(?is)\bred\b.*\nprefill +\d+ ms +media processed: 1\ndecode +\d+ ms +media processed: 0", answer)
     assert not _processes_writing_to(re.search(r"Logs: (\S+)", printed)[1])
@@ -50,25 +53,29 @@ def test_an_unknown_model_gives_one_line(tmp_path):
     assert re.fullmatch(r"pdserve: cannot load \S+nothing; check the model's name or folder.*\n", result.stderr)
 
 
+@pytest.mark.slow
 def test_a_hub_that_cannot_list_the_model_gives_one_line(tmp_path):
     with http.file_server(lambda *_: 403) as (url, _):
         refusal = _refusal("some/model", HF_ENDPOINT=url, HF_HOME=str(tmp_path))
     assert re.fullmatch(rf"pdserve: cannot download some/model from {url}; try again.*403.*", refusal)
 
 
+@pytest.mark.slow
 def test_a_broken_tokenizer_gives_one_line(tmp_path):
     model = shutil.copytree(models.qwen3_vl(), tmp_path / "model")
     (model / "tokenizer.json").write_text("{")
     assert re.fullmatch(rf"pdserve: cannot load {model}: Expecting.*", _refusal(model))
 
 
+@pytest.mark.slow
 def test_a_failed_warm_up_gives_one_line(tmp_path):
     model = shutil.copytree(models.qwen3_vl(), tmp_path / "model")
     (model / "tokenizer.json").unlink()
     assert _refusal(model).startswith(f"pdserve: cannot load {model}; check its tokenizer and settings: ")
 
 
-def test_the_base_wheel_has_no_torch_and_runs_the_router(tmp_path):
+def test_the_base_wheel_has_no_torch_and_runs_the_router(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # It may hold another vLLM release.
     uv, python = Path(sys.executable).with_name("uv"), tmp_path / "env" / "bin" / "python"
     subprocess.run([uv, "build", "--quiet", "--wheel", "--out-dir", tmp_path, ROOT], check=True)
     subprocess.run([uv, "venv", "--quiet", "--python", sys.executable, tmp_path / "env"], check=True)

@@ -18,6 +18,8 @@ from tests.support.namespaces import Network
 # These exist only inside the test's own namespaces.
 HOSTS = {"router": "10.77.0.1", "prefill": "10.77.0.2", "decode": "10.77.0.3", "caller": "10.77.0.4"}
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):

@@ -31,13 +31,13 @@ def greedy(data, cache_salt=None):
     "media", [(), (WIDE,), (WIDE, TALL), (CLIP,), (TALL, CLIP)], ids=["text", "picture", "two", "video", "both"]
 )
 def test_greedy_tokens_equal_a_single_engines_and_decode_touches_no_media(stack, media):
-    counts = [worker.metric("pdserve_media_processed_total") for worker in (stack.prefill, stack.decode)]
+    counts = [worker.metric("pdserve_media_items_total") for worker in (stack.prefill, stack.decode)]
     assert len(stack.same_tokens({"messages": user(QUESTION, *media), **GREEDY})) == 32
-    assert stack.prefill.metric("pdserve_media_processed_total") == counts[0] + len(media)
-    assert stack.decode.metric("pdserve_media_processed_total") == counts[1]
+    assert stack.prefill.metric("pdserve_media_items_total") == counts[0] + len(media)
+    assert stack.decode.metric("pdserve_media_items_total") == counts[1]
 
 
-@pytest.mark.parametrize("sampling", [{}, {"temperature": 1, "seed": 3}], ids=["continue", "replay"])
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 1, "seed": 3}], ids=["plain", "stateful"])
 @pytest.mark.parametrize("length", [1, BLOCK - 1, BLOCK, BLOCK + 1, 2 * BLOCK - 1, 2 * BLOCK, 2 * BLOCK + 1])
 def test_prompts_at_block_edges(stack, length, sampling):
     body = {"prompt": list(range(1000, 1000 + length)), "cache_salt": salt(), **GREEDY, **sampling}
@@ -145,7 +145,7 @@ def test_an_identity_that_decode_cannot_use_takes_the_fallback(stack, direct, da
     stack.check(body, direct.decode(with_request, request))
 
 
-@pytest.mark.parametrize("sampling", [{}, {"temperature": 1, "seed": 3}], ids=["continue", "replay"])
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 1, "seed": 3}], ids=["plain", "stateful"])
 def test_a_prompt_that_ends_inside_a_picture(stack, sampling):
     messages = [{"role": "user", "content": [WIDE]}]
     stack.same_tokens({"messages": messages, "chat_template_kwargs": {"bare": True}, **GREEDY, **sampling})
@@ -156,6 +156,14 @@ def test_decode_can_do_both_legs(stack):
     stack.same_tokens({"messages": user(QUESTION, TALL), "cache_salt": salt(), **GREEDY}, sidecar)
     assert sidecar.metric("pdserve_decode_prefills_total", reason="sidecar") == 1
     sidecar.child.kill()
+
+
+def test_a_stream_interval_joins_tokens(stack):
+    body = {"prompt": QUESTION, **GREEDY, "stream": True, "stream_interval": 8, "return_token_ids": True}
+    chunks = http.events(http.post(stack.router, body).text)[:-1]
+    sizes = [len(choice["token_ids"]) for chunk in chunks for choice in chunk["choices"]]
+    # The first token of each leg goes alone.
+    assert sum(sizes) == 32 and len(sizes) <= 6
 
 
 def test_the_example_router_decodes(stack, tmp_path):

@@ -4,6 +4,7 @@ import base64
 import json
 import re
 
+import msgspec
 import openai
 import pydantic
 import pytest
@@ -27,6 +28,12 @@ CITY = {
 }
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": CITY}} for name in ("weather", "time")]
 CALL = '<tool_call>\n{"name": "%s", "arguments": {"city": "Oslo", "warm": false}}\n</tool_call>'
+CALLED = [
+    {
+        "role": "assistant",
+        "tool_calls": [{"id": "c1", "type": "function", "function": {"name": "f", "arguments": "{}"}}],
+    }
+]
 # A random model would pad JSON for ever. This favours the tokens ! to ~, then the closing " and }, then EOS.
 TERSE = {"logit_bias": dict.fromkeys(range(17, 111), 25) | {18: 50, 109: 50, EOS: 75}, "max_tokens": 200}
 
@@ -54,6 +61,18 @@ OPTIONS = {
     "choice": {"structured_outputs": {"choice": ["yes please", "no thanks"]}},
     "grammar": {"structured_outputs": {"grammar": 'root ::= "(" ("x" | "y") ")"'}},
     "split_characters": {"structured_outputs": {"choice": ["안녕하세요 🙂🦀"]}, "max_tokens": 40},
+    "structural_tag": {
+        "response_format": {"type": "structural_tag", "format": {"type": "const_string", "value": "ok"}}
+    },
+    "constraint_options": {"structured_outputs": {"json": CITY, "disable_additional_properties": True}},
+    "truncate": {"truncate_prompt_tokens": 73},
+    "repetition_detection": {
+        "logit_bias": {"700": 100},
+        "repetition_detection": {"max_pattern_size": 2, "min_count": 4},
+    },
+    "stream_interval": {"stream_interval": 4},
+    "extensions": {"vllm_xargs": {"mine": 1}, "session_id": "s", "watermarking": False, "length_penalty": 2},
+    "unknown": {"verbosity": "low", "stream_options": {}},
     "bookkeeping": {"user": "u", "metadata": {"a": "b"}, "top_p": None, "stop": None, "seed": None},
 }
 PROMPTS = {
@@ -63,7 +82,6 @@ PROMPTS = {
 }
 
 any_prompt = pytest.mark.parametrize("prompt", PROMPTS.values(), ids=PROMPTS)
-either_way = pytest.mark.parametrize("mode", [dict, http.streamed], ids=["whole", "streamed"])
 
 
 def forced(text, **options):
@@ -74,14 +92,14 @@ def with_logprobs(prompt, count):
     return {**prompt, **({"logprobs": True, "top_logprobs": count} if "messages" in prompt else {"logprobs": count})}
 
 
-@either_way
+@http.either_way
 @any_prompt
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 def test_options(stack, options, prompt, mode):
     stack.same_reply(mode({**BASE, **prompt, **options}))
 
 
-@either_way
+@http.either_way
 @any_prompt
 @pytest.mark.parametrize("options", ["greedy", "n", "min_tokens", "split_characters"])
 @pytest.mark.parametrize("count", [0, 3])
@@ -89,7 +107,23 @@ def test_logprobs(stack, count, options, prompt, mode):
     stack.same_reply(mode({**BASE, **with_logprobs(prompt, count), **OPTIONS[options]}))
 
 
-@either_way
+@http.either_way
+@any_prompt
+@pytest.mark.parametrize(
+    "options", [{"logprob_token_ids": [700, 500, 9]}, {"return_tokens_as_token_ids": True}], ids=json.dumps
+)
+def test_other_forms_of_logprobs(stack, options, prompt, mode):
+    stack.same_reply(mode({**BASE, **with_logprobs(prompt, 2), **options}))
+
+
+@any_prompt
+def test_a_whole_reply_has_every_field_of_a_single_servers(stack, prompt):
+    body = {**BASE, **prompt, "request_id": "mine", "cache_salt": salt(), "return_prompt_text": True}
+    reply = stack.same_json(http.route(body), body, but=("created", "system_fingerprint"))
+    assert reply["id"].endswith("cmpl-mine") and reply["system_fingerprint"].startswith("vllm-")
+
+
+@http.either_way
 @any_prompt
 @pytest.mark.parametrize("include", [False, True])
 @pytest.mark.parametrize("boundary", [0, 1, 5], ids=["in_prefills_token", "across_the_legs", "on_decode"])
@@ -104,7 +138,7 @@ def test_stop_strings(stack, boundary, include, prompt, mode):
     assert reply["choices"][0]["stop_reason"] == stop
 
 
-@either_way
+@http.either_way
 @pytest.mark.parametrize(
     "options",
     [
@@ -117,6 +151,14 @@ def test_stop_strings(stack, boundary, include, prompt, mode):
         {"prompt": "Café 안녕", "echo": True, "logprobs": 2},
         {"prompt": TEXT, "echo": True, "logprobs": 1, "max_tokens": 0},
         {"prompt": [5] * 4090},
+        {"prompt": [*range(5, 5000)], "truncate_prompt_tokens": -1},
+        {"prompt": TEXT, "truncate_prompt_tokens": 2, "truncation_side": "left"},
+        {"prompt": TEXT, "echo": True, "return_token_ids": True},
+        {"messages": user(TEXT), "truncate_prompt_tokens": 5},
+        {"messages": [turn for number in range(300) for turn in user(str(number))]},
+        {"messages": [*user(TEXT), *CALLED, {"role": "tool", "tool_call_id": "c1", "content": []}]},
+        {"messages": [{"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm."}]}, *user(TEXT)]},
+        {"messages": user(TEXT, {"image_url": PICTURE["image_url"]["url"]})},
         {"messages": user(TEXT), "max_tokens": 3, "max_completion_tokens": 6},
         {"messages": user(TEXT), "chat_template_kwargs": {"opening": "Once upon"}},
         {"messages": [{"role": "system", "content": "Be brief."}, *user(TEXT, PICTURE, part("video", video(2)))]},
@@ -136,7 +178,7 @@ def test_every_choice_echoes_the_prompts_logprobs(stack):
 
 def test_chat_echo_repeats_the_message_that_is_continued(stack):
     messages = [*user(TEXT), {"role": "assistant", "content": "Once upon"}]
-    body = {**BASE, "messages": messages, "echo": True, "prompt_logprobs": 0}
+    body = {**BASE, "messages": messages, "echo": True}
     reply = stack.same_reply({**body, "continue_final_message": True, "add_generation_prompt": False})
     assert reply["choices"][0]["text"].startswith("Once upon")
 
@@ -154,7 +196,7 @@ def test_cached_tokens_are_prefills_own_hits_under_the_same_salt(stack):
         assert [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies] == [0, 256, 0]
 
 
-@either_way
+@http.either_way
 @pytest.mark.parametrize(
     ("options", "names", "finish"),
     [
@@ -172,7 +214,7 @@ def test_tool_calls(stack, options, names, finish, mode):
     assert len({call["id"] for call in choice["calls"].values()} - {""}) == len(names)
 
 
-@either_way
+@http.either_way
 @pytest.mark.parametrize("media", [(), (PICTURE,)], ids=["text", "picture"])
 @pytest.mark.parametrize(
     ("choice", "finish"), [("required", "tool_calls"), ({"type": "function", "function": {"name": "time"}}, "stop")]
@@ -192,12 +234,164 @@ def test_earlier_tool_calls_reach_the_template(stack):
     stack.same_reply({**BASE, "messages": [*user(TEXT), *turns], "tools": TOOLS})
 
 
-@either_way
+@http.either_way
 @pytest.mark.parametrize("include", [True, False])
 def test_reasoning(stack, include, mode):
     body = forced("<think>Let me see.</think>It is 4.", chat_template_kwargs={"enable_thinking": True})
     (choice,) = stack.same_reply(mode({**body, "include_reasoning": include, "return_token_ids": False}))["choices"]
     assert (choice["reasoning"], choice["text"]) == ("Let me see." if include else "", "It is 4.")
+
+
+@http.either_way
+def test_a_thinking_budget_ends_the_reasoning(stack, mode):
+    body = {**BASE, "messages": user(TEXT), "max_tokens": 20}
+    body["chat_template_kwargs"] = {"enable_thinking": True, "opening": "<think>"}
+    limited, free = (stack.same_reply(mode({**body, "thinking_token_budget": n}))["choices"][0] for n in (3, -1))
+    assert limited["token_ids"][:2] == free["token_ids"][:2] and limited["token_ids"] != free["token_ids"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"chat_template_kwargs": {"enable_thinking": True, "opening": "<think>"}, "thinking_token_budget": 5},
+        OPTIONS["repetition_detection"],
+    ],
+    ids=["thinking_budget", "repetition_detection"],
+)
+def test_an_option_that_counts_the_answers_tokens_counts_those_from_before_a_resume(stack, direct, options):
+    body = {**BASE, "messages": user(TEXT), "return_token_ids": True, **options}
+    expected = http.ask(stack.single, body)["choices"][0]["token_ids"]
+    request = pb.GenerateRequest(body={"dialect": "chat", "json": json.dumps(body).encode()})
+    continuation = direct.prefill(request).continuation
+    assert direct.decode(continuation) == expected
+    continuation.choices[0].token_ids[:] = expected[:2]
+    assert direct.decode(direct.prefill(request, resume=continuation).continuation) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "shown"),
+    [
+        ({"chat_template": "{{ documents[0].text }}", "documents": [{"text": "Oslo is cold."}]}, "Oslo is cold."),
+        ({"tools": [{**TOOLS[0], "defer_loading": True}]}, '"defer_loading": true'),
+    ],
+    ids=["documents", "defer_loading"],
+)
+def test_what_only_the_template_reads_reaches_it(stack, options, shown):
+    body = {**BASE, "messages": user(TEXT), "return_prompt_text": True, **options}
+    stack.same_reply(body)
+    assert shown in http.post(stack.router, body).json()["prompt_text"]
+
+
+def test_one_file_under_other_settings_shares_no_cache(stack):
+    image = pattern(5, 512, 512).convert("RGBA")
+    image.putalpha(128)
+    still = {**BASE, "messages": user(TEXT, part("image", encoded(image))), "cache_salt": salt()}
+    bodies = [
+        still,
+        {**still, "mm_processor_kwargs": {"size": {"shortest_edge": 4096, "longest_edge": 16384}}},
+        {**still, "media_io_kwargs": {"image": {"rgba_background_color": [0, 0, 0]}}},
+    ]
+    replies = [stack.same_reply(body) for body in bodies]
+    assert len({str(reply["choices"][0]["token_ids"]) for reply in replies}) == len(bodies)
+    assert not any(reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies)
+
+
+def test_a_callers_uuid_does_not_stand_for_a_picture(stack):
+    body = {**GREEDY, "cache_salt": salt()}
+    for seed in (31, 32):
+        image = part("image", picture(seed, 512, 512))
+        (choice,) = http.ask(stack.router, {**body, "messages": user(TEXT, {**image, "uuid": "same"})})["choices"]
+        stack.check({**body, "messages": user(TEXT, image)}, choice["token_ids"])
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/tokenize", {"prompt": "Café 안녕", "return_token_strs": True}),
+        ("/tokenize", {"prompt": TEXT * 2000, "add_special_tokens": False}),
+        ("/tokenize", {"messages": user(TEXT, PICTURE), "tools": TOOLS, "add_generation_prompt": False}),
+        ("/detokenize", {"tokens": [1, 500, 600, 700]}),
+        ("/v1/chat/completions/render", {**BASE, "messages": user(TEXT), "request_id": "a", "stop": ["x"]}),
+    ],
+    ids=["text", "over_the_context", "chat", "detokenize", "render"],
+)
+def test_routes_that_generate_nothing(stack, path, body):
+    stack.same_json(path, {"model": "tiny", **body})
+
+
+def test_a_rendered_picture_has_a_single_servers_tensors(stack):
+    body = {**BASE, "messages": user(TEXT, PICTURE), "request_id": "a"}
+    path = "/v1/chat/completions/render"
+    ours = stack.same_json(path, body, but=("features",))["features"]
+    theirs = http.CLIENT.post(stack.single.url + path, json=body).json()["features"]
+    for features in (ours, theirs):  # Each process packs an item's tensors in an order of its own.
+        packed = map(base64.b64decode, features["kwargs_data"]["image"])
+        features |= {"mm_hashes": None, "kwargs_data": list(map(msgspec.msgpack.decode, packed))}
+    assert ours["kwargs_data"] and ours == theirs
+
+
+@pytest.mark.parametrize("prompt", [PROMPTS["completion"], PROMPTS["chat"]], ids=["completion", "chat"])
+def test_sagemakers_routes(stack, prompt):
+    stack.same_json("/invocations", {**BASE, **prompt}, but=("id", "created", "system_fingerprint"))
+    for server in (stack.router, stack.single):
+        assert [http.CLIENT.request(method, server.url + "/ping").status_code for method in ("GET", "POST")] == [
+            200
+        ] * 2
+
+
+def test_the_version_is_vllms(stack):
+    ours, theirs = (http.CLIENT.get(server.url + "/version").json() for server in (stack.router, stack.single))
+    assert ours["version"] == theirs["version"]
+
+
+def test_grpc_tokenizes_as_it_generates(stack):
+    request = chat(TEXT, images=[picture(21)], max_tokens=1)
+    with Client(stack.router.address) as client:
+        assert client.tokenize(request) == list(client.complete(request).prompt.token_ids)
+        assert len(client.tokenize(chat(TEXT * 2000))) > 4096
+        assert client.detokenize(client.tokenize(TEXT * 2000)) == TEXT * 2000
+
+
+@pytest.mark.parametrize(
+    ("options", "param"),
+    [
+        ({"use_beam_search": True}, "use_beam_search"),
+        ({"kv_transfer_params": {"do_remote_prefill": True}}, "kv_transfer_params"),
+        ({"vllm_xargs": {"pdserve_answered": [1]}}, "vllm_xargs"),
+        ({"messages": user(TEXT, {"type": "image_embeds", "image_embeds": "AAAA"})}, "messages"),
+        ({"messages": user(TEXT, {"type": "image_url", "image_url": None, "uuid": "a"})}, "messages"),
+        ({"max_completion_tokens": 0}, "max_completion_tokens"),
+        ({"logprobs": True, "top_logprobs": 50}, "top_logprobs"),
+        ({"logit_bias": {"x": 1}}, "logit_bias"),
+        ({"temperature": "warm"}, "temperature"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+    ],
+    ids=str,
+)
+def test_a_refusal_names_the_callers_field(stack, options, param):
+    response = http.post(stack.router, {**BASE, "messages": user(TEXT), **options})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, param), response.text
+
+
+@pytest.mark.parametrize("options", [{"truncate_prompt_tokens": 4}, {"chat_template": "Hello"}], ids=str)
+def test_a_picture_that_the_prompt_leaves_out_is_the_callers_mistake(stack, options):
+    response = http.post(stack.router, {**BASE, "messages": user(TEXT, PICTURE), **options})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "messages"), response.text
+
+
+@pytest.mark.parametrize("token_id", [2**32, 2**70])
+def test_a_token_id_that_would_overflow_the_tokenizer_is_refused(stack, token_id):
+    response = http.post(stack.router, {**BASE, "prompt": [5, token_id]})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "prompt"), response.text
+
+
+def test_what_the_first_release_took_and_vllm_refuses_is_still_taken(stack):
+    calls = {"role": "assistant", "name": None, "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
+    image = {"type": "image_url", "image_url": PICTURE["image_url"]["url"]}
+    lax = {"messages": [calls, *user(TEXT, image)], "tools": [], "stop": "", "min_tokens": None}
+    lax["response_format"] = {"type": "json_schema", "json_schema": {"schema": CITY}}
+    strict = {"messages": [*CALLED, *user(TEXT, PICTURE)], **OPTIONS["json_schema"]}
+    assert http.ask(stack.router, BASE | lax)["choices"] == http.ask(stack.single, BASE | strict)["choices"]
 
 
 def _rotated():
@@ -242,7 +436,8 @@ def test_thirty_megabytes_of_inline_media_cross_every_hop(stack):
 
 MISTAKES = {
     "too_long": ({"prompt": [5] * 5000}, "maximum context length"),
-    "too_long_with_media": ({"messages": user(TEXT, part("image", picture(1, 2304, 2304)))}, "5[0-9]{3}"),
+    "too_long_with_media": ({"messages": user(TEXT, part("image", picture(1, 2304, 2304)))}, "[45][0-9]{3} tokens"),
+    "truncated_picture": ({**PROMPTS["picture"], "truncate_prompt_tokens": 40}, "truncate_prompt_tokens"),
     "one_of_a_batch": ({"prompt": [[5], [5] * 5000]}, "maximum context length"),
     "out_of_vocabulary": ({"prompt": [900_000]}, "vocabulary"),
     "empty": ({"prompt": ""}, "empty"),
@@ -264,7 +459,7 @@ MISTAKES = {
 }
 
 
-@either_way
+@http.either_way
 @pytest.mark.parametrize(("options", "cause"), MISTAKES.values(), ids=MISTAKES)
 def test_mistakes_get_a_single_servers_status_and_are_not_retried(stack, options, cause, mode):
     resumes = stack.router.metric("pdserve_resumes_total")
@@ -292,7 +487,17 @@ def test_grpc_callers_get_typed_mistakes_too(stack, image, cause):
 
 def test_bad_words_that_would_overflow_a_gpus_sampler_are_refused(stack):
     response = http.post(stack.router, {**BASE, "prompt": TEXT, "bad_words": [f"{n} " * 400 for n in range(3)]})
-    assert response.status_code == 400 and "tokens in bad_words" in response.text
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "bad_words")
+
+
+def test_hundreds_of_bad_words_are_taken_and_the_last_is_kept_out(stack):
+    words = [letter + ending for letter in "bcdfghjklmnprstvw" for ending in (*"aeiou", "an", "en", "in", "on")]
+    (the,) = http.post(stack.router, {**BASE, "prompt": "the", "return_token_ids": True}).json()["choices"][0][
+        "prompt_token_ids"
+    ]
+    body = {**BASE, "prompt": TEXT, "logit_bias": {str(the): 100}, "return_token_ids": True}
+    assert the in http.ask(stack.router, {**body, "bad_words": words})["choices"][0]["token_ids"]
+    assert the not in http.ask(stack.router, {**body, "bad_words": [*words, "the"]})["choices"][0]["token_ids"]
 
 
 def test_a_templates_complaint_goes_to_the_caller_and_not_to_the_log(stack):

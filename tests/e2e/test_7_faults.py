@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import copy
+import functools
 import json
 import random
 import signal
@@ -11,15 +12,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
 import grpc
+import psutil
 import pytest
 
-from pdserve.client import AsyncClient, Client, chat, pb
-from pdserve_engine import sealed
+from pdserve.client import AsyncClient, Client, Kind, ServeError, chat, pb
+from pdserve_engine import envelope
 from pdserve_engine.handoff import Handoff
 from pdserve_proto.v1 import worker_pb2 as wb
+from pdserve_proto.v1 import worker_pb2_grpc as stubs
 from scripts.processes import wait_until
 from scripts.samples import part, picture, user
-from tests.support import fuzz, http
+from tests.support import dialects, fuzz, http
 from tests.support.real import GREEDY, LEASE_SECONDS, Direct, salt
 
 NUMBERS = {"type": "array", "items": {"enum": [f"word{n}" for n in range(50)]}, "minItems": 500}
@@ -59,7 +62,7 @@ def tokens(first, count, **sampling):
 
 @pytest.mark.parametrize("sampling", SAMPLINGS.values(), ids=SAMPLINGS)
 def test_eight_of_eight_survive_preemption_in_34_blocks(stack, small_decode, sampling):
-    common = {**GREEDY, **sampling, "max_tokens": 700, "cache_salt": salt()}
+    common = {**GREEDY, **sampling, "max_tokens": 450, "cache_salt": salt()}
     bodies = [
         {"messages": user("Describe this.", part("image", picture(30 + n, 512, 384))), **common} for n in range(8)
     ]
@@ -67,7 +70,33 @@ def test_eight_of_eight_survive_preemption_in_34_blocks(stack, small_decode, sam
         replies = list(threads.map(lambda body: http.ask(router, http.streamed(body)), bodies))
         assert router.metric("pdserve_resumes_total", cause="preempted") > 0
         list(threads.map(stack.check, bodies, [reply["choices"][0]["token_ids"] for reply in replies]))
-    assert {reply["usage"]["completion_tokens"] for reply in replies} == {700}
+    assert {reply["usage"]["completion_tokens"] for reply in replies} == {450}
+    stack.wait_until_idle(small_decode)
+
+
+@pytest.mark.parametrize("pictures", [True, False], ids=["urls_that_work_once", "long_prompts"])
+def test_a_burst_waits_in_the_router_and_is_prefilled_once(stack, small_decode, pictures):
+    """Three of these fit in the cache at a time."""
+    counted = [(stack.prefill, "pdserve_render_seconds_count"), (small_decode, "vllm:num_preemptions_total")]
+    before = [worker.metric(name) for worker, name in counted]
+    with (
+        http.file_server(lambda path, times: picture(int(path[1:]), 1024, 896) if times == 1 else 403) as (url, asked),
+        router_over(stack, small_decode) as router,
+        ThreadPoolExecutor(24) as threads,
+    ):
+        prompts = [
+            {"messages": user("Describe this.", part("image", f"{url}/{n}"))}
+            if pictures
+            else {"prompt": [n + 9] * 1000}
+            for n in range(24)
+        ]
+        bodies = [http.streamed({**prompt, **GREEDY, "max_tokens": 64, "cache_salt": salt()}) for prompt in prompts]
+        replies = list(threads.map(lambda body: http.ask(router, body), bodies))
+        assert not router.metric("pdserve_resumes_total")
+    assert {reply["usage"]["completion_tokens"] for reply in replies} == {64}
+    assert list(asked.values()) == [1] * 24 * pictures
+    # The router's warm-up is one more prompt.
+    assert [worker.metric(name) for worker, name in counted] == [before[0] + 24 + 1, before[1]]
     stack.wait_until_idle(small_decode)
 
 
@@ -104,8 +133,9 @@ async def _mid_stream(stack, client, number):
 
 
 async def _by_deadline(stack, client, number):
-    with contextlib.suppress(Exception):
+    with pytest.raises(ServeError) as caught:
         await client.complete(tokens(number * 100, 300, max_tokens=3000), timeout=0.004 * (number + 1))
+    assert caught.value.kind is Kind.DEADLINE_EXCEEDED
 
 
 async def _not_streamed(stack, client, number):
@@ -125,17 +155,26 @@ async def test_cancels_leave_no_blocks(stack, stage, record_property):
     record_property("seconds_to_idle", time.monotonic() - started)
 
 
-async def test_cancels_while_queued_on_decode_leave_no_blocks(stack, small_decode, record_property):
+async def test_cancels_while_waiting_for_decode_leave_no_blocks(stack, small_decode, record_property):
+    """The router's requests wait before their prefill, and those of a caller that reserves nothing wait after it."""
+    direct = Direct(stack.prefill, small_decode)
     with router_over(stack, small_decode) as router:
+        held = [direct.prefill(tokens(5000, 1500)).continuation for _ in range(CANCELS)]
         async with AsyncClient(router.address) as client:
             hog = client.generate(tokens(9000, 3000, max_tokens=1000))
             for _ in range(3):
                 await anext(hog)
-            queued = [client.generate(tokens(5000, 1500)) for _ in range(CANCELS)]
-            await asyncio.gather(*map(anext, queued))
-            wait_until(lambda: small_decode.metric("vllm:num_requests_waiting") >= CANCELS, 10, "a queue")
-            for events in (*queued, hog):
-                await events.aclose()
+            calls = [direct.decode_stub.Decode(wb.DecodeRequest(continuation=each)) for each in held]
+            calls += [asyncio.create_task(client.complete(tokens(5000, 1500))) for _ in range(CANCELS)]
+
+            def all_wait():
+                waiting = (router.metric("pdserve_queued_requests"), small_decode.metric("pdserve_worker_reserved"))
+                return waiting == (CANCELS, CANCELS)
+
+            await asyncio.to_thread(wait_until, all_wait, 10, "two queues")
+            for call in calls:
+                call.cancel()
+            await hog.aclose()
         started = time.monotonic()
         stack.wait_until_idle(small_decode, seconds=PROMPTLY)
         record_property("seconds_to_idle", time.monotonic() - started)
@@ -180,11 +219,22 @@ def test_a_dead_routers_requests_are_dropped(stack):
         stack.wait_until_idle(seconds=PROMPTLY)
 
 
-def _resealed(**changes):
+def test_a_worker_answers_for_its_engine_only_while_the_engine_runs(stack, direct):
+    ask = stubs.WorkerServiceStub(direct.channels[1]).GetInfo
+    with frozen(stack.decode, "engine"):
+        assert ask(wb.GetInfoRequest()) == direct.decode_info
+        waiting = ask.future(wb.GetInfoRequest(ask_engine=True), timeout=60)
+        with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
+            ask(wb.GetInfoRequest(ask_engine=True), timeout=0.5)
+    assert waiting.result() == direct.decode_info
+    stack.same_tokens({"prompt": list(range(1, 301)), **GREEDY})
+
+
+def _repacked(**changes):
     def change(data):
-        handoff = sealed.unseal(data, Handoff)
+        handoff = envelope.unpack(data, Handoff)
         handoff.transfer.params.update(changes)
-        return sealed.seal(handoff)
+        return envelope.pack(handoff)
 
     return change
 
@@ -194,12 +244,12 @@ def _resealed(**changes):
     [
         lambda data: data[:-5],
         lambda data: data.replace(b'"tokens":300', b'"tokens":301'),
-        _resealed(remote_block_ids=[]),
-        _resealed(remote_block_ids=[[1]]),
-        _resealed(remote_block_ids=[[1, 2, 3], [4]]),
-        _resealed(remote_block_ids=[[1, 2, 2**70]]),
-        _resealed(remote_host=None),
-        _resealed(remote_num_tokens="300"),
+        _repacked(remote_block_ids=[]),
+        _repacked(remote_block_ids=[[1]]),
+        _repacked(remote_block_ids=[[1, 2, 3], [4]]),
+        _repacked(remote_block_ids=[[1, 2, 2**70]]),
+        _repacked(remote_host=None),
+        _repacked(remote_num_tokens="300"),
     ],
 )
 def test_a_malformed_handoff_is_refused_before_the_engine_sees_it(stack, direct, damage):
@@ -250,7 +300,7 @@ def test_a_failed_load_ends_one_request_and_frees_its_blocks(stack, direct):
     request.cache_salt = salt()
     continuation = direct.prefill(request).continuation
     choice = continuation.choices[0]
-    choice.handoff = _resealed(remote_block_ids=[[1, 2, 2**30]])(choice.handoff)
+    choice.handoff = _repacked(remote_block_ids=[[1, 2, 2**30]])(choice.handoff)
     with pytest.raises(grpc.RpcError, match="KV transfer failed"):
         direct.decode(continuation)
     stack.wait_until_idle(seconds=PROMPTLY)
@@ -268,13 +318,14 @@ def test_a_load_that_spans_a_freeze_does_not_poison_the_cache(stack, direct, sma
                 wait_until(lambda: not stack.prefill.metric("pdserve_worker_kv_blocks_used"), 60, "the lease to end")
                 for number in range(10):
                     churn.release(churn.prefill(tokens(number * 2000, 2000)).continuation)
-        with pytest.raises(grpc.RpcError, match="before the hand-off expired"):
+        with pytest.raises(grpc.RpcError, match="expired"):
             pending.result()
     stack.decode.wait_ready()
     stack.same_tokens({"prompt": list(range(30000, 30600)), **GREEDY})
 
 
 def test_a_handoff_ages_while_the_prefill_worker_is_frozen(stack, direct):
+    """Decode's clock is a lease behind, so by that clock the hand-off is fresh."""
     with ThreadPoolExecutor(1) as thread:
         stack.prefill.signal(signal.SIGSTOP, "engine")
         answering = thread.submit(direct.prefill, tokens(35000, 300))
@@ -285,24 +336,41 @@ def test_a_handoff_ages_while_the_prefill_worker_is_frozen(stack, direct):
             time.sleep(LEASE_SECONDS * 2 / 3 + 2)
         with pytest.raises(grpc.RpcError, match="it has expired"):
             direct.decode(answering.result().continuation)
+    stack.same_tokens({"prompt": list(range(35000, 35300)), **GREEDY})
+
+
+def test_tokens_that_the_grammar_does_not_allow_fail_their_request_alone(stack, direct):
+    request = tokens(1, 300)
+    request.constraint.regex = "a{30}"
+    continuation = direct.prefill(request).continuation
+    direct.release(continuation)
+    continuation.choices[0].token_ids[:] = [5000, 5001]
+    with pytest.raises(grpc.RpcError, match="does not allow the tokens so far"):
+        direct.decode(direct.prefill(request, resume=continuation).continuation)
 
 
 def _serving(workers):
     return next(worker for worker in workers if worker.metric("pdserve_worker_requests"))
 
 
-def _disturbed(router, body, after_chunks, disturb):
+def _disturbed_text(router, path, body, after_lines, disturb):
     """Streams a reply, and calls `disturb` in the middle of it."""
-    body, lines = http.streamed(body), []
-    with http.CLIENT.stream("POST", router.url + http.route(body), json=body) as response:
+    lines = []
+    with http.CLIENT.stream("POST", router.url + path, json=body) as response:
         for line in filter(None, response.iter_lines()):
             lines.append(line)
-            if len(lines) == after_chunks:
+            if len(lines) == after_lines:
                 disturb()
-    return http.read(response.status_code, "\n".join(lines), body)
+    assert response.status_code == 200, lines
+    return "\n".join(lines)
 
 
-LONG = {"messages": user("Describe this.", part("image", picture(50))), **GREEDY, "max_tokens": 300}
+def _disturbed(router, body, after_chunks, disturb):
+    body = http.streamed(body)
+    return http.read(200, _disturbed_text(router, http.route(body), body, after_chunks, disturb), body)
+
+
+LONG = {"messages": user("Describe this.", part("image", picture(50))), **GREEDY, "max_tokens": 200}
 
 
 @pytest.mark.parametrize("target", ["worker", "engine"])
@@ -318,34 +386,57 @@ def test_a_frozen_decode_worker_is_left_and_rejoins(stack, small_decode, target)
 
 
 def test_killing_a_decode_worker_mid_stream_changes_nothing(stack, small_decode):
-    arguments = {"city": "Oslo " * 150}
+    arguments = {"city": "Oslo " * 120}
     call = f"<tool_call>\n{json.dumps({'name': 'weather', 'arguments': arguments})}\n</tool_call>"
     tool = {"messages": user("Hi"), "tools": [{"function": {"name": "weather"}}], "temperature": 0}
-    bodies = [LONG, {**LONG, **SAMPLINGS["seeded"]}, {**tool, "structured_outputs": {"choice": [call]}}]
-    undisturbed = [http.ask(stack.router, body) for body in bodies]
-    engine = small_decode.family()[1:]
+    longer = {**LONG, "max_tokens": 400}  # All have to be running at once, in 34 blocks.
+    penalised = {"frequency_penalty": 0.7, "presence_penalty": 0.5, "min_tokens": 390, "ignore_eos": False}
+    bodies = [{**longer, **sampling} for sampling in (SAMPLINGS["schema"], SAMPLINGS["seeded"], penalised, {})]
+    bodies.append({"prompt": "Once upon a time", **GREEDY, "max_tokens": 400})
+    bodies.append({**tool, "structured_outputs": {"choice": [call]}})
+    common = {"model": "tiny", "temperature": 0, "stream": True, "cache_salt": salt()}
+    others = {
+        dialects.RESPONSES: {**common, "input": "Tell me a story.", "max_output_tokens": 400},
+        dialects.MESSAGES: {**common, "messages": user("Tell me a tale."), "max_tokens": 400},
+    }
+    with ThreadPoolExecutor(len(bodies) + len(others)) as threads:
+        single = [threads.submit(dialects.ask, stack.single, *other) for other in others.items()]
+        expected = [threads.submit(stack.expected, body) for body in bodies[:-1]]
+        undisturbed = list(threads.map(lambda body: http.ask(stack.router, body), bodies))
+    engine, generated = small_decode.family()[1:], stack.decode.metric("vllm:generation_tokens_total")
     with router_over(stack, stack.decode, small_decode, flags=["--worker-timeout=2"]) as router:
-        with ThreadPoolExecutor(len(bodies)) as threads:
+        with ThreadPoolExecutor(len(bodies) + len(others)) as threads:
             under_way = []
-            # With the other worker away, all three land on the one that is about to die.
+            # With the other worker away, all land on the one that is about to die.
             with frozen(stack.decode, "worker"):
                 wait_until(lambda: router.metric("pdserve_workers", role="decode") == 1, 20, "one to be left")
-                replies = [threads.submit(_disturbed, router, b, 20, lambda: under_way.append(1)) for b in bodies]
-                wait_until(lambda: len(under_way) == len(bodies), 60, "the streams")
+                for body in bodies:  # Otherwise one stream could end while another's grammar compiles.
+                    http.ask(router, {**body, "max_tokens": 3, "min_tokens": 0})
+                arrived = functools.partial(under_way.append, 1)
+                replies = [threads.submit(_disturbed, router, body, 20, arrived) for body in bodies]
+                texts = [threads.submit(_disturbed_text, router, *other, 50, arrived) for other in others.items()]
+                wait_until(lambda: len(under_way) == len(texts) + len(replies), 60, "the streams")
                 small_decode.signal(signal.SIGKILL, "worker")
             replies = [reply.result() for reply in replies]
-        assert router.metric("pdserve_resumes_total", cause="worker_lost") == len(bodies)
-    for reply, expected in zip(replies, undisturbed, strict=True):
-        for each in (reply, expected):
+        assert router.metric("pdserve_resumes_total", cause="worker_lost") == len(under_way)
+    assert [dialects.read(text.result()) for text in texts] == [each.result() for each in single]
+    # Each caller had at least 19 tokens, and the other worker made none of them again.
+    stack.wait_until_idle()
+    total = sum(reply["usage"]["completion_tokens"] for reply in replies) + 400 * len(others)
+    assert stack.decode.metric("vllm:generation_tokens_total") - generated <= total - 19 * len(under_way)
+    for reference, reply in zip(expected, replies[:-1], strict=True):
+        assert reference.result().judge(reply["choices"][0]["token_ids"], stack.tie) != "wrong"
+    for reply, earlier in zip(replies, undisturbed, strict=True):
+        for each in (reply, earlier):
             each["usage"].pop("prompt_tokens_details")
             assert all(found.pop("id").startswith("chatcmpl-tool-") for found in each["choices"][0]["calls"].values())
-        assert reply == expected
-    assert json.loads(replies[2]["choices"][0]["calls"][0]["arguments"]) == arguments
+        assert reply == earlier
+    assert json.loads(replies[-1]["choices"][0]["calls"][0]["arguments"]) == arguments
     wait_until(lambda: not any(map(_running, engine)), 10, "the orphaned engine to exit")
 
 
 def _running(process):
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(psutil.NoSuchProcess):
         return process.status() != "zombie"
     return False
 
@@ -365,8 +456,8 @@ def test_a_killed_prefill_worker_rejoins_and_loses_nothing(stack):
             others.append(threads.submit(http.ask, stack.router, LONG))
 
         replies = [_disturbed(stack.router, LONG, 10, kill_and_restart), *(other.result() for other in others)]
-    for reply in replies:
-        stack.check(LONG, reply["choices"][0]["token_ids"])
+    expected = stack.expected(LONG)
+    assert "wrong" not in [expected.judge(reply["choices"][0]["token_ids"], stack.tie) for reply in replies]
 
 
 def test_prefill_drains_only_once_its_handoffs_are_pulled(stack_to_stop):

@@ -1,24 +1,22 @@
 """`pdserve bench` against mock endpoints, and against the real router over scripted workers."""
 
 import asyncio
-import datetime
+import itertools
 import json
 import ssl
-import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from pdserve import net
 from pdserve.bench import results
 from pdserve.cli import children
 from pdserve.cli.main import parse
 from pdserve_engine.errors import SetupError
+from scripts.processes import wait_until
+from tests.support import certificates
 
 SAMPLE = Path(__file__).parents[1] / "data/bench/requests.jsonl"
 
@@ -177,6 +175,39 @@ async def test_a_datasets_lines_are_sent_with_the_runs_options(bench, serve):
     assert {(body["model"], body["top_p"], "ignore_eos" in body) for body in bodies} == {("mine", 0.5, False)}
 
 
+async def test_each_turn_sends_the_history_with_the_servers_answers(bench, serve, capsys, tmp_path):
+    sent = []
+
+    async def handler(request):
+        sent.append((await request.json())["messages"])
+        return streamed(delta(reasoning="hm") + WORD + delta(content=f' "{len(sent)}"]}}') + FINISH + USAGE + DONE)
+
+    flags = ["--turns=4", "--media-turns=2", "--images=1", "--image-size=16x16", "--requests=2", "--warm-up=0"]
+    status, found = await bench("--url", await serve(handler), *flags, "--plot", tmp_path / "turns.svg")
+    assert (status, [len(messages) for messages in sent]) == (0, [1, 3, 5, 7] * 2)
+    assert all(messages == sent[3][: len(messages)] for messages in sent[:3])
+    assert sent[3][1::2] == [{"role": "assistant", "content": f'héllo "{number}"]}}'} for number in (1, 2, 3)]
+    questions = [message["content"] for message in sent[3][::2] + sent[7][::2]]
+    assert [isinstance(content, list) for content in questions] == [True, True, False, False] * 2
+    assert len({json.dumps(content[0] if isinstance(content, list) else content) for content in questions}) == 8
+    turns = found.levels[0].turns
+    assert (turns.conversations, turns.first_turn_ms.samples, turns.later_turns_ms.samples) == (2, 2, 6)
+    assert "later turns" in capsys.readouterr().out
+    assert "later turns" in (tmp_path / "turns.svg").read_text(encoding="utf-8")
+
+
+async def test_a_failed_turn_ends_its_conversation_and_no_other(bench, serve):
+    streams = iter([WHOLE, ROLE + WORD, WHOLE, WHOLE, WHOLE])
+
+    async def handler(request):
+        return streamed(next(streams))
+
+    status, found = await bench("--url", await serve(handler), "--turns=3", "--requests=2", "--warm-up=0")
+    (level,) = found.levels
+    assert (status, level.requests, level.failed) == (1, 5, 1)
+    assert [each.samples for each in level.turns.each_turn_ms] == [2, 1, 1]
+
+
 @pytest.mark.parametrize("answer", [200, 500])
 async def test_results_are_posted_without_the_api_key_and_a_failed_post_only_warns(
     bench, serve, capsys, monkeypatch, answer
@@ -197,27 +228,15 @@ async def test_results_are_posted_without_the_api_key_and_a_failed_post_only_war
     assert ("warning: the results were not posted" in capsys.readouterr().err) == (answer == 500)
 
 
-def self_signed(path, name):
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
-    subject, day = x509.Name.from_rfc4514_string(f"CN={name}"), datetime.timedelta(days=1)
-    builder = x509.CertificateBuilder(subject, subject, key.public_key(), 1, now - day, now + day)
-    certificate = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName(name)]), False).sign(
-        key, hashes.SHA256()
-    )
-    pem = serialization.Encoding.PEM
-    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    path.write_bytes(certificate.public_bytes(pem) + secret)
-    return path
-
-
 async def test_the_tls_flags_reach_an_https_endpoint(bench, serve, tmp_path):
-    pem = self_signed(tmp_path / "both.pem", "bench.test")
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=pem)
-    context.load_cert_chain(pem)
+    files = certificates.issue(tmp_path)
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=files.ca)
+    context.load_cert_chain(files.cert, files.key)
     context.verify_mode = ssl.CERT_REQUIRED
     url = await serve(answering(WHOLE), context)
-    flags = ["--url", url, "--requests=1", "--tls-cert", pem, "--tls-key", pem, "--tls-server-name=bench.test"]
-    assert (await bench(*flags, "--tls-ca", pem))[0] == 0
+    flags = ["--url", url, "--requests=1", "--tls-cert", files.cert, "--tls-key", files.key]
+    flags += ["--tls-server-name", certificates.NAME]
+    assert (await bench(*flags, "--tls-ca", files.ca))[0] == 0
     with pytest.raises(SetupError, match="certificate verify failed"):
         await bench(*flags)
 
@@ -236,10 +255,8 @@ def router(tmp_path_factory):
     child = children.Child("up", command, folder / "up.log", {"PDSERVE_API_KEY": "sesame"})
     (key := folder / "key").write_text("sesame\n")
     try:
-        deadline = time.monotonic() + 120
-        while not any(line.startswith("Serving") for line in child.tail()):
-            assert child.alive and time.monotonic() < deadline, child.tail()
-            time.sleep(0.1)
+        wait_until(lambda: any(line.startswith("Serving") for line in child.tail()) or not child.alive, 120, "up")
+        assert child.alive, child.tail()
         yield SimpleNamespace(openai=f"--url=http://127.0.0.1:{http}/v1", grpc=f"--grpc=127.0.0.1:{grpc}", key=key)
     finally:
         children.stop([child], 15)
@@ -270,8 +287,74 @@ async def test_only_a_shared_prefix_is_reported_as_cached(bench, router, front):
     assert (await bench(*common, "--prefix-tokens=200"))[1].levels[0].cached_tokens > 2 * 200
 
 
+@pytest.mark.parametrize("load", ["--concurrency=2", "--rate=200"])
+async def test_both_fronts_hold_the_same_conversations(bench, router, load):
+    flags = ["--api-key-file", router.key, "--turns=3", "--media-turns=2", "--images=1", "--image-size=64x48", load]
+    flags += ["--requests=2", "--seed=1"]
+    prompt_tokens = {}
+    for front, answer_tokens in itertools.product([router.openai, router.grpc], [2, 40]):
+        status, found = await bench(front, *flags, f"--output-tokens={answer_tokens}")
+        (level,) = found.levels
+        assert (status, level.requests, level.turns.later_turns_ms.samples) == (0, 6, 4)
+        prompt_tokens[front, answer_tokens] = level.prompt_tokens
+    assert prompt_tokens[router.grpc, 2] < prompt_tokens[router.grpc, 40] == prompt_tokens[router.openai, 40]
+
+
 async def test_a_missing_key_is_named_on_both_fronts(bench, router):
     with pytest.raises(SetupError, match=r"401.*--api-key-file"):
         await bench(router.openai)
     status, found = await bench(router.grpc, "--requests=1")
     assert (status, found.levels[0].failures[0].cause) == (1, "gRPC UNAUTHENTICATED")
+
+
+def trace_of(tmp_path, *requests):
+    keys = ("timestamp", "input_length", "output_length", "hash_ids")
+    (path := tmp_path / "trace.jsonl").write_text(
+        "\n".join(json.dumps(dict(zip(keys, r, strict=True))) for r in requests)
+    )
+    return path
+
+
+@pytest.mark.parametrize("front", ["openai", "grpc"])
+async def test_a_trace_brings_its_lengths_and_prefixes_and_each_step_starts_cold(bench, router, front, tmp_path):
+    path = trace_of(tmp_path, (0, 1024, 3, [0, 1]), (10, 1024, 4, [0, 2]), (20, 1024, 50, [0, 1]))
+    flags = [getattr(router, front), "--api-key-file", router.key, "--trace", path]
+    status, alone = await bench(*flags, "--requests=1", "--speed=1,2", "--plot", tmp_path / "plot.svg")
+    assert status == 0
+    assert [(level.speed, level.output_tokens, level.cached_tokens) for level in alone.levels] == [(1, 3, 0), (2, 3, 0)]
+    assert "own speed" in (tmp_path / "plot.svg").read_text(encoding="utf-8")
+    (level,) = (await bench(*flags, "--requests=2"))[1].levels
+    assert level.output_tokens == 7
+    # One block in four repeats. The scripted engine counts bytes, and words differ in length.
+    assert 0.2 < level.cached_tokens / level.prompt_tokens < 0.3
+    with pytest.raises(SetupError, match="has 3 requests"):
+        await bench(*flags, "--requests=4")
+
+
+@pytest.mark.parametrize("front", ["openai", "grpc"])
+async def test_a_trace_is_held_against_the_context_that_the_router_states(bench, router, front, tmp_path, capsys):
+    path = trace_of(tmp_path, (0, 512 * 200, 3, list(range(200))), (0, 10, 4, [0]))
+    flags = [getattr(router, front), "--api-key-file", router.key, "--trace", path]
+    with pytest.raises(SetupError, match="1 of the trace's 2 requests do not fit in a context of 65536"):
+        await bench(*flags)
+    for more, fate, tokens in (
+        (["--too-long=skip"], "skipped", 4),
+        (["--too-long=cut", "--context-tokens=900"], "cut", 7),
+    ):
+        status, found = await bench(*flags, *more)
+        assert (status, found.levels[0].output_tokens, found.workload["too_long_requests"]) == (0, tokens, 1)
+        assert f"and {fate}: 1 of the trace's requests" in capsys.readouterr().out
+
+
+async def test_with_no_stated_context_a_trace_is_sent_whole_and_open_loop(bench, serve, tmp_path):
+    together, words = asyncio.Barrier(2), []
+
+    async def handler(request):
+        words.append(len((await request.json())["prompt"].split()))
+        await together.wait()
+        return streamed(WHOLE)
+
+    path = trace_of(tmp_path, (0, 512 * 200, 3, list(range(200))), (3_600_000, 10, 4, [0]))
+    flags = ["--url", await serve(handler), "--trace", path, "--api=completions", "--warm-up=0", "--timeout=20"]
+    status, found = await bench(*flags, "--speed=1e6")
+    assert (status, sorted(words), found.workload["context_tokens"]) == (0, [10, 512 * 200], None)

@@ -7,9 +7,9 @@ import socket
 
 import pytest
 
-from pdserve.client import chat, pb
+from pdserve.client import Client, chat, pb
 from pdserve.net import free_port
-from pdserve.router import choose, pool
+from pdserve.router import models, pool, score
 from tests.support.cluster import text, until
 
 SYSTEM = "You are a careful assistant. " * 20
@@ -41,16 +41,17 @@ async def converse(cluster, salt):
     return missed, [served.count(worker.id) for worker in (*cluster.prefills, *cluster.decodes)]
 
 
-async def test_affinity_halves_cache_misses_and_keeps_the_load_even(cluster, monkeypatch, record_property):
+async def test_affinity_halves_cache_misses_and_uses_every_worker(cluster, monkeypatch, record_property):
     await cluster.start(8, 8)
     missed, shares = await converse(cluster, "a")
     turn = itertools.count()
-    monkeypatch.setattr(choose, "by_affinity", lambda workers, _: workers[next(turn) % len(workers)])
+    monkeypatch.setattr(score, "cheapest", lambda workers, *_: workers[next(turn) % len(workers)])
     round_robin, _ = await converse(cluster, "b")
     record_property("misses_against_round_robin", missed / round_robin)
     record_property("busiest_against_mean", max(shares) * len(shares) / sum(shares))
     assert missed <= round_robin / 2
-    assert max(shares) <= 1.25 * sum(shares) / len(shares)
+    # Load counts in time, so a worker that keeps up may have more requests than another.
+    assert min(shares) > 0 and max(shares) <= 2 * sum(shares) / len(shares)
 
 
 async def test_a_rolling_restart_of_sixteen_workers_fails_no_request(cluster):
@@ -96,8 +97,8 @@ async def test_one_hot_key_spills_over(cluster):
     for worker in cluster.prefills:
         worker.hang("prefill", times=99)
     asking = [asyncio.create_task(cluster.client.complete(text())) for _ in range(40)]
-    await until(lambda: sum(worker.state.requests for worker in cluster.prefills) == 40)
-    assert max(worker.state.requests for worker in cluster.prefills) <= 1.25 * 10 + 5
+    await until(lambda: sum(worker.service.requests for worker in cluster.prefills) == 40)
+    assert max(worker.service.requests for worker in cluster.prefills) <= 1.25 * 10 + 5
     for task in asking:
         task.cancel()
 
@@ -106,7 +107,7 @@ async def test_decode_load_counts_from_the_moment_of_choosing(cluster):
     await cluster.start(decodes=3)
     cluster.prefill.hang("prefill", times=99)
     asking = [asyncio.create_task(cluster.client.complete(text())) for _ in range(9)]
-    await until(lambda: cluster.prefill.state.requests == 9)
+    await until(lambda: cluster.prefill.service.requests == 9)
     assert [member.worker.load for member in cluster.router.router.pool.members[1:]] == [3, 3, 3]
     for task in asking:
         task.cancel()
@@ -119,6 +120,28 @@ async def test_decode_with_little_free_kv_is_passed_over(cluster):
     assert {(await cluster.client.complete(text())).summary.legs[1].worker_id for _ in range(8)} == {
         cluster.decodes[1].id
     }
+
+
+async def test_workers_pair_only_where_nixl_can_move_the_kv(cluster):
+    prefills = {size: await cluster.worker("prefill", f"--tensor-parallel-size={size}") for size in (2, 3, 8)}
+    decodes = {size: await cluster.worker("decode", f"--tensor-parallel-size={size}") for size in (3, 4)}
+    await cluster.start(0, 0)
+    answers = [await cluster.client.complete(text(f"{number}")) for number in range(32)]
+    used = {tuple(leg.worker_id for leg in answer.summary.legs) for answer in answers}
+    assert used == {(prefills[2].id, decodes[4].id), (prefills[3].id, decodes[3].id)}
+
+    with Client(cluster.router.address) as client:
+        members = {member.info.worker_id: member for member in await asyncio.to_thread(client.workers)}
+    assert members[prefills[2].id].partners == [decodes[4].id] and not members[prefills[2].id].left_out
+    assert "size 2 on prefill and 3 on decode" in members[prefills[2].id].mismatches[decodes[3].address]
+    assert "no decode worker's KV fits: tensor-parallel size 8 on prefill" in members[prefills[8].id].left_out
+
+
+async def test_a_router_whose_only_pair_does_not_fit_is_not_ready(cluster):
+    await cluster.worker("prefill", "--tensor-parallel-size=2")
+    await cluster.worker("decode", "--tensor-parallel-size=3")
+    await cluster.start(0, 0)
+    assert cluster.router.router.unready() == "no prefill worker that pairs with a decode worker"
 
 
 async def test_workers_pair_only_within_their_group_and_the_rest_are_explained(cluster, caplog):
@@ -146,7 +169,7 @@ async def test_a_stream_does_not_resume_in_another_group(cluster):
             (await cluster.worker(role, *flags)).hang("step", skip=2)
     await cluster.start(0, 0, worker_wait_seconds=0.1)
     async with cluster.post({"prompt": "x", "stream": True}) as response:
-        await until(lambda: any(worker.state.requests for worker in cluster.decodes))
+        await until(lambda: any(worker.service.requests for worker in cluster.decodes))
         await cluster.busy_decode().kill()
         assert "no decode worker for this request" in await response.text()
 
@@ -227,3 +250,29 @@ async def test_the_header_is_honoured_only_for_a_member_of_the_pool(cluster, str
     error = await cluster.refusal({"prompt": "x"}, headers={"x-prefiller-host-port": named.address})
     assert (error["code"], error["param"]) == (400, "x-prefiller-host-port")
     assert not named.engine.cache.outcomes
+
+
+async def test_with_no_model_named_one_default_serves_every_prompt(cluster):
+    workers = {
+        (model, role): await cluster.worker(role, model=model) for model in "ba" for role in ("prefill", "decode")
+    }
+    await cluster.start(0, 0)
+    async with cluster.post({"prompt": list("0123456789")}) as response:
+        assert (await response.json())["model"] == "a"
+    for number in range(10):
+        await cluster.client.complete(text(f"{number}"))
+    assert [workers[model, "prefill"].engine.cache.outcomes["hold"] for model in "ab"] == [20, 0]
+
+
+async def test_a_model_is_listed_only_with_a_pair_and_is_retired_after_a_long_absence(cluster, monkeypatch):
+    other = [await cluster.worker(role, model="other") for role in ("prefill", "decode")]
+    await cluster.start(worker_wait_seconds=0)
+    await other[0].kill()
+    await until(lambda: other[0].id not in cluster.router.serving())
+    async with cluster.session.get(cluster.router.url + "/v1/models") as response:
+        assert [card["id"] for card in (await response.json())["data"]] == ["m"]
+    await other[1].kill()
+    await until(lambda: other[1].id not in cluster.router.serving())
+    assert (await cluster.refusal({"prompt": "x", "model": "other"}))["code"] == 503
+    monkeypatch.setattr(models, "RETIRED_SECONDS", 0)
+    assert (await cluster.refusal({"prompt": "x", "model": "other"}))["code"] == 404

@@ -88,6 +88,46 @@ async def test_a_deadline_reaches_the_engine(pair):
     with pytest.raises(ServeError) as caught:
         await pair.client.complete(text(), timeout=0.3)
     assert caught.value.kind is Kind.DEADLINE_EXCEEDED
+    await until(lambda: pair.router.metric("pdserve_requests_total"))
+    assert pair.router.metric("pdserve_requests_total", outcome="deadline_exceeded") == 1
+
+
+async def test_malformed_protobuf_is_the_callers_mistake_on_every_kind_of_call(pair):
+    garbage = b"\xff\xff\xff"
+    calls = [
+        (pair.router, lambda channel: channel.unary_stream("/pdserve.v1.InferenceService/Generate")(garbage).read()),
+        (pair.prefill, lambda channel: channel.unary_unary("/pdserve.v1.PrefillService/Prefill")(garbage)),
+        (pair.decode, lambda c: c.stream_stream("/pdserve.v1.DecodeService/DecodeMany")(iter([garbage])).read()),
+    ]
+    for node, call in calls:
+        async with grpc.aio.insecure_channel(node.address) as channel:
+            with pytest.raises(grpc.RpcError, match="not a valid protobuf") as caught:
+                await call(channel)
+        assert caught.value.code() is grpc.StatusCode.INVALID_ARGUMENT
+
+
+@pytest.mark.parametrize("where", ["worker", "router"])
+async def test_a_connection_error_of_ours_is_logged_and_is_no_hang_up(pair, monkeypatch, caplog, where):
+    async def fail(*_):
+        raise ConnectionResetError
+
+    if where == "worker":
+        pair.prefill.at("render", fail, times=2)
+    else:
+        monkeypatch.setattr(pair.router.router.pool.members[0].worker, "prefill", fail)
+    assert (await pair.refusal({"prompt": "x"}))["code"] == 500
+    with pytest.raises(ServeError, match="internal error"):
+        await pair.client.complete(text())
+    assert [record.exc_info[0] for record in caplog.records if record.exc_info] == [ConnectionResetError] * 2
+    assert pair.router.metric("pdserve_requests_total", outcome="internal") == 2
+
+
+async def test_a_test_cannot_read_a_metric_that_does_not_exist(pair):
+    await pair.client.complete(text())
+    assert pair.router.metric("pdserve_resumes_total", cause="preempted") == 0
+    for name, labels in (("pdserve_request_total", {}), ("pdserve_requests_total", {"result": "ok"})):
+        with pytest.raises(LookupError):
+            pair.router.metric(name, **labels)
 
 
 async def test_the_router_waits_for_workers_that_start_later(cluster):

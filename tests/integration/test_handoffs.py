@@ -106,7 +106,7 @@ async def test_a_dead_routers_requests_are_dropped(pair):
     await reached.wait()
     for member in pair.router.router.pool.members:
         await member._channel.close()
-    await until(lambda: not pair.decode.state.requests and not pair.prefill.engine.cache.blocks_held)
+    await until(lambda: not pair.decode.service.requests and not pair.prefill.engine.cache.blocks_held)
     asking.cancel()
     await asyncio.gather(asking, return_exceptions=True)
 

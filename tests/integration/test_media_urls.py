@@ -1,6 +1,8 @@
 """Fetching media, from loopback servers that the tests start."""
 
+import asyncio
 import base64
+import contextlib
 import logging
 import time
 
@@ -81,3 +83,88 @@ async def test_data_urls_as_people_write_them(pair):
     for url, cause in (("data:image/png;base64,a*b", "not valid base64"), ("data:image/png", "no comma")):
         with pytest.raises(ServeError, match=cause):
             await ask(pair, url)
+
+
+def reply(status, *headers, body=b""):
+    return "\r\n".join([f"HTTP/1.1 {status} X", "Connection: close", *headers, "", ""]).encode() + body
+
+
+PICTURE = reply(200, body=b"p" * 800)
+
+
+@contextlib.asynccontextmanager
+async def replying(*replies):
+    """Sends these bytes in turn, and the last from then on. Yields its URL and the requests as they came."""
+    requests = []
+
+    async def serve(reader, writer):
+        requests.append((await reader.readuntil(b"\r\n\r\n")).decode())
+        writer.write(replies[min(len(requests), len(replies)) - 1])
+        await asyncio.sleep(0.02)
+        writer.close()
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+        yield f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", requests
+
+
+@pytest.mark.parametrize(
+    "failures",
+    [
+        [reply(503)],
+        [reply(429, "Retry-After: soon"), reply(502, "Retry-After: Wed, 21 Oct 2015 07:28:00 GMT")],
+        [b""] * 3,
+        [reply(200, "Content-Length: 800", body=b"p" * 700)],
+    ],
+    ids=["503", "twice", "dropped", "cut short"],
+)
+async def test_a_passing_failure_is_tried_again(cluster, monkeypatch, failures):
+    monkeypatch.setattr(limits, "MEDIA_BYTES", 1000)
+    await allowing(cluster, "127.0.0.1")
+    async with replying(*failures, PICTURE) as (url, requests):
+        assert await ask(cluster, url) == await ask(cluster, b"p" * 800)
+    assert len(requests) == len(failures) + 1
+
+
+@pytest.mark.parametrize(
+    ("failure", "attempts"), [(reply(503), 2), (reply(503, "Retry-After: 60"), 1), (reply(403), 1), (reply(501), 1)]
+)
+async def test_a_lasting_failure_ends_the_attempts(cluster, monkeypatch, failure, attempts):
+    monkeypatch.setattr(limits, "FETCH_ATTEMPTS", 2)
+    await allowing(cluster, "127.0.0.1")
+    async with replying(failure) as (url, requests):
+        with pytest.raises(ServeError, match=f"answered with HTTP {failure[9:12].decode()}"):
+            await ask(cluster, url)
+    assert len(requests) == attempts
+
+
+SIGNED = "/a//b/%7e/shot%281%29%2C10%3a30(2),.png?type=image%2Fpng&sig=a%2Bb+c%3D&list[]=x|y"
+
+
+@pytest.mark.parametrize(
+    ("written", "sent"),
+    [(SIGNED, SIGNED), ("/é 100%.png?q=é#part", "/%C3%A9%20100%25.png?q=%C3%A9")],
+    ids=["signed", "typed"],
+)
+async def test_a_url_is_sent_as_written_under_our_name_also_after_redirects(cluster, written, sent):
+    await allowing(cluster, "127.0.0.1")
+    async with (
+        replying(reply(307, f"Location: {written}"), PICTURE) as (second, later),
+        replying(reply(302, f"Location: {second}{written}")) as (first, earlier),
+    ):
+        await ask(cluster, first + written)
+    assert [request.split()[1] for request in earlier + later] == [sent] * 3
+    assert all("\r\nUser-Agent: pdserve/" in request for request in earlier + later)
+
+
+async def test_allowed_domains_narrow_access_also_after_a_redirect(cluster):
+    await cluster.start(worker={"allowed_media_hosts": ["127.0.0.0/8"], "allowed_media_domains": ["localhost"]})
+    with (
+        file_server(lambda *_: b"secret") as (other, asked),
+        file_server(lambda path, _: other if path == "/away" else b"picture") as (url, _),
+    ):
+        url = url.replace("127.0.0.1", "localhost")
+        assert await ask(cluster, url) == await ask(cluster, b"picture")
+        for refused in (other, url + "/away"):
+            with pytest.raises(ServeError, match=r"127\.0\.0\.1 is not among .* --allowed-media-domains"):
+                await ask(cluster, refused)
+    assert not asked

@@ -17,14 +17,12 @@ from scripts.samples import part, user
 from tests.support import http
 from tests.support.cluster import text, until
 
-either_way = pytest.mark.parametrize("mode", [dict, http.streamed], ids=["whole", "streamed"])
-
 
 def say(words, **options):
     return {"messages": user(f"say: {words}"), "max_tokens": 200, **options}
 
 
-@either_way
+@http.either_way
 async def test_a_batch_numbers_its_choices_and_counts_each_prompt_once(pair, mode):
     reply = await pair.ask(mode({"prompt": ["say: a", "say: bc"], "n": 2}))
     assert [choice["text"] for choice in reply["choices"]] == ["a", "a", "bc", "bc"]
@@ -50,28 +48,26 @@ async def test_bookkeeping_nulls_and_neutral_values_are_accepted(pair):
 @pytest.mark.parametrize(
     ("options", "param"),
     [
-        *(({name: value}, name) for name, value in {"best_of": 2, "functions": [], "use_beam_search": True}.items()),
-        ({"truncate_prompt_tokens": 5}, "truncate_prompt_tokens"),
         ({"temperature": "warm"}, "temperature"),
         ({"temperature": "nan"}, "temperature"),
         ({"n": 0}, "n"),
         ({"n": 2**40}, "n"),
         ({"max_tokens": 0}, "max_tokens"),
-        ({"logit_bias": {"x": 1}}, "logit_bias"),
+        ({"max_completion_tokens": 0}, "max_completion_tokens"),
+        ({"model": 5}, "model"),
+        ({"structured_outputs": {"choice": ["a", 1]}}, "structured_outputs"),
+        ({"priority": 2**63}, "priority"),
         ({"stop": [""]}, "stop"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"stream_options": {"include_usage": True}}, "stream_options"),
-        ({"response_format": {"type": "json_schema"}}, "response_format"),
-        ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs"),
-        ({"structured_outputs": {"regex": "a", "backend": "b"}}, "structured_outputs"),
         ({"messages": []}, "messages"),
         ({"messages": None}, "messages"),
-        ({"messages": [{"role": "user", "content": [{"type": "file"}]}]}, "messages"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_embeds"}]}]}, "messages"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
     ],
     ids=str,
 )
-async def test_what_is_wrong_or_not_implemented_gets_a_400_that_names_it(pair, options, param):
+async def test_what_is_wrong_gets_a_400_that_names_it(pair, options, param):
     async with pair.session.post(pair.router.url + "/v1/chat/completions", json=say("hi") | options) as response:
         error = (await response.json())["error"]
     assert (response.status, error["type"], error["param"]) == (400, "BadRequestError", param)
@@ -82,6 +78,8 @@ async def test_what_is_wrong_or_not_implemented_gets_a_400_that_names_it(pair, o
     [
         (lambda text: codecs.BOM_UTF8 + text.encode(), {}),
         (lambda text: text.encode("utf-16"), {}),
+        (lambda text: text.encode("utf-16-be"), {}),
+        (lambda text: text.encode("utf-32"), {}),
         (lambda text: text.encode("utf-16-le"), {"Content-Type": "application/json; charset=UTF-16LE"}),
         (lambda text: text.encode(), {"Content-Type": "application/json; charset=UTF-8"}),
         (lambda text: text.encode(), {"Content-Type": "application/json; charset=ISO-8859-1"}),
@@ -102,7 +100,7 @@ async def test_unknown_models_and_routes_are_404s_in_openais_shape(pair):
             assert (response.status, (await response.json())["error"]["type"]) == (404, "NotFoundError")
 
 
-@either_way
+@http.either_way
 async def test_a_workers_refusal_keeps_its_status_and_is_neither_retried_nor_an_error(pair, mode, caplog):
     caplog.set_level(logging.INFO)
     pair.prefill.at("render", invalid("SECRET is too long", "prompt"))
@@ -165,7 +163,7 @@ async def test_a_slow_prompt_does_not_hold_back_another_prompts_first_token(pair
     assert [choice["text"] for choice in http.gather(chunks)["choices"]] == ["aa", "bb"]
 
 
-@either_way
+@http.either_way
 @pytest.mark.parametrize("stop_first", [True, False])
 async def test_the_reply_ends_when_every_choice_has_and_no_more_is_generated(pair, mode, stop_first):
     body = {"prompt": "x", "seed": 4, "n": 2, "max_tokens": 60, "return_token_ids": True}
@@ -193,7 +191,7 @@ async def test_one_choices_error_stops_the_others(pair):
     assert pair.decode.engine.tokens_generated < 12
 
 
-@either_way
+@http.either_way
 @pytest.mark.parametrize(
     ("words", "options", "expected", "finish"),
     [
@@ -220,7 +218,7 @@ async def test_stops_and_split_characters_keep_logprobs_aligned(pair, mode, word
     assert {len(entry["top_logprobs"]) for entry in entries} == {2}
 
 
-@either_way
+@http.either_way
 async def test_echo_has_the_prompts_logprobs_and_running_offsets(pair, mode):
     (choice,) = (await pair.ask(mode({"prompt": "say: ab", "echo": True, "logprobs": 0})))["choices"]
     assert choice["text"] == "say: abab"
@@ -228,7 +226,7 @@ async def test_echo_has_the_prompts_logprobs_and_running_offsets(pair, mode):
     assert choice["logprobs"]["token_logprobs"] == [None] + [-0.5] * 9
 
 
-@either_way
+@http.either_way
 @pytest.mark.parametrize(
     "row", [(), [Candidate(97, -math.inf, 1), Candidate(98, math.nan, 2)]], ids=["none", "infinite"]
 )
@@ -265,6 +263,9 @@ async def test_request_ids_are_echoed_and_may_be_shared(pair):
         ({"prompt": "a", "stop_token_ids": [1] * 101}, "stop tokens is 101; the limit is 100"),
         ({"prompt": "a", "metadata": json.loads("[" * 64 + "]" * 64)}, "the limit of 64 levels"),
         ({"messages": user("a", *[part("image", b"x")] * 65)}, "media items is 65; the limit is 64"),
+        ({"messages": user(*["a"] * 16385)}, "message parts is 16,385; the limit is 16,384"),
+        ({"messages": user("a"), "tools": [1] * 16385}, "the size of tools is 16,385; the limit is 16,384"),
+        ({"prompt": "a", "vllm_xargs": {"a": [1] * 16385}}, "values in vllm_xargs is 16,385; the limit is 16,384"),
         ({"messages": user("a") * 16385}, "messages is 16,385; the limit is 16,384"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -316,7 +317,7 @@ async def test_an_error_that_is_too_long_for_a_trailer_is_clipped(pair):
     assert error["code"] == 400 and error["message"].startswith("é\né\n")
 
 
-@pytest.mark.parametrize("mode", [dict, http.streamed], ids=["whole", "streamed"])
+@http.either_way
 async def test_a_caller_that_hangs_up_on_its_last_byte_counts_as_served(pair, monkeypatch, mode):
     write_eof = web.StreamResponse.write_eof
 

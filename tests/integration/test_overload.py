@@ -13,15 +13,12 @@ from tests.support import http
 from tests.support.cluster import text, until
 
 
-@pytest.mark.parametrize("full", ["router", "decode"])
-async def test_a_full_queue_is_a_429_and_costs_no_prefill(cluster, full):
-    await cluster.worker("prefill")
-    await cluster.worker("decode", max_requests=2 if full == "decode" else 99)
-    await cluster.start(0, 0, max_requests=2 if full == "router" else 99)
+async def test_a_full_router_is_a_429_and_costs_no_prefill(cluster):
+    await cluster.start(max_requests=2)
     gate = asyncio.Event()
     cluster.decode.at("step", gate.wait, times=2)
     running = [asyncio.create_task(cluster.client.complete(text())) for _ in range(2)]
-    await until(lambda: cluster.decode.state.requests == 2)
+    await until(lambda: cluster.decode.service.requests == 2)
     async with cluster.post({"prompt": "x", "stream": True}) as response:
         assert (response.status, response.headers["Retry-After"]) == (429, "1")
         assert "limit of 2 requests" in await response.text()
@@ -33,25 +30,13 @@ async def test_a_full_queue_is_a_429_and_costs_no_prefill(cluster, full):
     await asyncio.gather(*running)
 
 
-async def test_a_router_sees_the_load_of_other_routers(cluster):
-    await cluster.start(worker={"max_requests": 1})
-    reached = cluster.decode.hang("step")
-    running = asyncio.create_task(cluster.client.complete(text()))
-    await reached.wait()
-    await cluster.add_router()
-    await cluster.joined(cluster.prefill, cluster.decode)
-    assert (await cluster.refusal({"prompt": "x"}))["code"] == 429
-    assert cluster.prefill.engine.cache.outcomes["hold"] == 1
-    running.cancel()
-
-
 async def _stop_reading(cluster):
     body = json.dumps({"prompt": "x", "stream": True, "max_tokens": 60000, "logprobs": 20, "n": 8})
     sock = socket.socket()
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
     sock.connect(("127.0.0.1", cluster.router.router.config.http_port))
     sock.sendall(f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
-    await until(lambda: cluster.decode.state.requests)
+    await until(lambda: cluster.decode.service.requests)
     return sock
 
 
@@ -61,7 +46,7 @@ async def test_a_caller_that_stops_reading_holds_up_nobody_and_is_dropped(cluste
     await cluster.start(caller_timeout_seconds=0.5 if bound == "time" else 3)
     with await _stop_reading(cluster):
         assert (await cluster.client.complete(text("say: hi"))).text == "hi"
-        await until(lambda: not cluster.decode.state.requests, 120)
+        await until(lambda: not cluster.decode.service.requests, 120)
         assert bool(cluster.router.router.open_requests) == (bound == "bytes")
         await until(lambda: cluster.router.metric("pdserve_requests_total", outcome="slow_caller"))
     await cluster.settled()
@@ -107,7 +92,7 @@ async def test_an_oversized_call_fails_alone(cluster, monkeypatch):
 
 async def test_media_that_waits_for_the_engine_is_bounded(cluster, monkeypatch):
     monkeypatch.setattr(limits, "WORKER_MEDIA_BYTES", 40 * 100)
-    await cluster.start(worker={"allowed_media_hosts": ["127.0.0.1"]}, max_attempts=1)
+    await cluster.start(worker={"allowed_media_hosts": ["127.0.0.1"]}, queue_timeout_seconds=0.2)
     gate = asyncio.Event()
     cluster.prefill.at("prefill", gate.wait, times=32)
     with http.file_server(lambda *_: b"x" * 100) as (url, _):
@@ -118,7 +103,7 @@ async def test_media_that_waits_for_the_engine_is_bounded(cluster, monkeypatch):
         with pytest.raises(ServeError, match="holds its limit of 4,000 media bytes") as caught:
             await cluster.client.complete(request)
         assert caught.value.kind is Kind.OVERLOADED
-        assert cluster.prefill.metric("pdserve_media_processed_total") == 32
+        assert cluster.prefill.metric("pdserve_media_items_total") == 32
         assert (await cluster.client.complete(text("say: hi"))).text == "hi"
         gate.set()
         await asyncio.gather(*waiting)

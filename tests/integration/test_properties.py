@@ -18,6 +18,7 @@ from tests.support.fuzz import CHAT, COMPLETION, mutated_bytes, mutated_json
 
 RECOVERABLE = {
     "render": [Kind.DRAINING, Kind.OVERLOADED],
+    "media": [Kind.OVERLOADED],
     "prefill": [Kind.PREEMPTED, Kind.OVERLOADED],
     "submit": [Kind.MEDIA_NEEDED, Kind.OVERLOADED, Kind.DRAINING],
     "load": [Kind.KV_LOAD_FAILED, Kind.PREEMPTED],

@@ -7,12 +7,11 @@ import pytest
 
 from pdserve.client import Kind, ServeError, chat
 from pdserve.net import free_port
-from pdserve_engine import scripted
 from scripts.samples import part, user
 from tests.support import http
 from tests.support.cluster import text, until
 
-both_modes = pytest.mark.parametrize("sampling", [{}, {"seed": 1}], ids=["continue", "replay"])
+both_modes = pytest.mark.parametrize("sampling", [{}, {"seed": 1}], ids=["plain", "stateful"])
 
 
 def failure(kind):
@@ -129,12 +128,12 @@ async def test_a_stuck_or_dead_engine_fails_health_and_its_requests_move(cluster
     for worker in cluster.decodes:
         worker.hang("step", skip=3)
     answering = asyncio.create_task(cluster.client.complete(text()))
-    await until(lambda: any(worker.state.requests for worker in cluster.decodes))
+    await until(lambda: any(worker.service.requests for worker in cluster.decodes))
     stuck = cluster.busy_decode()
     next(worker for worker in cluster.decodes if worker is not stuck).engine.hook = None
     stuck.engine.state = state
     assert same(await answering, expected)
-    assert stuck.state.unhealthy()
+    assert stuck.service.unhealthy()
     if state == "dead":
         assert await stuck.task is False
     else:
@@ -179,29 +178,17 @@ async def test_a_poisonous_request_kills_two_workers_at_most(cluster, role, poin
     assert [worker.engine.state for worker in workers].count("ok") == 2
 
 
-async def test_a_replay_that_differs_is_never_spliced(pair, monkeypatch):
-    def diverge():
-        real = scripted._script
-        monkeypatch.setattr(scripted, "_script", lambda job: real(scripted.Job(job.prompt, index=7)))
-        raise failure(Kind.PREEMPTED)
-
-    body = {"prompt": "x", "seed": 1, "max_tokens": 20}
-    first = (await pair.ask(body))["choices"][0]["text"]
-    pair.decode.at("step", diverge, skip=8)
-    async with pair.post(http.streamed(body)) as response:
-        *chunks, last = http.events(await response.text())
-    assert http.gather(chunks)["choices"][0]["text"] == first[:8]
-    assert last["error"]["code"] == 503 and "send the request again" in last["error"]["message"]
-
-    # A caller that has received nothing starts over.
-    second = await pair.ask(body)
-    monkeypatch.undo()
-    pair.decode.at("step", diverge, skip=8)
-    assert await pair.ask(body) == second
+@both_modes
+async def test_a_resume_generates_no_token_again(pair, sampling):
+    expected = await pair.client.complete(text(max_tokens=20, **sampling))
+    undisturbed = pair.decode.engine.tokens_generated
+    pair.decode.at("step", failure(Kind.PREEMPTED), skip=8)
+    assert same(await pair.client.complete(text(max_tokens=20, **sampling)), expected)
+    assert pair.decode.engine.tokens_generated - undisturbed == undisturbed - (not sampling)
 
 
 async def test_media_that_changes_before_a_resume_is_not_spliced(cluster):
-    await cluster.start(worker={"allowed_media_hosts": ["127.0.0.1"]})
+    await cluster.start(engine=["--mm-processor-cache-gb=0"], worker={"allowed_media_hosts": ["127.0.0.1"]})
     cluster.decode.at("step", failure(Kind.PREEMPTED), skip=2)
     with http.file_server(lambda path, times: b"picture %d" % times) as (url, _):
         async with cluster.post(http.streamed({"messages": user("Hi", part("image", url))})) as response:
@@ -251,7 +238,7 @@ async def test_a_draining_prefill_worker_waits_for_its_handoffs(cluster):
     await loading.wait()
     cluster.prefill.stop.set()
     await asyncio.wait([cluster.prefill.task], timeout=1.2)
-    assert cluster.prefill.state.unready() and not cluster.prefill.task.done()
+    assert cluster.prefill.service.unready() and not cluster.prefill.task.done()
     gate.set()
     assert len((await answering).summary.legs) == 2
     assert await cluster.prefill.task

@@ -71,7 +71,7 @@ async def test_api_keys_guard_both_fronts_and_not_the_probes(cluster):
 
 @pytest.mark.parametrize("protected", [False, True])
 async def test_binding_beyond_loopback_without_authentication_warns(cluster, files, monkeypatch, caplog, protected):
-    for module in ("router", "worker"):
+    for module in ("fronts", "worker"):
         monkeypatch.setattr(f"pdserve.{module}.server.is_loopback", lambda _: False)
     tls = mutual(files) if protected else None
     await cluster.start(0, 1, worker={"tls": tls}, worker_tls=tls, api_keys=["key"] * protected)

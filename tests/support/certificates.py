@@ -31,8 +31,9 @@ def issue(folder):
     folder.mkdir(exist_ok=True)
     ca_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
     files = SimpleNamespace(ca=folder / "ca.pem", cert=folder / "cert.pem", key=folder / "key.pem")
-    files.ca.write_bytes(_certificate("ca", ca_key, "ca", ca_key, x509.BasicConstraints(ca=True, path_length=0)))
-    files.cert.write_bytes(_certificate(NAME, key, "ca", ca_key, x509.SubjectAlternativeName([x509.DNSName(NAME)])))
+    ca = f"ca-{folder.name}"  # A file of two authorities with one name would hide the second.
+    files.ca.write_bytes(_certificate(ca, ca_key, ca, ca_key, x509.BasicConstraints(ca=True, path_length=0)))
+    files.cert.write_bytes(_certificate(NAME, key, ca, ca_key, x509.SubjectAlternativeName([x509.DNSName(NAME)])))
     pem = (serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     files.key.write_bytes(key.private_bytes(*pem))
     return files

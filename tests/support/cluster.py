@@ -5,17 +5,20 @@ import contextlib
 import inspect
 
 import aiohttp
+from prometheus_client import generate_latest
 
 from pdserve import net, rpc
+from pdserve.amount import Amount
 from pdserve.client import AsyncClient, pb
+from pdserve.fronts.server import RouterServer
 from pdserve.router.config import RouterConfig
-from pdserve.router.server import RouterServer
 from pdserve.worker.config import WorkerConfig
 from pdserve.worker.server import WorkerServer
 from pdserve_engine.config import EngineConfig
 from pdserve_engine.scripted import ScriptedEngine
 from pdserve_proto.v1 import worker_pb2 as wb
 from pdserve_proto.v1 import worker_pb2_grpc as stubs
+from scripts.processes import sum_of_samples
 from tests.support import http
 
 
@@ -27,6 +30,10 @@ async def until(condition, seconds=20):
 
 def text(prompt="Hello", **sampling):
     return pb.GenerateRequest(text=prompt, sampling=sampling)
+
+
+def _metric(registry, name, labels):
+    return sum_of_samples(generate_latest(registry).decode(), name, labels)
 
 
 class Node:
@@ -48,11 +55,11 @@ class Node:
 class WorkerNode(Node):
     def __init__(self, config, engine):
         super().__init__(WorkerServer(config, engine))
-        self.config, self.engine, self.state = config, engine, self.server.state
-        self.address, self.id = net.join(config.host, config.port), self.state.info.worker_id
+        self.config, self.engine, self.service = config, engine, self.server.service
+        self.address, self.id = net.join(config.host, config.port), self.service.info.worker_id
 
     def metric(self, name, **labels):
-        return self.state.metrics.registry.get_sample_value(name, labels) or 0
+        return _metric(self.service.metrics.registry, name, labels)
 
     def at(self, point, action, *, skip=0, times=1):
         """At the engine's `point`, after `skip` visits, raises `action` or calls it. Returns an event set then."""
@@ -84,7 +91,11 @@ class RouterNode(Node):
         self.url, self.address = f"http://127.0.0.1:{config.http_port}", f"127.0.0.1:{config.grpc_port}"
 
     def metric(self, name, **labels):
-        return self.router.metrics.registry.get_sample_value(name, labels) or 0
+        return _metric(self.router.metrics.registry, name, labels)
+
+    @property
+    def queued(self):
+        return self.router.metrics.registry.get_sample_value("pdserve_queued_requests")
 
     def serving(self):
         return {w.id for group in self.router.pool.groups.values() for w in (*group.prefill, *group.decode)}
@@ -122,15 +133,17 @@ class Cluster:
         await asyncio.sleep(0.01)
         return node
 
-    async def start(self, prefills=1, decodes=1, step_ms=0, worker=None, **router):
+    async def start(self, prefills=1, decodes=1, step_ms=0, worker=None, engine=(), **router):
         for role in ["prefill"] * prefills + ["decode"] * decodes:
-            await self.worker(role, f"--step-ms={step_ms}", **(worker or {}))
+            await self.worker(role, f"--step-ms={step_ms}", *engine, **(worker or {}))
         await self.add_router(**router)
         await self.joined(*self.prefills, *self.decodes)
         return self
 
     async def joined(self, *workers):
         await until(lambda: {worker.id for worker in workers} <= self.router.serving())
+        decodes = [worker for group in self.router.router.pool.groups.values() for worker in group.decode]
+        await until(lambda: all(worker.reservations.watchers for worker in decodes if worker.takes_reservations))
 
     @property
     def prefill(self):
@@ -141,7 +154,7 @@ class Cluster:
         return self.decodes[0]
 
     def busy_decode(self):
-        return next(worker for worker in self.decodes if worker.state.requests)
+        return next(worker for worker in self.decodes if worker.service.requests)
 
     def post(self, body, **options):
         return self.session.post(self.router.url + http.route(body), json=body, **options)
@@ -170,7 +183,10 @@ class Cluster:
     async def settled(self):
         """Waits until nothing runs or is held, and checks that each hand-off was settled exactly once."""
         alive = [worker for worker in (*self.prefills, *self.decodes) if not worker.task.done()]
-        await until(lambda: not any(w.state.requests or w.engine.load().blocks_used for w in alive), 10)
+        await until(lambda: not any(w.service.requests or w.engine.load().blocks_used for w in alive), 10)
+        await until(
+            lambda: all(w.service.room.promised == Amount() and not w.service.room._reservations for w in alive)
+        )
         pool = self.router.router.pool
         await until(lambda: not any(member.worker and member.worker.reserved for member in pool.members))
         for worker in alive:

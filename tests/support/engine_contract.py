@@ -22,7 +22,7 @@ def held(worker):
 
 
 class EngineContract:
-    @pytest.mark.parametrize("sampling", [{}, {"temperature": 1, "seed": 1}], ids=["continue", "replay"])
+    @pytest.mark.parametrize("sampling", [{}, {"temperature": 1, "seed": 1}], ids=["plain", "stateful"])
     def test_two_legs_one_leg_and_a_resume_give_the_same_tokens(self, workers, sampling):
         direct, asked = Direct(*workers), request(**sampling)
         alone = direct.decode_stub.Decode(wb.DecodeRequest(request=request(**sampling)))

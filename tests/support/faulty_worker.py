@@ -1,4 +1,9 @@
-"""A real worker whose identity builder misbehaves for requests whose cache salt says so."""
+"""A real worker whose identity builder misbehaves for requests whose cache salt says so.
+
+A signal makes it take a sliding window for full attention, and the next puts that right again.
+"""
+
+import signal
 
 from msgspec.structs import replace
 
@@ -6,11 +11,12 @@ from pdserve.cli.main import main
 from pdserve_engine.vllm import launch
 
 WITHHELD = b"withheld"
+SWITCH_WINDOW_FIX = signal.SIGUSR2
 real_start = launch.start
 
 
-async def start(config):
-    engine = await real_start(config)
+async def start(settings):
+    engine = await real_start(settings)
     real_identify, real_restore = engine.identify, engine.restore
 
     def identify(prompt):
@@ -24,6 +30,10 @@ async def start(config):
             prompt = replace(prompt, media=replace(prompt.media, items=items))
         return real_identify(prompt)
 
+    def switch_window_fix(*_):
+        engine.cache.keeps_every_position = not engine.cache.keeps_every_position
+
+    signal.signal(SWITCH_WINDOW_FIX, switch_window_fix)
     engine.identify = identify
     # With no media at all, decode takes the prompt for plain text and numbers its positions so.
     engine.restore = lambda data, token_ids: None if data == WITHHELD else real_restore(data, token_ids)

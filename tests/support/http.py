@@ -7,6 +7,7 @@ import threading
 from collections import Counter
 
 import httpx
+import pytest
 
 CLIENT = httpx.Client(timeout=400, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
 
@@ -31,7 +32,8 @@ def gather(chunks):
         if chunk == "[DONE]":
             continue
         assert "error" not in chunk, chunk
-        usage = chunk.get("usage") or usage
+        if counts := chunk.get("usage"):  # Only a whole reply has the nulls.
+            usage = {name: value for name, value in counts.items() if value is not None}
         for piece in chunk["choices"]:
             blank = {"text": "", "reasoning": "", "calls": {}, "token_ids": [], "logprobs": {}, "finish": None}
             choice = choices.setdefault(piece["index"], blank)
@@ -61,6 +63,9 @@ def _add(choice, piece, prompt_logprobs):
 
 def streamed(body):
     return {**body, "stream": True, "stream_options": {"include_usage": True}}
+
+
+either_way = pytest.mark.parametrize("mode", [dict, streamed], ids=["whole", "streamed"])
 
 
 def read(status, text, body):

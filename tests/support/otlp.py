@@ -47,6 +47,8 @@ def receiver():
     found.env = {
         "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}",
         "OTEL_BSP_SCHEDULE_DELAY": "300",
+        # A skewed worker sets the deadline by Python's clock, and gRPC's core holds it against the true one.
+        "OTEL_EXPORTER_OTLP_TIMEOUT": "60",
         # Only requests that bring a sampled parent are traced.
         "OTEL_TRACES_SAMPLER": "parentbased_always_off",
     }

@@ -8,13 +8,15 @@ from dataclasses import dataclass
 import grpc
 import pytest
 
+from pdserve_engine.vllm.compat import releases
 from pdserve_proto.v1 import worker_pb2 as wb
 from pdserve_proto.v1 import worker_pb2_grpc as stubs
 from scripts.processes import Fleet, Process, wait_until
-from scripts.reference import Expected
+from scripts.reference import TIE_EPSILON, Expected
 from tests.support import http
 
 LEASE_SECONDS = 15
+MEMORY_BYTES = 50 << 20
 LOGPROB_TOLERANCE = 2e-3
 GREEDY = {"temperature": 0, "max_tokens": 32, "ignore_eos": True, "return_token_ids": True}
 
@@ -31,6 +33,7 @@ class Stack:
     prefill: Process
     decode: Process
     router: Process
+    tie: float = TIE_EPSILON
 
     def expected(self, body):
         response = http.post(self.single, Expected.body(body))
@@ -38,7 +41,7 @@ class Stack:
         return Expected.from_choice(response.json()["choices"][0])
 
     def check(self, body, token_ids):
-        verdict = self.expected(body).judge(token_ids)
+        verdict = self.expected(body).judge(token_ids, self.tie)
         assert verdict != "wrong"
         if verdict == "tie":
             warnings.warn("the answers part at a near-tie", stacklevel=2)
@@ -48,12 +51,21 @@ class Stack:
         self.check(body, choice["token_ids"])
         return choice["token_ids"]
 
-    def same_reply(self, body):
+    def same_reply(self, body, router=None):
         """Sends both servers the same request, and returns our reply if they agree."""
         body = {"cache_salt": salt(), "return_token_ids": not body.get("echo"), **body}
-        ours, theirs = (http.ask(server, body) for server in (self.router, self.single))
-        _assert_close(_comparable(ours), _comparable(theirs), "reply")
+        ours, theirs = (http.ask(server, body) for server in (router or self.router, self.single))
+        assert_close(_comparable(ours), _comparable(theirs), "reply")
         return ours
+
+    def same_json(self, path, body, but=()):
+        """The same for every field of a reply that is not streamed, but for those named."""
+        ours, theirs = (http.CLIENT.post(server.url + path, json=body) for server in (self.router, self.single))
+        assert (ours.status_code, theirs.status_code) == (200, 200), (ours.text, theirs.text)
+        whole, expected = ({**reply.json(), **dict.fromkeys(but)} for reply in (ours, theirs))
+        assert_close(_without_other_releases_nulls(whole, expected), expected, "reply")
+        assert ours.json().keys() == theirs.json().keys()
+        return ours.json()
 
     def wait_until_idle(self, *others, seconds=20):
         workers = (self.prefill, self.decode, *others)
@@ -63,6 +75,15 @@ class Stack:
             return all(worker.get("/health") and not any(map(worker.metric, names)) for worker in workers)
 
         wait_until(idle, seconds, "the workers to be alive and to hold no KV")
+
+
+def _without_other_releases_nulls(ours, theirs):
+    if isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
+        return list(map(_without_other_releases_nulls, ours, theirs))
+    if not (isinstance(ours, dict) and isinstance(theirs, dict)):
+        return ours
+    spare = {name for name in ("weight_versions", "annotations") if name not in theirs and ours.get(name) is None}
+    return {name: _without_other_releases_nulls(ours[name], theirs.get(name)) for name in ours.keys() - spare}
 
 
 def _comparable(reply):
@@ -76,19 +97,22 @@ def _comparable(reply):
     return {"usage": counts, "choices": choices}
 
 
-def _assert_close(ours, theirs, where):
-    if isinstance(theirs, float):
+def assert_close(ours, theirs, where):
+    if isinstance(theirs, float) and where.endswith("].") and releases.installed().series < (0, 35):
+        # Of a completion's alternatives that all read as "", these releases keep the last, not the likeliest.
+        assert ours >= theirs - LOGPROB_TOLERANCE, where
+    elif isinstance(theirs, float):
         assert ours == pytest.approx(theirs, abs=LOGPROB_TOLERANCE), where
     elif where.endswith(".rank"):
         assert ours == pytest.approx(theirs, rel=1e-3), where
     elif isinstance(theirs, dict) and isinstance(ours, dict):
         assert ours.keys() == theirs.keys(), where
         for key in theirs:
-            _assert_close(ours[key], theirs[key], f"{where}.{key}")
+            assert_close(ours[key], theirs[key], f"{where}.{key}")
     elif isinstance(theirs, list) and isinstance(ours, list):
         assert len(ours) == len(theirs), (where, ours, theirs)
         for index, pair in enumerate(zip(ours, theirs, strict=True)):
-            _assert_close(*pair, f"{where}[{index}]")
+            assert_close(*pair, f"{where}[{index}]")
     else:
         assert ours == theirs, where
 

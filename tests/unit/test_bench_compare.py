@@ -1,17 +1,23 @@
+import base64
+import collections
 import dataclasses
+import io
 import json
 import os
 import sys
 import time
 
+import av
 import psutil
 import pytest
 
 from pdserve import net
+from pdserve.bench.openai_target import OpenAiTarget
 from pdserve_engine.errors import SetupError
-from scripts.compare import commands, processes, report, targets
+from scripts.compare import commands, footage, processes, repeats, report, targets
 from scripts.compare.__main__ import parse
 from scripts.compare.config import MEASURES, STACKS, Config
+from scripts.compare.run import Run
 from scripts.compare.samples import Samples
 from scripts.compare.stack import Failed, running
 
@@ -50,12 +56,75 @@ def test_targets_compare_medians_with_the_better_peer():
         admission_reprocess_ms={"pdserve": [1000]},
     )
     assert [(v.against, v.ratio, v.met) for v in targets.judge(samples)] == [
+        ("vllm", 1.04, False),
         ("vllm-router (better peer)", 1, False),
-        ("vllm", 1.04, True),
         ("smg (only peer run)", 0.25, True),
-        ("vllm-router (better peer)", 0.95, False),
         ("reprocessing", 0.03, False),
+        ("vllm-router (better peer)", 0.95, False),
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "most"),
+    [
+        ("repeated_photo", 50),
+        ("repeated_video", 25),
+        ("conversation_text", 100),
+        ("beside_videos", 50),
+        ("picture", 95),
+        ("text", 100),
+    ],
+)
+def test_each_first_token_has_its_bound_against_one_server(name, most):
+    for ours, met in ((most, True), (most + 1, False)):
+        samples = sampled(**{f"{name}_first_token_ms": {"pdserve": [ours], "vllm": [100]}})
+        assert [verdict.met for verdict in targets.judge(samples)] == [met]
+
+
+def test_the_peak_is_the_better_median_and_not_the_better_of_each_round():
+    samples = sampled(
+        overload_4_callers_per_second={"pdserve": [12, 8, 9]},
+        overload_8_callers_per_second={"pdserve": [8, 12, 10]},
+        overload_per_second={"pdserve": [9, 9, 9]},
+    )
+    assert [(v.theirs, v.ratio, v.met) for v in targets.judge(samples)] == [(10, 0.9, False)]
+
+
+def test_the_first_release_runs_its_own_code_in_every_process(config):
+    for command in commands.recipe("pdserve-first", config).commands:
+        assert str(config.first_release / "servicer") in command.env["PYTHONPATH"].split(os.pathsep)
+
+
+def test_footage_is_30_seconds_of_whole_frames_and_new_each_time():
+    first, second = (base64.b64decode(footage.video()["video_url"]["url"].partition(",")[2]) for _ in range(2))
+    assert first != second
+    with av.open(io.BytesIO(first)) as video:
+        assert video.duration == 30 * av.time_base
+        frames = [(round(30 * frame.time), frame.is_corrupt) for frame in video.decode()]
+    assert frames == [(number, False) for number in range(900)]
+
+
+@pytest.mark.slow
+async def test_a_run_takes_the_media_measures_and_repeats_only_what_it_says(config, monkeypatch):
+    sent, send = [], OpenAiTarget.send
+
+    async def noting(self, payload, trace):
+        sent.append(json.loads(payload)["messages"])
+        await send(self, payload, trace)
+
+    monkeypatch.setattr(OpenAiTarget, "send", noting)
+    monkeypatch.setattr(commands, "recipe", lambda name, _: dataclasses.replace(commands.scripted(1, 64), name=name))
+    monkeypatch.setattr(footage, "SIZE", (64, 48))
+    monkeypatch.setattr(repeats, "PHOTO_SIZE", (64, 48))
+    measures, samples = ["conversation", "repeated-photo", "repeated-video", "beside-videos"], Samples()
+    (config.out / "logs").mkdir()
+    await Run(dataclasses.replace(config, stacks=["pdserve"], measures=measures, rounds=2), samples).all()
+    for name in ("conversation_text", "repeated_photo", "repeated_video", "beside_videos"):
+        assert len(samples.rounds(f"{name}_first_token_ms", "pdserve")) == 2
+    assert len({json.dumps(messages) for messages in sent}) == len(sent)
+    parts = [messages[0]["content"][0] for messages in sent if isinstance(messages[0]["content"], list)]
+    videos = collections.Counter(part["video_url"]["url"] for part in parts if "video_url" in part)
+    assert sorted(videos.values()) == [1] * 5 + [4]
 
 
 def test_the_report_has_the_spread_and_says_when_the_run_failed(config):
@@ -70,19 +139,26 @@ def test_the_report_has_the_spread_and_says_when_the_run_failed(config):
 
 
 @pytest.mark.parametrize("name", ["vllm", "vllm-chunked", "smg", "vllm-router"])
+@pytest.mark.slow
 def test_the_others_get_our_flags_our_cpu_fixes_and_loopback(config, name):
     ours, recipe = commands.recipe("pdserve", config).engines[0], commands.recipe(name, config)
     for engine in recipe.engines:
         line = " ".join(engine.line)
         assert "--max-model-len 4096" in line
         assert "--dtype float32" in line
-        assert "--worker-cls pdserve_engine.vllm.cpu_worker.CpuWorker" in line
+        assert ("scripts.compare.peer_connector" in line) == bool(recipe.router)
         assert "--host 127.0.0.1" in line
         assert line.endswith(" --enable-chunked-prefill") == (name == "vllm-chunked")
         assert ours.env.items() <= engine.env.items()
     if recipe.router:
         assert "--host 127.0.0.1" in " ".join(recipe.router.line)
         assert "--prometheus-host 127.0.0.1" in " ".join(recipe.router.line)
+
+
+@pytest.mark.parametrize("name", STACKS)
+def test_every_engine_that_has_a_media_cache_gets_the_same(config, name):
+    for engine in commands.recipe(name, dataclasses.replace(config, tiny=True)).engines:
+        assert " ".join(engine.line).count("--mm-processor-cache-gb=0.3") == (name != "pdserve-first")
 
 
 def test_on_one_gpu_every_pair_shares_it_and_starts_in_turn(config, monkeypatch):

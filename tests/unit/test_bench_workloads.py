@@ -10,10 +10,13 @@ import av
 import pytest
 from PIL import Image
 
+from pdserve import net
 from pdserve.bench import dataset
-from pdserve.bench.grpc_target import to_request
+from pdserve.bench.grpc_target import GrpcTarget
 from pdserve.bench.synthetic import Synthetic
+from pdserve.bench.typed import to_request
 from pdserve_engine.errors import SetupError
+from pdserve_proto.v1 import inference_pb2 as pb
 
 SAMPLE = Path(__file__).parents[1] / "data/bench/requests.jsonl"
 
@@ -55,6 +58,16 @@ def test_grpc_carries_inline_media_as_bytes():
     picture, text = to_request(body).chat.messages[0].parts
     assert picture.image.data == content(body["messages"][0]["content"][0]["image_url"])
     assert text.WhichOneof("content") == "text"
+
+
+async def test_a_grpc_turn_is_the_request_that_its_whole_history_would_make():
+    workload, options = Synthetic(images=1, image_size=(16, 16), turns=2, media_turns=2), {"max_tokens": 3, "seed": 1}
+    (body,) = take(workload, 1)
+    more = [{"role": "assistant", "content": "héllo"}, *workload.questions(random.Random(1))]
+    target = GrpcTarget(f"127.0.0.1:{net.free_port()}")
+    payload = target.extended(target.encode(body | options), [target.encode_message(each) for each in more])
+    await target.close()
+    assert pb.GenerateRequest.FromString(payload) == to_request({"messages": body["messages"] + more} | options)
 
 
 @pytest.mark.parametrize(("module", "media"), [("PIL", "images"), ("av", "videos")])

@@ -8,73 +8,180 @@ import pytest
 import yaml
 
 from pdserve.cli import main
+from pdserve.fronts.http.app import DIALECTS
+from pdserve.router.by_model import ModelMetrics
 from pdserve.router.metrics import Metrics as RouterMetrics
+from pdserve.router.picker import PREFILL_HEADERS
 from pdserve.worker.metrics import Metrics as WorkerMetrics
 from pdserve_engine import limits
 from pdserve_engine.config import EngineConfig
 from pdserve_engine.vllm import flags
+from tests.support import manifests
+from tests.support.manifests import MONITORING, Namespace, Shape, selects
 
 ROOT = Path(__file__).parents[2]
-OBJECTS = [found for path in sorted(ROOT.glob("deploy/**/*.yaml")) for found in yaml.safe_load_all(path.read_text())]
+ROLES = ("prefill", "decode")
+CALLER, PROMETHEUS = Namespace({"pdserve/caller": "true"}), Namespace({"pdserve/monitoring": "true"})
 VARIABLES = {"MODEL": "m", "MAX_MODEL_LEN": "4096", "POD_IP": "127.0.0.1"}
-
-
-def of_kind(kind):
-    return [found for found in OBJECTS if found["kind"] == kind]
+VARIABLES |= {"LWS_GROUP_SIZE": "2", "LWS_LEADER_ADDRESS": "leader", "LWS_WORKER_INDEX": "1"}
+SHAPES = {name: Shape(name) for name in manifests.SHAPES}
+every_shape = pytest.mark.parametrize("shape", SHAPES.values(), ids=list(SHAPES))
 
 
 def _containers():
-    for deployment in of_kind("Deployment"):
-        pod = deployment["spec"]["template"]["spec"]
-        for spec in filter(lambda container: "args" in container, pod["containers"]):
-            arguments = [re.sub(r"\$\((\w+)\)", lambda name: VARIABLES[name[1]], each) for each in spec["args"]]
-            yield SimpleNamespace(pod=pod, spec=spec, args=main.parse(arguments))
+    for name, shape in SHAPES.items():
+        for pod in shape.pods:
+            for spec in filter(lambda container: container["image"].startswith("pdserve"), pod["spec"]["containers"]):
+                args = main.parse(manifests.arguments(spec, VARIABLES))
+                yield SimpleNamespace(name=name, shape=shape, pod=pod, spec=spec, args=args)
 
 
 CONTAINERS = list(_containers())
+every_container = pytest.mark.parametrize("container", CONTAINERS, ids=lambda each: f"{each.name}-{each.args.command}")
+REGISTRIES = {"router": RouterMetrics().registry, "worker": WorkerMetrics().registry}
+ModelMetrics(REGISTRIES["router"], pool=None)
 METRICS = {
-    kind: {family.name + "_total" * (family.type == "counter") for family in metrics().registry.collect()}
-    for kind, metrics in (("router", RouterMetrics), ("worker", WorkerMetrics))
+    kind: {family.name + "_total" * (family.type == "counter") for family in registry.collect()}
+    for kind, registry in REGISTRIES.items()
 }
 
 
-def test_both_shapes_are_covered():
-    assert sorted(each.args.command for each in CONTAINERS) == ["decode", "prefill", "router", "router"]
-    assert sum(getattr(each.args, "sidecar", False) for each in CONTAINERS) == 1
+def test_every_shape_is_covered():
+    folders = {folder.name for folder in manifests.FOLDER.iterdir()}
+    assert folders == {*SHAPES, "workers", "shared-models"}
+    for name in SHAPES:
+        assert {each.args.command for each in CONTAINERS if each.name == name} == {"prefill", "decode", "router"}
 
 
-@pytest.mark.parametrize("container", CONTAINERS, ids=lambda each: each.args.command)
+@every_container
 def test_ports_probes_and_grace_periods_match_the_flags(container):
     args, spec = container.args, container.spec
-    ports = {port["name"]: port["containerPort"] for port in spec["ports"]}
-    assert set(ports.values()) == {value for name, value in vars(args).items() if name.endswith("port")}
+    ports = manifests.ports(spec)
+    events_port = ports.pop("kv-events", None)
+    unused = set() if "followers" in ports else {getattr(args, "follower_port", 0)}
+    unused |= {args.port} if "--headless" in spec["args"] else set()
+    given = {value for name, value in vars(args).items() if name.endswith("_port") or name == "port"}
+    assert set(ports.values()) == given - unused - {None}
     for probe, path in (("livenessProbe", "/health"), ("readinessProbe", "/ready")):
         assert (spec[probe]["httpGet"]["path"], ports[spec[probe]["httpGet"]["port"]]) == (path, args.metrics_port)
     if args.command == "router":
         needed = args.grace_seconds + spec["lifecycle"]["preStop"]["sleep"]["seconds"]
-        workers = [
-            f"{service['metadata']['name']}:{service['spec']['ports'][0]['port']}" for service in of_kind("Service")
-        ]
+        services = container.shape.all("Service")
+        workers = [f"{service['metadata']['name']}:{service['spec']['ports'][0]['port']}" for service in services]
         assert set(args.prefill + args.decode) <= {*workers, "127.0.0.1:9000"}
     else:
         needed = args.grace + args.kv_lease
         engine = EngineConfig(role=args.command, model=args.model, kv_port=args.kv_port, flags=args.engine_flags)
-        assert flags.parse(engine, "cuda").max_model_len == 4096
-        assert spec["resources"]["limits"]["nvidia.com/gpu"]
-    assert container.pod["terminationGracePeriodSeconds"] > needed
+        parsed = flags.parse(engine, "cuda").args
+        assert parsed.max_model_len == 4096
+        assert spec["resources"]["limits"]["nvidia.com/gpu"] * parsed.nnodes == parsed.tensor_parallel_size
+        events = parsed.kv_events_config
+        assert (events and events.endpoint) == (events_port and f"tcp://*:{events_port}")
+    assert container.pod["spec"]["terminationGracePeriodSeconds"] > needed
 
 
-def test_autoscaling_reads_metrics_that_its_pods_have():
-    for scaler in of_kind("HorizontalPodAutoscaler"):
-        kind = "router" if scaler["spec"]["scaleTargetRef"]["name"].endswith("router") else "worker"
-        assert scaler["spec"]["metrics"][0]["pods"]["metric"]["name"] in METRICS[kind]
+@every_container
+def test_every_file_that_a_container_uses_is_on_a_volume(container):
+    spec = container.spec
+    mounts = {mount["mountPath"]: mount["name"] for mount in spec["volumeMounts"]}
+    assert set(mounts.values()) <= {volume["name"] for volume in container.pod["spec"]["volumes"]}
+    assert set(re.findall(r"=(/[\w-]+)/", " ".join(spec["args"]))) <= mounts.keys()
+    if container.args.command != "router":
+        env = {variable["name"]: variable for variable in spec["env"]}
+        assert mounts[env["HF_HOME"]["value"]] == "models"
+        assert env["HF_TOKEN"]["valueFrom"]["secretKeyRef"]["optional"]
 
 
-def test_the_network_policy_opens_every_port_but_nixls():
-    (policy,) = of_kind("NetworkPolicy")
-    opened = {port["port"] for rule in policy["spec"]["ingress"] for port in rule.get("ports", ())}
-    used = {port["containerPort"] for each in CONTAINERS for port in each.spec["ports"] if port["name"] != "kv"}
-    assert opened == used
+@every_container
+def test_prometheus_is_told_of_each_metrics_port_and_may_reach_it(container):
+    shape, pod, port = container.shape, container.pod, container.args.metrics_port
+    services = [each for each in shape.all("Service") if selects({"matchLabels": each["spec"]["selector"]}, pod)]
+    told = {each["metadata"].get("annotations", {}).get("prometheus.io/port") for each in (pod, *services)}
+    assert str(port) in told or "--headless" in container.spec["args"]
+    assert shape.admits(PROMETHEUS, pod, port)
+
+
+@every_shape
+def test_workers_are_replaced_one_at_a_time_with_no_spare_gpu(shape):
+    workers = [each["spec"] for each in shape.all("Deployment") if each["metadata"]["name"].endswith(ROLES)]
+    steps = [spec["strategy"]["rollingUpdate"] for spec in workers]
+    steps += [each["spec"]["rolloutStrategy"]["rollingUpdateConfiguration"] for each in shape.all("LeaderWorkerSet")]
+    assert steps == [{"maxUnavailable": 1, "maxSurge": 0}] * 2
+    for spec in workers:
+        pod = spec["template"]["spec"]
+        probe = pod["containers"][0]["startupProbe"]
+        longest = pod["terminationGracePeriodSeconds"] + probe["periodSeconds"] * probe["failureThreshold"]
+        assert spec["progressDeadlineSeconds"] > longest
+    assert all(scaler["spec"]["minReplicas"] > 1 for scaler in shape.all("HorizontalPodAutoscaler"))
+
+
+@every_container
+def test_each_pod_has_one_disruption_budget(container):
+    budgets = container.shape.all("PodDisruptionBudget")
+    assert sum(selects(budget["spec"]["selector"], container.pod) for budget in budgets) == 1
+
+
+@every_shape
+def test_autoscaling_reads_metrics_that_exist_and_that_the_adapter_serves(shape):
+    rules = yaml.safe_load((MONITORING / "adapter.yaml").read_text())["rules"]
+    served = {kind: " ".join(rule["seriesQuery"] for rule in rules[kind]) for kind in ("custom", "external")}
+    for scaler in shape.all("HorizontalPodAutoscaler"):
+        role = scaler["metadata"]["name"].removeprefix("pdserve-")
+        own, *others = scaler["spec"]["metrics"]
+        assert own["pods"]["metric"]["name"] in METRICS["router" if role == "router" else "worker"]
+        assert own["pods"]["metric"]["name"] in served["custom"]
+        external = [other["external"]["metric"]["name"] for other in others]
+        assert external == ["pdserve_queued_requests"] * (role == "decode")
+        assert all(name in METRICS["router"] and name in served["external"] for name in external)
+
+
+@every_container
+def test_the_network_rules_open_each_port_to_those_who_need_it_and_to_no_others(container):
+    shape, pod, ports = container.shape, container.pod, manifests.ports(container.spec)
+    others = {"caller": CALLER, "prometheus": PROMETHEUS, "stranger": Namespace({})}
+    others |= {each["metadata"]["labels"].get("role", "picker"): each for each in shape.pods}
+    for name, port in ports.items():
+        needed = {"grpc": {"router"}, "kv-events": {"picker"}}.get(name, set())
+        needed |= {"prometheus"} if name.endswith("metrics") else set()
+        needed |= {"caller"} if port in (8000, 50051) else set()
+        needed |= {"picker"} if port == 8000 else set()
+        admitted = {who for who, source in others.items() if shape.admits(source, pod, port)}
+        assert admitted == {*ROLES, *needed} & others.keys(), name
+
+
+@pytest.mark.parametrize("name", ["llm-d", "llm-d-kv-events"])
+def test_the_gateway_the_pool_and_the_picker_lead_to_each_other(name):
+    shape = SHAPES[name]
+    (pool,), (route,) = shape.all("InferencePool"), shape.all("HTTPRoute")
+    reference = pool["spec"]["endpointPickerRef"]
+    (picker,) = shape.selected({"matchLabels": shape.one("Service", reference["name"])["spec"]["selector"]})
+    port = reference["port"]["number"]
+    assert {f"--pool-name={pool['metadata']['name']}", f"--grpc-port={port}"} <= {
+        *picker["spec"]["containers"][0]["args"]
+    }
+    assert shape.admits(CALLER, picker, port) and not shape.admits(Namespace({}), picker, port)
+    members = shape.selected(pool["spec"]["selector"])
+    assert sorted(pod["metadata"]["labels"]["llm-d.ai/role"] for pod in members) == sorted(ROLES)
+
+    scheduled, rest = route["spec"]["rules"]
+    assert scheduled["backendRefs"][0]["name"] == pool["metadata"]["name"]
+    assert {match["path"]["value"] for match in scheduled["matches"]} <= {dialect.path for dialect in DIALECTS}
+    assert shape.one("Service", rest["backendRefs"][0]["name"])["spec"]["selector"]["role"] == "decode"
+    assert set(rest["filters"][0]["requestHeaderModifier"]["remove"]) == set(PREFILL_HEADERS)
+
+    text = shape.one("ConfigMap", "pdserve-picker")["data"]["picker-config.yaml"]
+    declared = {plugin["type"] for plugin in yaml.safe_load(text)["plugins"]}
+    assert set(re.findall(r"(?:pluginRef|ProducerName|prefill): ([\w-]+)", text)) <= declared
+    published = {manifests.ports(pod["spec"]["containers"][0]).get("kv-events") for pod in members} - {None}
+    assert {int(port) for port in re.findall(r"socketPort: (\d+)", text)} == published
+
+
+@pytest.mark.parametrize("file", ["alerts.yaml", "dashboard.json"])
+def test_monitoring_reads_only_metrics_that_exist(file):
+    used = set(re.findall(r"pdserve_\w+", (MONITORING / file).read_text()))
+    assert used
+    families = {re.sub(r"_(bucket|sum|count)$", "", name).replace("_created", "_total") for name in used}
+    assert families <= METRICS["router"] | METRICS["worker"]
 
 
 def test_the_dockerfile_builds_the_images_that_the_manifests_name():

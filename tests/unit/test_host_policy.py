@@ -2,8 +2,8 @@
 
 import pytest
 
+from pdserve.worker.media_hosts import HostPolicy
 from pdserve_engine.errors import SetupError
-from pdserve_engine.fetch import HostPolicy
 
 INTERNAL = """127.0.0.1 0.0.0.0 10.1.2.3 172.16.0.1 192.168.1.1 169.254.0.1 100.64.0.1 224.0.0.1 255.255.255.255
     ::1 :: fe80::1 fe80::1%eth0 fc00::1 fec0::1 ff02::1 ::ffff:10.0.0.1 ::10.0.0.1 64:ff9b::a00:1 2002:a00:1::"""
@@ -29,3 +29,16 @@ def test_an_allowed_network_opens_only_itself():
 def test_an_entry_that_could_never_match_is_refused(entry):
     with pytest.raises(SetupError, match="--allow-media-host"):
         HostPolicy([entry])
+
+
+def test_allowed_domains_shut_out_every_other_host_and_open_none():
+    policy = HostPolicy(only=["Media.Example", "bücher.example", "[::1]"])
+    assert not any(map(policy.shuts_out, ["media.example.", "xn--bcher-kva.example", "::1"]))
+    assert all(map(policy.shuts_out, ["a.media.example", "media.example.org", "example"]))
+    assert not policy.allows("::1") and not policy.names("media.example")
+
+
+@pytest.mark.parametrize("entry", ["", "host:80", "https://host", "*.example", "a,b", "10.0.0.0/8"])
+def test_a_domain_that_could_never_match_is_refused(entry):
+    with pytest.raises(SetupError, match="--allowed-media-domains"):
+        HostPolicy(only=[entry])

@@ -1,6 +1,13 @@
-"""What is refused before vLLM decodes it."""
+"""What is refused or rewritten before vLLM decodes it."""
 
+import asyncio
+import base64
+import io
+
+import av
+import numpy as np
 import pytest
+from PIL import ExifTags, Image
 from vllm.multimodal.media import AudioMediaIO, ImageMediaIO, VideoMediaIO
 
 from pdserve_engine import limits
@@ -14,7 +21,7 @@ READERS = {"image": ImageMediaIO(), "video": VideoMediaIO(ImageMediaIO()), "audi
 
 def decode(modality, *files):
     media = RequestMedia([LoadedMedia(modality, data, "") for data in files])
-    return [media.decode(index, READERS[modality]) for index in range(len(files))]
+    return [asyncio.run(media.load(index, READERS[modality])) for index in range(len(files))]
 
 
 @pytest.mark.parametrize(
@@ -41,3 +48,84 @@ def test_a_videos_frames_are_bounded(monkeypatch):
     monkeypatch.setattr(limits, "VIDEO_FRAMES", 7)
     with pytest.raises(ServeError, match="frame count is 8; the limit is 7"):
         decode("video", samples.video(1, frames=8))
+
+
+@pytest.mark.parametrize(
+    ("container", "codec", "whole"),
+    [
+        ("webm", "libvpx", "webm"),
+        ("webm", "libvpx-vp9", "webm"),
+        ("matroska", "libx264", "matroska"),
+        ("h264", "libx264", "mp4"),
+        ("avi", "mpeg4", "avi"),
+        ("ivf", "libvpx", "ivf"),
+    ],
+)
+def test_a_video_with_no_duration_is_read_as_the_same_video_with_one(container, codec, whole):
+    piped = samples.video(1, 40, container=container, codec=codec, piped=True)
+    videos = decode("video", piped, samples.video(1, 40, container=whole, codec=codec))
+    (frames, metadata), (expected, expected_metadata) = (each.media for each in videos)
+    assert metadata == expected_metadata and metadata["duration"] == 20
+    assert np.array_equal(frames, expected)
+
+
+def test_a_recording_that_was_cut_off_keeps_its_first_frames():
+    piped = samples.video(1, 20, container="webm", codec="libvpx", piped=True)
+    (cut, _), (whole, _) = (each.media for each in decode("video", piped[: len(piped) // 2], piped))
+    assert 5 < len(cut) < 20 and np.array_equal(cut, whole[: len(cut)])
+
+
+def test_sound_with_no_duration_is_read_whole():
+    pipe = samples.Pipe()
+    with av.open(io.BytesIO(samples.tone(440, 2, 48000))) as source, av.open(pipe, "w", format="webm") as container:
+        stream = container.add_stream("libopus", rate=48000, layout="mono")
+        for frame in [*source.decode(audio=0), None]:
+            container.mux(stream.encode(frame))
+    (loaded,) = decode("audio", pipe.getvalue())
+    wave, rate = getattr(loaded, "media", loaded)
+    assert len(wave) / rate == pytest.approx(2, abs=0.05)
+
+
+GREY = np.asarray(samples.pattern(1).convert("L"))
+WIDE = GREY.astype(np.uint16) * 257
+
+
+def saved(values, kind, **options):
+    return samples.encoded(Image.fromarray(values), kind, **options)
+
+
+DEEP = {
+    "png": saved(WIDE, "PNG"),
+    "tiff": saved(WIDE, "TIFF"),
+    "big-endian tiff": saved(WIDE.astype(">u2"), "TIFF"),
+    "tiff in which 0 is white": saved(~WIDE, "TIFF", tiffinfo={ExifTags.Base.PhotometricInterpretation: 0}),
+    "jpeg 2000": saved(WIDE, "JPEG2000"),
+    "pgm": saved(WIDE, "PPM"),
+    "10-bit pgm": b"P5 320 192 1023 " + (WIDE >> 6).astype(">u2").tobytes(),
+    "8 bits in 32": saved(GREY.astype(np.int32), "TIFF"),
+    "16 bits in 32": saved(WIDE.astype(np.int32), "TIFF"),
+    "32 bits": saved(WIDE.astype(np.int32) << 15, "TIFF"),
+    "floats to 1": saved(GREY.astype(np.float32) / 255, "TIFF"),
+    "floats to 255": saved(GREY.astype(np.float32), "TIFF"),
+}
+
+
+def assert_same_picture(deep, plain):
+    assert np.array_equal(*(np.asarray(each.media) for each in decode("image", deep, plain)))
+
+
+@pytest.mark.parametrize("kind", DEEP)
+def test_a_deep_picture_is_read_as_the_same_picture_in_eight_bits(kind):
+    assert_same_picture(DEEP[kind], saved(GREY, "PNG"))
+
+
+def test_a_deep_picture_keeps_its_orientation_and_transparency():
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    deep, plain = (saved(values, "PNG", exif=exif, transparency=int(values[0, 0])) for values in (WIDE, GREY))
+    assert_same_picture(deep, plain)
+
+
+async def test_deep_frames_in_a_list_are_narrowed_too():
+    frames = b",".join(base64.b64encode(saved(values, "PNG")) for values in (WIDE, GREY))
+    video = await RequestMedia([LoadedMedia("video", frames, "", True)]).load(0, READERS["video"])
+    assert np.array_equal(*video.media[0])

@@ -11,7 +11,6 @@ from tests.support import http
 from tests.support.real import GREEDY, Stack
 
 BLOCKS = 64
-either_way = pytest.mark.parametrize("mode", [dict, http.streamed], ids=["whole", "streamed"])
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +34,9 @@ def test_audio_takes_the_identity_path(stack):
     assert answers[0] != answers[1]
     assert stack.decode.metric("pdserve_identities_total", outcome="used") == 3
     assert stack.decode.metric("pdserve_media_processed_total") == 0
+    processed = stack.prefill.metric("pdserve_media_processed_total")
+    stack.same_tokens({"messages": user("and these?", *parts[2], *parts[0]), **GREEDY})
+    assert stack.prefill.metric("pdserve_media_processed_total") == processed
     stack.wait_until_idle()
 
 
@@ -44,14 +46,14 @@ def test_more_choices_than_prefill_can_hold_at_once(stack):
     assert not stack.router.metric("pdserve_resumes_total")
 
 
-@either_way
+@http.either_way
 def test_unset_options_take_the_models_own_defaults(stack, mode):
     body = mode({"prompt": "a b c", "seed": 1, "max_tokens": 24, "ignore_eos": True})
     neutral = {"temperature": 1, "top_k": -1, "repetition_penalty": 1}
     assert stack.same_reply(body)["choices"] != stack.same_reply({**body, **neutral})["choices"]
 
 
-@either_way
+@http.either_way
 @pytest.mark.parametrize("text", ["안", "안녕하세요🙂🦀" * 4, "a안b🙂"])
 @pytest.mark.parametrize(
     "prompt",
@@ -65,9 +67,26 @@ def test_runs_of_fallback_bytes_arrive_whole_and_aligned(stack, prompt, text, mo
     assert len(spelled) == len(choice["token_ids"]) > len(text.encode()) - 3
 
 
-@either_way
+@http.either_way
 def test_random_bytes_read_as_they_do_on_one_server(stack, mode):
     """The first character starts on prefill and ends on decode."""
     lead, trail = 5 + 0xC3, 5 + 0xA9
     body = {"prompt": "a b", "temperature": 0, "max_tokens": 9, "logprobs": 0, "allowed_token_ids": [lead, trail, 300]}
     stack.same_reply(mode({**body, "logit_bias": {str(lead): 6, str(trail): 3}, "repetition_penalty": 2}))
+
+
+@pytest.mark.parametrize(
+    ("options", "flag"),
+    [
+        ({"chat_template": "a"}, "--trust-request-chat-template"),
+        ({"mm_processor_kwargs": {"a": 1}}, "--trust-request-mm-kwargs"),
+        ({"media_io_kwargs": {"audio": {"a": 1}}}, "--trust-request-mm-kwargs"),
+        ({"thinking_token_budget": 5}, "--reasoning-parser"),
+    ],
+    ids=str,
+)
+def test_a_field_that_vllm_keeps_behind_a_flag_needs_it_here_too(stack, options, flag):
+    for server in (stack.router, stack.single):
+        response = http.post(server, {"messages": user("hi"), "max_tokens": 1, **options})
+        assert response.status_code == 400 and flag in response.text
+    stack.wait_until_idle()

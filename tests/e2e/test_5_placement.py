@@ -1,0 +1,129 @@
+"""Every placement gives one server's tokens, on real engines."""
+
+import contextlib
+import itertools
+import queue
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+
+from pdserve import errors
+from pdserve.client import Client, Conversation, Kind, chat, pb
+from pdserve_proto.v1 import worker_pb2 as wb
+from scripts.processes import wait_until
+from scripts.samples import part, picture, user
+from tests.support.real import GREEDY, salt
+
+SEEDS = itertools.count(200_000)
+SAMPLING = {"temperature": 0, "ignore_eos": True}
+
+
+@contextlib.contextmanager
+def under_auto(stack):
+    """With a gap so wide that no decision hangs on this machine's speed."""
+    router = stack.fleet.router(
+        [stack.prefill], [stack.decode], "--placement=auto", "--token-gap-ms=60000"
+    ).wait_ready()
+    try:
+        with Client(router.address) as client:
+            yield router, client
+    finally:
+        router.child.kill()
+
+
+@contextlib.contextmanager
+def no_room(direct):
+    """Reserves every sequence of the decode worker, as another router might."""
+    outgoing = queue.SimpleQueue()
+    call = direct.decode_stub.DecodeMany(iter(outgoing.get, None))
+    everything = {"reservation_id": "all", "choices": direct.decode_info.max_sequences, "tokens": 1, "local": True}
+    outgoing.put(wb.DecodeManyRequest(reserve=everything))
+    try:
+        next(message for message in call if message.granted)
+        yield
+    finally:
+        outgoing.put(None)
+        call.cancel()
+
+
+def placed(answer):
+    return [(leg.placement, leg.placement_reason) for leg in answer.summary.legs]
+
+
+def ask_about_a_picture(stack, client, max_tokens=32):
+    data = picture(next(SEEDS), 448, 352)
+    answer = client.complete(chat("What is this?", images=[data], max_tokens=max_tokens, **SAMPLING))
+    body = {"messages": user("What is this?", part("image", data)), **GREEDY, "max_tokens": max_tokens}
+    stack.check(body, answer.choices[0].token_ids)
+    return answer
+
+
+def tokens(count, max_tokens):
+    sampling = {**SAMPLING, "max_tokens": max_tokens}
+    return pb.GenerateRequest(token_ids={"ids": range(100, 100 + count)}, sampling=sampling, cache_salt=salt())
+
+
+def test_follow_ups_stay_on_decode_which_moves_no_kv_and_touches_no_picture(stack):
+    counted = [(stack.prefill, "pdserve_handoffs_total"), (stack.decode, "pdserve_media_items_total")]
+    data, opening = picture(next(SEEDS), 448, 352), "Look." + " And then?" * 300
+    with under_auto(stack) as (_, client):
+        conversation = Conversation(client, cache_salt=salt(), max_tokens=8, **SAMPLING)
+        answer = conversation.ask(opening, images=[data])
+        assert placed(answer) == [("split", "fastest")] * 2
+        messages, before = user(opening, part("image", data)), [worker.metric(name) for worker, name in counted]
+        for question in ("Why?", "And how?"):
+            messages += [{"role": "assistant", "content": answer.text}, *user(question)]
+            answer = conversation.ask(question)
+            assert set(placed(answer)) == {("decode", "follow_up")}
+            assert answer.summary.usage.cached_tokens > answer.summary.usage.prompt_tokens - 256
+            stack.check({"messages": messages, **GREEDY, "max_tokens": 8}, answer.choices[0].token_ids)
+        assert [worker.metric(name) for worker, name in counted] == before
+
+
+def test_decode_does_both_legs_while_prefill_is_the_queue(stack):
+    with under_auto(stack) as (router, client), ThreadPoolExecutor(2) as threads:
+        stack.prefill.signal(signal.SIGSTOP, "engine")
+        try:
+            blocked = threads.submit(client.complete, tokens(4000, 2))
+            wait_until(lambda: stack.prefill.metric("pdserve_worker_requests"), 20, "the long prompt")
+            asked = [threads.submit(ask_about_a_picture, stack, client)]
+            wait_until(lambda: router.metric("pdserve_placements_total") >= 2, 20, "the picture")
+        finally:
+            stack.prefill.signal(signal.SIGCONT, "engine")
+        assert placed(asked[0].result()) == [("decode", "prefill_busy")]
+        assert placed(blocked.result()) == [("split", "fastest")] * 2
+
+
+def test_an_identity_whose_kv_decode_lacks_is_refused_and_kills_nothing(stack, direct):
+    request = chat("Look." + " And then?" * 100, images=[picture(next(SEEDS), 448, 352)], max_tokens=1)
+    direct.prefill(request)
+    request.sampling.max_tokens = 8
+    rendered = direct.prefill(request, may_only_render=True)
+    assert rendered.only_rendered
+    with pytest.raises(grpc.RpcError) as refusal:
+        list(direct.decode_stub.Decode(wb.DecodeRequest(continuation=rendered.continuation, media_cached=True)))
+    assert errors.from_rpc(refusal.value).kind is Kind.MEDIA_NEEDED
+
+
+@pytest.mark.parametrize(
+    "sampling", [pytest.param({}, marks=pytest.mark.slow), {"temperature": 1, "seed": 7}], ids=["greedy", "seeded"]
+)
+def test_prefill_is_lent_while_decode_is_full_and_is_taken_back_for_a_prompt(stack, direct, sampling):
+    data, sampling = picture(next(SEEDS), 448, 352), {**SAMPLING, **sampling, "max_tokens": 400}
+    request = chat("What is this?", images=[data], **sampling)
+    before = stack.prefill.metric("pdserve_taken_back_total")
+    with contextlib.ExitStack() as running:
+        with no_room(direct):
+            router, client = running.enter_context(under_auto(stack))
+            assert placed(ask_about_a_picture(stack, client)) == [("prefill", "decode_busy")]
+            events = client.generate(request)
+            sent = [next(event for event in events if event.HasField("delta"))]
+        # Whatever the workers' speeds, a prompt that is said to be this long holds streams up for too long.
+        direct.prefill(tokens(100, 1), hint={"work": {"tokens": 10**9}})
+        sent += events
+        assert stack.prefill.metric("pdserve_taken_back_total") == before + 1
+        assert router.metric("pdserve_placements_total", placement="split", reason="resume") == 1
+    body = {"messages": user("What is this?", part("image", data)), **GREEDY, **sampling}
+    stack.check(body, [token for event in sent for token in event.delta.token_ids])

@@ -1,0 +1,378 @@
+"""Choosing workers by cost, and `--placement auto`."""
+
+import asyncio
+import random
+
+import pytest
+
+from pdserve.client import Kind, ServeError, chat, pb
+from pdserve.router import placement
+from pdserve_proto.v1 import worker_pb2 as wb
+from tests.support.cluster import text, until
+from tests.support.records import recorded
+
+
+def tokens(count, seed=0, **sampling):
+    rng = random.Random(seed)
+    return pb.GenerateRequest(token_ids={"ids": [rng.randrange(32, 127) for _ in range(count)]}, sampling=sampling)
+
+
+def placed(answer):
+    return [(leg.placement, leg.placement_reason) for leg in answer.summary.legs]
+
+
+def first_worker(answer):
+    return answer.summary.legs[0].worker_id
+
+
+def views(cluster):
+    return {member.worker.id: member.worker for member in cluster.router.router.pool.members if member.worker}
+
+
+@pytest.fixture(autouse=True)
+def steady_speeds(monkeypatch):
+    """A busy machine must not change a decision, so workers report no speeds and are never overdue."""
+    monkeypatch.setattr("pdserve.worker.meter.Meter.speeds", lambda *_: wb.Speeds())
+    monkeypatch.setattr("pdserve.router.view.OVERDUE_SECONDS", 60)
+
+
+async def held(cluster, request, client=None):
+    """Sends a request that the first prefill worker to get it never finishes. Returns the task and that worker."""
+    before = [worker.service.requests for worker in cluster.prefills]
+    task = asyncio.create_task((client or cluster.client).complete(request))
+    await until(lambda: sum(worker.service.requests for worker in cluster.prefills) > sum(before))
+    return task, next(w for w, count in zip(cluster.prefills, before, strict=True) if w.service.requests > count)
+
+
+async def test_load_counts_in_tokens_and_not_in_requests(cluster):
+    await cluster.start(prefills=2)
+    for worker in cluster.prefills:
+        worker.hang("prefill", times=99)
+    long, busy = await held(cluster, tokens(4000))
+    short = [await held(cluster, tokens(20, seed)) for seed in range(4)]
+    assert busy not in [worker for _, worker in short]
+    for task in (long, *(task for task, _ in short)):
+        task.cancel()
+    await cluster.settled()
+
+
+async def test_a_conversation_goes_where_it_is_cached_but_not_across_salts(cluster):
+    await cluster.start(prefills=4)
+    turns = [await cluster.client.complete(tokens(length)) for length in (1000, 1200, 1400, 1600)]
+    assert len(set(map(first_worker, turns))) == 1
+    salted = tokens(1600)
+    salted.cache_salt = "other"
+    assert first_worker(await cluster.client.complete(salted)) != first_worker(turns[0])
+
+
+async def test_a_picture_goes_where_it_has_been_processed_whatever_stands_before_it(cluster):
+    await cluster.start(prefills=4)
+    asked = [chat("What is this?", images=[b"picture"], system=f"Rule {number}.") for number in range(4)]
+    assert len({first_worker(await cluster.client.complete(request)) for request in asked}) == 1
+
+
+async def test_a_system_prompt_that_everyone_shares_spreads_over_the_workers(cluster):
+    await cluster.start(prefills=3)
+    answers = [await cluster.client.complete(text("Rules. " * 300 + f"{n}", max_tokens=1)) for n in range(60)]
+    assert len(set(map(first_worker, answers))) == 3
+    assert sum(not answer.summary.usage.cached_tokens for answer in answers) == 3
+
+
+async def test_a_new_router_learns_from_the_workers_who_has_what(cluster):
+    await cluster.start(prefills=4)
+    before = [first_worker(await cluster.client.complete(tokens(1000, seed))) for seed in range(4)]
+    await cluster.router.kill()
+    await cluster.add_router()
+    await cluster.joined(*cluster.prefills, cluster.decode)
+    order = [2, 0, 0, 3, 1, 1]
+    after = [first_worker(await cluster.client.complete(tokens(1100, seed))) for seed in order]
+    assert after == [before[seed] for seed in order]
+
+
+async def test_a_reset_makes_every_router_forget_that_workers_cache(cluster):
+    await cluster.start(prefills=2)
+    holder = views(cluster)[first_worker(await cluster.client.complete(tokens(1000)))]
+    assert await holder.reset_cache(10)
+    await until(lambda: holder.status.cache_resets)
+    assert first_worker(await cluster.client.complete(tokens(1000))) != holder.id
+
+
+async def test_routers_that_choose_at_the_same_moment_do_not_herd(cluster, monkeypatch):
+    await cluster.start(prefills=3)
+    clients = [cluster.client]
+    for _ in range(2):
+        await cluster.add_router()
+        await cluster.joined(*cluster.prefills, cluster.decode)
+        clients.append(cluster.client)
+    # No report tells a router of the others' prompts, and all prefer the same worker.
+    monkeypatch.setattr("pdserve.worker.activity.Activity.report", lambda *_: None)
+    monkeypatch.setattr(placement.score, "cheapest", lambda workers, *_: min(workers, key=lambda w: w.others.tokens))
+    go = asyncio.Event()
+    for worker in cluster.prefills:
+        worker.at("prefill", go.wait)
+    asking = [await held(cluster, tokens(3000, seed), client) for seed, client in enumerate(clients)]
+    assert [worker.service.requests for worker in cluster.prefills] == [1, 1, 1]
+    go.set()
+    for task, _ in asking:
+        assert placed(await task) == [("split", "configured")] * 2
+    await cluster.settled()
+
+
+@pytest.mark.parametrize("images", [[], [b"picture"]], ids=["text", "picture"])
+async def test_a_short_follow_up_stays_on_decode_and_moves_no_kv(cluster, images):
+    await cluster.start(decodes=3)
+    request = chat("Long. " * 300, images=images, max_tokens=8)
+    follow_up = chat("Long. " * 300, images=images, max_tokens=8)
+    follow_up.chat.messages.add(role="assistant", parts=[{"text": "So."}])
+    follow_up.chat.messages.add(role="user", parts=[{"text": "Why?"}])
+    follow_up.cache_salt = "apart"
+    expected = await cluster.client.complete(follow_up)
+    follow_up.cache_salt = ""
+    await cluster.add_router(placement="auto")
+    await cluster.joined(cluster.prefill, *cluster.decodes)
+    opening = await cluster.client.complete(request)
+    moved = cluster.prefill.metric("pdserve_handoffs_total", outcome="created")
+
+    answer = await cluster.client.complete(follow_up)
+    assert placed(opening) == [("split", "fastest")] * 2
+    assert set(placed(answer)) == {("decode", "follow_up")}
+    assert answer.summary.legs[-1].worker_id == opening.summary.legs[-1].worker_id
+    assert (answer.text, answer.summary.usage.prompt_tokens) == (expected.text, expected.summary.usage.prompt_tokens)
+    assert answer.summary.usage.cached_tokens >= 1800 - 16
+    assert cluster.prefill.metric("pdserve_handoffs_total", outcome="created") == moved
+    assert not any(worker.metric("pdserve_media_items_total") for worker in cluster.decodes)
+    assert cluster.router.metric("pdserve_placements_total", placement="decode", reason="follow_up") == 1
+    await cluster.settled()
+
+
+async def test_a_follow_up_whose_picture_decode_has_lost_is_split_instead(cluster):
+    await cluster.start(placement="auto")
+    request = chat("Long. " * 300, images=[b"picture"], max_tokens=8)
+    expected = await cluster.client.complete(request)
+    cluster.decode.engine.cache.forget()
+    answer = await cluster.client.complete(request)
+    assert answer.text == expected.text
+    assert placed(answer) == [("decode", "follow_up")] * 2 + [("split", "resume")] * 2
+    assert not cluster.decode.metric("pdserve_media_items_total")
+    await cluster.settled()
+
+
+async def test_an_idle_decode_worker_helps_while_prefill_is_the_queue(cluster):
+    await cluster.start(placement="auto")
+    cluster.prefill.hang("prefill")
+    blocking, _ = await held(cluster, tokens(4000))
+    assert placed(await cluster.client.complete(tokens(3000, 1))) == [("decode", "prefill_busy")]
+    blocking.cancel()
+    await cluster.settled()
+
+
+@pytest.mark.parametrize(("gap_ms", "helps"), [(250, False), (1000, True)])
+async def test_decode_takes_no_prompt_that_would_hold_its_streams_past_the_gap(cluster, gap_ms, helps):
+    """At the default speeds, 3,000 tokens take 310 ms."""
+    await cluster.start(placement="auto", token_gap_ms=gap_ms)
+    streaming = cluster.decode.hang("step")
+    stream = asyncio.create_task(cluster.client.complete(text(max_tokens=5)))
+    await streaming.wait()
+    cluster.prefill.hang("prefill", times=99)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(placement, "_LEND_SHARE", 0)
+        patch.setattr(placement, "_DEEP_PROMPTS", 99)
+        patch.setattr("pdserve.router.view._LEAST_WAIT_SHARE", 1)
+        blocking, _ = await held(cluster, tokens(4000))
+        asking = asyncio.create_task(cluster.client.complete(tokens(3000, 1)))
+        await until(lambda: cluster.router.metric("pdserve_placements_total") == 3)
+    assert cluster.router.metric("pdserve_placements_total", reason="prefill_busy") == helps
+    for task in (stream, blocking, asking):
+        task.cancel()
+    await cluster.settled()
+
+
+async def lend(cluster, request):
+    """Fills decode, so that the request gets the prefill worker, where it stops after three tokens."""
+    await cluster.worker("prefill")
+    await cluster.worker("decode", "--max-num-seqs=1")
+    await cluster.start(0, 0)
+    expected = await cluster.client.complete(request)
+    await cluster.add_router(placement="auto")
+    await cluster.joined(cluster.prefill, cluster.decode)
+    # Two routers have to ask for decode's one place. That is no reason to lend while decode is idle.
+    await until(lambda: views(cluster)[cluster.decode.id].reservations.watchers == 2)
+    free_decode, free_prefill = asyncio.Event(), asyncio.Event()
+    full = cluster.decode.at("step", free_decode.wait)
+    filling = asyncio.create_task(cluster.client.complete(text("Fill", max_tokens=3000, ignore_eos=True)))
+    await asyncio.wait_for(full.wait(), 20)
+    lent = cluster.prefill.at("step", free_prefill.wait, skip=3)
+    asking = asyncio.create_task(cluster.client.complete(request))
+    await asyncio.wait_for(lent.wait(), 20)
+    return expected, asking, filling, free_prefill
+
+
+async def test_an_idle_prefill_worker_is_lent_while_decode_is_the_queue(cluster):
+    expected, asking, filling, go_on = await lend(cluster, chat("Hi", images=[b"picture"], max_tokens=20))
+    go_on.set()
+    answer = await asking
+    assert (answer.text, placed(answer)) == (expected.text, [("prefill", "decode_busy")])
+    filling.cancel()
+    await cluster.settled()
+
+
+@pytest.mark.parametrize("sampling", [{}, {"seed": 3, "temperature": 1}], ids=["greedy", "seeded"])
+async def test_a_lent_worker_is_taken_back_for_a_long_prompt_and_the_answer_goes_on(cluster, sampling):
+    expected, asking, filling, _ = await lend(cluster, chat("Hi", images=[b"picture"], max_tokens=20, **sampling))
+    filling.cancel()
+    prefill, _ = await cluster.direct()
+    await prefill.Prefill(cluster.prefill_request(tokens(4000, max_tokens=1)))
+    answer = await asking
+    assert answer.text == expected.text
+    assert placed(answer) == [("prefill", "decode_busy"), ("split", "resume"), ("split", "resume")]
+    assert cluster.prefill.metric("pdserve_taken_back_total") == 1
+    await cluster.settled()
+
+
+async def test_a_short_prompt_does_not_take_a_lent_worker_back(cluster):
+    _, asking, filling, go_on = await lend(cluster, text(max_tokens=20))
+    prefill, _ = await cluster.direct()
+    await prefill.Prefill(cluster.prefill_request(tokens(100, max_tokens=1)))
+    go_on.set()
+    assert placed(await asking) == [("prefill", "decode_busy")]
+    filling.cancel()
+    await cluster.settled()
+
+
+@pytest.mark.parametrize("how", ["drain", "kill"])
+async def test_a_lent_workers_streams_survive_its_leaving(cluster, how):
+    expected, asking, filling, _ = await lend(cluster, text(max_tokens=20))
+    filling.cancel()
+    leaving = cluster.prefill
+    object.__setattr__(leaving.config, "grace_seconds", 0.05)
+    await getattr(leaving, how)()
+    await cluster.worker("prefill", port=leaving.config.port)
+    assert (await asking).text == expected.text
+    await cluster.settled()
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"), [({"short_prompt_bytes": 100}, "short_prompt"), ({"sidecar": True}, "sidecar")]
+)
+async def test_the_flags_that_keep_a_request_on_decode_hold_under_auto(cluster, settings, reason):
+    await cluster.start(placement="auto", **settings)
+    assert placed(await cluster.client.complete(text())) == [("decode", reason)]
+
+
+@pytest.mark.parametrize("how", ["one token", "failed load", "failed prompt"])
+async def test_a_prompt_that_decode_never_got_has_no_follow_up_there(cluster, how):
+    await cluster.start(placement="auto")
+    if how == "one token":
+        await cluster.client.complete(tokens(4000, max_tokens=1))
+    else:
+        if how == "failed prompt":
+            cluster.prefill.hang("prefill")
+            blocking, _ = await held(cluster, tokens(9000, 1))
+        cluster.decode.at("submit", ServeError(Kind.INVALID_REQUEST, "no"))
+        with pytest.raises(ServeError):
+            await cluster.client.complete(tokens(4000))
+        if how == "failed prompt":
+            blocking.cancel()
+    await cluster.settled()
+    assert placed(await cluster.client.complete(tokens(4020))) == [("split", "fastest")] * 2
+
+
+@pytest.mark.parametrize("output", [{"prompt_logprobs": 0}, {"echo": True, "logprobs": 0}], ids=["asked", "echoed"])
+async def test_a_prompt_that_is_scored_counts_as_not_cached(cluster, output):
+    await cluster.start(placement="auto")
+    await cluster.client.complete(request := tokens(4000))
+    request.output.MergeFrom(pb.OutputOptions(**output))
+    assert placed(await cluster.client.complete(request)) == [("split", "fastest")] * 2
+
+
+async def test_a_router_gets_its_turn_on_a_worker_that_others_keep_busy(cluster):
+    await cluster.start(placement="auto")
+    streaming = cluster.decode.hang("step")
+    stream = asyncio.create_task(cluster.client.complete(text(max_tokens=5)))
+    await streaming.wait()
+    cluster.prefill.hang("prefill", times=2)
+    prefill, _ = await cluster.direct()
+    hint = {"router_id": "other", "work": {"tokens": 10**6}}
+    others = [prefill.Prefill(cluster.prefill_request(text(), hint=hint)) for _ in range(2)]
+    await until(lambda: views(cluster)[cluster.prefill.id].others.prompts == 2)
+    answer = await asyncio.wait_for(cluster.client.complete(tokens(3000)), 10)
+    assert placed(answer) == [("split", "fastest")] * 2
+    for each in (stream, *others):
+        each.cancel()
+    await cluster.settled()
+
+
+async def test_requests_that_wait_their_turn_do_not_hold_up_another_models(cluster):
+    await cluster.worker("prefill")
+    await cluster.worker("decode")
+    await cluster.worker("prefill", model="other")
+    await cluster.worker("decode", "--max-num-seqs=1", model="other")
+    await cluster.start(0, 0)
+    await cluster.add_router(placement="auto", token_gap_ms=1)
+    await cluster.joined(*cluster.prefills, *cluster.decodes)
+    streaming = cluster.decode.hang("step")
+    tasks = [asyncio.create_task(cluster.client.complete(pb.GenerateRequest(model="m", text="Hi")))]
+    await streaming.wait()
+    cluster.prefill.hang("prefill", times=2)
+    for seed in range(3):
+        (request := tokens(8000, seed)).model = "m"
+        tasks.append(asyncio.create_task(cluster.client.complete(request)))
+    await until(lambda: cluster.prefill.service.requests == 2 and cluster.router.queued == 1)
+    # With two routers and room for one choice, it has to ask for that room.
+    await until(lambda: views(cluster)[cluster.decodes[1].id].reservations.watchers == 2)
+    await asyncio.wait_for(cluster.client.complete(pb.GenerateRequest(model="other", text="Hi")), 10)
+    for task in tasks:
+        task.cancel()
+    await cluster.settled()
+
+
+async def test_lent_streams_that_decode_has_no_room_for_do_not_shut_out_a_long_prompt(cluster):
+    expected, asking, filling, _ = await lend(cluster, text(max_tokens=20))
+    lender = views(cluster)[cluster.prefill.id]
+    await cluster.add_router(placement="auto", queue_timeout_seconds=10)
+    await cluster.joined(cluster.prefill, cluster.decode)
+    filling.cancel()
+    await cluster.client.complete(tokens(4000))
+    assert (await asking).text == expected.text
+    assert lender.heavy_at > 0, "the router that lent the worker has learnt that it is needed"
+    await cluster.settled()
+
+
+async def test_the_access_log_and_the_metric_count_the_same_resumes(cluster):
+    await cluster.start(placement="auto")
+    with recorded("pdserve.access") as lines:
+        await cluster.client.complete(request := chat("Long. " * 300, images=[b"picture"], max_tokens=8))
+        cluster.decode.engine.cache.forget()
+        cluster.decode.at("step", ServeError(Kind.PREEMPTED, "no room"), skip=2)
+        await cluster.client.complete(request)
+        await until(lambda: len(lines) == 2)
+    assert (lines[-1].resumes, lines[-1].resume_causes) == (1, "preempted")
+    assert cluster.router.metric("pdserve_resumes_total") == 1
+
+
+@pytest.mark.parametrize(
+    ("fields", "follows"),
+    [({"prompt_logprobs": 0}, 0), ({"echo": True, "logprobs": 0}, 0), ({"echo": False, "logprobs": 0}, 1)],
+)
+async def test_a_scored_prompt_counts_as_not_cached_over_http_too(cluster, fields, follows):
+    await cluster.start(placement="auto")
+    body = {"prompt": list(tokens(4000).token_ids.ids), "max_tokens": 4}
+    await cluster.ask(body)
+    await cluster.ask(body | fields)
+    assert cluster.router.metric("pdserve_placements_total", reason="follow_up") == follows
+
+
+async def test_room_that_is_taken_and_freed_between_two_ticks_is_reported_free(cluster):
+    await cluster.start()
+    call = (await cluster.direct())[1].DecodeMany()
+    await call.write(wb.DecodeManyRequest(watch_room=True))
+    await asyncio.sleep(0.1)
+    await call.write(wb.DecodeManyRequest(reserve={"reservation_id": "r", "choices": 1, "tokens": 9}))
+    async with asyncio.timeout(10):
+        while not (message := await call.read()).granted:
+            pass
+        assert message.room.free != message.room.capacity
+        await call.write(wb.DecodeManyRequest(unreserve="r"))
+        while (room := (await call.read()).room).free.sequences != room.capacity.sequences:
+            pass
+    call.cancel()

@@ -1,0 +1,139 @@
+"""`pdserve plan`, against sums that can be done by hand."""
+
+import asyncio
+import json
+import random
+
+import pytest
+
+from pdserve.bench.trace import Entry
+from pdserve.cli import main
+from pdserve.plan.engine import Machine
+from pdserve.plan.simulate import Layout, Limits, predict, serve
+from pdserve.plan.workload import Request, Workload
+from pdserve.speeds import Speeds
+from pdserve_engine.errors import SetupError
+from tests.support.cluster import text
+
+MACHINE = Machine(Speeds(0, 1e-4, 0.2, 0.01, 0.001, 0.01, 0), step_tokens=0)
+LIMITS = Limits(2000, 250)
+STATED = "--prompt-token-ms=0.1 --step-ms=10 --step-sequence-ms=1"
+
+
+def mix(count, *kinds):
+    return [Request.unique(number, *kinds[number % len(kinds)]) for number in range(count)]
+
+
+def rate(layout, *kinds):
+    return predict(Workload(mix(160, *kinds), callers=16), layout, MACHINE, LIMITS).requests_per_second
+
+
+def plan(tmp_path, line):
+    args = main.parse(["plan", *line.split(), f"--json={tmp_path}/plan.json"])
+    assert args.run(args) == 0
+    return json.loads((tmp_path / "plan.json").read_text())
+
+
+def test_one_request_takes_its_prompt_its_media_and_its_steps():
+    (answer,) = serve(Workload(mix(1, (1000, 11, 1)), [0]), Layout(1, 1, "split"), MACHINE, 1)
+    assert (answer.first_at, answer.last_at, answer.tokens) == pytest.approx((0.3, 0.3 + 10 * 0.011, 11))
+
+
+@pytest.mark.parametrize(
+    ("kind", "split", "plain"),
+    [((4000, 1, 0), 1 / 0.4, 2 / 0.4), ((10, 400, 0), 16 / (400 * 0.026), 16 / (400 * 0.018))],
+    ids=["prompts", "answers"],
+)
+def test_where_one_role_is_the_queue_auto_does_as_well_as_plain_servers(kind, split, plain):
+    assert rate(Layout(1, 1, "split"), kind) == pytest.approx(split, rel=0.05)
+    assert rate(Layout(0, 2, "plain"), kind) == pytest.approx(plain, rel=0.05)
+    assert rate(Layout(1, 1, "auto"), kind) >= 0.95 * plain
+
+
+def test_long_prompts_hold_up_the_streams_of_plain_servers_and_not_those_of_auto():
+    workload = Workload.at_rate(mix(300, (5000, 20, 0), (20, 200, 0)), 2)
+    plain, auto = (predict(workload, each, MACHINE, LIMITS) for each in (Layout(0, 2, "plain"), Layout(1, 1, "auto")))
+    assert plain.longest_gap_ms.p90 > 500 and auto.longest_gap_ms.p90 < 250
+
+
+@pytest.mark.parametrize("routers", [1, 3])
+@pytest.mark.parametrize("layout", [Layout(0, 4, "plain"), Layout(2, 2, "split"), Layout(3, 1, "auto")], ids=str)
+def test_every_request_gets_all_of_its_tokens_under_overload(layout, routers):
+    rng = random.Random(1)
+    kinds = [(rng.choice([1, 50, 9000]), rng.choice([1, 2, 300]), rng.choice([0, 0, 2])) for _ in range(200)]
+    machine = Machine(MACHINE.speeds, kv_tokens=30_000, max_sequences=6, step_tokens=4096)
+    answers = serve(Workload.at_rate(mix(200, *kinds), 20), layout, machine, 0.25, routers)
+    assert [answer.tokens for answer in answers] == [kind[1] for kind in kinds]
+
+
+def test_routers_share_bursts_of_conversations_as_well_as_one_router_does():
+    rng, entries = random.Random(0), []
+    for burst in range(60):
+        for chat in rng.sample(range(40), 8):
+            blocks = [chat * 1000 + block for block in range(8 + burst // 4)]
+            fresh = [rng.getrandbits(40) for _ in range(rng.choice([1, 20]))]
+            entries.append(Entry(burst * 1500, 512 * len(blocks + fresh), 2, blocks + fresh))
+    workload = Workload.replaying(entries, 1)
+    one, four = (predict(workload, Layout(8, 2, "split"), MACHINE, LIMITS, routers) for routers in (1, 4))
+    assert one.cached_share > 0.4
+    assert four.first_token_ms.mean <= 1.15 * one.first_token_ms.mean
+
+
+def test_it_tries_each_split_says_that_it_predicts_and_draws(tmp_path, capsys):
+    line = f"--workers=4 {STATED} --prompt-tokens=5000,20 --output-tokens=20,200 --rate=4 --requests=200"
+    found = plan(tmp_path, f"{line} --plot={tmp_path}/plan.png")
+    tried = [(each["prefill"], each["decode"], each["placement"]) for each in found["layouts"]]
+    assert tried == [(0, 4, "plain"), *((n, 4 - n, name) for n in (1, 2, 3) for name in ("split", "auto"))]
+    assert found["recommended"]["placement"] != "plain"
+    shown = capsys.readouterr().out
+    assert f"Recommended: {found['recommended']['prefill']} prefill" in shown and "predictions" in shown
+    assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_it_recommends_plain_servers_where_nothing_beats_them(tmp_path):
+    found = plan(tmp_path, f"--workers=2 {STATED} --prompt-tokens=20 --output-tokens=100 --callers=8 --requests=40")
+    assert found["recommended"]["placement"] == "plain"
+
+
+def test_a_traces_shared_prefixes_are_cached(tmp_path):
+    lines = [{"timestamp": 1000 * n, "input_length": 1536, "output_length": 2, "hash_ids": [0, 1, n]} for n in (2, 3)]
+    (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    found = plan(tmp_path, f"--workers=3 {STATED} --trace={tmp_path}/t.jsonl --speed=2")
+    assert [each["cached_share"] for each in found["layouts"]] == pytest.approx([1 / 3] * 5)
+
+
+async def test_it_takes_speeds_and_sizes_from_a_running_fleet(cluster, tmp_path):
+    await cluster.start(step_ms=2, engine=["--prompt-token-ms=0.05", "--max-num-seqs=7"])
+    line = f"--router={cluster.router.address} --workers=2 --prompt-tokens=9 --output-tokens=9 --callers=2 --requests=9"
+    with pytest.raises(SetupError, match="--prompt-token-ms, or first send the fleet traffic"):
+        await asyncio.to_thread(plan, tmp_path, line)
+    members = cluster.router.router.pool.members
+    while not (members[0].worker.status.speeds.prompt_token_seconds and members[1].worker.status.speeds.step_seconds):
+        await cluster.client.complete(text(random.randbytes(1000).hex(), max_tokens=150, ignore_eos=True))
+    worker = (await asyncio.to_thread(plan, tmp_path, f"{line} --handoff-ms=70"))["worker"]
+    speeds = worker["speeds"]
+    assert speeds["prompt_token_seconds"] >= 4.9e-5 and speeds["step_seconds"] >= 0.001
+    assert (speeds["handoff_seconds"], worker["max_sequences"]) == (0.07, 7)
+
+
+MIX = "--prompt-tokens=9 --output-tokens=9"
+
+
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [
+        (f"{MIX} --rate=1", "give --prompt-token-ms, or --router"),
+        (f"{STATED} {MIX} --rate=1 --media=1", "give --media-ms"),
+        (f"{STATED} {MIX}", "one of --callers and --rate"),
+        (f"{STATED} {MIX} --rate=1 --speed=2", "--speed needs --trace"),
+        (f"{STATED} {MIX} --trace=t", "--prompt-tokens has no effect with --trace"),
+        (f"{STATED} {MIX} --rate=1 --prefill=4", "leaves none of 4 workers"),
+        (f"{STATED} {MIX} --rate=1 --kv-tokens=16", "does not fit"),
+        (f"{STATED} {MIX} --callers=8 --requests=9", "at least 24"),
+        (f"{STATED} {MIX} --rate=1 --model=m", "need --router"),
+        (f"{STATED} --prompt-tokens=1,2 --output-tokens=1,2,3 --rate=1", "equally many"),
+    ],
+)
+def test_bad_flags_are_refused_by_name(tmp_path, line, problem):
+    with pytest.raises(SetupError, match=problem):
+        plan(tmp_path, f"--workers=4 {line}")

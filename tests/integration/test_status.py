@@ -1,0 +1,71 @@
+"""`pdserve status`."""
+
+import asyncio
+import json
+import signal
+from importlib import metadata
+
+import pytest
+
+from pdserve.cli import main
+from pdserve.cli.children import PDSERVE
+from tests.support.cluster import text, until
+
+
+@pytest.fixture
+def status(cluster, capsys):
+    async def run(*flags):
+        args = main.parse(["status", f"--router={cluster.router.address}", *flags])
+        return await asyncio.to_thread(args.run, args), capsys.readouterr().out.splitlines()
+
+    return run
+
+
+async def test_check_fails_only_while_nothing_can_be_served(cluster, status):
+    await cluster.start(decodes=2, worker_wait_seconds=120)
+    release = metadata.version("pdserve")
+    await cluster.decodes[1].kill()
+    await until(lambda: len(cluster.router.serving()) == 2)
+    code, lines = await status("--check")
+    assert code == 0 and lines[1].split()[-2:] == ["m", release]
+    assert lines[-1] == f"Router {release}: 0 requests open, 0 queued, serving m"
+
+    await cluster.decode.kill()
+    await until(lambda: len(cluster.router.serving()) == 1)
+    waiting = asyncio.create_task(cluster.client.complete(text()))
+    await until(lambda: cluster.router.queued)
+    code, lines = await status("--check")
+    assert code == 1 and lines[-2].startswith("The router is not ready: ")
+    assert lines[-1].endswith("1 requests open, 1 queued, serving no model")
+    assert (await status())[0] == 0
+    waiting.cancel()
+
+
+async def test_cache_hits_are_the_share_of_prompt_tokens(pair, status):
+    answers = [await pair.client.complete(text("x" * 200, max_tokens=2)) for _ in range(2)]
+    cached, members = answers[1].summary.usage.cached_tokens, pair.router.router.pool.members
+    await until(lambda: any(member.worker.status.cached_tokens for member in members if member.role == "prefill"))
+    _, (_, prefill, decode, _) = await status()
+    assert cached and (prefill.split()[7], decode.split()[7]) == (f"{cached / 400:.0%}", "-")
+
+
+async def test_watch_outlasts_the_router_and_ends_at_ctrl_c(cluster):
+    await cluster.start()
+    flags, pipe = ("--watch=0.1", "--json", f"--router={cluster.router.address}"), asyncio.subprocess.PIPE
+    # A shell's background job inherits an ignored SIGINT.
+    command = ("env", "--default-signal=INT", *PDSERVE, "status", *flags)
+    process = await asyncio.create_subprocess_exec(*command, stdout=pipe, stderr=pipe)
+    try:
+        async with asyncio.timeout(60):
+            for _ in range(2):
+                assert json.loads(await process.stdout.readline())["models"] == ["m"]
+            await cluster.router.kill()
+            for _ in range(2):
+                assert (await process.stderr.readline()).startswith(b"pdserve: ")
+            process.send_signal(signal.SIGINT)
+            await process.communicate()
+        assert process.returncode == 130
+    finally:
+        if process.returncode is None:
+            process.kill()
+            await process.wait()

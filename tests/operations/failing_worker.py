@@ -1,0 +1,36 @@
+"""A scripted worker with the faults that only a real engine or a bad network would cause."""
+
+import itertools
+
+from msgspec.structs import replace
+
+from pdserve.cli.main import main
+from pdserve_engine.errors import Kind, ServeError
+from pdserve_engine.scripted import ScriptedEngine
+
+# Hand-offs get through in between, so that every request ends.
+FAULTS = (Kind.PREEMPTED, None, Kind.KV_LOAD_FAILED, None, Kind.HANDOFF_REFUSED, None)
+real_start = ScriptedEngine.start
+
+
+async def start(config):
+    engine, faults = await real_start(config), itertools.cycle(FAULTS)
+    real_load = engine.load
+
+    async def fail_some_loads(point, job):
+        if point == "load" and (kind := next(faults)):
+            raise ServeError(kind, "forced")
+
+    def fail_to_restore(*_):
+        raise ZeroDivisionError("forced")
+
+    if config.role == "prefill":
+        engine.load = lambda: replace(real_load(), blocks_used=engine.facts.blocks)
+    else:
+        engine.hook, engine.restore = fail_some_loads, fail_to_restore
+    return engine
+
+
+if __name__ == "__main__":
+    ScriptedEngine.start = start
+    main()

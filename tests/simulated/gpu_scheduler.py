@@ -1,0 +1,180 @@
+"""The guard and the connector under CUDA's scheduler: asynchronous, chunked, and with 16-token blocks."""
+
+import contextlib
+import dataclasses
+import time
+from concurrent.futures import Future
+from unittest.mock import MagicMock
+
+import msgspec
+import pytest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
+
+from pdserve_engine.types import Job, Plan, Prompt
+from pdserve_engine.vllm.compat import clocks, continuing, guard
+from tests.simulated.engine import TOKEN, Engine, resolve
+
+BLOCK = 16
+AHEAD = 5000
+
+
+def engine(role, blocks, **options):
+    return Engine(resolve(role, f"--block-size={BLOCK}", f"--num-gpu-blocks-override={blocks}", **options))
+
+
+@pytest.fixture(autouse=True)
+def holders_clock(monkeypatch):
+    monkeypatch.setattr(clocks, "read", lambda *_: clocks.Reading(now := time.perf_counter(), now + AHEAD))
+    # It answers before the next step, so that requests start in their order.
+    monkeypatch.setattr(clocks, "threading", MagicMock(Thread=lambda target, **_: MagicMock(start=target)))
+
+
+def handoff(tokens, age=0, **changes):
+    place = {"remote_engine_id": "p", "remote_request_id": "r", "remote_host": "127.0.0.1", "remote_port": 1}
+    blocks = {"remote_num_tokens": tokens, "remote_block_ids": [list(range(1, 1 + -(-tokens // BLOCK)))], "tp_size": 1}
+    life = {guard.HELD_SINCE: time.perf_counter() + AHEAD - age, guard.GOOD_FOR: 60}
+    return {"do_remote_prefill": True, **place, **blocks, **life, **changes}
+
+
+def with_identity(decode, number, length, max_tokens, media_end):
+    """A prompt with a picture that only prefill has seen, and then prefill's token."""
+    fields = {"modality": "image", "identifier": str(number), "mm_position": PlaceholderRange(4, media_end - 4)}
+    if "is_metadata_only" in {field.name for field in dataclasses.fields(MultiModalFeatureSpec)}:
+        fields["is_metadata_only"] = True
+    media = [MultiModalFeatureSpec(data=MultiModalKwargsItem({}), **fields)]
+    transfer, bare = handoff(length), {guard.BARE: [4]}
+    decode.add(str(number), [1000 + number] * length + [TOKEN], max_tokens, transfer, media, priority=number, **bare)
+
+
+@contextlib.contextmanager
+def later(monkeypatch, seconds):
+    real = time.perf_counter
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "perf_counter", lambda: real() + seconds)
+        yield
+
+
+def endings(found):
+    return [(seen.finish, seen.reason) for seen in found.outputs.values()]
+
+
+def test_an_identity_is_never_encoded_and_just_prefills_blocks_are_loaded():
+    decode = engine("decode", 200)
+    for length in (63, 64, 65):
+        with_identity(decode, length, length, 8, media_end=length)
+    decode.run()
+    assert endings(decode) == [("length", None)] * 3
+    assert [len(blocks[0]) for blocks in decode.loads.values()] == [4, 4, 5]
+    assert not decode.encoded and not decode.usage
+
+
+def test_a_prompt_that_ends_inside_its_media_asks_for_the_media():
+    decode = engine("decode", 200)
+    with_identity(decode, 0, 64, 8, media_end=65)
+    decode.run()
+    assert endings(decode) == [("error", 64)]
+    assert not decode.encoded and not decode.usage
+
+
+def test_a_preempted_identity_fails_alone_and_preempted_text_is_recomputed():
+    decode = engine("decode", 70)
+    for number in range(4):
+        with_identity(decode, number, 200, 400, media_end=180)
+    decode.run()
+    assert endings(decode)[0] == ("length", None)
+    assert set(endings(decode)) == {("length", None), ("error", "PREEMPTED")}
+    assert not decode.encoded and not decode.usage
+
+    decode.outputs.clear()
+    for number in range(4):
+        decode.add(f"text {number}", [2000 + number] * 201, 400, handoff(200), priority=number)
+    decode.run()
+    assert [seen.tokens for seen in decode.outputs.values()] == [400] * 4
+
+
+def test_an_expired_load_fails_and_is_not_cached_and_an_expired_wait_is_a_preemption(monkeypatch):
+    decode = engine("decode", 70)
+    decode.link_is_up = False
+    decode.add("loading", [1] * 801, 8, handoff(800))
+    decode.add("queued", [2] * 801, 8, handoff(800), priority=1)
+    decode.step(5)
+    assert decode.loading == {"loading"} and endings(decode) == [(None, None)] * 2
+
+    with later(monkeypatch, 61):
+        decode.run()
+    assert endings(decode) == [("error", "KV_LOAD_FAILED"), ("error", "PREEMPTED")]
+    decode.link_is_up = True
+    decode.step(5)
+    assert not decode.usage
+
+    decode.add("again", [1] * 801, 8, handoff(800))
+    decode.run()
+    assert len(decode.loads["again"][0]) == 800 // BLOCK
+
+
+def test_a_handoff_that_has_expired_by_its_holders_clock_is_never_loaded():
+    decode = engine("decode", 70)
+    decode.add("late", [1] * 101, 8, handoff(100, age=61))
+    decode.add("in time", [2] * 101, 8, handoff(100, age=30))
+    decode.run()
+    assert endings(decode) == [("error", "HANDOFF_REFUSED"), ("length", None)]
+    assert list(decode.loads) == ["in time"] and not decode.usage
+
+
+def test_a_holder_whose_clock_cannot_be_read_fails_the_load(monkeypatch):
+    monkeypatch.setattr(clocks, "read", MagicMock(side_effect=clocks.zmq.Again))
+    decode = engine("decode", 70)
+    decode.add("unheard", [1] * 101, 8, handoff(100))
+    decode.run()
+    assert endings(decode) == [("error", "KV_LOAD_FAILED")] and not decode.loads
+
+
+def test_a_continued_answer_is_output_and_counts_towards_its_length():
+    decode = engine("decode", 70)
+    decode.add("continued", [1] * 100, 50, handoff(140), **{continuing.ANSWERED: [2] * 40})
+    decode.run()
+    assert decode.outputs["continued"].tokens == 10 and len(decode.loads["continued"][0]) == -(-140 // BLOCK)
+
+
+@pytest.mark.parametrize("cached", [False, True], ids=["a load", "nothing to load"])
+def test_kv_is_loaded_while_a_grammar_compiles_and_nothing_runs_without_it(monkeypatch, cached):
+    decode, compiled = engine("decode", 70), Future()
+    if cached:
+        decode.add("earlier", [1] * 65, 1, handoff(64))
+        decode.run()
+    decode.add("slow", [1] * 65, 8, handoff(64), grammar=compiled)
+    decode.add("other", [2] * 65, 8, handoff(64), priority=1)
+    decode.step_until(lambda: decode.outputs["other"].finish)
+    assert ("slow" in decode.loads) != cached
+    with later(monkeypatch, 0 if cached else 61):
+        decode.step(5)
+        assert not decode.outputs["slow"].tokens and not decode.outputs["slow"].finish
+        compiled.set_exception(ValueError("no such grammar"))
+        decode.run()
+    assert decode.outputs["slow"].reason == "INVALID_REQUEST" and not decode.usage
+
+
+@pytest.mark.parametrize("samples", [True, False], ids=["prefill samples", "decode samples"])
+def test_with_a_sliding_window_every_block_that_decode_reads_was_held_by_prefill(samples):
+    prefill, decode = (engine(role, 2000, model="gemma3") for role in ("prefill", "decode"))
+    from pdserve_engine.vllm.compat.front import CacheGroup
+    from pdserve_engine.vllm.kv_cache import KvCache
+
+    cache = KvCache(prefill.config, msgspec.convert(prefill.core.get_kv_cache_group_metadata(), list[CacheGroup]))
+    (window,) = cache.windows
+    for length in range(window, window + 2 * BLOCK + 2):
+        name, token_ids = str(length), [length] * length
+        given = cache.prefill_length(Job(Prompt(Plan(n=1, max_tokens=2), token_ids)), samples)
+        prefill.add(name, token_ids[:given], 1, {"do_remote_decode": True})
+        prefill.run()
+        transfer, token_ids = prefill.outputs[name].transfer, token_ids + [TOKEN] * samples
+        decode.add(name, token_ids, 2, {**transfer})
+        decode.run()
+
+        first_read = (len(token_ids) - window) // BLOCK
+        needed = -(-transfer["remote_num_tokens"] // BLOCK) - first_read
+        held, loaded = (
+            min(groups, key=lambda blocks: sum(map(bool, blocks)))
+            for groups in (transfer["remote_block_ids"], decode.loads[name])
+        )
+        assert len(loaded) == needed and all(held[-needed:]), length

@@ -1,0 +1,55 @@
+"""Prints all that users of the importable pdserve may depend on by name, one item to a line."""
+
+import asyncio
+from importlib import import_module
+from importlib.util import find_spec
+
+from google.protobuf import descriptor_pb2
+
+from pdserve import client
+from pdserve.cli import main
+from pdserve.probes import routes
+from pdserve.router.config import RouterConfig
+from pdserve.router.router import Router
+from pdserve.worker.metrics import Metrics
+from pdserve_proto.v1 import inference_pb2, router_pb2, worker_pb2
+
+# The first release had the HTTP front in another place.
+make_app = import_module("pdserve.fronts.http.app" if find_spec("pdserve.fronts") else "pdserve.openai.app").make_app
+
+
+def contract():
+    for module in (inference_pb2, router_pb2, worker_pb2):
+        file = descriptor_pb2.FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
+        for message in file.message_type:
+            for field in message.field:
+                yield "field", message.name, field.name, field.number, field.label, field.type, field.type_name
+        for enum in file.enum_type:
+            yield from (("value", enum.name, value.name, value.number) for value in enum.value)
+        for service in file.service:
+            for call in service.method:
+                streams = call.client_streaming, call.server_streaming
+                yield "call", service.name, call.name, call.input_type, call.output_type, streams
+
+
+async def surface():
+    items = list(contract())
+    router = Router(RouterConfig())
+    for command in main.COMMANDS:
+        items += [("flag", command, flag) for flag in main.command_parser(command)._option_string_actions]
+    for route in make_app(router, routes(router.metrics.registry, str, str)).router.routes():
+        items.append(("route", route.method, route.resource.canonical))
+    for metrics in (router.metrics, Metrics()):
+        for metric in metrics.registry._collector_to_names:
+            items += [("metric", each.name, each.type, getattr(metric, "_labelnames", ())) for each in metric.collect()]
+    for name in client.__all__:
+        found = getattr(client, name)
+        members = [each for each in vars(found) if each[0] != "_"] if isinstance(found, type) else []
+        items += [("client", name, member) for member in ("", *members)]
+    return items
+
+
+if __name__ == "__main__":
+    print(client.__file__)
+    for item in asyncio.run(surface()):
+        print(*item)

@@ -1,0 +1,63 @@
+import asyncio
+
+import pytest
+
+from pdserve.router import decode_link
+from pdserve_proto.v1 import worker_pb2 as wb
+
+BEGUN = wb.DecodeManyRequest(reserve=wb.ReserveRequest(reservation_id="begun", begun=True))
+ASKED = wb.DecodeManyRequest(reserve=wb.ReserveRequest(reservation_id="asked"))
+
+
+class Stream:
+    def __init__(self):
+        self.written = asyncio.Queue()
+        self.write = self.written.put
+        self.read = asyncio.Event().wait
+
+    def DecodeMany(self):
+        return self
+
+    def cancel(self):
+        pass
+
+    async def next(self):
+        return await asyncio.wait_for(self.written.get(), 10)
+
+
+@pytest.fixture
+async def linked():
+    stream = Stream()
+    link = decode_link.DecodeLink(stream, lambda _: None)
+    running = asyncio.create_task(link.run())
+    yield link, stream
+    running.cancel()
+
+
+@pytest.fixture
+def held_for_ever(monkeypatch):
+    monkeypatch.setattr(decode_link, "_HOLD_SECONDS", 3600)
+
+
+async def test_a_held_reservation_is_sent_by_itself(linked):
+    link, stream = linked
+    link.send(BEGUN)
+    assert await stream.next() == BEGUN
+
+
+@pytest.mark.parametrize("second", [BEGUN, ASKED])
+async def test_a_held_reservation_goes_ahead_of_the_next_message(linked, held_for_ever, second):
+    link, stream = linked
+    link.send(BEGUN)
+    await asyncio.sleep(0.01)
+    assert stream.written.empty()
+    link.send(second)
+    assert [await stream.next(), await stream.next()] == [BEGUN, second]
+
+
+async def test_nothing_is_held_while_a_call_runs(linked, held_for_ever):
+    link, stream = linked
+    link.start(wb.DecodeRequest(), lambda _: False)
+    assert (await stream.next()).HasField("start")
+    link.send(BEGUN)
+    assert await stream.next() == BEGUN

@@ -1,0 +1,65 @@
+"""The check at start for the private parts of vLLM and NIXL."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+from pdserve_engine.errors import SetupError
+from pdserve_engine.vllm.compat import hooks
+from pdserve_engine.vllm.compat.hooks import Member, Use
+
+
+class Theirs:
+    """Once had self._in_docstring."""
+
+    def __init__(self):
+        self._set = 1  # And self._in_comment = 1.
+        self._set += self._only_read
+
+    def _method(self, first, second, third=None):
+        return self._used("text")
+
+
+def test_the_installed_release_has_every_hook():
+    hooks.check("cpu")
+
+
+@pytest.mark.parametrize(
+    ("hook", "present"),
+    [
+        (Member("", "_set", ""), True),
+        (Member("", "_in_comment", ""), False),
+        (Member("", "_in_docstring", ""), False),
+        (Member("", "_only_read", ""), False),
+        (Member("", "_method", "", ("first", "second")), True),
+        (Member("", "_method", "", ("second", "first")), False),
+        (Member("", "_gone", "", ("first",)), False),
+    ],
+)
+def test_only_code_satisfies_the_check(hook, present):
+    assert hook.is_in(Theirs) == present
+
+
+def test_a_function_has_to_use_the_name_or_text():
+    assert [Use("", name, "").is_in(Theirs._method) for name in ("_used", "text", "tex")] == [True, True, False]
+
+
+@pytest.mark.parametrize("owner", ["vllm.v1.core.sched.scheduler:Scheduler", "vllm.gone:Scheduler"])
+def test_a_missing_hook_stops_the_start_and_is_named(monkeypatch, owner):
+    monkeypatch.setattr(hooks, "HOOKS", [Member(owner, "_gone_for_good", "to test")])
+    with pytest.raises(SetupError, match="'_gone_for_good' that is needed to test"):
+        hooks.check("cuda")
+
+
+def test_every_private_name_that_we_take_from_them_is_listed():
+    """ruff keeps such names out of the rest of the source."""
+    taken = set()
+    for path in Path(hooks.__file__).parent.glob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        private = [n for n in nodes if isinstance(n, ast.Attribute) and n.attr[0] == "_" and n.attr[1] != "_"]
+        ours = {n.attr for n in private if isinstance(n.ctx, ast.Store) and ast.unparse(n.value) == "self"}
+        methods = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        taken |= {n.attr for n in private if ast.unparse(n.value) != "self" or n.attr not in ours | methods}
+    assert "_try_schedule_encoder_inputs" in taken
+    assert taken <= {hook.name for hook in (*hooks.HOOKS, *hooks.NO_RESOLVER_HOOKS)}

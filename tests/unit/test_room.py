@@ -1,0 +1,60 @@
+"""What a decode worker expects of its link and of its running answers, and a router of a prompt, on a made-up clock."""
+
+import math
+from types import SimpleNamespace
+
+from pdserve.amount import Amount
+from pdserve.router.sizes import Size, Sizes
+from pdserve.worker.link import Link
+from pdserve.worker.outlook import Outlook
+
+GIGABYTE = 10**9
+
+
+def running(seconds_left):
+    return SimpleNamespace(amount=Amount(1, 10), seconds_left=lambda _: seconds_left)
+
+
+def test_room_is_granted_ahead_for_answers_that_end_before_a_prefill_would():
+    outlook = Outlook(handoff_seconds=18)
+    outlook.arrived(0.5)
+    assert outlook.freed([running(0.4), running(0.6), running(math.inf)], now=0) == Amount(1, 10)
+
+
+def test_ends_that_nobody_saw_coming_count_only_while_they_are_frequent():
+    outlook, answers = Outlook(handoff_seconds=18), [running(math.inf)] * 50
+    outlook.arrived(0.5)
+    outlook.ended(0, seconds=9, at_length=False)
+    for _ in range(100):
+        outlook.ended(0, seconds=9, at_length=True)
+    assert outlook.freed(answers, now=0) == Amount()
+    for tenth in range(1, 30):
+        outlook.ended(tenth / 10, seconds=9, at_length=False)
+    assert outlook.freed(answers, now=3) == Amount(5, 50)
+    assert outlook.freed(answers, now=6) == Amount()
+
+
+def test_a_link_follows_its_speed_down_and_up_and_small_loads_leave_it_alone():
+    link, now = Link(handoff_seconds=21), 0
+
+    def load(size, seconds):
+        nonlocal now
+        link.begin(size, now)
+        link.end(size, now := now + seconds, loaded=True)
+
+    load(GIGABYTE, 10)
+    assert round(link.window / GIGABYTE, 1) == 0.7
+    for _ in range(5):
+        load(GIGABYTE, 0.02)
+    load(1000, 0.02)
+    assert round(link.window / GIGABYTE) == 350
+
+
+def test_a_guess_starts_high_falls_slowly_and_rises_at_once():
+    sizes, text, picture = Sizes(), Size(0, text_bytes=4000), Size(0, media_items=1)
+    assert [sizes.tokens(each, context=8192) for each in (text, picture)] == [4000, 4096]
+    sizes.learn(text, 1000)
+    sizes.learn(picture, 300)
+    assert [sizes.tokens(each, context=8192) for each in (text, picture)] == [3250, 300]
+    sizes.learn(picture, 5000)
+    assert sizes.tokens(picture, context=8192) == 5000
