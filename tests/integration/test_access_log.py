@@ -90,6 +90,13 @@ async def test_a_request_that_needs_no_worker_is_logged_with_its_id(pair, lines)
     assert (await lines(1))[0].request_id == "mine"
 
 
+async def test_a_warning_has_the_id_of_its_requests_line(pair, lines):
+    with recorded("pdserve.fronts.http.strays") as warnings:
+        (await pair.session.get(pair.router.url + "/none")).release()
+        (line,) = await lines(1)
+    assert line.request_id and [warning.request_id for warning in warnings] == [line.request_id]
+
+
 async def test_refusals_are_logged_and_callers_text_is_no_label(pair, lines):
     forged = 'x"\nforged' * 100
     await pair.refusal({"prompt": "x", "model": forged})

@@ -1,4 +1,4 @@
-"""Gives each HTTP request its line in the access log."""
+"""Gives each HTTP request its id, and its line in the access log."""
 
 import asyncio
 from collections.abc import Set
@@ -21,6 +21,7 @@ def middleware(config: RouterConfig, probes: Set[str]) -> Middleware:
         # Without its query, which may hold a secret.
         if (route := request.rel_url.raw_path) in probes:
             return await handler(request)
+        logs.REQUEST_ID.set(request_id(request.headers))
         with access.logged(config, request.method, route, request.remote or "") as visit:
             visit.status = 500
             try:
@@ -31,9 +32,6 @@ def middleware(config: RouterConfig, probes: Set[str]) -> Middleware:
             except asyncio.CancelledError:
                 visit.status = _HUNG_UP
                 raise
-            finally:
-                if not visit.outcome:  # It needed no worker, so nothing has given it an id.
-                    logs.REQUEST_ID.set(request_id(request.headers))
             visit.status = _HUNG_UP if visit.outcome == "cancelled" else response.status
             return response
 

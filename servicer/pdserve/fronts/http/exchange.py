@@ -67,7 +67,7 @@ class Exchange:
         self._request = request
         self._dialect = dialect
         self._choose = choose
-        self._id = request_id(request.headers)
+        self._id = logs.REQUEST_ID.get()
         self._response = Response(headers={REQUEST_ID_HEADER: self._id})
         self._writer: Writer | None = None
         self._streamed = False
