@@ -21,7 +21,8 @@ from vllm.v1.engine.logprobs import LogprobsProcessor
 
 from pdserve_engine.vllm.compat import hooks, releases
 
-_AFTERWARDS_SECONDS = 0.002
+# Time enough for a first token to pass through a router that shares this machine.
+_AFTERWARDS_SECONDS = 0.006
 
 cli_args: Any = importlib.import_module(releases.installed().cli_args)
 
