@@ -94,13 +94,14 @@ class Run:
         names = [name for name in config.stacks if measures & set(config.measures_of(name))]
         return [[name] for name in names] if config.in_turn else [names] if names else []
 
-    async def _idle(self, names: Sequence[str]) -> None:
+    async def _idle(self, names: list[str]) -> None:
+        """Each round starts the stacks anew, since two starts of one engine differ by more than the stacks do."""
         (logs := self._logs / "idle").mkdir(exist_ok=True)
-        async with self._together(names, logs, lambda stack, _: serving.warm_up(stack, ())) as stacks:
-            for _ in range(self._config.rounds):
+        for _ in range(self._config.rounds):
+            async with self._together(names, logs, lambda stack, _: serving.warm_up(stack, ())) as stacks:
                 for name, figures in (await serving.idle(stacks)).items():
                     self._note(name, figures)
-                stacks.reverse()
+            names = names[::-1]
 
     async def _overload(self) -> None:
         config = self._config
