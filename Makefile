@@ -45,10 +45,10 @@ PYTEST := $(BIN)/pytest -m "not slow"
 
 own-engines: lint
 	$(PYTEST) $(OWN_ENGINES)
-	$(PYTEST) tests/unit tests/simulated
+	$(PYTEST) tests/integration
 
 shared-engines:
-	$(PYTEST) tests/integration
+	$(PYTEST) tests/unit tests/simulated
 	$(PYTEST) tests/e2e $(addprefix --ignore=,$(OWN_ENGINES))
 
 test-slow: install

@@ -35,6 +35,7 @@ def _refusal(model, **env):
     return result.stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1500)
 def test_the_demo_names_the_colour_passes_the_check_and_leaves_no_process():
     demo = subprocess.run([sys.executable, "-m", "scripts.demo"], cwd=ROOT, stdout=subprocess.PIPE, text=True)
