@@ -10,6 +10,7 @@ import pytest
 from pdserve import net, rpc
 from pdserve.client import AsyncClient, Kind, ServeError, chat
 from pdserve.net import free_port
+from pdserve.router import attempts
 from pdserve.worker.prefill_service import PrefillServicer
 from pdserve.worker.worker_service import WorkerService
 from scripts.processes import Fleet, wait_until
@@ -58,6 +59,89 @@ async def test_a_worker_that_froze_a_moment_before_a_resume_came_is_not_held_aga
             await until(lambda: not router.metric("pdserve_workers", role=role))
             other.signal(signal.SIGCONT)
             assert (await asking).text == "y" * 20
+
+
+async def test_a_worker_that_comes_back_from_a_freeze_was_not_killed_by_its_requests(tmp_path):
+    with Fleet(tmp_path) as fleet:
+        prefills = [fleet.worker("prefill", "m", "--engine=scripted", "--prompt-token-ms=30") for _ in range(2)]
+        decode = fleet.worker("decode", "m", "--engine=scripted")
+        router = fleet.router(prefills, [decode], "--worker-timeout=2", "--placement=split").wait_ready()
+        wait_until(lambda: router.metric("pdserve_workers", role="prefill") == 2, 60, "the workers")
+        async with AsyncClient(router.address) as client:
+            asking = asyncio.create_task(client.complete(text(f"{'x' * 40} say: hi")))
+            await until(lambda: any(worker.metric("pdserve_worker_requests") for worker in prefills))
+            other, busy = sorted(prefills, key=lambda worker: worker.metric("pdserve_worker_requests"))
+            busy.signal(signal.SIGSTOP)
+            await until(lambda: other.metric("pdserve_worker_requests"))
+            other.child.kill()
+            await asyncio.sleep(1)
+            busy.signal(signal.SIGCONT)
+            answer = await asking
+        assert answer.text == "hi"
+        assert [leg.failure for leg in answer.summary.legs[:2]] == [Kind.WORKER_LOST.value] * 2
+
+
+async def stall_two(cluster, role, point):
+    """Returns a request that has stalled the engines of two workers of four, and those two."""
+    await cluster.start(prefills=4, decodes=4)
+    stalled = []
+
+    async def stall(worker):
+        if len(stalled) < 2:
+            stalled.append(worker)
+            worker.engine.state = "stalled"
+            await asyncio.Event().wait()
+
+    for worker in getattr(cluster, f"{role}s"):
+        worker.at(point, lambda worker=worker: stall(worker))
+    asking = asyncio.create_task(cluster.client.complete(text("say: hi")))
+    await until(lambda: len(cluster.router.serving()) == 6)
+    return asking, stalled
+
+
+@pytest.mark.parametrize(("role", "point"), [("prefill", "prefill"), ("decode", "step")])
+@pytest.mark.parametrize("first_back", [0, 1])
+async def test_a_request_goes_to_no_third_worker_until_one_of_its_two_is_back(cluster, role, point, first_back):
+    asking, stalled = await stall_two(cluster, role, point)
+    assert not (await asyncio.wait([asking], timeout=0.5))[0]
+    stalled[first_back].engine.state = "ok"
+    assert (await asking).text == "hi"
+
+
+@pytest.mark.parametrize("end", ["stay stalled", "die", "are replaced"])
+async def test_a_request_stops_if_neither_of_its_two_workers_comes_back(cluster, monkeypatch, end):
+    monkeypatch.setattr(attempts, "_COMEBACK_SECONDS", 0.5 if end == "stay stalled" else 600)
+    asking, stalled = await stall_two(cluster, "prefill", "prefill")
+    for worker in stalled:
+        if end == "die":
+            worker.engine.state = "dead"
+        elif end == "are replaced":
+            await worker.kill()
+            await cluster.worker("prefill", port=net.split(worker.address)[1])
+    with pytest.raises(ServeError, match="2 workers died while serving this request"):
+        await asyncio.wait_for(asking, 20)
+
+
+async def test_a_ping_that_was_answered_before_the_router_stood_still_proves_nothing(cluster):
+    await cluster.start(prefills=3)
+    dead = []
+
+    def die(worker):
+        if len(dead) < 2:
+            dead.append(worker)
+            worker.engine.state = "dead"
+
+    def stand_still(worker):
+        """The router reads the reply only after the worker has failed, and runs for a while before it learns that."""
+        if len(dead) == 1:
+            time.sleep(1)
+            worker.at("ping", lambda: die(worker))
+
+    for worker in cluster.prefills:
+        worker.at("prefill", lambda worker=worker: die(worker))
+        worker.at("ping", lambda worker=worker: stand_still(worker))
+    assert (await cluster.client.complete(text("say: hi"))).text == "hi"
+    assert len(dead) == 2
 
 
 async def test_an_engine_whose_tokens_had_stopped_before_the_request_came_is_not_held_against_it(cluster):

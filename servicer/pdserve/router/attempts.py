@@ -1,9 +1,10 @@
 """Whether a request that failed on a worker may try again."""
 
 import asyncio
+import contextlib
 import random
 import time
-from collections import Counter
+from collections import defaultdict
 
 from pdserve.errors import RULES
 from pdserve.router.worker import Worker
@@ -15,10 +16,20 @@ _FREE = (Kind.PREEMPTED, Kind.DRAINING)
 # A request that was on this many workers as they died may be what kills them. What kills prefill never gets to decode,
 # so a row is of one role.
 _DEATHS_IN_A_ROW, _DEATHS_IN_ALL = 2, 4
+# A worker that stays frozen for longer than this counts as dead.
+_COMEBACK_SECONDS = 30
 
 
 def _back_off(failures: int) -> float:
     return float(min(_BACK_OFF_SECONDS * 2 ** min(failures - 1, 16), _LONGEST_BACK_OFF_SECONDS) * random.uniform(1, 2))
+
+
+async def _one_comes_back(workers: list[Worker]) -> bool:
+    with contextlib.suppress(TimeoutError):
+        for known in asyncio.as_completed([each.comes_back for each in workers], timeout=_COMEBACK_SECONDS):
+            if await known:
+                return True
+    return False
 
 
 class Attempts:
@@ -32,7 +43,7 @@ class Attempts:
         self._failures = self._refusals = 0
         self._media_was_needed = False
         self._deaths: set[str] = set()
-        self._in_a_row: Counter[str] = Counter()
+        self._in_a_row: defaultdict[str, list[Worker]] = defaultdict(list)
 
     def progressed(self) -> None:
         """Decode added tokens. Prefill's token is no progress: it comes with every attempt."""
@@ -57,7 +68,7 @@ class Attempts:
         if kind is Kind.WORKER_LOST:
             self.lost_a_worker = True
             if not error.failed_earlier:
-                self._blame(workers[-1])
+                await self._blame(workers[-1])
         found_dead = kind is Kind.WORKER_LOST and error.failed_earlier and workers[-1].id not in self.avoid
         if kind is not Kind.PREEMPTED:
             self.avoid.update(each.id for each in (workers if kind is Kind.KV_LOAD_FAILED else workers[-1:]))
@@ -78,9 +89,11 @@ class Attempts:
         self._refusals += 1
         await asyncio.sleep(_back_off(self._refusals))
 
-    def _blame(self, worker: Worker) -> None:
-        self._in_a_row[worker.role] += worker.id not in self._deaths
+    async def _blame(self, worker: Worker) -> None:
+        """A worker that comes back was not killed. Until one does, the request must not put a third at risk."""
         self._deaths.add(worker.id)
-        deaths = len(self._deaths)
-        if self._in_a_row[worker.role] >= _DEATHS_IN_A_ROW or deaths >= _DEATHS_IN_ALL:
+        row, deaths = self._in_a_row[worker.role], len(self._deaths)
+        row.append(worker)
+        row[:] = [each for each in row if not (each.comes_back.done() and each.comes_back.result())]
+        if deaths >= _DEATHS_IN_ALL or (len(row) >= _DEATHS_IN_A_ROW and not await _one_comes_back(row)):
             raise ServeError(Kind.UNAVAILABLE, f"{deaths} workers died while serving this request; it stops here")

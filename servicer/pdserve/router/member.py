@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.1
 _LOOK_SECONDS = 0.1
+# One can be a connection that broke under a freeze.
+_REFUSALS_OF_THE_DEAD = 2
 _ALIVE = (wb.WORKER_STATE_SERVING, wb.WORKER_STATE_DRAINING)
 
 
@@ -59,6 +61,7 @@ class Member:
         self.address = address
         self.aliases = {address, net.join(name, net.split(address)[1]) if name else address}
         self.worker: Worker | None = None
+        self._missing: Worker | None = None
         self._problem: _Problem | None = _Problem("not reached yet")
         self.leaving = False
         self._timeout = config.worker_timeout_seconds
@@ -83,17 +86,28 @@ class Member:
             self._on_change()
 
     async def run(self) -> None:
+        refusals = 0
         try:
             while True:
                 try:
-                    problem = await self._connect()
+                    problem, refusals = await self._connect(), 0
                 except grpc.RpcError as error:
                     problem = _unreachable(error.details())
+                    refusals = refusals + 1 if error.code() is grpc.StatusCode.UNAVAILABLE else 0
+                if refusals >= _REFUSALS_OF_THE_DEAD:
+                    self._settle(came_back=False)
                 self._record(problem)
                 await asyncio.sleep(problem.retry_seconds)
         finally:
+            self._settle(came_back=False)
             await self._clean_up.close(grace=1)
             await self._channel.close()
+
+    def _settle(self, came_back: bool) -> None:
+        """Tells the requests that were on the worker that was last lost what became of it."""
+        if self._missing:
+            self._missing.comes_back.set_result(came_back)
+            self._missing = None
 
     def _record(self, problem: _Problem) -> None:
         if not self._problem or problem.summary != self._problem.summary:
@@ -105,6 +119,8 @@ class Member:
         info = await self._stub.GetInfo(wb.GetInfoRequest(), timeout=self._timeout)
         worker = Worker(self.address, self._channel, info, self._survey, self._clean_up, self._on_room)
         worker.warming = self._warms_up
+        if self._missing and self._missing.id != worker.id:
+            self._settle(came_back=False)
         if worker.role != self.role:
             return _Problem(f"it is a {worker.role} worker, but was given as --{self.role}")
         async with Background() as tasks:
@@ -129,7 +145,7 @@ class Member:
 
     def _remove(self, worker: Worker) -> None:
         self._survey.caches.remove(worker)
-        self.worker = None
+        self._missing, self.worker = self.worker or self._missing, None
         self._on_change()
 
     async def _until_silent(self, worker: Worker) -> _Problem:
@@ -152,6 +168,8 @@ class Member:
                 if status.state not in _ALIVE:
                     worker.update(status, time.monotonic())
                     worker.take_notice()
+                    if status.state == wb.WORKER_STATE_DEAD:
+                        self._settle(came_back=False)
                     return _ENGINE_LOST
                 self._update(worker, status)
         except grpc.RpcError as error:
@@ -164,6 +182,7 @@ class Member:
         worker.update(status, time.monotonic())
         if self.worker is None:
             self.worker, self._problem, worker.leaving = worker, None, self.leaving
+            self._settle(came_back=True)
             logger.info("worker joined", extra={"address": self.address, "worker": worker.id})
         if changed:
             self._on_change()

@@ -32,6 +32,8 @@ async def render(
         worker.hold(1, time.monotonic())
         try:
             with contextlib.ExitStack() as holding, ids.giving(worker):
+                if attempts.lost_a_worker:
+                    await worker.confirm()
                 named = await ids.for_worker(worker, holding)
                 response = await worker.render(wb.RenderRequest(request=request, caller=ids.caller, named_media=named))
             await ids.announced()

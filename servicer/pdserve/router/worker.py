@@ -37,6 +37,8 @@ class Worker(WorkerView):
     ) -> None:
         super().__init__(address, info, survey, time.monotonic())
         self.lost = asyncio.Event()
+        self.comes_back: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        """Once it is lost: whether the same process joins again, as one that only froze does."""
         self.gave_notice = False
         """Its own process said that the engine is lost, so it can still answer the calls that are open."""
         self.leaving = False
@@ -155,12 +157,18 @@ class Worker(WorkerView):
 
     async def confirm(self) -> None:
         """Returns once it has shown that it is alive. It has been sent no request, so none is to blame if it is not."""
-        try:
-            with self._watching(call := self._common.GetInfo(wb.GetInfoRequest(ask_engine=True))):
-                await call
-        except ServeError as error:
-            error.failed_earlier = True
-            raise
+        # A reply that lay unread while the router stood still is old, so it is asked once more.
+        for _ in range(2):
+            asked_at = time.monotonic()
+            try:
+                with self._watching(call := self._common.GetInfo(wb.GetInfoRequest(ask_engine=True))):
+                    await call
+            except ServeError as error:
+                error.failed_earlier = True
+                raise
+            self.look()
+            if self._stalled_at < asked_at:
+                break
         self._engine_alive_at = self._confirmed_at = time.monotonic()
 
     async def prefill(self, request: wb.PrefillRequest) -> wb.PrefillResponse:
