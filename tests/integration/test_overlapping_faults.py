@@ -16,6 +16,7 @@ from pdserve.worker.worker_service import WorkerService
 from scripts.processes import Fleet, wait_until
 from tests.support import http
 from tests.support.cluster import text, until
+from tests.support.relay import Relay
 
 ROLES = ("prefill", "decode")
 
@@ -120,6 +121,40 @@ async def test_a_request_stops_if_neither_of_its_two_workers_comes_back(cluster,
             await cluster.worker("prefill", port=net.split(worker.address)[1])
     with pytest.raises(ServeError, match="2 workers died while serving this request"):
         await asyncio.wait_for(asking, 20)
+
+
+async def test_freezes_that_an_answer_has_outlived_do_not_add_up(cluster):
+    await cluster.start(decodes=5)
+    stalled = []
+
+    async def stall(worker):
+        stalled.append(worker)
+        worker.engine.state = "stalled"
+        await until(lambda: worker.id not in cluster.router.serving())
+        worker.engine.state = "ok"
+        await asyncio.Event().wait()
+
+    async def once_the_others_are_back():
+        await until(lambda: {worker.id for worker in stalled} <= cluster.router.serving())
+
+    for worker in cluster.decodes:
+        worker.at("step", once_the_others_are_back)
+        worker.at("step", lambda worker=worker: stall(worker), skip=2)
+    asking = asyncio.create_task(cluster.client.complete(text(f"say: {'y' * 30}")))
+    assert (await asking).text == "y" * 30
+    assert len(stalled) >= 4
+
+
+async def test_a_worker_that_is_cut_off_twice_is_not_two_workers(cluster):
+    prefill, port = await cluster.worker("prefill"), free_port()
+    async with Relay(port, prefill.address) as relay:
+        await cluster.start(0, 1, prefill=[f"127.0.0.1:{port}"])
+        outages = [prefill.hang("prefill") for _ in range(2)]
+        asking = asyncio.create_task(cluster.client.complete(text("say: hi")))
+        for reached in outages:
+            await reached.wait()
+            await relay.refuse_for(1)
+        assert (await asking).text == "hi"
 
 
 async def test_a_ping_that_was_answered_before_the_router_stood_still_proves_nothing(cluster):
@@ -338,27 +373,11 @@ async def test_pairs_warm_up_side_by_side_and_a_late_worker_before_it_gets_traff
 async def test_pings_find_a_peer_that_has_vanished(pair, monkeypatch):
     """With the times that we set cut short, one that is left to gRPC's default outlasts the deadline."""
     monkeypatch.setattr(rpc, "_CHANNEL", [(name, 500 if value == 20_000 else value) for name, value in rpc._CHANNEL])
-    cut, writers = asyncio.Event(), []
-
-    async def copy(reader, writer):
-        writers.append(writer)
-        while (data := await reader.read(65536)) and not cut.is_set():
-            writer.write(data)
-
-    async def relay(reader, writer):
-        far_reader, far_writer = await asyncio.open_connection(*net.split(pair.router.address))
-        await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer))
-
     reached = pair.decode.hang("step")
-    async with (
-        await asyncio.start_server(relay, "127.0.0.1", port := free_port()),
-        AsyncClient(f"127.0.0.1:{port}") as client,
-    ):
+    async with Relay(port := free_port(), pair.router.address) as relay, AsyncClient(f"127.0.0.1:{port}") as client:
         asking = asyncio.create_task(client.complete(text(), timeout=30))
         await reached.wait()
-        cut.set()
+        relay.silent = True
         with pytest.raises(ServeError) as caught:
             await asking
-        for writer in writers:
-            writer.close()
     assert caught.value.kind is Kind.UNAVAILABLE

@@ -5,6 +5,7 @@ import contextlib
 import random
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 
 from pdserve.errors import RULES
 from pdserve.router.worker import Worker
@@ -24,7 +25,11 @@ def _back_off(failures: int) -> float:
     return float(min(_BACK_OFF_SECONDS * 2 ** min(failures - 1, 16), _LONGEST_BACK_OFF_SECONDS) * random.uniform(1, 2))
 
 
-async def _one_comes_back(workers: list[Worker]) -> bool:
+def _still_lost(workers: dict[str, Worker]) -> dict[str, Worker]:
+    return {name: each for name, each in workers.items() if not (each.comes_back.done() and each.comes_back.result())}
+
+
+async def _one_comes_back(workers: Iterable[Worker]) -> bool:
     with contextlib.suppress(TimeoutError):
         for known in asyncio.as_completed([each.comes_back for each in workers], timeout=_COMEBACK_SECONDS):
             if await known:
@@ -42,12 +47,13 @@ class Attempts:
         self._refused_until = time.monotonic() + queue_seconds
         self._failures = self._refusals = 0
         self._media_was_needed = False
-        self._deaths: set[str] = set()
-        self._in_a_row: defaultdict[str, list[Worker]] = defaultdict(list)
+        self._deaths: dict[str, Worker] = {}
+        self._in_a_row: defaultdict[str, dict[str, Worker]] = defaultdict(dict)
 
     def progressed(self) -> None:
         """Decode added tokens. Prefill's token is no progress: it comes with every attempt."""
         self._failures = self._refusals = 0
+        self._deaths = _still_lost(self._deaths)
         self._in_a_row.clear()
         self.avoid.clear()
 
@@ -91,9 +97,8 @@ class Attempts:
 
     async def _blame(self, worker: Worker) -> None:
         """A worker that comes back was not killed. Until one does, the request must not put a third at risk."""
-        self._deaths.add(worker.id)
-        row, deaths = self._in_a_row[worker.role], len(self._deaths)
-        row.append(worker)
-        row[:] = [each for each in row if not (each.comes_back.done() and each.comes_back.result())]
-        if deaths >= _DEATHS_IN_ALL or (len(row) >= _DEATHS_IN_A_ROW and not await _one_comes_back(row)):
+        self._deaths[worker.id] = worker
+        deaths = len(self._deaths)
+        row = self._in_a_row[worker.role] = _still_lost(self._in_a_row[worker.role] | {worker.id: worker})
+        if deaths >= _DEATHS_IN_ALL or (len(row) >= _DEATHS_IN_A_ROW and not await _one_comes_back(row.values())):
             raise ServeError(Kind.UNAVAILABLE, f"{deaths} workers died while serving this request; it stops here")
