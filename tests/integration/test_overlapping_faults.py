@@ -123,8 +123,9 @@ async def test_a_request_stops_if_neither_of_its_two_workers_comes_back(cluster,
         await asyncio.wait_for(asking, 20)
 
 
-async def test_freezes_that_an_answer_has_outlived_do_not_add_up(cluster):
-    await cluster.start(decodes=5)
+async def test_freezes_that_an_answer_has_outlived_do_not_add_up(cluster, monkeypatch):
+    monkeypatch.setattr(attempts, "_DEATHS_IN_ALL", 2)
+    await cluster.start(decodes=2)
     stalled = []
 
     async def stall(worker):
@@ -140,9 +141,8 @@ async def test_freezes_that_an_answer_has_outlived_do_not_add_up(cluster):
     for worker in cluster.decodes:
         worker.at("step", once_the_others_are_back)
         worker.at("step", lambda worker=worker: stall(worker), skip=2)
-    asking = asyncio.create_task(cluster.client.complete(text(f"say: {'y' * 30}")))
-    assert (await asking).text == "y" * 30
-    assert len(stalled) >= 4
+    assert (await cluster.client.complete(text(f"say: {'y' * 30}"))).text == "y" * 30
+    assert len(stalled) == 2
 
 
 async def test_a_worker_that_is_cut_off_twice_is_not_two_workers(cluster):
