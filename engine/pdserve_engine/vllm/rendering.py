@@ -23,28 +23,14 @@ from pdserve_engine.memory import MediaMemory
 from pdserve_engine.pipeline import Pipeline
 from pdserve_engine.types import Inspected, LoadedMedia, Parsing, Plan, Prompt, Reading, Request
 from pdserve_engine.vllm import processing, sampling
-from pdserve_engine.vllm.compat import front, processor, releases
+from pdserve_engine.vllm.compat import front, processor, releases, tokenizing
 from pdserve_engine.vllm.dialects import READERS
 from pdserve_engine.vllm.dialects.reader import Reader, Rendered, Serving, paced
 from pdserve_engine.vllm.media import RequestMedia
 from pdserve_engine.vllm.media_fit import Fit, MediaTokens
 from pdserve_engine.vllm.parsing import VllmDetokenizer, VllmParser
 
-_SHORT_CHARACTERS = 1000
-
 front.hide_template_complaints()
-
-
-def _tokenize_short_texts_at_once(renderer: Any) -> None:
-    """The way to vLLM's thread and back takes longer than they do."""
-    on_thread = renderer.tokenize_prompt_async
-
-    async def tokenize(prompt: Any, params: Any) -> Any:
-        if isinstance(text := prompt.get("prompt"), str) and len(text) <= _SHORT_CHARACTERS:
-            return renderer.tokenize_prompt(prompt, params)
-        return await on_thread(prompt, params)
-
-    renderer.tokenize_prompt_async = tokenize
 
 
 class Renderer:
@@ -53,7 +39,7 @@ class Renderer:
     def __init__(self, llm: AsyncLLM, args: argparse.Namespace, memory: MediaMemory) -> None:
         self._memory = memory
         processor.take_over(llm.renderer, processing.process)
-        _tokenize_short_texts_at_once(llm.renderer)
+        tokenizing.hasten(llm.renderer)
         self._config = llm.vllm_config
         self._model = model = llm.model_config
         self._renderer = llm.renderer

@@ -73,6 +73,7 @@ _CLIENT = "vllm.v1.engine.core_client:AsyncMPClient"
 _OUTPUTS = "vllm.v1.engine.output_processor"
 _DETOKENIZER = "vllm.v1.engine.detokenizer:BaseIncrementalDetokenizer"
 _PROCESSOR = "vllm.multimodal.processing.processor:BaseMultiModalProcessor"
+_RENDERER = "vllm.renderers.base:BaseRenderer"
 _MESSAGES = "vllm.entrypoints.anthropic.serving:AnthropicServingMessages"
 
 TEMPLATE_COMPLAINT = "Chat template rejected the request: %s"
@@ -142,11 +143,8 @@ HOOKS: tuple[Member | Use, ...] = (
     Member(_PROCESSOR, "_cached_apply_hf_processor", "to process one media item at a time", ("inputs", "timing_ctx")),
     Use(f"{_PROCESSOR}._get_cache_missing_items", "is_cached", "to process one media item at a time"),
     Use(f"{_PROCESSOR}._merge_mm_kwargs", "get_and_update_item", "to remember processed media"),
-    Use(
-        "vllm.renderers.base:BaseRenderer._process_tokens_async",
-        "_process_multimodal_async",
-        "to decode only the media that is not remembered",
-    ),
+    Use(f"{_RENDERER}._process_tokens_async", "_process_multimodal_async", "to decode only media that is new"),
+    Member(_RENDERER, "_executor", "to tokenize sooner"),
     Member("vllm.v1.engine.async_llm:AsyncLLM", "logger_manager", "to record metrics after a first token has left"),
     Use("vllm.renderers.hf:safe_apply_chat_template", TEMPLATE_COMPLAINT, "to keep prompts out of the log"),
 )
