@@ -22,6 +22,10 @@ class CallerGone(Exception):
     """An HTTP caller has hung up."""
 
 
+class Unreachable(ServeError):
+    """The connection to a server could not be made, or broke."""
+
+
 # What a write raises once the caller has hung up.
 CALLER_GONE = (CallerGone, grpc.aio.InternalError)
 
@@ -153,4 +157,5 @@ def from_rpc(error: grpc.RpcError) -> ServeError:
     trailers: Any = error.trailing_metadata() or ()
     if typed := dict(tuple(trailers)).get(TRAILER):
         return from_proto(pb.Error.FromString(typed))
-    return ServeError(_WITHOUT_TRAILER.get(error.code(), Kind.INTERNAL), error.details() or error.code().name)
+    failure = Unreachable if error.code() is StatusCode.UNAVAILABLE else ServeError
+    return failure(_WITHOUT_TRAILER.get(error.code(), Kind.INTERNAL), error.details() or error.code().name)

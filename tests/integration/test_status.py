@@ -7,8 +7,11 @@ from importlib import metadata
 
 import pytest
 
+from pdserve import net
 from pdserve.cli import main
 from pdserve.cli.children import PDSERVE
+from pdserve.router.router import Router
+from pdserve_engine.errors import Kind, ServeError, SetupError
 from tests.support.cluster import text, until
 
 
@@ -69,3 +72,15 @@ async def test_watch_outlasts_the_router_and_ends_at_ctrl_c(cluster):
         if process.returncode is None:
             process.kill()
             await process.wait()
+
+
+async def test_only_a_failed_connection_is_called_unreachable(cluster, status, monkeypatch):
+    def refuse(*_):
+        raise ServeError(Kind.UNAVAILABLE, "a worker failed to connect")
+
+    await cluster.start()
+    monkeypatch.setattr(Router, "authorize", refuse)
+    with pytest.raises(SetupError, match=r"^a worker failed to connect$"):
+        await status()
+    with pytest.raises(SetupError, match=r"^cannot reach a router"):
+        await status(f"--router=127.0.0.1:{net.free_port()}")

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from pdserve.cli import options
 from pdserve.client import Client
+from pdserve.errors import Unreachable
 from pdserve.text import line
-from pdserve_engine.errors import Kind, ServeError, SetupError
+from pdserve_engine.errors import ServeError, SetupError
 
 
 @contextlib.contextmanager
@@ -16,8 +17,8 @@ def client(args: argparse.Namespace) -> Iterator[Client]:
     try:
         with Client(args.router, api_key=key, tls=options.client_tls(args)) as connected:
             yield connected
+    except Unreachable:
+        hint = "start one with `pdserve up`, or check --router and the TLS flags"
+        raise SetupError(f"cannot reach a router at {args.router}: {hint}") from None
     except ServeError as error:
-        if error.kind is Kind.UNAVAILABLE and "failed to connect" in error.message:
-            hint = "start one with `pdserve up`, or check --router and the TLS flags"
-            raise SetupError(f"cannot reach a router at {args.router}: {hint}") from None
         raise SetupError(line(error.message)) from None
