@@ -24,7 +24,7 @@ def engine(role, blocks, **options):
 
 @pytest.fixture(autouse=True)
 def holders_clock(monkeypatch):
-    monkeypatch.setattr(clocks, "read", lambda *_: clocks.Reading(now := time.perf_counter(), now + AHEAD))
+    monkeypatch.setattr(clocks, "read", lambda *_: clocks.ClockReading(now := time.perf_counter(), now + AHEAD))
     # It answers before the next step, so that requests start in their order.
     monkeypatch.setattr(clocks, "threading", MagicMock(Thread=lambda target, **_: MagicMock(start=target)))
 

@@ -7,7 +7,7 @@ import pytest
 
 from pdserve_engine.errors import SetupError
 from pdserve_engine.vllm.compat import hooks
-from pdserve_engine.vllm.compat.hooks import Member, Use
+from pdserve_engine.vllm.compat.hooks import Symbol, Use
 
 
 class Theirs:
@@ -28,13 +28,13 @@ def test_the_installed_release_has_every_hook():
 @pytest.mark.parametrize(
     ("hook", "present"),
     [
-        (Member("", "_set", ""), True),
-        (Member("", "_in_comment", ""), False),
-        (Member("", "_in_docstring", ""), False),
-        (Member("", "_only_read", ""), False),
-        (Member("", "_method", "", ("first", "second")), True),
-        (Member("", "_method", "", ("second", "first")), False),
-        (Member("", "_gone", "", ("first",)), False),
+        (Symbol("", "_set", ""), True),
+        (Symbol("", "_in_comment", ""), False),
+        (Symbol("", "_in_docstring", ""), False),
+        (Symbol("", "_only_read", ""), False),
+        (Symbol("", "_method", "", ("first", "second")), True),
+        (Symbol("", "_method", "", ("second", "first")), False),
+        (Symbol("", "_gone", "", ("first",)), False),
     ],
 )
 def test_only_code_satisfies_the_check(hook, present):
@@ -47,7 +47,7 @@ def test_a_function_has_to_use_the_name_or_text():
 
 @pytest.mark.parametrize("owner", ["vllm.v1.core.sched.scheduler:Scheduler", "vllm.gone:Scheduler"])
 def test_a_missing_hook_stops_the_start_and_is_named(monkeypatch, owner):
-    monkeypatch.setattr(hooks, "HOOKS", [Member(owner, "_gone_for_good", "to test")])
+    monkeypatch.setattr(hooks, "HOOKS", [Symbol(owner, "_gone_for_good", "to test")])
     with pytest.raises(SetupError, match="'_gone_for_good' that is needed to test"):
         hooks.check("cuda")
 

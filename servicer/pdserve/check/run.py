@@ -33,7 +33,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Transfer:
+class TransferTiming:
     """Moving one long prompt's KV, beside computing it. Each time is the best of a few, up to decode's first token."""
 
     tokens: int
@@ -58,7 +58,7 @@ class PairReport:
     decode: str
     tolerance: float
     results: list[Result] = field(default_factory=list)
-    transfer: Transfer | None = None
+    transfer: TransferTiming | None = None
     warnings: list[str] = field(default_factory=list)
 
     def count(self, *verdicts: str) -> int:
@@ -177,7 +177,7 @@ class _Pair:
                 break
         runs = [self._decode.ask(case, number, self._prefill_id) for number in range(_TRANSFER_TRIES)]
         load, size = min(map(_wait, runs)), max(leg.kv_bytes for leg in runs[0].summary.legs)
-        self.report.transfer = transfer = Transfer(case.tokens, size, load, compute)
+        self.report.transfer = transfer = TransferTiming(case.tokens, size, load, compute)
         if not transfer.pays:
             self._warn(
                 f"the KV of {case.tokens:,} tokens takes {load * 1000:.0f} ms to load, and decode computes it in "

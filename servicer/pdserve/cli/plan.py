@@ -171,7 +171,7 @@ def run(args: argparse.Namespace) -> int:
     if longest > machine.kv_tokens:
         raise SetupError(f"a request of {longest:,} tokens does not fit in {machine.kv_tokens:,} (--kv-tokens)")
     found = [simulate.predict(workload, layout, machine, limits, args.routers) for layout in layouts]
-    plan = report.Plan(worker=machine, limits=limits, layouts=found, recommended=simulate.recommend(found))
+    plan = report.Forecast(worker=machine, limits=limits, layouts=found, recommended=simulate.recommend(found))
     report.show(plan)
     with outputs.writing():
         if args.json:

@@ -13,7 +13,7 @@ from pdserve.plan.simulate import Limits, Prediction
 _NOTE = "These figures are predictions from a simulation. Check the layout that you choose with `pdserve bench`."
 
 
-class Plan(Struct, kw_only=True):
+class Forecast(Struct, kw_only=True):
     """What `--json` writes."""
 
     version: int = 1
@@ -24,7 +24,7 @@ class Plan(Struct, kw_only=True):
     recommended: Prediction
 
 
-def _advice(plan: Plan) -> str:
+def _advice(plan: Forecast) -> str:
     best, limits = plan.recommended, plan.limits
     what = f"{best.decode} plain servers"
     if best.prefill:
@@ -34,7 +34,7 @@ def _advice(plan: Plan) -> str:
     return f"Recommended: {what}. {share:.0%} of its requests have {within}."
 
 
-def show(plan: Plan) -> None:
+def show(plan: Forecast) -> None:
     times = ["First token\nmean ms", "First token\np99 ms", "Longest gap\np99 ms", "Request\nmean ms"]
     rows = new_table(1, "Layout", "Requests\n/s", "Goodput\n/s", *times)
     for each in plan.layouts:
@@ -46,7 +46,7 @@ def show(plan: Plan) -> None:
     console.print(f"\n{_advice(plan)}\n{plan.note}", soft_wrap=True)
 
 
-def draw(plan: Plan, path: Path) -> None:
+def draw(plan: Forecast, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 7), layout="constrained")

@@ -26,7 +26,7 @@ _PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524)
 _FIRST_PAUSE_SECONDS = 0.2
 
 
-class Budget(Protocol):
+class ByteCounter(Protocol):
     """Counts bytes as they arrive, and raises when there are too many."""
 
     def spend(self, size: int) -> None: ...
@@ -111,7 +111,7 @@ class Downloader:
         await self._named.close()
         await self._checked.close()
 
-    async def get(self, address: str, budget: Budget, cached: Cached) -> Fetched:
+    async def get(self, address: str, budget: ByteCounter, cached: Cached) -> Fetched:
         deadline, attempts = time.monotonic() + limits.FETCH_SECONDS, 0
         while True:
             try:
@@ -123,7 +123,7 @@ class Downloader:
                     raise invalid(f"{failure}, on attempt {attempts}") from None
             await asyncio.sleep(pause)
 
-    async def _attempt(self, address: str, budget: Budget, cached: Cached, deadline: float) -> Fetched:
+    async def _attempt(self, address: str, budget: ByteCounter, cached: Cached, deadline: float) -> Fetched:
         host = "the host"
         try:
             async with asyncio.timeout(deadline - time.monotonic()) as timeout:
@@ -145,7 +145,7 @@ class Downloader:
                 raise invalid(f"fetching from {host} took over the limit of {limits.FETCH_SECONDS} s") from None
             raise _failure(error, host) from None
 
-    async def _visit(self, url: URL, host: str, budget: Budget, earlier: Fetched | None) -> Fetched | str:
+    async def _visit(self, url: URL, host: str, budget: ByteCounter, earlier: Fetched | None) -> Fetched | str:
         """The file, or where the URL redirects to."""
         terms = earlier.terms if earlier else None
         if not (terms and terms.fresh):
@@ -162,7 +162,7 @@ class Downloader:
         return earlier._replace(terms=terms)
 
 
-async def _read(response: aiohttp.ClientResponse, host: str, budget: Budget) -> bytes:
+async def _read(response: aiohttp.ClientResponse, host: str, budget: ByteCounter) -> bytes:
     if response.status != 200:
         message = f"{host} answered with HTTP {response.status}"
         if response.status in _PASSING_STATUSES:

@@ -26,7 +26,7 @@ _TRIES, _QUICK_SECONDS = 3, 0.05
 
 
 @dataclass(frozen=True)
-class Reading:
+class ClockReading:
     """Their clock read `theirs` at some time after ours read `asked`. So the round trip only ever costs us time."""
 
     asked: float
@@ -38,7 +38,7 @@ class Reading:
         return self.asked + span - _DRIFT * abs(span)
 
 
-def read(host: str, port: int) -> Reading:
+def read(host: str, port: int) -> ClockReading:
     with zmq_ctx(zmq.REQ, make_zmq_path("tcp", host, port)) as socket:
         socket.setsockopt(zmq.RCVTIMEO, _ANSWER_MILLISECONDS)
         for _ in range(_TRIES):
@@ -47,7 +47,7 @@ def read(host: str, port: int) -> Reading:
             _, stamp = socket.recv_multipart()
             if time.perf_counter() - asked < _QUICK_SECONDS:
                 break
-    return Reading(asked, msgspec.msgpack.decode(stamp, type=float))
+    return ClockReading(asked, msgspec.msgpack.decode(stamp, type=float))
 
 
 class Peer:
@@ -55,11 +55,11 @@ class Peer:
 
     def __init__(self, host: str, port: int) -> None:
         self._address = (host, port)
-        self._reading: Reading | None = None
+        self._reading: ClockReading | None = None
         self._asking = False
         self.used_at = self.failed_at = -math.inf
 
-    def reading(self, held_since: float, now: float) -> Reading | None:
+    def reading(self, held_since: float, now: float) -> ClockReading | None:
         """None until there is one that can judge a hand-off with this stamp."""
         self.used_at, reading = now, self._reading
         age = now - reading.asked if reading else math.inf

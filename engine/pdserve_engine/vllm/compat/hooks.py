@@ -28,7 +28,7 @@ def _code(function: Any) -> Iterator[dis.Instruction]:
 
 
 @dataclass(frozen=True)
-class Member:
+class Symbol:
     """A name in a module or a class, or an attribute that a class's constructor sets."""
 
     owner: str
@@ -79,84 +79,84 @@ _MESSAGES = "vllm.entrypoints.anthropic.serving:AnthropicServingMessages"
 TEMPLATE_COMPLAINT = "Chat template rejected the request: %s"
 PLACES_MEDIA = "_matched_updates_from_result"
 
-HOOKS: tuple[Member | Use, ...] = (
-    Member(
+HOOKS: tuple[Symbol | Use, ...] = (
+    Symbol(
         _SCHEDULER,
         "_try_schedule_encoder_inputs",
         "to stop an encoder run that would kill the engine",
         ("request", "num_computed_tokens", "num_new_tokens", "encoder_compute_budget"),
     ),
-    Member(_SCHEDULER, "_handle_blocked_waiting_request", "to wait for a clock or a grammar", ("request",)),
+    Symbol(_SCHEDULER, "_handle_blocked_waiting_request", "to wait for a clock or a grammar", ("request",)),
     Use(f"{_SCHEDULER}.schedule", "allocate_slots", "to load KV while a grammar compiles"),
-    Member("vllm.v1.request:Request", "_all_token_ids", "to take a grammar through an answer so far"),
-    Member("vllm.v1.request:Request", "prefill_stats", "to continue an answer"),
-    Member(
+    Symbol("vllm.v1.request:Request", "_all_token_ids", "to take a grammar through an answer so far"),
+    Symbol("vllm.v1.request:Request", "prefill_stats", "to continue an answer"),
+    Symbol(
         "vllm.v1.structured_output:StructuredOutputManager",
         "accept_tokens",
         "to take a grammar through an answer so far",
         ("request", "new_token_ids"),
     ),
     Use(f"{_NIXL_SCHEDULER}._nixl_handshake_listener", "perf_counter", "to read a prefill engine's clock"),
-    Member(_SCHEDULER, "encoder_cache_mismatch_reqs", "to fail one request from inside a step"),
-    Member(_SCHEDULER, "finished_recving_kv_req_ids", "to tell which KV loads are done"),
-    Member(_SCHEDULER, "grammar_compile_error_reqs", "to report a bad grammar as the caller's mistake"),
-    Member(
+    Symbol(_SCHEDULER, "encoder_cache_mismatch_reqs", "to fail one request from inside a step"),
+    Symbol(_SCHEDULER, "finished_recving_kv_req_ids", "to tell which KV loads are done"),
+    Symbol(_SCHEDULER, "grammar_compile_error_reqs", "to report a bad grammar as the caller's mistake"),
+    Symbol(
         _CONNECTOR,
         "get_num_new_matched_tokens",
         "to load just what prefill computed",
         ("request", "num_computed_tokens"),
     ),
-    Member(_CONNECTOR, "_connector_metadata", "to tell each rank of a lease that ends early"),
-    Member(_NIXL_SCHEDULER, "_reqs_need_send", "to end a lease early"),
-    Member(_NIXL_WORKER, "_reqs_to_send", "to end a lease early"),
-    Member(_NIXL_WORKER, "_reqs_to_process", "to end a lease early"),
-    Member("vllm.v1.worker.gpu_worker:Worker", "get_kv_connector_handshake_metadata", "to learn what NIXL compares"),
-    Member(_CLIENT, "core_engines", "to count the data-parallel ranks"),
-    Member(_CLIENT, "_send_input", "to abort a finished request on every rank", ("request_type", "request", "engine")),
-    Member("vllm.v1.engine.core:EngineCore", "get_kv_cache_group_metadata", "to learn what the KV cache keeps"),
+    Symbol(_CONNECTOR, "_connector_metadata", "to tell each rank of a lease that ends early"),
+    Symbol(_NIXL_SCHEDULER, "_reqs_need_send", "to end a lease early"),
+    Symbol(_NIXL_WORKER, "_reqs_to_send", "to end a lease early"),
+    Symbol(_NIXL_WORKER, "_reqs_to_process", "to end a lease early"),
+    Symbol("vllm.v1.worker.gpu_worker:Worker", "get_kv_connector_handshake_metadata", "to learn what NIXL compares"),
+    Symbol(_CLIENT, "core_engines", "to count the data-parallel ranks"),
+    Symbol(_CLIENT, "_send_input", "to abort a finished request on every rank", ("request_type", "request", "engine")),
+    Symbol("vllm.v1.engine.core:EngineCore", "get_kv_cache_group_metadata", "to learn what the KV cache keeps"),
     Use(f"{_OUTPUTS}:OutputProcessor.process_outputs", "put", "to take tokens as they come"),
-    Member(f"{_OUTPUTS}:OutputProcessor", "request_states", "to take tokens without an output around them"),
-    Member(f"{_OUTPUTS}:RequestState", "stream_interval", "to take tokens without an output around them"),
-    Member(f"{_OUTPUTS}:RequestState", "logprobs_processor", "to take tokens without an output around them"),
-    Member(
+    Symbol(f"{_OUTPUTS}:OutputProcessor", "request_states", "to take tokens without an output around them"),
+    Symbol(f"{_OUTPUTS}:RequestState", "stream_interval", "to take tokens without an output around them"),
+    Symbol(f"{_OUTPUTS}:RequestState", "logprobs_processor", "to take tokens without an output around them"),
+    Symbol(
         f"{_OUTPUTS}:RequestState",
         "make_request_output",
         "to take tokens without an output around them",
         ("new_token_ids", "pooling_output", "finish_reason"),
     ),
-    Member(_DETOKENIZER, "token_ids", "to detokenize one token at a time"),
-    Member(_DETOKENIZER, "decode_next", "to detokenize one token at a time", ("next_token_id",)),
-    Member(
+    Symbol(_DETOKENIZER, "token_ids", "to detokenize one token at a time"),
+    Symbol(_DETOKENIZER, "decode_next", "to detokenize one token at a time", ("next_token_id",)),
+    Symbol(
         "vllm.v1.engine.logprobs:LogprobsProcessor",
         "_verify_tokens",
         "to spell tokens as vLLM does",
         ("decoded_tokens_list", "tokens", "context_token_ids"),
     ),
-    Member(
+    Symbol(
         "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest",
         "_grammar_from_parser",
         "to rebuild a parser's request",
     ),
-    Member(_MESSAGES, "_should_merge_inline_system", "to place system messages as vLLM does"),
-    Member("vllm.multimodal.media.connector", "global_thread_pool", "to decode media on vLLM's own threads"),
-    Member(_PROCESSOR, PLACES_MEDIA, "to report media with no place in the prompt as the caller's mistake"),
-    Member(_PROCESSOR, "_cached_apply_hf_processor", "to process one media item at a time", ("inputs", "timing_ctx")),
+    Symbol(_MESSAGES, "_should_merge_inline_system", "to place system messages as vLLM does"),
+    Symbol("vllm.multimodal.media.connector", "global_thread_pool", "to decode media on vLLM's own threads"),
+    Symbol(_PROCESSOR, PLACES_MEDIA, "to report media with no place in the prompt as the caller's mistake"),
+    Symbol(_PROCESSOR, "_cached_apply_hf_processor", "to process one media item at a time", ("inputs", "timing_ctx")),
     Use(f"{_PROCESSOR}._get_cache_missing_items", "is_cached", "to process one media item at a time"),
     Use(f"{_PROCESSOR}._merge_mm_kwargs", "get_and_update_item", "to remember processed media"),
     Use(f"{_RENDERER}._process_tokens_async", "_process_multimodal_async", "to decode only media that is new"),
-    Member(_RENDERER, "_executor", "to tokenize sooner"),
-    Member("vllm.v1.engine.async_llm:AsyncLLM", "logger_manager", "to record metrics after a first token has left"),
+    Symbol(_RENDERER, "_executor", "to tokenize sooner"),
+    Symbol("vllm.v1.engine.async_llm:AsyncLLM", "logger_manager", "to record metrics after a first token has left"),
     Use("vllm.renderers.hf:safe_apply_chat_template", TEMPLATE_COMPLAINT, "to keep prompts out of the log"),
 )
-FIRST_RUNNER_HOOKS: tuple[Member | Use, ...] = (
+FIRST_RUNNER_HOOKS: tuple[Symbol | Use, ...] = (
     Use("vllm.v1.worker.gpu_model_runner:GPUModelRunner._update_states", "CachedRequestState", "to continue an answer"),
-    Member("vllm.v1.worker.gpu_input_batch:CachedRequestState", "__post_init__", "to continue an answer"),
+    Symbol("vllm.v1.worker.gpu_input_batch:CachedRequestState", "__post_init__", "to continue an answer"),
 )
-NO_RESOLVER_HOOKS: tuple[Member | Use, ...] = (
-    Member(_MESSAGES, "_get_disabled_thinking_effort", "to turn thinking off as vLLM does"),
-    Member(_MESSAGES, "_disabled_thinking_effort", "to turn thinking off as vLLM does"),
+NO_RESOLVER_HOOKS: tuple[Symbol | Use, ...] = (
+    Symbol(_MESSAGES, "_get_disabled_thinking_effort", "to turn thinking off as vLLM does"),
+    Symbol(_MESSAGES, "_disabled_thinking_effort", "to turn thinking off as vLLM does"),
 )
-CPU_HOOKS: tuple[Member | Use, ...] = (
+CPU_HOOKS: tuple[Symbol | Use, ...] = (
     Use("nixl._api:nixl_agent.__init__", "pthrDelay", "to keep an idle worker from spinning"),
     Use("nixl._api:nixl_agent.__init__", "nixlAgent", "to keep an idle worker from spinning"),
     Use(f"{_NIXL_WORKER}.__init__", "sched_setaffinity", "to keep workers from sharing one core"),
