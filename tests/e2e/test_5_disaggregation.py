@@ -152,10 +152,9 @@ def test_a_prompt_that_ends_inside_a_picture(stack, sampling):
 
 
 def test_decode_can_do_both_legs(stack):
-    sidecar = stack.fleet.router([], [stack.decode], "--sidecar").wait_ready()
-    stack.same_tokens({"messages": user(QUESTION, TALL), "cache_salt": salt(), **GREEDY}, sidecar)
-    assert sidecar.metric("pdserve_decode_prefills_total", reason="sidecar") == 1
-    sidecar.child.kill()
+    with stack.other_router([], [stack.decode], "--sidecar") as sidecar:
+        stack.same_tokens({"messages": user(QUESTION, TALL), "cache_salt": salt(), **GREEDY}, sidecar)
+        assert sidecar.metric("pdserve_decode_prefills_total", reason="sidecar") == 1
 
 
 def test_a_stream_interval_joins_tokens(stack):

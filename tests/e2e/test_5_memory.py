@@ -132,29 +132,23 @@ def test_other_processor_options_make_another_item(stack):
 
 
 def test_a_decode_worker_that_does_both_legs_remembers_too(stack):
-    router = stack.fleet.router([], [stack.decode], "--decode-fallback").wait_ready()
     image, before = {**part("image", new_picture()), "uuid": "a"}, stack.decode.metric(PROCESSED)
     named, common = {**image, "image_url": None}, {**GREEDY, "cache_salt": salt()}
-    try:
+    with stack.other_router([], [stack.decode], "--decode-fallback") as router:
         for sent, question in ((image, "One"), (named, "Two"), (named, "Three")):
             (choice,) = http.ask(router, {"messages": user(question, sent), **common})["choices"]
             stack.check({"messages": user(question, {**image, "uuid": None}), **GREEDY}, choice["token_ids"])
-    finally:
-        router.child.kill()
     assert stack.decode.metric(PROCESSED) == before + 1
 
 
 def test_two_keys_that_use_one_id_get_their_own_answers(stack):
-    router = stack.fleet.router([stack.prefill], [stack.decode], "--api-key", "one", "two", "three").wait_ready()
     images = {key: part("image", new_picture()) for key in ("one", "two")}
     named = {"messages": user("Hi", {"type": "image_url", "uuid": "id"}), **GREEDY}
-    try:
+    with stack.other_router([stack.prefill], [stack.decode], "--api-key", "one", "two", "three") as router:
         for key, image in images.items():
             http.ask(router, {**named, "messages": user("Hi", {**image, "uuid": "id"})}, headers={"x-api-key": key})
         answers = [http.ask(router, named, headers={"x-api-key": key})["choices"][0]["token_ids"] for key in images]
         assert http.post(router, named, headers={"x-api-key": "three"}).json()["error"]["media_ids"] == ["id"]
-    finally:
-        router.child.kill()
     assert answers[0] != answers[1]
     for image, answer in zip(images.values(), answers, strict=True):
         stack.check({"messages": user("Hi", image), **GREEDY}, answer)

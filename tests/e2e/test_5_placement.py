@@ -23,14 +23,11 @@ SAMPLING = {"temperature": 0, "ignore_eos": True}
 @contextlib.contextmanager
 def under_auto(stack):
     """With a gap so wide that no decision hangs on this machine's speed."""
-    router = stack.fleet.router(
-        [stack.prefill], [stack.decode], "--placement=auto", "--token-gap-ms=60000"
-    ).wait_ready()
-    try:
-        with Client(router.address) as client:
-            yield router, client
-    finally:
-        router.child.kill()
+    with (
+        stack.other_router([stack.prefill], [stack.decode], "--placement=auto", "--token-gap-ms=60000") as router,
+        Client(router.address) as client,
+    ):
+        yield router, client
 
 
 @contextlib.contextmanager
@@ -52,10 +49,10 @@ def placed(answer):
     return [(leg.placement, leg.placement_reason) for leg in answer.summary.legs]
 
 
-def ask_about_a_picture(stack, client, max_tokens=32):
+def ask_about_a_picture(stack, client):
     data = picture(next(SEEDS), 448, 352)
-    answer = client.complete(chat("What is this?", images=[data], max_tokens=max_tokens, **SAMPLING))
-    body = {"messages": user("What is this?", part("image", data)), **GREEDY, "max_tokens": max_tokens}
+    answer = client.complete(chat("What is this?", images=[data], max_tokens=GREEDY["max_tokens"], **SAMPLING))
+    body = {"messages": user("What is this?", part("image", data)), **GREEDY}
     stack.check(body, answer.choices[0].token_ids)
     return answer
 

@@ -20,7 +20,7 @@ EOS = "2"
 WHOLE_MARKERS = dict.fromkeys(("49156", "49157", "49158", "49159"), 100)
 OSLO = {"city": "Oslo", "warm": False}
 # A random model would pad JSON for ever, but a constant has one spelling.
-CITY = {"type": "object", "const": OSLO}
+ONLY_OSLO = {"type": "object", "const": OSLO}
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
 
 
@@ -33,7 +33,9 @@ def forced(text, **options):
 
 
 RESPONSE = {"model": "tiny", "input": TEXT, "temperature": 0, "max_output_tokens": 10}
-FUNCTIONS = [{"type": "function", "name": name, "parameters": CITY, "strict": False} for name in ("weather", "time")]
+FUNCTIONS = [
+    {"type": "function", "name": name, "parameters": ONLY_OSLO, "strict": False} for name in ("weather", "time")
+]
 STRICT = [{**function, "strict": True} for function in FUNCTIONS]
 INPUT_IMAGE = {"type": "input_image", "image_url": URL}
 EARLIER_ITEMS = [
@@ -83,7 +85,10 @@ RESPONSE_CASES = {
     },
     "continued": {"input": [*EARLIER_ITEMS[:2], {**EARLIER_ITEMS[3], "status": "in_progress"}]},
     "json_object": {"text": {"format": {"type": "json_object"}}},
-    "json_schema": {"text": {"format": {"type": "json_schema", "name": "c", "schema": CITY}}, "max_output_tokens": 99},
+    "json_schema": {
+        "text": {"format": {"type": "json_schema", "name": "c", "schema": ONLY_OSLO}},
+        "max_output_tokens": 99,
+    },
     "reasoning": forced("<think>Let me see.</think>It is 4.", reasoning={"effort": "low"}),
     "reasoning_withheld": forced("<think>Let me see.</think>It is 4.", include_reasoning=False, **THINKING),
     "cut_while_reasoning": THINKING,
@@ -101,7 +106,7 @@ RESPONSE_CASES = {
 }
 
 MESSAGE = {"model": "tiny", "messages": [{"role": "user", "content": TEXT}], "temperature": 0, "max_tokens": 10}
-TOOLS = [{"name": name, "input_schema": CITY, "strict": True} for name in ("weather", "time")]
+TOOLS = [{"name": name, "input_schema": ONLY_OSLO, "strict": True} for name in ("weather", "time")]
 IMAGE = {"type": "image", "source": {"type": "base64", "data": base64.b64encode(picture(21)).decode()}}
 EARLIER_TURNS = [
     *MESSAGE["messages"],
@@ -156,21 +161,21 @@ MESSAGE_CASES = MESSAGE_PROMPTS | {
 }
 
 
-def same(stack, path, body, router=None):
+def same(stack, path, body):
     """Sends both servers the same request, and returns our reply if they agree."""
     body = body if path == COUNT else {"cache_salt": salt(), **body}
-    ours, theirs = (dialects.ask(server, path, body) for server in (router or stack.router, stack.single))
+    ours, theirs = (dialects.ask(server, path, body) for server in (stack.router, stack.single))
     assert_close(ours, theirs, "reply")
     return ours
 
 
-@dialects.either_way
+@dialects.streamed_or_not
 @pytest.mark.parametrize("case", RESPONSE_CASES.values(), ids=RESPONSE_CASES)
 def test_a_response_equals_one_servers(stack, case, stream):
     same(stack, RESPONSES, {**RESPONSE, **case, "stream": stream})
 
 
-@dialects.either_way
+@dialects.streamed_or_not
 @pytest.mark.parametrize("case", MESSAGE_CASES.values(), ids=MESSAGE_CASES)
 def test_a_message_equals_one_servers(stack, case, stream):
     same(stack, MESSAGES, {**MESSAGE, **case, "stream": stream})

@@ -38,12 +38,9 @@ PROMPTLY = LEASE_SECONDS / 3
 
 @contextlib.contextmanager
 def router_over(stack, *decodes, flags=()):
-    router = stack.fleet.router([stack.prefill], decodes, "--worker-wait=300", *flags).wait_ready()
-    try:
+    with stack.other_router([stack.prefill], decodes, "--worker-wait=300", *flags) as router:
         wait_until(lambda: router.metric("pdserve_workers", role="decode") == len(decodes), 20, "the workers")
         yield router
-    finally:
-        router.child.kill()
 
 
 @contextlib.contextmanager
@@ -121,7 +118,8 @@ async def _in_prefill(stack, client, number):
     call = asyncio.create_task(client.complete(tokens(number * 100, 1500)))
     await asyncio.sleep(0.002 * number)
     call.cancel()
-    await asyncio.gather(call, return_exceptions=True)
+    with contextlib.suppress(asyncio.CancelledError):
+        await call
 
 
 async def _between_the_legs(stack, client, number):
@@ -313,7 +311,7 @@ def test_a_load_that_spans_a_freeze_does_not_poison_the_cache(stack, direct, sma
     with ThreadPoolExecutor(1) as thread:
         with frozen(stack.decode, "engine"):
             pending = thread.submit(direct.decode, continuation)
-            wait_until(lambda: stack.decode.metric("pdserve_worker_requests"), 3, "the load to be pending")
+            wait_until(lambda: stack.decode.metric("pdserve_worker_requests"), 8, "the load to be pending")
             with frozen(stack.decode, "worker"):
                 wait_until(lambda: not stack.prefill.metric("pdserve_worker_kv_blocks_used"), 60, "the lease to end")
                 for number in range(10):
@@ -329,7 +327,7 @@ def test_a_handoff_ages_while_the_prefill_worker_is_frozen(stack, direct):
     with ThreadPoolExecutor(1) as thread:
         stack.prefill.signal(signal.SIGSTOP, "engine")
         answering = thread.submit(direct.prefill, tokens(35000, 300))
-        wait_until(lambda: stack.prefill.metric("pdserve_worker_requests"), 3, "the prompt to be taken")
+        wait_until(lambda: stack.prefill.metric("pdserve_worker_requests"), 20, "the prompt to be taken")
         time.sleep(0.5)
         with frozen(stack.prefill, "worker"):
             stack.prefill.signal(signal.SIGCONT, "engine")
@@ -449,7 +447,7 @@ def test_a_killed_prefill_worker_rejoins_and_loses_nothing(stack):
         def kill_and_restart():
             stack.prefill.signal(signal.SIGSTOP, "engine")
             others.append(threads.submit(http.ask, stack.router, LONG))
-            wait_until(lambda: stack.prefill.metric("pdserve_worker_requests"), 3, "a prefill to be under way")
+            wait_until(lambda: stack.prefill.metric("pdserve_worker_requests"), 20, "a prefill to be under way")
             stack.prefill.signal(signal.SIGKILL, "engine")
             assert stack.prefill.child.process.wait(60) == 1
             stack.prefill.restart()

@@ -107,7 +107,7 @@ ALL_PARTS = [("reasoning", "Hm, 100%d."), ("text", 'Sure, "안녕" %b.'), ("c1",
 
 
 @either_route
-@dialects.either_way
+@dialects.streamed_or_not
 async def test_reasoning_text_and_calls_come_as_parts_of_their_own(pair, path, stream):
     reply = await ask(pair, path, say(path, ALL_KINDS, stream=stream))
     assert gist(reply) == ALL_PARTS
@@ -160,14 +160,14 @@ async def test_a_stream_goes_on_unchanged_after_its_decode_worker_is_killed(clus
     assert cluster.router.metric("pdserve_resumes_total", cause="worker_lost") == 1
 
 
-@dialects.either_way
+@dialects.streamed_or_not
 async def test_a_response_at_its_limit_is_incomplete(pair, stream):
     reply = await ask(pair, RESPONSES, say(RESPONSES, "~ab|cdef", 6, stream=stream))
     assert (reply["status"], reply["incomplete_details"]) == ("incomplete", {"reason": "max_output_tokens"})
     assert (gist(reply), reply["output"][-1]["status"]) == ([("reasoning", "ab"), ("text", "cd")], "incomplete")
 
 
-@dialects.either_way
+@dialects.streamed_or_not
 @pytest.mark.parametrize(
     ("words", "options", "ending"),
     [
@@ -216,7 +216,7 @@ def test_a_tool_search_has_its_arguments_as_an_object():
     assert [(item.status, item.arguments) for item in items] == [("in_progress", {}), ("completed", {"q": 1})]
 
 
-@dialects.either_way
+@dialects.streamed_or_not
 async def test_a_long_response_has_a_logprob_for_each_token(pair, stream):
     options = {"include": ["message.output_text.logprobs"], "top_logprobs": 2, "stream": stream}
     reply = await ask(pair, RESPONSES, say(RESPONSES, "abc" * 50, 100, **options))

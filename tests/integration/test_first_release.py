@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from pdserve_engine.errors import SetupError
 from scripts.first_release import path_to, unpack
 from scripts.processes import Fleet
 from tests.support import http, surface
@@ -23,10 +22,7 @@ print(Client(sys.argv[1]).complete(chat("say: hi", images=[b"picture"])).text)
 @pytest.fixture(scope="module")
 def old(tmp_path_factory):
     """The folder that has its files."""
-    try:
-        unpack(folder := tmp_path_factory.mktemp("first_release"))
-    except SetupError as error:
-        pytest.skip(str(error))
+    unpack(folder := tmp_path_factory.mktemp("first_release"))
     return folder
 
 

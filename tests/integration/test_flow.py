@@ -62,7 +62,7 @@ async def test_an_identity_that_fails_costs_one_warning(pair, monkeypatch, caplo
     assert worker.metric("pdserve_identities_total", outcome="dropped") == 1
 
 
-async def test_the_identity_builder_does_not_swallow_cancellation(pair, monkeypatch, caplog):
+async def test_the_identity_builder_does_not_swallow_cancellation(pair, monkeypatch):
     def cancelled(_):
         raise asyncio.CancelledError
 

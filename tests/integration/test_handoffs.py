@@ -1,6 +1,7 @@
 """No KV is leaked, and none is read twice."""
 
 import asyncio
+import contextlib
 
 import grpc
 import pytest
@@ -55,9 +56,11 @@ async def test_a_cancel_while_prefills_response_is_on_its_way_frees_its_kv(pair,
 
 async def test_a_call_that_never_reaches_decode_is_released_there(pair, monkeypatch):
     link = next(iter(pair.router.router.pool.groups.values())).decode[0].link
-    monkeypatch.setattr(link, "start", lambda *_: asyncio.Future())
-    with pytest.raises(ServeError):
-        await pair.client.complete(text(), timeout=0.3)
+    reached = asyncio.Event()
+    monkeypatch.setattr(link, "start", lambda *_: reached.set() or asyncio.Future())
+    asking = asyncio.create_task(pair.client.complete(text()))
+    await reached.wait()
+    asking.cancel()
     await pair.settled()
     assert pair.prefill.engine.cache.outcomes["release"] == 1
 
@@ -108,7 +111,8 @@ async def test_a_dead_routers_requests_are_dropped(pair):
         await member._channel.close()
     await until(lambda: not pair.decode.service.requests and not pair.prefill.engine.cache.blocks_held)
     asking.cancel()
-    await asyncio.gather(asking, return_exceptions=True)
+    with contextlib.suppress(asyncio.CancelledError, ServeError):
+        await asking
 
 
 async def test_a_handoff_works_once(pair):

@@ -89,7 +89,7 @@ def reply(status, *headers, body=b""):
     return "\r\n".join([f"HTTP/1.1 {status} X", "Connection: close", *headers, "", ""]).encode() + body
 
 
-PICTURE = reply(200, body=b"p" * 800)
+PICTURE_REPLY = reply(200, body=b"p" * 800)
 
 
 @contextlib.asynccontextmanager
@@ -120,7 +120,7 @@ async def replying(*replies):
 async def test_a_passing_failure_is_tried_again(cluster, monkeypatch, failures):
     monkeypatch.setattr(limits, "MEDIA_BYTES", 1000)
     await allowing(cluster, "127.0.0.1")
-    async with replying(*failures, PICTURE) as (url, requests):
+    async with replying(*failures, PICTURE_REPLY) as (url, requests):
         assert await ask(cluster, url) == await ask(cluster, b"p" * 800)
     assert len(requests) == len(failures) + 1
 
@@ -148,7 +148,7 @@ SIGNED = "/a//b/%7e/shot%281%29%2C10%3a30(2),.png?type=image%2Fpng&sig=a%2Bb+c%3
 async def test_a_url_is_sent_as_written_under_our_name_also_after_redirects(cluster, written, sent):
     await allowing(cluster, "127.0.0.1")
     async with (
-        replying(reply(307, f"Location: {written}"), PICTURE) as (second, later),
+        replying(reply(307, f"Location: {written}"), PICTURE_REPLY) as (second, later),
         replying(reply(302, f"Location: {second}{written}")) as (first, earlier),
     ):
         await ask(cluster, first + written)

@@ -13,10 +13,10 @@ OLD, NEW = "x-prefiller-host-port", "x-llm-d-prefiller-host-port"
 FIRST, SECOND, STRANGER = (f"127.0.0.{number}:8000" for number in (2, 3, 4))
 
 
-async def start(cluster, hosts=("127.0.0.2", "127.0.0.3"), **router):
+async def start(cluster, hosts=("127.0.0.2", "127.0.0.3")):
     for host in hosts:
         await cluster.worker("prefill", host=host)
-    await cluster.start(prefills=0, sidecar=True, **router)
+    await cluster.start(prefills=0, sidecar=True)
 
 
 async def prefilled_on(cluster, headers):

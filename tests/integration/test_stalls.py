@@ -55,7 +55,7 @@ async def test_a_batch_of_scored_prompts_is_formatted_a_little_at_a_time(pair, m
     for prompt, choice in zip(prompts, reply["choices"], strict=True):
         assert "".join(choice["logprobs"]["tokens"]) == choice["text"] and choice["text"][:-1] == prompt
         assert choice["logprobs"]["text_offset"] == list(range(501))
-        assert len(choice.get("prompt_logprobs", prompt)) == 500
+        assert len(choice.get("prompt_logprobs", ())) == (500 if mode is dict else 0)
 
 
 async def test_the_parsers_of_many_choices_are_made_in_turn(pair, monkeypatch):

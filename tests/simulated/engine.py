@@ -20,10 +20,10 @@ from scripts import models
 TOKEN = 7
 
 
-def resolve(role, *flags, model="Qwen3-VL-random", **settings):
+def resolve(role, *flags, model="Qwen3-VL-random"):
     (folder,) = models.built(model)
     flags = ["--dtype=bfloat16", "--max-model-len=1024", *flags]
-    return launch.resolve(EngineConfig(role=role, model=str(folder), kv_port=5600, flags=flags, **settings))
+    return launch.resolve(EngineConfig(role=role, model=str(folder), kv_port=5600, flags=flags))
 
 
 def _layers(config):

@@ -49,7 +49,9 @@ class Node:
     async def kill(self):
         await self.server.rpc.grpc.stop(None)
         self.task.cancel()
-        await asyncio.gather(self.task, return_exceptions=True)
+        await asyncio.wait([self.task])
+        if not self.task.cancelled():
+            self.task.result()
 
 
 class WorkerNode(Node):

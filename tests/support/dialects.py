@@ -9,13 +9,13 @@ from tests.support import http
 
 RESPONSES, MESSAGES, COUNT = "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"
 
-either_way = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+streamed_or_not = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 _RANDOM = ("id", "item_id", "call_id", "signature")
 _PIECES = ("text", "thinking", "partial_json")
 
 
-def post(server, path, body, **options):
-    return http.CLIENT.post(server.url + path, json=body, **options)
+def post(server, path, body):
+    return http.CLIENT.post(server.url + path, json=body)
 
 
 def ask(server, path, body):
@@ -40,7 +40,8 @@ def read(text):
     """A stream's events. Where it is cut into deltas depends on timing, so each run of them is joined."""
     joined = []
     for number, event in enumerate(events(text)):
-        assert event.pop("sequence_number", number) == number
+        if event["type"].startswith("response.") or "sequence_number" in event:
+            assert event.pop("sequence_number") == number
         if not (joined and _extend(joined[-1], event)):
             joined.append(event)
     return _anonymous(joined, {})

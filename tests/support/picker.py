@@ -35,12 +35,12 @@ class Picker:
     def may_reach(self, pod, port):
         return self._site.shape.admits(self._own, pod.template, port)
 
-    def scrape(self, pod, wanted=None):
+    def scrape(self, pod):
         """The sample for each thing that it wants to know, where the pod has one. It sends no API key."""
         assert self.may_reach(pod, self.port)
         with self._site.send(pod.address, self.port, "/metrics", headers={"Authorization": ""}) as response:
             found = {each.name: each.samples for each in text_string_to_metric_families(response.read().decode())}
-        wanted = wanted or self._engines.get(pod.labels.get("llm-d.ai/engine-type"), VLLM_METRICS)
+        wanted = self._engines.get(pod.labels.get("llm-d.ai/engine-type"), VLLM_METRICS)
         return {what: found[name][0] for what, name in wanted.items() if name in found}
 
     def load(self, pod):

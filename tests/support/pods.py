@@ -71,11 +71,8 @@ class Site:
     def start(self, host, command):
         name = f"{host}-{len(self._children)}"
         line = [*self.network.on(host, names=self._folder / "hosts"), *command]
-        # Shared memory would get around the network.
-        env = {"UCX_TLS": "tcp,self,cuda_copy", "VLLM_NO_USAGE_STATS": "1"}
-        self._children.append(child := Child(name, line, self._folder / f"{name}.log", env))
+        self._children.append(child := Child(name, line, self._folder / f"{name}.log"))
         self._exits.callback(child.kill)
-        return child
 
     def wait_for(self, address, port, path):
         def answers():

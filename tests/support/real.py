@@ -1,5 +1,6 @@
 """What the end-to-end tests do with a stack of real engines."""
 
+import contextlib
 import json
 import uuid
 import warnings
@@ -34,6 +35,14 @@ class Stack:
     decode: Process
     router: Process
     tie: float = TIE_EPSILON
+
+    @contextlib.contextmanager
+    def other_router(self, prefills, decodes, *flags):
+        router = self.fleet.router(prefills, decodes, *flags)
+        try:
+            yield router.wait_ready()
+        finally:
+            router.child.kill()
 
     def expected(self, body):
         response = http.post(self.single, Expected.body(body))

@@ -165,7 +165,7 @@ def test_on_one_gpu_every_pair_shares_it_and_starts_in_turn(config, monkeypatch)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
     for name in ("smg", "vllm-router", "pdserve"):
         recipe = commands.recipe(name, dataclasses.replace(config, device="cuda"))
-        assert recipe.in_turn
+        assert recipe.starts_in_turn
         for engine in recipe.engines:
             assert engine.env["CUDA_VISIBLE_DEVICES"] == "3"
             assert "--gpu-memory-utilization 0.45" in " ".join(engine.line)

@@ -200,4 +200,4 @@ def test_the_docs_state_every_limit():
     for name, value in vars(limits).items():
         if name.isupper() and name != "MIB":
             shown = f"{value // limits.MIB} MiB" if name.endswith("_BYTES") else f"{value:,}"
-            assert f"| {shown}" in text, name
+            assert re.search(rf"\| {re.escape(shown)}(?!,?\d)", text), name

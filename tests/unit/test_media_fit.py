@@ -28,7 +28,9 @@ async def load(tokens, modality, *files):
     reader.load_bytes = decoded.append
     media = RequestMedia([LoadedMedia(modality, data, "") for data in files], Fit(tokens))
     results = await asyncio.gather(*(media.load(index, reader) for index in range(len(files))), return_exceptions=True)
-    return len(decoded), next((result.message for result in results if isinstance(result, ServeError)), "")
+    refusals = [result for result in results if isinstance(result, Exception)]
+    assert all(isinstance(refusal, ServeError) for refusal in refusals), refusals
+    return len(decoded), refusals[0].message if refusals else ""
 
 
 @pytest.mark.parametrize(
