@@ -70,7 +70,7 @@ test-operations: install
 	$(BIN)/pytest tests/operations $(ARGS)
 
 test-fast: install
-	$(BIN)/pytest tests/unit tests/integration $(ARGS)
+	$(PYTEST) tests/unit tests/integration $(ARGS)
 
 lint: install
 	$(BIN)/ruff check

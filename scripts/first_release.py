@@ -1,4 +1,4 @@
-"""The first release's code, out of the repository's history, to run beside today's."""
+"""The first release's code, out of the repository's history, to run beside this checkout's."""
 
 import io
 import os

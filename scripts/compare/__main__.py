@@ -43,7 +43,8 @@ def parse(argv: Sequence[str]) -> Config:
     add(parser, "--stacks", "A,B", f"Some of {', '.join(STACKS)}. All if not given.", type=_some_of(STACKS))
     add(parser, "--measures", "A,B", f"Some of {', '.join(MEASURES)}. All if not given.", type=_some_of(MEASURES))
     add(parser, "--trace", "FILE", "A trace in Mooncake's format. The measure `trace` needs one.", type=Path)
-    add(parser, "--rounds", "N", "How often each measure is taken.", type=options.count, default=5)
+    text = "How often each measure is taken: `admission` 3 times at most, and `trace` once."
+    add(parser, "--rounds", "N", text, type=options.count, default=5)
     parser.add_argument(
         "--in-turn",
         action="store_true",

@@ -9,7 +9,7 @@ from scripts.compare import peers
 from scripts.compare.serving import Figures, timed
 from scripts.compare.stack import Failed, Stack
 
-THEIRS, OURS = "vllm bench serve", "pdserve bench"
+VLLM_BENCH, PDSERVE_BENCH = "vllm bench serve", "pdserve bench"
 
 _INPUT_TOKENS, _OUTPUT_TOKENS, _REQUESTS, _CONCURRENCY = 256, 64, 128, 8
 
@@ -22,10 +22,10 @@ async def theirs(stack: Stack) -> Figures:
     command += [f"--random-input-len={_INPUT_TOKENS}", f"--random-output-len={_OUTPUT_TOKENS}", "--ignore-eos"]
     command += [f"--num-prompts={_REQUESTS}", f"--max-concurrency={_CONCURRENCY}", "--temperature=0"]
     command += ["--disable-tqdm", "--save-result", f"--result-dir={path.parent}", f"--result-filename={path.name}"]
-    await stack.run(THEIRS, command)
+    await stack.run(VLLM_BENCH, command)
     found = json.loads(path.read_text())
     if found["failed"] or found["completed"] != _REQUESTS:
-        raise Failed(f"`{THEIRS}` completed {found['completed']} of {_REQUESTS} requests (logs: {stack.logs})")
+        raise Failed(f"`{VLLM_BENCH}` completed {found['completed']} of {_REQUESTS} requests (logs: {stack.logs})")
     return {
         "agreement_prompt_tokens": found["total_input_tokens"],
         "agreement_output_tokens": found["total_output_tokens"],
@@ -40,7 +40,7 @@ async def ours(stack: Stack) -> Figures:
     path = stack.logs / "pdserve-bench.json"
     command = [*PDSERVE, "bench", f"--url={stack.url}/v1", "--api=completions", '--extra-body={"temperature": 0}']
     command += [f"--input-tokens={_INPUT_TOKENS}", f"--output-tokens={_OUTPUT_TOKENS}", f"--requests={_REQUESTS}"]
-    await stack.run(OURS, [*command, f"--concurrency={_CONCURRENCY}", f"--json={path}"])
+    await stack.run(PDSERVE_BENCH, [*command, f"--concurrency={_CONCURRENCY}", f"--json={path}"])
     (level,) = results.read(path).levels
     return {
         "agreement_prompt_tokens": level.prompt_tokens,

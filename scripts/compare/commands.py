@@ -50,7 +50,7 @@ class Recipe:
     model: str
     engines: Sequence[Command]
     router: Command | None = None
-    in_turn: bool = False
+    starts_in_turn: bool = False
 
     @property
     def commands(self) -> list[Command]:

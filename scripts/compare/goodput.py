@@ -22,7 +22,6 @@ ARRIVING_PICTURES = 20
 
 _STREAM, _STREAM_TOKENS = Synthetic(input_tokens=32), 200
 _UNLOADED_PICTURES = 5
-_ROUTER_START_SECONDS = 60
 # The rule. Rates and limits are multiples of unloaded times, so they follow the model and the machine.
 _OPEN_STREAMS, _PICTURES_SHARE_OF_A_SERVER = 4, 0.5
 _FIRST_TOKEN_SLOWDOWN, _GAP_SLOWDOWN = 5, 25
@@ -59,7 +58,7 @@ async def _unloaded(stack: Stack) -> Terms:
     recipe = (
         replace(stack.recipe, engines=stack.recipe.engines[:1], router=None) if stack.name == PAIR else stack.recipe
     )
-    async with running(recipe, stack.logs, _ROUTER_START_SECONDS, beside=stack) as one:
+    async with running(recipe, stack.logs, stack.start_seconds, beside=stack) as one:
         pictures = await one.sender.at_concurrency(one.payloads(PICTURES.prompt, 2, _UNLOADED_PICTURES), 1)
         streams = await one.sender.at_concurrency(one.payloads(_STREAM, _STREAM_TOKENS, _OPEN_STREAMS), _OPEN_STREAMS)
     picture = timed(stack.summed_up(pictures, 2).first_token_ms)
@@ -72,7 +71,7 @@ async def _told(stack: Stack, gap_ms: int) -> AsyncIterator[Stack]:
     if stack.name != AUTO:
         yield stack
         return
-    async with running(commands.auto(stack.recipe, gap_ms), stack.logs, _ROUTER_START_SECONDS, beside=stack) as told:
+    async with running(commands.auto(stack.recipe, gap_ms), stack.logs, stack.start_seconds, beside=stack) as told:
         # The other stacks' routers have served both kinds too.
         for prompt in (PICTURES.prompt, _STREAM):
             told.summed_up(await told.sender.at_concurrency(told.payloads(prompt, 8, 2), 1), 8)

@@ -136,7 +136,9 @@ def markdown(samples: Samples) -> str:
         _measured(samples, "Median (least to most)", _PLACEMENT, STACKS),
         _measured(samples, "Where requests ran", _SHARES, [AUTO]),
         _measured(samples, "Median (least to most)", _OURS_ALONE, [OURS]),
-        _measured(samples, "Two generators against pdserve", _AGREEMENT, [agreement.THEIRS, agreement.OURS]),
+        _measured(
+            samples, "Two generators against pdserve", _AGREEMENT, [agreement.VLLM_BENCH, agreement.PDSERVE_BENCH]
+        ),
         _table([["Target", OURS, "Against", "Its figure", "Ratio", "Wanted", "Result"], *verdicts]),
     )
     return "\n\n".join(filter(None, tables)) + "\n"

@@ -82,7 +82,7 @@ class Run:
             if "overload" in config.measures:
                 await self._overload()
             for _ in range(config.rounds if "scale" in config.measures else 0):
-                self._note(OURS, await scale.measure(self._logs))
+                self._note(OURS, await scale.measure(self._logs, config.start_seconds))
             for _ in range(config.rounds if "choosing" in config.measures else 0):
                 self._note(OURS, simulated.choosing())
             if config.trace:  # Every round would give the same.
@@ -170,8 +170,8 @@ class Run:
 
     async def _ours_alone(self, stack: Stack) -> None:
         for _ in range(self._config.rounds if "agreement" in self._config.measures else 0):
-            self._note(agreement.THEIRS, await agreement.theirs(stack))
-            self._note(agreement.OURS, await agreement.ours(stack))
+            self._note(agreement.VLLM_BENCH, await agreement.theirs(stack))
+            self._note(agreement.PDSERVE_BENCH, await agreement.ours(stack))
         if "admission" in self._config.measures:
             async for figures in admission.rounds(stack, self._config.rounds):
                 self._note(OURS, figures)

@@ -17,14 +17,13 @@ FEW, MANY = 100, 1000
 _STEP_MS = 100
 _TOKENS = 60
 _PROMPT = Synthetic(input_tokens=32)
-_START_SECONDS = 60
 
 
-async def measure(logs: Path) -> Figures:
+async def measure(logs: Path, start_seconds: float) -> Figures:
     found: Figures = {}
     for streams in (FEW, MANY):
         # A new router each time, since memory that an earlier load freed would hide this one's.
-        async with running(commands.scripted(_STEP_MS, streams), logs, _START_SECONDS) as stack:
+        async with running(commands.scripted(_STEP_MS, streams), logs, start_seconds) as stack:
             found |= {f"scale_{streams}_{name}": value for name, value in (await _steady(stack, streams)).items()}
     return found
 

@@ -28,7 +28,7 @@ _LIMITS = Limits(2000, 250)
 
 
 def _by_opening(request: Request, entry: Entry) -> Request:
-    """The first release hashed a prompt's first 1,024 tokens to a worker, as a `prompt_cache_key` still is."""
+    """The baseline: a hash of the prompt's first 1,024 tokens picks the worker, as a `prompt_cache_key` does."""
     return dataclasses.replace(request, key=affinity.key_of([repr(entry.hash_ids[: 1024 // BLOCK_TOKENS]).encode()]))
 
 

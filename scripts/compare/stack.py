@@ -36,7 +36,7 @@ class Failed(Exception):
 class Stack:
     """A recipe's processes. Those that the stack `beside` it already runs are shared, and are that one's to stop."""
 
-    def __init__(self, recipe: Recipe, logs: Path, beside: "Stack | None" = None) -> None:
+    def __init__(self, recipe: Recipe, logs: Path, start_seconds: float, beside: "Stack | None" = None) -> None:
         self.recipe = recipe
         self.name = recipe.name
         self._shared = {
@@ -47,13 +47,14 @@ class Stack:
         self.children: dict[str, Child] = dict(self._shared)
         self.idle_cores = 0.0
         self.logs = logs
+        self.start_seconds = start_seconds
         self.url = f"http://{HOST}:{(recipe.router or recipe.engines[0]).port}"
         self.sender = Sender(OpenAiTarget(f"{self.url}/v1"), REQUEST_SECONDS)
 
-    async def start(self, seconds: float) -> None:
+    async def start(self) -> None:
         """Returns once it has answered a request."""
-        recipe, deadline = self.recipe, time.monotonic() + seconds
-        waves = [[engine] for engine in recipe.engines] if recipe.in_turn else [list(recipe.engines)]
+        recipe, deadline = self.recipe, time.monotonic() + self.start_seconds
+        waves = [[engine] for engine in recipe.engines] if recipe.starts_in_turn else [list(recipe.engines)]
         for wave in (*waves, [recipe.router] if recipe.router else []):
             for command in wave:
                 if command.name not in self._shared:
@@ -150,9 +151,9 @@ async def _listens(port: int) -> bool:
 async def running(
     recipe: Recipe, logs: Path, start_seconds: float, beside: Stack | None = None
 ) -> AsyncIterator[Stack]:
-    stack = Stack(recipe, logs, beside)
+    stack = Stack(recipe, logs, start_seconds, beside)
     try:
-        await stack.start(start_seconds)
+        await stack.start()
         yield stack
     finally:
         stack.stop()
