@@ -45,10 +45,18 @@ def test_a_function_has_to_use_the_name_or_text():
     assert [Use("", name, "").is_in(Theirs._method) for name in ("_used", "text", "tex")] == [True, True, False]
 
 
-@pytest.mark.parametrize("owner", ["vllm.v1.core.sched.scheduler:Scheduler", "vllm.gone:Scheduler"])
+@pytest.mark.parametrize("owner", ["vllm.v1.core.sched.scheduler:Scheduler", "vllm.v1.core.sched.scheduler:Gone"])
 def test_a_missing_hook_stops_the_start_and_is_named(monkeypatch, owner):
     monkeypatch.setattr(hooks, "HOOKS", [Symbol(owner, "_gone_for_good", "to test")])
     with pytest.raises(SetupError, match="'_gone_for_good' that is needed to test"):
+        hooks.check("cuda")
+
+
+def test_a_module_that_does_not_load_stops_the_start_with_its_cause(monkeypatch, tmp_path):
+    (tmp_path / "half_installed.py").write_text("raise ImportError('libcuda.so.1: cannot open shared object file')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(hooks, "HOOKS", [Symbol("half_installed:Scheduler", "schedule", "to test")])
+    with pytest.raises(SetupError, match=r"cannot import half_installed:Scheduler \(libcuda\.so\.1: cannot open"):
         hooks.check("cuda")
 
 

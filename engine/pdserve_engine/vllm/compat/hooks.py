@@ -164,14 +164,14 @@ CPU_HOOKS: tuple[Symbol | Use, ...] = (
 
 
 def check(on: Device) -> None:
-    release = installed()
+    release, advice = installed(), f"install vLLM {SPAN} and its NIXL"
     older = (*FIRST_RUNNER_HOOKS * release.first_runner, *NO_RESOLVER_HOOKS * (not release.effort_resolver))
     for hook in (*HOOKS, *older, *CPU_HOOKS * (on == "cpu")):
         try:
             found = hook.is_in(pkgutil.resolve_name(hook.owner))
-        except (ImportError, AttributeError):
+        except ImportError as error:
+            raise SetupError(f"cannot import {hook.owner} ({error}): {advice}") from error
+        except AttributeError:
             found = False
         if not found:
-            raise SetupError(
-                f"{hook.owner} lacks the {hook.name!r} that is needed {hook.purpose}: install vLLM {SPAN} and its NIXL"
-            )
+            raise SetupError(f"{hook.owner} lacks the {hook.name!r} that is needed {hook.purpose}: {advice}")
