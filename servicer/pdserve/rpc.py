@@ -71,6 +71,14 @@ def metadata(context: Context) -> dict[str, Any]:
     return dict(tuple(context.invocation_metadata() or ()))  # type: ignore[arg-type, unused-ignore]
 
 
+async def next_request(context: Context) -> Any:
+    """None at the end of the stream. gRPC's iterator would keep each request in memory until the next has come."""
+    request = await context.read()
+    if isinstance(request, ServeError):
+        raise request
+    return None if request is grpc.aio.EOF else request
+
+
 async def abort(context: Context, failure: ServeError) -> None:
     await context.abort(errors.RULES[failure.kind].code, *errors.to_rpc(failure))
 

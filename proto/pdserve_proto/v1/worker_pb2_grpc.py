@@ -40,6 +40,11 @@ class PrefillServiceStub:
                 request_serializer=pdserve__proto_dot_v1_dot_worker__pb2.PrefillRequest.SerializeToString,
                 response_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.PrefillResponse.FromString,
                 _registered_method=True)
+        self.PrefillInTurn = channel.stream_stream(
+                '/pdserve.v1.PrefillService/PrefillInTurn',
+                request_serializer=pdserve__proto_dot_v1_dot_worker__pb2.PrefillRequest.SerializeToString,
+                response_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.PrefillResponse.FromString,
+                _registered_method=True)
         self.Abandon = channel.unary_unary(
                 '/pdserve.v1.PrefillService/Abandon',
                 request_serializer=pdserve__proto_dot_v1_dot_worker__pb2.AbandonRequest.SerializeToString,
@@ -59,6 +64,14 @@ class PrefillServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PrefillInTurn(self, request_iterator, context):
+        """Carries `Prefill` calls one after another, which saves starting each. A call that fails ends the stream with its
+        status, and cancelling the stream cancels the call that is running. Optional.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Abandon(self, request, context):
         """Stops a `Prefill` call and frees its KV, also if its response never arrived. Never call it once a decode
         worker may have the continuation: that worker would read blocks that belong to another request.
@@ -72,6 +85,11 @@ def add_PrefillServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Prefill': grpc.unary_unary_rpc_method_handler(
                     servicer.Prefill,
+                    request_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.PrefillRequest.FromString,
+                    response_serializer=pdserve__proto_dot_v1_dot_worker__pb2.PrefillResponse.SerializeToString,
+            ),
+            'PrefillInTurn': grpc.stream_stream_rpc_method_handler(
+                    servicer.PrefillInTurn,
                     request_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.PrefillRequest.FromString,
                     response_serializer=pdserve__proto_dot_v1_dot_worker__pb2.PrefillResponse.SerializeToString,
             ),
@@ -107,6 +125,33 @@ class PrefillService:
             request,
             target,
             '/pdserve.v1.PrefillService/Prefill',
+            pdserve__proto_dot_v1_dot_worker__pb2.PrefillRequest.SerializeToString,
+            pdserve__proto_dot_v1_dot_worker__pb2.PrefillResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PrefillInTurn(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/pdserve.v1.PrefillService/PrefillInTurn',
             pdserve__proto_dot_v1_dot_worker__pb2.PrefillRequest.SerializeToString,
             pdserve__proto_dot_v1_dot_worker__pb2.PrefillResponse.FromString,
             options,

@@ -11,6 +11,7 @@ import grpc
 
 from pdserve import errors, tracing
 from pdserve.router.decode_link import DecodeLink, OnEvent
+from pdserve.router.prefill_link import PrefillLink
 from pdserve.router.reservations import Reservation, Reservations
 from pdserve.router.view import OVERDUE_SECONDS, Survey, WorkerView
 from pdserve_engine.errors import Kind, ServeError
@@ -52,6 +53,7 @@ class Worker(WorkerView):
         self._common = stubs.WorkerServiceStub(channel)
         self._prefill = stubs.PrefillServiceStub(channel)
         self._decode = stubs.DecodeServiceStub(channel)
+        self._prefill_link = PrefillLink(self._prefill)
         self.link = DecodeLink(self._decode, self._on_message)
         self.reservations = Reservations(info, self.link.send)
         self.takes_reservations = self.role == "decode" and info.max_sequences > 0
@@ -75,6 +77,8 @@ class Worker(WorkerView):
         self._engine_alive_at = max(self._confirmed_at, self.heard_at - status.engine_silent_seconds)
         if not self.takes_reservations:
             self.other_routers = max(0, status.requests - self.reserved)
+        if self.info.prefills_in_turn and self.serving:
+            self._prefill_link.keep_open(now)
         self._on_room()
 
     def _on_message(self, message: wb.DecodeManyResponse) -> None:
@@ -102,6 +106,7 @@ class Worker(WorkerView):
     def lose(self) -> None:
         """Fails its calls. A frozen worker would leave them open for ever."""
         self.lost.set()
+        self._prefill_link.close()
         for call in list(self._calls):
             call.cancel()
 
@@ -113,9 +118,10 @@ class Worker(WorkerView):
             raise ServeError(Kind.DRAINING, f"the {self.role} worker at {self.address} has left")
 
     @contextlib.contextmanager
-    def _watching(self, call: Any) -> Iterator[None]:
-        """Gives a call's failure its kind, and cancels the call on the way out."""
-        self._calls.add(call)
+    def _watching(self, call: Any = None) -> Iterator[None]:
+        """Gives a failure its kind, and cancels `call` on the way out."""
+        if call:
+            self._calls.add(call)
         sent_at = time.monotonic()
         try:
             if self.lost.is_set():
@@ -135,8 +141,9 @@ class Worker(WorkerView):
         except ServeError as error:
             raise self._heeded(error) from None
         finally:
-            self._calls.discard(call)
-            call.cancel()
+            if call:
+                self._calls.discard(call)
+                call.cancel()
 
     def _heeded(self, failure: ServeError) -> ServeError:
         """A call can learn that the engine is lost before any status says so. No resume should come back meanwhile."""
@@ -172,7 +179,12 @@ class Worker(WorkerView):
         self._engine_alive_at = self._confirmed_at = time.monotonic()
 
     async def prefill(self, request: wb.PrefillRequest) -> wb.PrefillResponse:
-        call = self._prefill.Prefill(request, metadata=tuple(tracing.headers().items()))
+        trace = tuple(tracing.headers().items())  # Only a call of its own can have headers.
+        if self._prefill_link.free and not trace:
+            with self._watching():
+                if answered := await self._prefill_link.ask(request):
+                    return answered
+        call = self._prefill.Prefill(request, metadata=trace)
         with self._watching(call):
             response: wb.PrefillResponse = await call
             return response

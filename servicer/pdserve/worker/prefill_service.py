@@ -27,21 +27,30 @@ class PrefillServicer:
         self._answered: dict[str, tuple[float, list[Transfer]]] = {}
 
     async def Prefill(self, request: wb.PrefillRequest, context: rpc.Context) -> wb.PrefillResponse:
-        logs.REQUEST_ID.set(request.request.request_id)
         async with rpc.boundary(context):
-            if not request.decode_worker_id:
-                raise invalid("name the decode worker that will take the hand-off", "decode_worker_id")
-            if ahead := self._service.activity.declines(request.hint):
-                return wb.PrefillResponse(declined=ahead.to_proto())
-            resumed = request.HasField("resume")
-            choices = len(request.resume.choices) if resumed else validation.choice_count(request.request)
-            with (
-                tracing.span("prefill", rpc.metadata(context)),
-                self._service.admit(max(1, choices), under_way=resumed),
-                self._holding(request.prefill_id or secrets.token_hex(8)) as held,
-                self._service.activity.call(request.hint, computes=not request.may_only_render, streams=0) as entry,
-            ):
-                return await PrefillCall(self._service, self._prompts, request, held, entry).run()
+            return await self._prefill(request, context)
+
+    async def PrefillInTurn(self, _: object, context: rpc.Context) -> None:
+        async with rpc.boundary(context):
+            while request := await rpc.next_request(context):
+                await context.write(await self._prefill(request, context))
+                del request  # It may be large, and the next may be long in coming.
+
+    async def _prefill(self, request: wb.PrefillRequest, context: rpc.Context) -> wb.PrefillResponse:
+        logs.REQUEST_ID.set(request.request.request_id)
+        if not request.decode_worker_id:
+            raise invalid("name the decode worker that will take the hand-off", "decode_worker_id")
+        if ahead := self._service.activity.declines(request.hint):
+            return wb.PrefillResponse(declined=ahead.to_proto())
+        resumed = request.HasField("resume")
+        choices = len(request.resume.choices) if resumed else validation.choice_count(request.request)
+        with (
+            tracing.span("prefill", rpc.metadata(context)),
+            self._service.admit(max(1, choices), under_way=resumed),
+            self._holding(request.prefill_id or secrets.token_hex(8)) as held,
+            self._service.activity.call(request.hint, computes=not request.may_only_render, streams=0) as entry,
+        ):
+            return await PrefillCall(self._service, self._prompts, request, held, entry).run()
 
     async def Abandon(self, request: wb.AbandonRequest, context: rpc.Context) -> wb.AbandonResponse:
         if task := self._running.get(request.prefill_id):

@@ -66,6 +66,7 @@ class WorkerService:
             ranks=facts.ranks,
             step_tokens=facts.step_tokens,
             lends=config.engine.role == "prefill" and facts.generates,
+            prefills_in_turn=config.engine.role == "prefill",
         )
         self.room = Room(engine, self.info, config.engine.handoff_seconds)
         self.closing = False
