@@ -64,6 +64,7 @@ class Renderer:
         serving = Serving(self.online, args, llm, model, self._tokenizer, fingerprint)
         self.readers = {name: kind(serving) for name, kind in READERS.items()}
         self._media_tokens = MediaTokens(llm.renderer, model.max_model_len)
+        self._eager = processor.splits_videos(model)
         self._defaults = model.get_diff_sampling_param()
         self._max_tokens_cap = (
             model.override_generation_config.get("max_new_tokens")
@@ -81,9 +82,9 @@ class Renderer:
     async def _processing(
         self, reading: Reading, files: RequestMedia, on_processed: Callable[[], None], whole: bool
     ) -> AsyncIterator[processing.Processing]:
-        reader, eager = self.readers[reading.request.dialect], processor.splits_videos(self._model)
+        reader = self.readers[reading.request.dialect]
         await paced(reading.request.fields, lambda: bodies.name_media(reader.messages(reading.body), files.items))
-        media = processing.Processing(files, self._memory, self.metadata_fields, on_processed, whole, eager)
+        media = processing.Processing(files, self._memory, self.metadata_fields, on_processed, whole, self._eager)
         token = processing.CURRENT.set(media)
         try:
             yield media

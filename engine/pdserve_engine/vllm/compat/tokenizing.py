@@ -30,6 +30,9 @@ def hasten(renderer: Any) -> None:
             _IDS_ONLY.reset(token)
 
     on_thread = make_async(tokenize, executor=renderer._executor)
+    # With few cores, a thread that starts after gRPC's finds no heap of its own left in glibc. On the main thread's,
+    # which loading has fragmented, tokenizing takes 40% longer.
+    renderer._executor.submit(int).result()
 
     async def tokenize_async(prompt: Any, params: Any) -> Any:
         if not isinstance(text := prompt.get("prompt"), str):
