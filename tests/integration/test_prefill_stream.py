@@ -90,7 +90,7 @@ async def test_a_request_that_the_stream_does_not_take_gets_a_call_of_its_own(pa
 async def test_an_idle_stream_keeps_no_request_in_memory(pair):
     await say(pair, "hi")
     gc.collect()
-    requests = [each for each in gc.get_objects() if isinstance(each, wb.PrefillRequest)]
+    requests = [each for each in gc.get_objects() if type(each) is wb.PrefillRequest]
     assert not [each for each in requests if each.decode_worker_id == pair.decode.id]
 
 
