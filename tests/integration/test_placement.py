@@ -251,6 +251,52 @@ async def test_a_lent_workers_streams_survive_its_leaving(cluster, how):
     await cluster.settled()
 
 
+def kills(workers, point):
+    for worker in workers:
+        worker.at(point, lambda engine=worker.engine: setattr(engine, "state", "dead"))
+
+
+@pytest.mark.parametrize("images", [[], [b"picture"]], ids=["text", "picture"])
+async def test_a_prompt_that_kills_a_decode_worker_and_then_a_prefill_worker_stops(cluster, images):
+    await cluster.start(prefills=3, decodes=2, placement="auto")
+    await cluster.client.complete(request := chat("Long. " * 300, images=images, max_tokens=8))
+    kills(cluster.prefills, "prefill")
+    kills(cluster.decodes, "submit")
+    with pytest.raises(ServeError, match="2 workers died while serving this request"):
+        await cluster.client.complete(request)
+    assert [[w.engine.state for w in role].count("dead") for role in (cluster.prefills, cluster.decodes)] == [1, 1]
+
+
+async def test_an_answer_that_kills_a_lent_worker_and_then_a_decode_worker_stops(cluster):
+    _, asking, filling, _ = await lend(cluster, text(max_tokens=20))
+    filling.cancel()
+    await until(lambda: not cluster.decode.service.requests)
+    kills(cluster.decodes, "submit")
+    await cluster.prefill.kill()
+    await cluster.worker("prefill", port=cluster.prefill.config.port)
+    with pytest.raises(ServeError, match="2 workers died while serving this request"):
+        await asking
+
+
+async def test_a_prompt_that_decode_had_computed_is_not_blamed_for_its_death(cluster):
+    await cluster.start(prefills=2, decodes=2, placement="auto")
+    expected = await cluster.client.complete(request := chat("Long. " * 300, max_tokens=8))
+    dead = set()
+
+    def first_of_its_role(worker):
+        if worker.config.engine.role not in dead:
+            dead.add(worker.config.engine.role)
+            worker.engine.state = "dead"
+
+    for worker in cluster.decodes:
+        worker.at("step", lambda worker=worker: first_of_its_role(worker), skip=3)
+    for worker in cluster.prefills:
+        worker.at("prefill", lambda worker=worker: first_of_its_role(worker))
+    answer = await cluster.client.complete(request)
+    assert (answer.text, placed(answer)[0]) == (expected.text, ("decode", "follow_up"))
+    assert [leg.failure for leg in answer.summary.legs[:2]] == [Kind.WORKER_LOST.value] * 2
+
+
 @pytest.mark.parametrize(
     ("settings", "reason"), [({"short_prompt_bytes": 100}, "short_prompt"), ({"sidecar": True}, "sidecar")]
 )

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import enum
 import random
 import time
 from collections import defaultdict
@@ -14,11 +15,18 @@ from pdserve_engine.errors import Kind, ServeError
 _BACK_OFF_SECONDS, _LONGEST_BACK_OFF_SECONDS = 0.05, 2.0
 # These are no sign of trouble: the oldest request is never preempted, and a draining worker is not chosen again.
 _FREE = (Kind.PREEMPTED, Kind.DRAINING)
-# A request that was on this many workers as they died may be what kills them. What kills prefill never gets to decode,
-# so a row is of one role.
+# A request that was on this many workers as they died may be what kills them. A prompt that kills never gets to its
+# answer, so a row is of one stage.
 _DEATHS_IN_A_ROW, _DEATHS_IN_ALL = 2, 4
 # A worker that stays frozen for longer than this counts as dead.
 _COMEBACK_SECONDS = 30
+
+
+class Stage(enum.Flag):
+    """What a worker does for a request. One that does both legs may be at either until its first token."""
+
+    PROMPT = enum.auto()
+    ANSWER = enum.auto()
 
 
 def _back_off(failures: int) -> float:
@@ -43,12 +51,14 @@ class Attempts:
     def __init__(self, limit: int, queue_seconds: float) -> None:
         self.avoid: set[str] = set()
         self.lost_a_worker = False
+        self.stage = Stage.PROMPT
+        """Of the leg that is running."""
         self._limit = limit
         self._refused_until = time.monotonic() + queue_seconds
         self._failures = self._refusals = 0
         self._media_was_needed = False
         self._deaths: dict[str, Worker] = {}
-        self._in_a_row: defaultdict[str, dict[str, Worker]] = defaultdict(dict)
+        self._in_a_row: defaultdict[Stage, dict[str, Worker]] = defaultdict(dict)
 
     def progressed(self) -> None:
         """Decode added tokens. Prefill's token is no progress: it comes with every attempt."""
@@ -99,6 +109,7 @@ class Attempts:
         """A worker that comes back was not killed. Until one does, the request must not put a third at risk."""
         self._deaths[worker.id] = worker
         deaths = len(self._deaths)
-        row = self._in_a_row[worker.role] = _still_lost(self._in_a_row[worker.role] | {worker.id: worker})
-        if deaths >= _DEATHS_IN_ALL or (len(row) >= _DEATHS_IN_A_ROW and not await _one_comes_back(row.values())):
-            raise ServeError(Kind.UNAVAILABLE, f"{deaths} workers died while serving this request; it stops here")
+        for stage in self.stage:
+            row = self._in_a_row[stage] = _still_lost(self._in_a_row[stage] | {worker.id: worker})
+            if deaths >= _DEATHS_IN_ALL or (len(row) >= _DEATHS_IN_A_ROW and not await _one_comes_back(row.values())):
+                raise ServeError(Kind.UNAVAILABLE, f"{deaths} workers died while serving this request; it stops here")

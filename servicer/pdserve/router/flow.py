@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pdserve import tracing
 from pdserve.errors import RULES
 from pdserve.router.admission import Admission, Caller, Need
-from pdserve.router.attempts import Attempts
+from pdserve.router.attempts import Attempts, Stage
 from pdserve.router.choose import Route, Want
 from pdserve.router.config import RouterConfig
 from pdserve.router.grant import Grant
@@ -170,6 +170,7 @@ class Flow:
     ) -> tuple[wb.DecodeRequest, Sequence[pb.ChoiceDelta], pb.PromptInfo | None]:
         """Returns what decode needs, the deltas that are held back, and the prompt if prefill only rendered it."""
         answer, decode = self._answer, grant.decode
+        self._attempts.stage = Stage.PROMPT
         request = wb.PrefillRequest(
             request=self._request,
             decode_worker_id=decode.id,
@@ -240,6 +241,7 @@ class Flow:
             return
         has_media = request.HasField("request") and bool(self._size.media_items)
         progressed, started, caller_keeps_up = False, time.monotonic(), answer.outbox.has_room.is_set
+        self._attempts.stage = Stage.PROMPT | Stage.ANSWER if worker is grant.placement.computes else Stage.ANSWER
 
         def send_held() -> None:
             nonlocal held
@@ -252,6 +254,7 @@ class Flow:
             if event.HasField("delta"):
                 if not progressed:
                     progressed, leg.first_token_seconds = True, time.monotonic() - started
+                    self._attempts.stage = Stage.ANSWER
                     self._computed(grant, pb.PromptInfo())
                     grant.charge.loaded()
                     send_held()
