@@ -10,6 +10,7 @@ import math
 import pytest
 from aiohttp import web
 
+from pdserve import errors
 from pdserve_engine import limits, scripted
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_engine.types import Candidate
@@ -309,6 +310,37 @@ async def test_a_draining_router_finishes_its_requests_and_takes_no_more(pair):
     gate.set()
     assert (await open_request)["choices"][0]["text"] == "hello"
     await pair.router.task
+
+
+@pytest.mark.parametrize(("role", "point"), [("prefill", "render"), ("decode", "step")])
+async def test_what_is_open_when_a_routers_grace_ends_is_told_why(cluster, role, point):
+    await cluster.start(grace_seconds=0.05)
+    getattr(cluster, role).hang(point, times=99)
+
+    async def over_http(body):
+        async with cluster.post(body) as response:
+            reply = await response.text()
+        error = (http.events(reply)[-1] if response.status == 200 else json.loads(reply))["error"]
+        return error["code"], error["message"]
+
+    async def over_grpc(call):
+        with pytest.raises(ServeError) as caught:
+            await call
+        return errors.RULES[caught.value.kind].http_status, caught.value.message
+
+    calls = [
+        over_http(say("hello")),
+        over_http(http.streamed(say("hello"))),
+        over_grpc(cluster.client.complete(text())),
+    ]
+    calls += [over_grpc(cluster.client.tokenize("a"))] if point == "render" else []
+    asking = asyncio.gather(*calls)
+    await until(lambda: cluster.router.router.open_requests == len(calls))
+    await until(lambda: getattr(cluster, role).service.requests >= 3)
+    await cluster.router.drain()
+    assert await asking == [(503, "the router has shut down: its grace of 0.05 s is over (--grace)")] * len(calls)
+    assert cluster.router.metric("pdserve_requests_total", outcome="unavailable") == len(calls)
+    await cluster.settled()
 
 
 async def test_an_error_that_is_too_long_for_a_trailer_is_clipped(pair):

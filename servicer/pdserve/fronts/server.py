@@ -47,6 +47,7 @@ class RouterServer:
             deadline = time.monotonic() + config.grace_seconds
             while router.open_requests and time.monotonic() < deadline:
                 await asyncio.sleep(_POLL_SECONDS)
+            router.end_requests()  # Each front gives them a second to send the error.
 
     async def _listen(self, stack: contextlib.AsyncExitStack) -> None:
         router, config = self.router, self.router.config

@@ -86,7 +86,8 @@ class Router:
         self.admin_keys = Keys("admin key", (), {}, config.admin_key_file)
         self._by_model = ModelMetrics(self.metrics, self.pool)
         self.warm_up = WarmUp(self.pool)
-        self.open_requests = 0
+        self._open: set[asyncio.Task[Any]] = set()
+        self._ended: set[asyncio.Task[Any]] = set()
         self.draining = False
         self.admission = Admission(self.pool, config)
         self.budget = Budget(config.body_budget_mib * limits.MIB)
@@ -101,6 +102,14 @@ class Router:
     def _count_workers(self, role: str) -> None:
         gauge = self.metrics.workers.labels(role)
         gauge.set_function(lambda: sum(len(getattr(group, role)) for group in self.pool.groups.values()))
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._open)
+
+    def end_requests(self) -> None:
+        """Fails those that are open, wherever they wait, so that their callers are told why."""
+        self._ended = {task for task in self._open if task.cancel()}
 
     def unready(self) -> str:
         if self.draining:
@@ -120,7 +129,9 @@ class Router:
         """Spans a whole request, from before its body is read. `expired` tells a deadline from a hang-up."""
         logs.REQUEST_ID.set(caller_id)
         visit, outcome = access.current(), "cancelled"
-        self.open_requests += 1
+        task = asyncio.current_task()
+        assert task
+        self._open.add(task)
         try:
             with tracing.span(operation, headers) as span:
                 span.set_attributes({"gen_ai.operation.name": operation, "gen_ai.response.id": caller_id})
@@ -133,13 +144,19 @@ class Router:
                     raise ServeError(Kind.OVERLOADED, problem, retry_after_seconds=self.admission.expected_wait())
                 yield span
             outcome = "ok"
+        except asyncio.CancelledError:
+            if task not in self._ended or task.uncancel():
+                raise
+            outcome = Kind.UNAVAILABLE.label
+            problem = f"the router has shut down: its grace of {self.config.grace_seconds:g} s is over (--grace)"
+            raise ServeError(Kind.UNAVAILABLE, problem) from None
         except errors.CALLER_GONE:
             raise
         except Exception as error:
             outcome = (error.kind if isinstance(error, ServeError) else Kind.INTERNAL).label
             raise
         finally:
-            self.open_requests -= 1
+            self._open.remove(task)
             late = outcome == "cancelled" and expired()
             visit.outcome = Kind.DEADLINE_EXCEEDED.label if late else outcome
             self.metrics.requests.labels(visit.outcome).inc()
