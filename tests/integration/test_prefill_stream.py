@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import time
 
 import grpc
 import pytest
@@ -25,6 +26,12 @@ def calls(monkeypatch):
 
     monkeypatch.setattr(PrefillServicer, "_prefill", noting)
     return seen
+
+
+@pytest.fixture
+async def pair(pair):
+    await until(lambda: link(pair).free)
+    return pair
 
 
 def link(cluster):
@@ -73,7 +80,7 @@ async def test_an_old_stream_is_replaced_but_not_under_a_request(calls, pair, mo
     monkeypatch.setattr(prefill_link, "_LIFE_SECONDS", 0)
     pair.prefill.at("prefill", lambda: asyncio.sleep(1.2))
     await say(pair, "slow")
-    await until(calls[0].done)
+    await until(lambda: calls[0].done() and link(pair).free)
     await say(pair, "next")
     assert calls[0] is not calls[1]
 
@@ -85,6 +92,21 @@ async def test_a_request_that_the_stream_does_not_take_gets_a_call_of_its_own(pa
 
     monkeypatch.setattr(link(pair)._stream, "write", fail)
     await say(pair, "hi")
+
+
+async def test_a_request_goes_on_if_its_worker_is_lost_while_a_stream_opens(pair):
+    worker = next(iter(pair.router.router.pool.groups.values())).prefill[0]
+    real = worker.prefill
+
+    async def just_then(request):
+        link(pair).close()
+        link(pair).keep_open(time.monotonic())
+        asyncio.get_running_loop().call_soon(worker.lose)
+        return await real(request)
+
+    worker.prefill = just_then
+    answer = await pair.client.complete(text("say: hi"), timeout=20)
+    assert (answer.text, answer.summary.legs[0].failure) == ("hi", Kind.WORKER_LOST.value)
 
 
 async def test_an_idle_stream_keeps_no_request_in_memory(pair):
