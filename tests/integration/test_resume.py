@@ -178,6 +178,29 @@ async def test_a_poisonous_request_kills_two_workers_at_most(cluster, role, poin
     assert [worker.engine.state for worker in workers].count("ok") == 2
 
 
+@pytest.mark.parametrize("n", [1, 3])
+async def test_the_token_that_a_prompt_gives_is_no_progress_where_one_worker_does_both_legs(cluster, n):
+    await cluster.start(decodes=4, short_prompt_bytes=100)
+
+    async def die(engine):
+        await asyncio.sleep(0.1)
+        engine.state = "dead"
+        await asyncio.Event().wait()
+
+    for worker in cluster.decodes:
+        given = set()
+
+        async def at_a_second_step(point, job, engine=worker.engine, given=given):
+            if point == "step":
+                if job.index in given:
+                    await die(engine)
+                given.add(job.index)
+
+        worker.engine.hook = at_a_second_step
+    with pytest.raises(ServeError, match="2 workers died while serving this request"):
+        await cluster.client.complete(text(n=n))
+
+
 @both_modes
 async def test_a_resume_generates_no_token_again(pair, sampling):
     expected = await pair.client.complete(text(max_tokens=20, **sampling))

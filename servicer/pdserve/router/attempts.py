@@ -61,7 +61,7 @@ class Attempts:
         self._in_a_row: defaultdict[Stage, dict[str, Worker]] = defaultdict(dict)
 
     def progressed(self) -> None:
-        """Decode added tokens. Prefill's token is no progress: it comes with every attempt."""
+        """Decode added tokens. The one that a prompt gives is no progress: it comes with every attempt."""
         self._failures = self._refusals = 0
         self._deaths = _still_lost(self._deaths)
         self._in_a_row.clear()

@@ -240,8 +240,9 @@ class Flow:
         if not answer.open:
             return
         has_media = request.HasField("request") and bool(self._size.media_items)
-        progressed, started, caller_keeps_up = False, time.monotonic(), answer.outbox.has_room.is_set
-        self._attempts.stage = Stage.PROMPT | Stage.ANSWER if worker is grant.placement.computes else Stage.ANSWER
+        has_token, started, caller_keeps_up = False, time.monotonic(), answer.outbox.has_room.is_set
+        computes, lengths = worker is grant.placement.computes, answer.lengths()
+        self._attempts.stage = Stage.PROMPT | Stage.ANSWER if computes else Stage.ANSWER
 
         def send_held() -> None:
             nonlocal held
@@ -250,10 +251,10 @@ class Flow:
             held = ()
 
         def on_event(event: wb.DecodeEvent) -> bool:
-            nonlocal progressed
+            nonlocal has_token
             if event.HasField("delta"):
-                if not progressed:
-                    progressed, leg.first_token_seconds = True, time.monotonic() - started
+                if not has_token:
+                    has_token, leg.first_token_seconds = True, time.monotonic() - started
                     self._attempts.stage = Stage.ANSWER
                     self._computed(grant, pb.PromptInfo())
                     grant.charge.loaded()
@@ -284,7 +285,7 @@ class Flow:
             self._attempts.progressed()
         except ServeError as error:
             # An answer that starts over has lost its progress.
-            if progressed and error.kind is not Kind.DIVERGED:
+            if has_token and error.kind is not Kind.DIVERGED and answer.grew(lengths, by=2 if computes else 1):
                 self._attempts.progressed()
             raise
 

@@ -51,6 +51,13 @@ class Progress:
         """The tokens of the longest open choice."""
         return max(map(len, self.open.values()), default=0)
 
+    def lengths(self) -> dict[int, int]:
+        return {index: len(tokens) for index, tokens in self.open.items()}
+
+    def grew(self, lengths: dict[int, int], by: int) -> bool:
+        """Whether a choice that had one of these `lengths` has finished since, or has gained that many tokens."""
+        return any(index not in self.open or len(self.open[index]) >= length + by for index, length in lengths.items())
+
     def begin(self, model: str, prompt: pb.PromptInfo, plan: bytes) -> None:
         self.model = model
         self.prompt.CopyFrom(prompt)
