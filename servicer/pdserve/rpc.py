@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from pdserve import errors, net
+from pdserve import errors, garbage, net
 from pdserve.renewing import RenewingChannel
 from pdserve.tls import Certificates, Tls
 from pdserve_engine import limits
@@ -120,6 +120,7 @@ def _parsing(method: str, handler: Any, refuse: Refuse) -> Any:
     kind = next(kind for kind in ("unary_unary", "unary_stream", "stream_stream") if getattr(handler, kind))
 
     def parse(data: bytes) -> Any:
+        garbage.make_room(len(data))
         try:
             return handler.request_deserializer(data)
         except DecodeError:

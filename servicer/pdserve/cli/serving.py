@@ -2,29 +2,23 @@
 
 import argparse
 import asyncio
-import gc
 import logging
 import signal
 from collections.abc import Awaitable, Callable
 
 import uvloop
 
-from pdserve import logs, net, tracing
+from pdserve import garbage, logs, net, tracing
 from pdserve_engine.errors import SetupError
 
 logger = logging.getLogger(__name__)
 
 Started = Callable[[], asyncio.Event]
 
-_ALLOCATIONS_PER_COLLECTION = 5000
-
 
 def _started() -> asyncio.Event:
     """Returns the event that the first signal sets, to start a drain. A second ends the process at once."""
-    # What is alive now lives for good, and scanning it would pause every stream. Little else forms cycles.
-    gc.collect()
-    gc.freeze()
-    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    garbage.set_aside_the_living()
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
 
     def drain() -> None:

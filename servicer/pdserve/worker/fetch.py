@@ -9,6 +9,7 @@ from urllib.parse import unquote_to_bytes
 
 import pybase64
 
+from pdserve import garbage
 from pdserve.worker.download import Downloader, Fetched
 from pdserve.worker.files import Files, Scope, loaded
 from pdserve.worker.media_hosts import HostPolicy
@@ -125,6 +126,7 @@ class Fetcher:
 
     async def _download(self, modality: Modality, address: str, scope: Scope, budget: _Budget) -> LoadedMedia:
         fetched = await self._downloader.get(address, budget, functools.partial(self._cached, scope, modality))
+        garbage.make_room(0 if fetched.file else len(fetched.data))
         file = fetched.file or await asyncio.to_thread(_inline, modality, fetched.data)
         self._files.give_url(scope, fetched.url, file, fetched.terms)
         return file

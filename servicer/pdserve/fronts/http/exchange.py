@@ -11,7 +11,7 @@ from aiohttp import web
 from msgspec import Meta
 from msgspec.json import encode
 
-from pdserve import errors, json_text, logs, tracing, validation
+from pdserve import errors, garbage, json_text, logs, tracing, validation
 from pdserve.affinity import KEY_LENGTH
 from pdserve.fronts.http.body import Body
 from pdserve.fronts.http.dialect import Dialect, Json, Writer
@@ -157,6 +157,7 @@ class Exchange:
 
     async def _read(self, share: Share, span: tracing.Span) -> tuple[list[pb.GenerateRequest], list[Size]]:
         data = await self._receive(share)
+        garbage.make_room(len(data))
         if json_text.is_quick(data):
             return self._peek(data, span)
         async with self._shared.parsing:
