@@ -94,6 +94,21 @@ async def test_a_request_that_the_stream_does_not_take_gets_a_call_of_its_own(pa
     await say(pair, "hi")
 
 
+async def test_a_proxy_that_does_not_know_the_stream_fails_no_request(cluster, monkeypatch):
+    refused = []
+
+    async def unknown(_, __, context):
+        refused.append(await context.read())
+        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "no such method")
+
+    monkeypatch.setattr(PrefillServicer, "PrefillInTurn", unknown)
+    await cluster.start()
+    await until(lambda: link(cluster).free)
+    await say(cluster, "hi")
+    assert len(refused) == 1
+    await cluster.settled()
+
+
 async def test_a_request_goes_on_if_its_worker_is_lost_while_a_stream_opens(pair):
     worker = next(iter(pair.router.router.pool.groups.values())).prefill[0]
     real = worker.prefill

@@ -49,8 +49,10 @@ class PrefillLink:
                 return None  # gRPC calls a failed write INTERNAL, whatever its cause.
             response = await self._stream.read()
             return None if response is grpc.aio.EOF else response
-        except BaseException:
+        except BaseException as error:
             self.close()
+            if isinstance(error, grpc.aio.AioRpcError) and error.code() is grpc.StatusCode.UNIMPLEMENTED:
+                return None  # A proxy passes on only the calls that it knows.
             raise
         finally:
             self._busy = False
