@@ -55,7 +55,7 @@ async def test_an_answer_is_never_continued_with_other_weights(cluster, stream):
     body = {**PROMPT, "model": "a"}
     first = (await cluster.ask(body))["choices"][0]["text"]
     dying = next(worker for worker in cluster.decodes if worker.engine.tokens_generated)
-    dying.at("step", lambda: setattr(dying.engine, "state", "dead"), skip=5)
+    dying.die("step", skip=5)
     if stream:
         async with cluster.post(http.streamed(body)) as response:
             *chunks, last = http.events(await response.text())

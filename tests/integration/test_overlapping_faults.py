@@ -243,7 +243,7 @@ async def test_a_worker_is_left_out_once_a_call_finds_its_engine_dead(cluster, m
     monkeypatch.setattr(WorkerService, "WatchStatus", only_the_first_status)
     await cluster.start(worker_wait_seconds=0.1, worker_timeout_seconds=60)
     dying, asked = getattr(cluster, role), []
-    dying.at(point, lambda: setattr(dying.engine, "state", "dead"))
+    dying.die(point)
     dying.at("ping", lambda: asked.append(dying))
     refusal = await cluster.refusal({"prompt": "x", "max_tokens": 5})
     assert not asked and f"no {role} worker" in refusal["message"]

@@ -251,17 +251,14 @@ async def test_a_lent_workers_streams_survive_its_leaving(cluster, how):
     await cluster.settled()
 
 
-def kills(workers, point):
-    for worker in workers:
-        worker.at(point, lambda engine=worker.engine: setattr(engine, "state", "dead"))
-
-
 @pytest.mark.parametrize("images", [[], [b"picture"]], ids=["text", "picture"])
 async def test_a_prompt_that_kills_a_decode_worker_and_then_a_prefill_worker_stops(cluster, images):
     await cluster.start(prefills=3, decodes=2, placement="auto")
     await cluster.client.complete(request := chat("Long. " * 300, images=images, max_tokens=8))
-    kills(cluster.prefills, "prefill")
-    kills(cluster.decodes, "submit")
+    for worker in cluster.prefills:
+        worker.die("prefill")
+    for worker in cluster.decodes:
+        worker.die("submit")
     with pytest.raises(ServeError, match="2 workers died while serving this request"):
         await cluster.client.complete(request)
     assert [[w.engine.state for w in role].count("dead") for role in (cluster.prefills, cluster.decodes)] == [1, 1]
@@ -271,7 +268,7 @@ async def test_an_answer_that_kills_a_lent_worker_and_then_a_decode_worker_stops
     _, asking, filling, _ = await lend(cluster, text(max_tokens=20))
     filling.cancel()
     await until(lambda: not cluster.decode.service.requests)
-    kills(cluster.decodes, "submit")
+    cluster.decode.die("submit")
     await cluster.prefill.kill()
     await cluster.worker("prefill", port=cluster.prefill.config.port)
     with pytest.raises(ServeError, match="2 workers died while serving this request"):

@@ -34,8 +34,12 @@ async def pair(pair):
     return pair
 
 
+def routers_worker(cluster):
+    return next(iter(cluster.router.router.pool.groups.values())).prefill[0]
+
+
 def link(cluster):
-    return next(iter(cluster.router.router.pool.groups.values())).prefill[0]._prefill_link
+    return routers_worker(cluster)._prefill_link
 
 
 async def say(cluster, word):
@@ -110,7 +114,7 @@ async def test_a_proxy_that_does_not_know_the_stream_fails_no_request(cluster, m
 
 
 async def test_a_request_goes_on_if_its_worker_is_lost_while_a_stream_opens(pair):
-    worker = next(iter(pair.router.router.pool.groups.values())).prefill[0]
+    worker = routers_worker(pair)
     real = worker.prefill
 
     async def just_then(request):

@@ -172,7 +172,7 @@ async def test_a_poisonous_request_kills_two_workers_at_most(cluster, role, poin
     await cluster.start(prefills=4, decodes=4)
     workers = getattr(cluster, f"{role}s")
     for worker in workers:
-        worker.at(point, lambda engine=worker.engine: setattr(engine, "state", "dead"))
+        worker.die(point)
     with pytest.raises(ServeError, match="2 workers died while serving this request"):
         await cluster.client.complete(text())
     assert [worker.engine.state for worker in workers].count("ok") == 2

@@ -85,6 +85,9 @@ class WorkerNode(Node):
     def hang(self, point, **options):
         return self.at(point, asyncio.Event().wait, **options)
 
+    def die(self, point, **options):
+        return self.at(point, lambda: setattr(self.engine, "state", "dead"), **options)
+
 
 class RouterNode(Node):
     def __init__(self, config):
