@@ -99,6 +99,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     include_stop: bool = False
     echo_only: bool = False
     """The caller wants the prompt back and no answer."""
+    whole: bool = False
+    """The caller reads the answer only once it has ended, so a parser is given all of its text at once."""
     cache_salt: str | None = None
     media_digests: Sequence[str] = ()
     """Each covers an item's file, and the request's options for processing it."""

@@ -122,6 +122,12 @@ class _Headers:
         return tuple(pairs)
 
 
+def _whole(request: pb.GenerateRequest) -> pb.GenerateRequest:
+    (copy := pb.GenerateRequest()).CopyFrom(request)
+    copy.whole = True
+    return copy
+
+
 def _to_tokenize(prompt: str | pb.GenerateRequest) -> pb.TokenizeRequest:
     return pb.TokenizeRequest(request=pb.GenerateRequest(text=prompt) if isinstance(prompt, str) else prompt)
 
@@ -165,7 +171,8 @@ class AsyncClient:
     async def complete(
         self, request: pb.GenerateRequest, *, timeout: float | None = None, metadata: Metadata = ()
     ) -> Answer:
-        return Answer.from_events([event async for event in self.generate(request, timeout=timeout, metadata=metadata)])
+        events = self.generate(_whole(request), timeout=timeout, metadata=metadata)
+        return Answer.from_events([event async for event in events])
 
     async def tokenize(
         self, prompt: str | pb.GenerateRequest, *, timeout: float | None = None, metadata: Metadata = ()
@@ -227,7 +234,7 @@ class Client:
         yield from _events(self._stub.Generate(request, timeout=timeout, metadata=self._headers(metadata)))
 
     def complete(self, request: pb.GenerateRequest, *, timeout: float | None = None, metadata: Metadata = ()) -> Answer:
-        return Answer.from_events(list(self.generate(request, timeout=timeout, metadata=metadata)))
+        return Answer.from_events(list(self.generate(_whole(request), timeout=timeout, metadata=metadata)))
 
     def tokenize(
         self, prompt: str | pb.GenerateRequest, *, timeout: float | None = None, metadata: Metadata = ()
@@ -249,8 +256,10 @@ class Client:
         self, request: router_pb2.ProbeRequest, *, timeout: float | None = None, metadata: Metadata = ()
     ) -> Answer:
         """Completes a request on the workers that it names."""
+        probe = router_pb2.ProbeRequest(request=pb.GenerateRequest(whole=True))
+        probe.MergeFrom(request)
         call = router_pb2_grpc.RouterServiceStub(self._channel).Probe(
-            request, timeout=timeout, metadata=self._headers(metadata)
+            probe, timeout=timeout, metadata=self._headers(metadata)
         )
         return Answer.from_events(list(_events(call)))
 
@@ -319,7 +328,7 @@ class Conversation(_Turns[Client]):
         while not turn.answered:
             for upload in turn.uploads():
                 self._client.tokenize(upload, timeout=turn.seconds_left())
-            events = self._client.generate(turn.request(), timeout=turn.seconds_left())
+            events = self._client.generate(turn.request(streamed), timeout=turn.seconds_left())
             with turn.attempt(streamed), closing(events):
                 yield from map(turn.note, events)
 
@@ -343,6 +352,8 @@ class AsyncConversation(_Turns[AsyncClient]):
             for upload in turn.uploads():
                 await self._client.tokenize(upload, timeout=turn.seconds_left())
             with turn.attempt(streamed):
-                async with aclosing(self._client.generate(turn.request(), timeout=turn.seconds_left())) as events:
+                async with aclosing(
+                    self._client.generate(turn.request(streamed), timeout=turn.seconds_left())
+                ) as events:
                     async for event in events:
                         yield turn.note(event)

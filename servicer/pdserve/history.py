@@ -59,8 +59,9 @@ class Turn:
             model, salt, key = self._request.model, self._request.cache_salt, next(iter(self._history.sources))
             yield pb.GenerateRequest(model=model, cache_salt=salt, chat=chat, prompt_cache_key=key)
 
-    def request(self) -> pb.GenerateRequest:
+    def request(self, streamed: bool) -> pb.GenerateRequest:
         (request := pb.GenerateRequest()).CopyFrom(self._request)
+        request.whole = not streamed
         for part, media in validation.media_parts(request):
             if media.uuid in self._bringing:
                 part.CopyFrom(self._bringing[media.uuid])

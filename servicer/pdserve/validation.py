@@ -92,7 +92,7 @@ def _check_inner_lists(fields: Mapping[str, Any]) -> None:
 
 def _check_body(request: pb.GenerateRequest) -> None:
     beside = [field.name for field, _ in (*request.ListFields(), *request.sampling.ListFields())]
-    routing = ("body", "request_id", "model", "priority", "prompt_cache_key", "sampling", "n")
+    routing = ("body", "request_id", "model", "priority", "prompt_cache_key", "whole", "sampling", "n")
     if unread := [name for name in beside if name not in routing]:
         raise invalid(f"{unread[0]} cannot be set beside a body; put it in the body", unread[0])
 

@@ -110,7 +110,7 @@ class Prompts:
             affinity, digests = int.from_bytes(affinity_key(request)[:4]), [item.digest for item in media]
             plan = replace(prompt.plan, media_digests=digests, affinity=affinity, priority=request.priority)
             adapter = self._readings.resolve_model(request.model)
-            plan = replace(plan, adapter=adapter, file_digests=[file.digest for file in files])
+            plan = replace(plan, whole=request.whole, adapter=adapter, file_digests=[file.digest for file in files])
             return replace(prompt, plan=plan, ignored=reading.ignored)
         if prompt.token_ids != expected.token_ids:
             raise ServeError(Kind.DIVERGED, "the prompt rendered differently the second time")

@@ -178,6 +178,7 @@ class Exchange:
             "model": body.get("model", str, ""),
             "priority": body.get("priority", _INT64, 0),
             "sampling": pb.SamplingOptions(n=dialect.choices(body)),
+            "whole": not self._streamed,
         }
         key, strict, peeks = (
             body.get("prompt_cache_key", str, ""),
