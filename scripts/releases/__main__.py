@@ -9,7 +9,7 @@ from scripts.releases.folders import installed
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m scripts.releases", description=__doc__)
-    parser.add_argument("version", help="For example 0.35.0.")
+    parser.add_argument("version", help="For example 0.36.0.")
     version = parser.parse_args().version
     try:
         build = installed()

@@ -18,7 +18,7 @@ from scripts.releases import wheels
 from scripts.releases.folders import ReleaseError, cached, install, installed, run
 
 # The Python of these calls the kernels of _KERNELS_FROM with the same signatures.
-_RELEASES = ("0.33.0", "0.34.0", "0.35.0")
+_RELEASES = ("0.33.0", "0.34.0", "0.35.0", "0.36.0")
 _KERNELS_FROM = "0.32.0"
 
 _RUNNER_SOURCES = ("block_table.cpp", "input_batch.cpp", "sampling_kernels.cpp")

@@ -10,7 +10,7 @@ from packaging.utils import canonicalize_name
 from scripts.releases.folders import ReleaseError, cached, install, installed_version, uv_pip
 
 # What a release's Python does not import without. Its other requirements are CUDA's, or near enough to ours.
-_IMPORTED = {"compressed-tensors", "orjson", "xgrammar"}
+_IMPORTED = {"compressed-tensors", "meteorjson", "orjson", "xgrammar"}
 
 
 def official(version: str | None) -> Path:
@@ -21,7 +21,7 @@ def official(version: str | None) -> Path:
 
 def checked(version: str) -> str:
     if not re.fullmatch(r"\d+\.\d+\.\d+[.a-z0-9]*", version):
-        raise ReleaseError(f"name a vLLM release in full, as in 0.35.0, not {version!r}")
+        raise ReleaseError(f"name a vLLM release in full, as in 0.36.0, not {version!r}")
     return version
 
 

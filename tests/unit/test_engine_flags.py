@@ -144,14 +144,14 @@ def test_a_connector_setting_that_contradicts_the_role_is_refused_by_name(name, 
         connector("decode", **({"kv_connector_extra_config": {name: value}} if extra else {name: value}))
 
 
-@pytest.mark.parametrize("version", ["0.31.2", "0.36.0rc1", "1.32.0"])
+@pytest.mark.parametrize("version", ["0.31.2", "0.37.0rc1", "1.32.0"])
 def test_another_vllm_release_is_refused(monkeypatch, version):
     monkeypatch.setattr(device, "vllm_version", lambda: version)
-    with pytest.raises(SetupError, match=r"install 0.32 to 0.35, or pass --any-vllm-version"):
+    with pytest.raises(SetupError, match=r"install 0.32 to 0.36, or pass --any-vllm-version"):
         launch.resolve(config("decode"))
 
 
-@pytest.mark.parametrize(("version", "taken"), [("0.31.0", "0.32"), ("0.33.1+cpu", "0.33"), ("0.40.0", "0.35")])
+@pytest.mark.parametrize(("version", "taken"), [("0.31.0", "0.32"), ("0.33.1+cpu", "0.33"), ("0.40.0", "0.36")])
 def test_a_release_is_treated_as_the_nearest_that_is_supported(monkeypatch, version, taken):
     monkeypatch.setattr(device, "vllm_version", lambda: version)
     assert str(releases.installed.__wrapped__()) == taken

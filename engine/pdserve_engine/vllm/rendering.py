@@ -13,8 +13,6 @@ import msgspec
 from msgspec.structs import replace
 from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
 from vllm.entrypoints.serve.utils.fingerprint import build_system_fingerprint
-from vllm.renderers.chat_utils import load_chat_template
-from vllm.renderers.online_renderer import OnlineRenderer
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from pdserve_engine import bodies, limits
@@ -23,7 +21,7 @@ from pdserve_engine.memory import MediaMemory
 from pdserve_engine.pipeline import Pipeline
 from pdserve_engine.types import Inspected, LoadedMedia, Parsing, Plan, Prompt, Reading, Request
 from pdserve_engine.vllm import processing, sampling
-from pdserve_engine.vllm.compat import front, processor, releases, tokenizing
+from pdserve_engine.vllm.compat import front, processor, renderers, tokenizing
 from pdserve_engine.vllm.dialects import READERS
 from pdserve_engine.vllm.dialects.reader import Reader, Rendered, Serving, paced
 from pdserve_engine.vllm.media import RequestMedia
@@ -44,22 +42,7 @@ class Renderer:
         self._model = model = llm.model_config
         self._renderer = llm.renderer
         self._tokenizer = llm.renderer.get_tokenizer()
-        self.online = OnlineRenderer(
-            model,
-            llm.renderer,
-            request_logger=None,
-            chat_template=load_chat_template(args.chat_template),
-            chat_template_content_format=args.chat_template_content_format,
-            trust_request_chat_template=args.trust_request_chat_template,
-            trust_request_mm_kwargs=args.trust_request_mm_kwargs,
-            enable_auto_tools=args.enable_auto_tool_choice,
-            exclude_tools_when_tool_choice_none=args.exclude_tools_when_tool_choice_none,
-            tool_parser=args.tool_call_parser,
-            tool_strict_level=args.tool_strict_level,
-            reasoning_parser=self._config.structured_outputs_config.reasoning_parser,
-            default_chat_template_kwargs=front.cli_args.resolve_default_chat_template_kwargs(args),
-            **{name: getattr(args, name) for name in releases.installed().renderer_flags},
-        )
+        self.online = renderers.online_renderer(llm, args)
         fingerprint = build_system_fingerprint(self._config, args.fingerprint_mode, args.fingerprint_value)
         serving = Serving(self.online, args, llm, model, self._tokenizer, fingerprint)
         self.readers = {name: kind(serving) for name, kind in READERS.items()}

@@ -19,7 +19,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 from vllm.v1.engine.logprobs import LogprobsProcessor
 
-from pdserve_engine.vllm.compat import hooks, releases
+from pdserve_engine.vllm.compat import decoded, hooks, releases
 
 # Time enough for a first token to pass through a router that shares this machine.
 _AFTERWARDS_SECONDS = 0.006
@@ -71,13 +71,6 @@ async def cache_groups(llm: AsyncLLM) -> list[CacheGroup]:
     return msgspec.convert(await llm.engine_core.call_utility_async("get_kv_cache_group_metadata"), list[CacheGroup])
 
 
-class _Agent(msgspec.Struct):
-    attn_backend_name: str
-    kv_cache_layout: str
-    block_lens: list[int]
-    physical_blocks_per_logical_kv_block: int
-
-
 @dataclass(frozen=True)
 class Handshake:
     """What this engine tells a NIXL peer. Only the running engine knows its backend and layout."""
@@ -92,8 +85,9 @@ class Handshake:
 async def handshake(llm: AsyncLLM) -> Handshake:
     ranks = await llm.collective_rpc("get_kv_connector_handshake_metadata")
     payloads = [payload for rank in ranks if rank for payload in rank.values()]
-    agents = [msgspec.msgpack.decode(payload["agent_metadata_bytes"], type=_Agent) for payload in payloads]
-    sizes = [sum(agent.block_lens) * agent.physical_blocks_per_logical_kv_block for agent in agents]
+    agent_type = decoded.agent(releases.installed())
+    agents = [msgspec.msgpack.decode(payload["agent_metadata_bytes"], type=agent_type) for payload in payloads]
+    sizes = [agent.block_bytes for agent in agents]
     return Handshake(payloads[0]["compatibility_hash"], agents[0].attn_backend_name, agents[0].kv_cache_layout, sizes)
 
 

@@ -28,6 +28,12 @@ class Release:
     """The first event of a Messages stream counts the cached tokens."""
     tool_search: bool = False
     """A response may ask its caller to search for tools."""
+    template_kwargs_by_mode: bool = False
+    """`--cohere-format` reaches the template only if vLLM is told the tokenizer's mode."""
+    template_config: bool = False
+    """The engine's renderer holds the template settings, and no handler takes them."""
+    grouped_regions: bool = False
+    """NIXL's agent metadata describes each cache group's memory apart."""
 
     def __str__(self) -> str:
         return ".".join(map(str, self.series))
@@ -43,9 +49,10 @@ _0_33 = replace(
     marks_cut_responses=True,
 )
 _0_34 = replace(_0_33, series=(0, 34), first_runner=False, early_cache_usage=True)
-_0_35 = replace(_0_34, series=(0, 35), pipeline_prefill=True, tool_search=True)
+_0_35 = replace(_0_34, series=(0, 35), pipeline_prefill=True, tool_search=True, template_kwargs_by_mode=True)
+_0_36 = replace(_0_35, series=(0, 36), template_config=True, grouped_regions=True)
 
-SUPPORTED = (_0_32, _0_33, _0_34, _0_35)
+SUPPORTED = (_0_32, _0_33, _0_34, _0_35, _0_36)
 SPAN = f"{SUPPORTED[0]} to {SUPPORTED[-1]}"
 
 

@@ -8,10 +8,10 @@ import msgspec
 from vllm.entrypoints.openai.models.serving import OpenAIModelRegistry
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 from vllm.entrypoints.serve.tokenize import protocol
-from vllm.entrypoints.serve.tokenize.serving import ServingTokenization
 
 from pdserve_engine.bodies import unknown_fields
 from pdserve_engine.types import Inspected, Reading, Request
+from pdserve_engine.vllm.compat import renderers
 from pdserve_engine.vllm.dialects.chat import ChatReader, read_messages
 from pdserve_engine.vllm.dialects.completions import validate_with_tokens
 from pdserve_engine.vllm.dialects.reader import Reader, Rendered, Serving, paced, unwrap
@@ -41,15 +41,7 @@ class TokenizeReader(Reader):
 
     def __init__(self, serving: Serving) -> None:
         super().__init__(serving)
-        online = serving.online
-        self.handler = ServingTokenization(
-            OpenAIModelRegistry(serving.model, []),
-            online,
-            chat_template=online.chat_template,
-            chat_template_content_format=online.chat_template_content_format,
-            default_chat_template_kwargs=online.default_chat_template_kwargs,
-            trust_request_chat_template=online.trust_request_chat_template,
-        )
+        self.handler = renderers.tokenization(serving.online)
 
     async def read(self, request: Request) -> Reading:
         if "messages" in request.fields and "prompt" not in request.fields:
