@@ -91,6 +91,7 @@ class VllmEngine:
         cache: KvCache,
         handshake: front.Handshake,
         adapters: Adapters,
+        weights: pairing.Weights,
     ) -> None:
         resolved, model, args = llm.vllm_config, llm.model_config, settings.args
         self._llm = llm
@@ -116,7 +117,7 @@ class VllmEngine:
             vocab_size=model.get_vocab_size(),
             block_size=resolved.cache_config.block_size,
             blocks=blocks,
-            pairing=pairing.facts(resolved, args, llm.renderer.get_tokenizer(), cache, handshake),
+            pairing=pairing.facts(resolved, args, llm.renderer.get_tokenizer(), cache, handshake, weights),
             prompt_blocks=blocks // (cache.groups * ranks),
             shares_prefixes=plain and resolved.cache_config.enable_prefix_caching,
             kv_shape=shape,
@@ -136,6 +137,7 @@ class VllmEngine:
         config, args = settings.config, settings.args
         monitor, adapters = Monitor(config.stall_seconds), Adapters(args, _model_names(settings))
         try:
+            weights = pairing.Weights(settings.resolved)
             llm = AsyncLLM.from_vllm_config(
                 settings.resolved,
                 usage_context=UsageContext.OPENAI_API_SERVER,
@@ -149,7 +151,7 @@ class VllmEngine:
         except (OSError, ValueError) as error:
             raise flags.setup_error(f"cannot load {config.model}", error) from error
         cache = KvCache(llm.vllm_config, await front.cache_groups(llm))
-        engine = cls(llm, settings, monitor, cache, await front.handshake(llm), adapters)
+        engine = cls(llm, settings, monitor, cache, await front.handshake(llm), adapters, weights)
         for name, request in adapters.requests.items():
             try:
                 await llm.add_lora(request)

@@ -1,7 +1,6 @@
 """The LoRA adapters that a worker was started with."""
 
 import argparse
-import hashlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,21 +10,20 @@ from vllm.lora.utils import get_adapter_absolute_path
 
 from pdserve_engine.envelope import digest
 from pdserve_engine.errors import SetupError
+from pdserve_engine.vllm.weights import file_digest
 
 _CONFIG = "adapter_config.json"
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".tensors")
 
 
 def _weights(request: LoRARequest) -> str:
-    """Adapters are small, and two may differ in a single layer, so every byte counts."""
     folder = Path(request.lora_path)
     if not (folder / _CONFIG).is_file():
         raise SetupError(f"--lora-modules: {request.lora_name} has no {_CONFIG} in {folder}")
     parts = [str(request.is_3d_lora_weight)]
     for path in sorted(folder.glob("adapter_*")):
         if path.name == _CONFIG or path.suffix in _WEIGHTS:
-            with path.open("rb") as file:
-                parts.append(hashlib.file_digest(file, "sha256").hexdigest())
+            parts.append(file_digest(path))
     return digest(" ".join(parts).encode())[:16]
 
 
