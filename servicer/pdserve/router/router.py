@@ -114,7 +114,10 @@ class Router:
     def unready(self) -> str:
         if self.draining:
             return "the router is shutting down"
-        return self.pool.missing() or ("warming up" if self.config.warm_up and not self.warm_up.done_once else "")
+        if (missing := self.pool.missing()) or not self.config.warm_up:
+            return missing
+        # A sidecar's own decode worker still answers the requests that name no prefill worker.
+        return self.warm_up.unready(needs_a_pair=not self.config.sidecar)
 
     def authorize(self, headers: Mapping[str, Any]) -> Key:
         """A request is checked once, so a key that is withdrawn meanwhile does not fail it."""
