@@ -57,7 +57,7 @@ async def test_each_redirect_is_checked(cluster, allowed):
     ("answer", "cause"),
     [
         (lambda *_: 404, "answered with HTTP 404"),
-        (lambda path, _: path, "redirects more than the limit of 5"),
+        (lambda path, _: path, "redirects more than the limit of 10"),
         (lambda *_: b"x" * 2000, "over the limit of 1,000 bytes"),
         (lambda *_: time.sleep(1) or b"x", "over the limit of 0.3 s"),
         (lambda *_: "file:///nowhere", "must start with http"),

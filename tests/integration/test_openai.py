@@ -263,7 +263,7 @@ async def test_request_ids_are_echoed_and_may_be_shared(pair):
         ({"prompt": "a", "allowed_token_ids": [1] * 1025}, "allowed_token_ids is 1,025; the limit is 1,024"),
         ({"prompt": "a", "stop_token_ids": [1] * 101}, "stop tokens is 101; the limit is 100"),
         ({"prompt": "a", "metadata": json.loads("[" * 64 + "]" * 64)}, "the limit of 64 levels"),
-        ({"messages": user("a", *[part("image", b"x")] * 65)}, "media items is 65; the limit is 64"),
+        ({"messages": user("a", *[part("image", b"x")] * 2049)}, "media items is 2,049; the limit is 2,048"),
         ({"messages": user(*["a"] * 16385)}, "message parts is 16,385; the limit is 16,384"),
         ({"messages": user("a"), "tools": [1] * 16385}, "the size of tools is 16,385; the limit is 16,384"),
         ({"prompt": "a", "vllm_xargs": {"a": [1] * 16385}}, "values in vllm_xargs is 16,385; the limit is 16,384"),
@@ -277,7 +277,7 @@ async def test_a_request_past_a_limit_is_refused_by_name(pair, body, named):
 
 async def test_requests_at_the_limits_are_served(pair):
     assert len((await pair.ask({"prompt": ["a"] * 8, "n": 128, "max_tokens": 2}))["choices"]) == 1024
-    body = {"messages": user("say: ok", *[part("image", b"x")] * 64), "metadata": json.loads("[" * 63 + "]" * 63)}
+    body = {"messages": user("say: ok", *[part("image", b"x")] * 2048), "metadata": json.loads("[" * 63 + "]" * 63)}
     assert (await pair.ask({**body, "stop": [f"{n}" * 512 for n in range(64)]}))["choices"][0]["text"] == "ok"
 
 

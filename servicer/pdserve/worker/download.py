@@ -14,16 +14,19 @@ from urllib.parse import quote, urlsplit
 import aiohttp
 from yarl import URL
 
+from pdserve import net
 from pdserve.worker import http_cache
+from pdserve.worker.fetch_settings import FetchSettings, warn_of_unused
 from pdserve.worker.media_hosts import HostPolicy
 from pdserve_engine import limits
 from pdserve_engine.errors import invalid
-from pdserve_engine.types import LoadedMedia
+from pdserve_engine.types import LoadedMedia, Modality
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 # Those from 520 on are a CDN's, for an origin that it could not reach.
 _PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524)
 _FIRST_PAUSE_SECONDS = 0.2
+_WHOLE_RANGE = re.compile(r"bytes[ =]0-(\d+)/(\d+)", re.IGNORECASE)
 
 
 class ByteCounter(Protocol):
@@ -79,6 +82,9 @@ def _failure(error: Exception, host: str) -> Exception:
     cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
     if isinstance(cause, _NotPublic):
         return invalid(f"{host} is not a public address; start the workers with --allow-media-host to allow it")
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        message = f"the proxy answered with HTTP {error.status} for {host}"
+        return _Passing(message) if error.status in _PASSING_STATUSES else invalid(message)
     message = f"could not fetch from {host} ({type(error).__name__})"
     no_such_name = isinstance(cause, socket.gaierror) and cause.errno != socket.EAI_AGAIN
     if no_such_name or isinstance(error, aiohttp.ClientSSLError | aiohttp.ClientResponseError):
@@ -89,8 +95,10 @@ def _failure(error: Exception, host: str) -> Exception:
 class Downloader:
     """Its errors name a URL's host alone, since the rest may hold a secret."""
 
-    def __init__(self, policy: HostPolicy) -> None:
+    def __init__(self, policy: HostPolicy, settings: FetchSettings) -> None:
+        warn_of_unused()
         self._policy = policy
+        self._settings = settings
         self._named = self._session(aiohttp.TCPConnector(limit=0))
         self._checked = self._session(aiohttp.TCPConnector(limit=0, socket_factory=self._checked_socket))
 
@@ -98,7 +106,11 @@ class Downloader:
     def _session(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
         # Many hosts refuse the default name of an HTTP library.
         headers = {"User-Agent": f"pdserve/{metadata.version('pdserve')}"}
-        return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar(), headers=headers)
+        # A fetch has a deadline of its own, which aiohttp's default would cut short.
+        timeout = aiohttp.ClientTimeout()
+        return aiohttp.ClientSession(
+            connector=connector, cookie_jar=aiohttp.DummyCookieJar(), headers=headers, timeout=timeout
+        )
 
     def _checked_socket(self, info: aiohttp.AddrInfoType) -> socket.socket:
         # Checked here, on the very address about to be connected to, so that no DNS answer gets around it.
@@ -111,19 +123,21 @@ class Downloader:
         await self._named.close()
         await self._checked.close()
 
-    async def get(self, address: str, budget: ByteCounter, cached: Cached) -> Fetched:
-        deadline, attempts = time.monotonic() + limits.FETCH_SECONDS, 0
+    async def get(self, address: str, modality: Modality, budget: ByteCounter, cached: Cached) -> Fetched:
+        deadline, attempts = time.monotonic() + self._settings.seconds[modality], 0
         while True:
             try:
-                return await self._attempt(address, budget, cached, deadline)
+                return await self._attempt(address, modality, budget, cached, deadline)
             except _Passing as failure:
                 pause = max(failure.pause_seconds, _FIRST_PAUSE_SECONDS * 2**attempts * random.uniform(1, 1.25))
                 attempts += 1
-                if attempts == limits.FETCH_ATTEMPTS or time.monotonic() + pause >= deadline:
+                if attempts == self._settings.attempts or time.monotonic() + pause >= deadline:
                     raise invalid(f"{failure}, on attempt {attempts}") from None
             await asyncio.sleep(pause)
 
-    async def _attempt(self, address: str, budget: ByteCounter, cached: Cached, deadline: float) -> Fetched:
+    async def _attempt(
+        self, address: str, modality: Modality, budget: ByteCounter, cached: Cached, deadline: float
+    ) -> Fetched:
         host = "the host"
         try:
             async with asyncio.timeout(deadline - time.monotonic()) as timeout:
@@ -142,39 +156,76 @@ class Downloader:
                 raise invalid(f"{host} redirects more than the limit of {limits.REDIRECTS} times")
         except (aiohttp.ClientError, OSError, ValueError) as error:
             if timeout.expired():
-                raise invalid(f"fetching from {host} took over the limit of {limits.FETCH_SECONDS} s") from None
+                seconds = self._settings.seconds[modality]
+                raise invalid(f"fetching from {host} took over the limit of {seconds:g} s") from None
             raise _failure(error, host) from None
 
     async def _visit(self, url: URL, host: str, budget: ByteCounter, earlier: Fetched | None) -> Fetched | str:
         """The file, or where the URL redirects to."""
         terms = earlier.terms if earlier else None
         if not (terms and terms.fresh):
-            session, asked_at = self._named if self._policy.names(host) else self._checked, time.monotonic()
-            async with session.get(url, allow_redirects=False, headers=terms.conditions() if terms else {}) as response:
+            asked_at = time.monotonic()
+            async with await self._ask(url, host, terms.conditions() if terms else {}) as response:
                 if response.status in _REDIRECTS:
                     return response.headers.get("Location", "")
                 if not (response.status == 304 and terms and terms.conditions()):
-                    data = await _read(response, host, budget)
+                    data = await _read(response, host, budget, self._settings.item_bytes)
                     return Fetched(str(url), data, http_cache.terms(response.headers, asked_at))
                 terms = http_cache.terms(response.headers, asked_at, terms)
         assert earlier
         budget.spend(len(earlier.data))
         return earlier._replace(terms=terms)
 
+    async def _ask(self, url: URL, host: str, headers: dict[str, str]) -> aiohttp.ClientResponse:
+        proxy, named = self._settings.proxy(url), self._policy.names(host)
+        if proxy and not (named or (self._policy.allows_all and not net.is_address(host))):
+            address = await self._allowed_address(host)
+            # The proxy's own look-up could give another address. With TLS, such a host would fail the handshake.
+            if url.scheme == "http":
+                url, headers = url.with_host(address), {**headers, "Host": url.host_port_subcomponent or host}
+        # The proxy is the operator's choice, so its own address needs no check.
+        session = self._named if proxy or named else self._checked
+        return await session.get(url, allow_redirects=False, headers=headers, proxy=proxy)
 
-async def _read(response: aiohttp.ClientResponse, host: str, budget: ByteCounter) -> bytes:
-    if response.status != 200:
+    async def _allowed_address(self, host: str) -> str:
+        try:
+            found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        except socket.gaierror as error:
+            message = f"{host} cannot be looked up; start the workers with --allow-media-host to leave it to the proxy"
+            raise (_Passing(message) if error.errno == socket.EAI_AGAIN else invalid(message)) from None
+        # IPv4 comes first, since not every proxy has IPv6.
+        addresses = [str(address[0]) for *_, address in sorted(found, key=lambda each: each[0] != socket.AF_INET)]
+        if not all(map(self._policy.allows, addresses)):
+            raise _NotPublic("address not allowed")
+        return addresses[0]
+
+
+def _is_partial(response: aiohttp.ClientResponse, size: int) -> bool:
+    """A 206 is the whole file only if its range says so, and the body has that length."""
+    if response.status != 206:
+        return False
+    found = _WHOLE_RANGE.fullmatch(response.headers.get("Content-Range", ""))
+    sent = response.content_length if "Content-Encoding" in response.headers else size
+    return not (found and int(found[1]) + 1 == int(found[2]) == sent)
+
+
+async def _read(response: aiohttp.ClientResponse, host: str, budget: ByteCounter, most_bytes: int) -> bytes:
+    if not 200 <= response.status < 300:
         message = f"{host} answered with HTTP {response.status}"
         if response.status in _PASSING_STATUSES:
             raise _Passing(message, _retry_after(response.headers.get("Retry-After", "")))
         raise invalid(message)
-    limits.at_most(response.content_length or 0, limits.MEDIA_BYTES, "its size in bytes")
-    chunks = []
+    limits.at_most(response.content_length or 0, most_bytes, "its size in bytes")
+    chunks, size = [], 0
     try:
         async for chunk in response.content.iter_any():
             budget.spend(len(chunk))
             chunks.append(chunk)
+            if (size := size + len(chunk)) > most_bytes:
+                raise invalid(f"its size is over the limit of {most_bytes:,} bytes")
     except (aiohttp.ClientError, OSError):
-        budget.spend(-sum(map(len, chunks)))  # The next attempt starts over.
+        budget.spend(-size)  # The next attempt starts over.
         raise
+    if _is_partial(response, size):
+        raise invalid(f"{host} answered with HTTP 206, and sent only a part of the file")
     return b"".join(chunks)

@@ -11,6 +11,7 @@ import pybase64
 
 from pdserve import garbage
 from pdserve.worker.download import Downloader, Fetched
+from pdserve.worker.fetch_settings import FetchSettings
 from pdserve.worker.files import Files, Scope, loaded
 from pdserve.worker.media_hosts import HostPolicy
 from pdserve_engine import limits
@@ -27,11 +28,12 @@ class _Budget:
     def __init__(self, fetcher: "Fetcher") -> None:
         self.used = self._fetched = 0
         self._fetcher = fetcher
+        self.connections = asyncio.Semaphore(limits.FETCHES_AT_ONCE)
 
     def spend(self, size: int) -> None:
         self._fetched += size
-        if self._fetched > limits.MEDIA_BYTES:
-            raise invalid(f"the request's media is over the limit of {limits.MEDIA_BYTES:,} bytes")
+        if self._fetched > (most := self._fetcher.settings.request_bytes):
+            raise invalid(f"the request's media is over the limit of {most:,} bytes")
         self.hold(size)
 
     def hold(self, size: int) -> None:
@@ -49,7 +51,8 @@ class Fetcher:
     def __init__(self, policy: HostPolicy, files: Files) -> None:
         self.held_bytes = 0
         self._files = files
-        self._downloader = Downloader(policy)
+        self.settings = FetchSettings.from_environment()
+        self._downloader = Downloader(policy, self.settings)
 
     async def close(self) -> None:
         await self._downloader.close()
@@ -92,8 +95,11 @@ class Fetcher:
         self, media: Sequence[Media], scope: Scope, budget: _Budget, kept: Mapping[Media, LoadedMedia | None]
     ) -> dict[Media, LoadedMedia]:
         """The files of the items that have a source."""
-        sent = [item for item in dict.fromkeys(media) if item.source is not None]
-        files = await together([self._load(x, media.index(x) + 1, scope, budget, kept.get(x)) for x in sent])
+        sent: dict[Media, int] = {}
+        for number, item in enumerate(media, 1):
+            if item.source is not None:
+                sent.setdefault(item, number)
+        files = await together([self._load(x, number, scope, budget, kept.get(x)) for x, number in sent.items()])
         return dict(zip(sent, files, strict=True))
 
     def _brought(
@@ -125,7 +131,9 @@ class Fetcher:
             ) from None
 
     async def _download(self, modality: Modality, address: str, scope: Scope, budget: _Budget) -> LoadedMedia:
-        fetched = await self._downloader.get(address, budget, functools.partial(self._cached, scope, modality))
+        async with budget.connections:
+            cached = functools.partial(self._cached, scope, modality)
+            fetched = await self._downloader.get(address, modality, budget, cached)
         garbage.make_room(0 if fetched.file else len(fetched.data))
         file = fetched.file or await asyncio.to_thread(_inline, modality, fetched.data)
         self._files.give_url(scope, fetched.url, file, fetched.terms)

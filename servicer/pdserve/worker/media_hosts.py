@@ -61,6 +61,10 @@ class HostPolicy:
     def names(self, host: str) -> bool:
         return _spelled(host) in self._names
 
+    @property
+    def allows_all(self) -> bool:
+        return any(network.prefixlen == 0 for network in self._networks)
+
     def allows(self, address: str) -> bool:
         ip = _unwrap(ipaddress.ip_address(address))
         if any(ip in network for network in self._networks):
