@@ -19,16 +19,31 @@ T = TypeVar("T")
 class Watched(Generic[T]):
     """What some files held when they were last usable."""
 
-    def __init__(self, what: str, files: Sequence[Path], load: Callable[[], T]) -> None:
-        """`load` reads the files, and raises `SetupError` if they cannot be used."""
+    def __init__(
+        self,
+        what: str,
+        files: Sequence[Path],
+        load: Callable[[], T],
+        reload: Callable[[Sequence[bytes | None]], T] | None = None,
+    ) -> None:
+        """`load` reads the files, and raises `SetupError` if they cannot be used.
+
+        After a change, `reload` takes its place. It is given each file's bytes, or None for one that cannot be read.
+        """
         self._what = what
         self._files = files
         self._load = load
+        self._reload = reload or self._load_again
         self._seen = self._judged = self._contents()
         self.value = load()
 
     def _contents(self) -> list[bytes | None]:
         return [_regular(file) for file in self._files]
+
+    def _load_again(self, contents: Sequence[bytes | None]) -> T:
+        if None in contents:
+            raise SetupError("a file is missing or cannot be read")
+        return self._load()
 
     def look(self) -> bool:
         """Returns whether there is a new value. A change counts at its second look, when its writer has finished."""
@@ -37,9 +52,7 @@ class Watched(Generic[T]):
             return False
         files = ", ".join(map(str, self._files))
         try:
-            if None in self._seen:
-                raise SetupError("a file is missing or cannot be read")
-            value = self._load()
+            value = self._reload(self._seen)
         except SetupError as error:
             self._judged = self._seen
             logger.error("keeping the old %s", self._what, extra={"files": files, "cause": str(error)})

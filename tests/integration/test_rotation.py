@@ -123,21 +123,37 @@ async def test_keys_certificates_and_their_authority_rotate_under_load_with_no_f
     assert await over_grpc(cluster, new, "new") == "hi"
 
 
-@pytest.mark.parametrize("broken", [b"", b"two words\n", b"fir", None])
-async def test_a_key_file_that_breaks_leaves_the_old_keys_in_force(cluster, tmp_path, logged, broken):
-    (keys := tmp_path / "keys").write_text("first\n")
-    await cluster.start(api_key_file=keys)
+@pytest.mark.parametrize("setting", ["api_key_file", "admin_key_file"])
+@pytest.mark.parametrize(
+    ("rest", "kept"),
+    [
+        (b"", False),
+        (None, False),
+        (b"# nobody\n", False),
+        (b"two words\n", False),
+        (b"two words\nkept\n", True),
+        (b"kept\n\xff\xfe\n", True),
+        (b"kept\nfir", True),
+        ("kept\n".encode("utf-16"), True),
+    ],
+)
+async def test_a_key_that_is_taken_out_stops_working_whatever_is_left(cluster, tmp_path, logged, setting, rest, kept):
+    (keys := tmp_path / "keys").write_text("first\nkept\n")
+    await cluster.start(**{setting: keys})
+    method, path = ("GET", "/v1/models") if setting == "api_key_file" else ("POST", "/reset_prefix_cache")
+    reloaded = f"reloaded the {'API' if setting == 'api_key_file' else 'admin'} keys"
 
-    async def status(key):
-        async with cluster.session.get(cluster.router.url + "/v1/models", headers={"x-api-key": key}) as response:
-            return response.status
+    async def opens(key):
+        async with cluster.session.request(method, cluster.router.url + path, headers={"x-api-key": key}) as response:
+            return response.status != 401
 
-    keys.unlink() if broken is None else replace(keys, broken)
-    await logged("keeping the old API keys")
-    assert [await status(key) for key in ("first", "fir", "")] == [200, 401, 401]
+    assert await opens("first")
+    keys.unlink() if rest is None else replace(keys, rest)
+    await logged(reloaded)
+    assert [await opens(key) for key in ("first", "fir", "", "two", "kept")] == [False, False, False, False, kept]
     replace(keys, b"second")
-    await logged("reloaded the API keys")
-    assert [await status(key) for key in ("first", "second")] == [401, 200]
+    await logged(reloaded)
+    assert [await opens(key) for key in ("first", "second")] == [False, True]
 
 
 async def test_a_certificate_whose_key_has_not_come_yet_is_not_used(cluster, tmp_path, logged):

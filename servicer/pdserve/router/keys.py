@@ -1,8 +1,10 @@
 """The keys that callers present, and what each stands for once it has been checked."""
 
 import hashlib
+import json
+import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,8 @@ from typing import Any
 from pdserve import text
 from pdserve.reloading import Watched
 from pdserve_engine.errors import Kind, ServeError, SetupError
+
+logger = logging.getLogger(__name__)
 
 _LINE = re.compile(r"([!-~]+)(?:[ \t]+name=([\w.@/-]{1,64}))?", re.ASCII)
 
@@ -21,41 +25,46 @@ class Key:
     name: str
     """For logs."""
     digest: str
-    """For the workers, which keep each caller's media apart by it."""
+    """Names its tenant on the workers. Keys that were given one name have one digest."""
 
     @property
     def tenant(self) -> int:
         return int(self.digest[:15], 16)
 
 
-def _digest(secret: str) -> str:
-    return hashlib.sha256(f"pdserve caller {secret}".encode(errors="replace")).hexdigest()[:32]
+def _digest(secret: str, kind: str = "caller") -> str:
+    return hashlib.sha256(f"pdserve {kind} {secret}".encode(errors="replace")).hexdigest()[:32]
 
 
 NOBODY = Key("", _digest(""))
 
 
+def _read(lines: str) -> tuple[dict[str, str], list[int]]:
+    """Each key in order, with its name or with "", and the numbers of the lines that are malformed."""
+    names: dict[str, str] = {}
+    malformed = []
+    for number, line in enumerate(map(str.strip, lines.splitlines()), 1):
+        if match := not line.startswith("#") and _LINE.fullmatch(line):
+            names[match[1]] = names.get(match[1]) or match[2] or ""
+        elif line and not line.startswith("#"):
+            malformed.append(number)
+    return names, malformed
+
+
 def parse(lines: str, source: str) -> dict[str, str]:
     """Each key in order, with its name or with ""."""
     problem = f"{source} must hold API keys, one to a line, in ASCII and with no spaces"
-    names: dict[str, str] = {}
-    for number, line in enumerate(map(str.strip, lines.splitlines()), 1):
-        if not line or line.startswith("#"):
-            continue
-        if not (match := _LINE.fullmatch(line)):
-            raise SetupError(f"{problem}; line {number} is neither KEY nor KEY name=NAME")
-        names[match[1]] = names.get(match[1]) or match[2] or ""
+    names, malformed = _read(lines)
+    if malformed:
+        raise SetupError(f"{problem}; line {malformed[0]} is neither KEY nor KEY name=NAME")
     if not names:
         raise SetupError(problem)
     return names
 
 
-def _by_digest(names: Mapping[str, str]) -> dict[str, tuple[int, Key]]:
-    digests = {_digest(secret): name for secret, name in names.items()}
-    return {
-        digest: (place, Key(name or f"key-{digest[:8]}", digest))
-        for place, (digest, name) in enumerate(digests.items())
-    }
+def _key(secret: str, name: str) -> Key:
+    digest = _digest(name, "tenant") if name else _digest(secret)
+    return Key(name or f"key-{digest[:8]}", digest)
 
 
 class Keys:
@@ -66,19 +75,35 @@ class Keys:
         self._fixed = {secret: names.get(secret, "") for secret in fixed}
         self._file = file
         self._secrets: Iterable[str] = ()
+        """Those of the file, as it was when it last had a whole key at its end."""
         self.required = bool(self._fixed or file)
-        self._watched = Watched(f"{what}s", [file] if file else [], self._load)
+        self._watched = Watched(f"{what}s", [file] if file else [], self._load, self._reload)
+
+    def _by_digest(self, stored: Mapping[str, str]) -> dict[str, tuple[int, Key]]:
+        keys = {**self._fixed, **stored}.items()
+        return {_digest(secret): (place, _key(secret, name)) for place, (secret, name) in enumerate(keys)}
 
     def _load(self) -> dict[str, tuple[int, Key]]:
-        if self._file is None:
-            return _by_digest(self._fixed)
-        stored = parse(lines := text.read(self._file), str(self._file))
-        last = lines.splitlines(keepends=True)[-1]
+        self._secrets = stored = parse(text.read(self._file), str(self._file)) if self._file else {}
+        return self._by_digest(stored)
+
+    def _reload(self, contents: Sequence[bytes | None]) -> dict[str, tuple[int, Key]]:
+        """Takes whatever keys the file still holds. Keeping the old ones would keep a key that was withdrawn."""
+        data = contents[0] or b""
+        lines = data.decode(json.detect_encoding(data), errors="replace")
+        stored, malformed = _read(lines)
+        last = lines.rpartition("\n")[2]
         # The start of a key is easier to guess than the key, so it must not become one.
-        if last not in self._secrets and any(secret.startswith(last) for secret in self._secrets):
-            raise SetupError(f"{self._file} ends in the middle of a key")
-        self._secrets = stored
-        return _by_digest(self._fixed | stored)
+        if last in stored and last not in self._secrets and any(each.startswith(last) for each in self._secrets):
+            del stored[last]
+            malformed.append(len(lines.splitlines()))
+        elif stored:
+            self._secrets = stored
+        if malformed:
+            logger.error("leaving out malformed %ss", self._what, extra={"file": str(self._file), "lines": malformed})
+        if not stored:
+            logger.error("the file of %ss is missing or has none", self._what, extra={"file": str(self._file)})
+        return self._by_digest(stored)
 
     async def follow(self) -> None:
         if self._file:
