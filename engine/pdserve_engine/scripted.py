@@ -19,6 +19,7 @@ from msgspec.json import encode
 
 from pdserve_engine.config import EngineConfig
 from pdserve_engine.errors import Kind, ServeError, SetupError, invalid
+from pdserve_engine.footprint import Footprint, KvGroup
 from pdserve_engine.handoff import refused
 from pdserve_engine.memory import MediaMemory, Processed, Sized
 from pdserve_engine.pipeline import Pipeline
@@ -189,10 +190,9 @@ class ScriptedEngine:
             block_size=BLOCK_SIZE,
             blocks=args.num_gpu_blocks_override,
             pairing=pairing,
-            prompt_blocks=args.num_gpu_blocks_override,
+            footprint=Footprint([KvGroup(BLOCK_SIZE)], args.kv_bytes_per_token * BLOCK_SIZE),
             kv_shape=shape,
             sequences=args.max_num_seqs,
-            block_bytes=args.kv_bytes_per_token * BLOCK_SIZE,
             dialects=sorted(READERS),
             adapters=dict(module.split("=", 1) for module in args.lora_modules),
         )

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from pdserve_engine.envelope import digest
+from pdserve_engine.footprint import Footprint
 
 Modality = Literal["image", "video", "audio"]
 
@@ -155,6 +156,8 @@ class Job(Struct, frozen=True):
     """The tokens of the answer that the caller already has."""
     priority: int = 0
     trace_headers: Mapping[str, str] | None = None
+    rank: int | None = None
+    """The data-parallel rank that has room for it. None: the engine chooses."""
 
     @property
     def token_ids(self) -> list[int]:
@@ -239,9 +242,9 @@ class Facts(Struct, frozen=True):
     vocab_size: int
     block_size: int
     blocks: int
+    """Over all ranks."""
     pairing: Mapping[str, str]
-    prompt_blocks: int
-    """How many blocks' worth of tokens one request can be sure to hold."""
+    footprint: Footprint
     shares_prefixes: bool = True
     """Whether a request's choices share their prompt's full blocks."""
     kv_shape: KvShape = KvShape()
@@ -249,8 +252,8 @@ class Facts(Struct, frozen=True):
     takes_pictures: bool = True
     sequences: int = 1 << 20
     """How many jobs it runs at once, over all ranks."""
-    block_bytes: int = 0
-    """What loading one block moves."""
+    watermark: float = 0
+    """The share of its blocks that it keeps free when it starts a job."""
     dialects: Sequence[str] = ()
     adapters: Mapping[str, str] = {}
     """The digest of each LoRA adapter's weights, by its name."""
@@ -259,6 +262,10 @@ class Facts(Struct, frozen=True):
     """The most prompt tokens that one step computes. 0: whole prompts."""
     generates: bool = True
     """It can give whole answers, even as a prefill engine."""
+
+    @property
+    def rank_blocks(self) -> int:
+        return self.blocks // self.ranks
 
 
 class Load(Struct, frozen=True):
@@ -269,3 +276,5 @@ class Load(Struct, frozen=True):
     blocks_used: int = 0
     silent_seconds: float = 0
     """How long the engine has left a question unanswered, if it can tell."""
+    ranks: Sequence["Load"] = ()
+    """Each data-parallel rank's part. An engine with one rank may leave this empty."""

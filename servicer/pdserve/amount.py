@@ -4,7 +4,16 @@ from typing import Self
 
 from msgspec import Struct
 
+from pdserve_engine.footprint import Footprint, KvGroup
 from pdserve_proto.v1 import worker_pb2 as wb
+
+# Every choice has room to grow by this many tokens, so that a new one is not preempted at once.
+GROWTH_TOKENS = 16
+
+
+def footprint_of(info: wb.WorkerInfo) -> Footprint:
+    groups = [KvGroup(each.block_size, each.window, each.chunk, each.state_blocks) for each in info.kv_groups]
+    return Footprint(groups or [KvGroup(max(1, info.kv_block_size))], info.kv_block_bytes, info.in_flight_tokens)
 
 
 class Amount(Struct, frozen=True, gc=False):
@@ -12,26 +21,29 @@ class Amount(Struct, frozen=True, gc=False):
 
     sequences: int = 0
     blocks: int = 0
+    """The contract's `pool_blocks`."""
     load_bytes: int = 0
 
     @classmethod
-    def needed(cls, info: wb.WorkerInfo, choices: int, tokens: int, loads: bool) -> Self:
-        """What choices of this length take to start on that worker, with a block each to grow into."""
-        blocks = -(-tokens // max(1, info.kv_block_size))
-        return cls(choices, choices * (blocks + 1), choices * blocks * info.kv_block_bytes if loads else 0)
+    def needed(cls, footprint: Footprint, choices: int, tokens: int, loads: bool) -> Self:
+        """What choices of this length take to start, if a worker loads their KV or else computes it."""
+        if loads:
+            return cls(choices, choices * footprint.held(tokens, GROWTH_TOKENS), choices * footprint.load_bytes(tokens))
+        return cls(choices, choices * footprint.peak(tokens + GROWTH_TOKENS))
 
     @classmethod
     def from_proto(cls, amount: wb.Amount) -> Self:
-        return cls(amount.sequences, amount.blocks, amount.load_bytes)
+        return cls(amount.sequences, amount.pool_blocks, amount.load_bytes)
 
-    def to_proto(self) -> wb.Amount:
-        return wb.Amount(sequences=self.sequences, blocks=self.blocks, load_bytes=self.load_bytes)
+    def to_proto(self, footprint: Footprint) -> wb.Amount:
+        blocks = self.blocks // len(footprint.groups)
+        return wb.Amount(sequences=self.sequences, blocks=blocks, load_bytes=self.load_bytes, pool_blocks=self.blocks)
 
     def __add__(self, other: "Amount") -> "Amount":
         return Amount(self.sequences + other.sequences, self.blocks + other.blocks, self.load_bytes + other.load_bytes)
 
     def __sub__(self, other: "Amount") -> "Amount":
-        return self + other * -1
+        return Amount(self.sequences - other.sequences, self.blocks - other.blocks, self.load_bytes - other.load_bytes)
 
     def __mul__(self, times: int) -> "Amount":
         return Amount(self.sequences * times, self.blocks * times, self.load_bytes * times)

@@ -11,8 +11,10 @@ from pdserve.worker.outlook import Outlook
 GIGABYTE = 10**9
 
 
-def running(seconds_left):
-    return SimpleNamespace(amount=Amount(1, 10), seconds_left=lambda _: seconds_left)
+def running(seconds_left, generated=0):
+    return SimpleNamespace(
+        blocks=10, blocks_per_token=1 / 16, generated=generated, started_at=-10, seconds_left=lambda _: seconds_left
+    )
 
 
 def test_room_is_granted_ahead_for_answers_that_end_before_a_prefill_would():
@@ -21,15 +23,21 @@ def test_room_is_granted_ahead_for_answers_that_end_before_a_prefill_would():
     assert outlook.freed([running(0.4), running(0.6), running(math.inf)], now=0) == Amount(1, 10)
 
 
+def test_what_running_answers_grow_by_during_a_prefill_is_not_granted():
+    outlook = Outlook(handoff_seconds=18)
+    outlook.arrived(0.5)
+    assert outlook.freed([running(math.inf, generated=641)] * 3, now=0) == Amount(0, -6)
+
+
 def test_ends_that_nobody_saw_coming_count_only_while_they_are_frequent():
     outlook, answers = Outlook(handoff_seconds=18), [running(math.inf)] * 50
     outlook.arrived(0.5)
-    outlook.ended(0, seconds=9, at_length=False)
+    outlook.ended(running(0), 0, at_length=False)
     for _ in range(100):
-        outlook.ended(0, seconds=9, at_length=True)
+        outlook.ended(running(0), 0, at_length=True)
     assert outlook.freed(answers, now=0) == Amount()
     for tenth in range(1, 30):
-        outlook.ended(tenth / 10, seconds=9, at_length=False)
+        outlook.ended(running(0), tenth / 10, at_length=False)
     assert outlook.freed(answers, now=3) == Amount(5, 50)
     assert outlook.freed(answers, now=6) == Amount()
 

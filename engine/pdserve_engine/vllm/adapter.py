@@ -2,7 +2,7 @@
 
 import contextlib
 import uuid
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,6 +17,7 @@ from pdserve_engine.handoff import refused
 from pdserve_engine.memory import MediaMemory
 from pdserve_engine.pipeline import Pipeline
 from pdserve_engine.protocol import WARM_UP_PROMPT, Health
+from pdserve_engine.ranks import choose_rank
 from pdserve_engine.tasks import Background
 from pdserve_engine.types import (
     Facts,
@@ -33,10 +34,9 @@ from pdserve_engine.types import (
 )
 from pdserve_engine.vllm import cpu, failures, flags, identity, pairing, sampling
 from pdserve_engine.vllm.compat import continuing, front, guard
-from pdserve_engine.vllm.kv_cache import KvCache
+from pdserve_engine.vllm.kv_cache import KvCache, rank_sequences
 from pdserve_engine.vllm.lora import Adapters
 from pdserve_engine.vllm.monitor import Monitor
-from pdserve_engine.vllm.ranks import Ranks
 from pdserve_engine.vllm.rendering import Renderer
 from pdserve_engine.vllm.settings import Settings
 from pdserve_engine.vllm.stream import MediaMissed, VllmStream
@@ -103,7 +103,8 @@ class VllmEngine:
         self.memory = MediaMemory(settings.media_memory_bytes)
         self._renderer = Renderer(llm, args, self.memory)
         self._cpu_requests = cpu.Requests(resolved) if settings.on == "cpu" else None
-        self._ranks = Ranks(ranks := front.rank_count(llm))
+        ranks = front.rank_count(llm)
+        self._rank_jobs = [0] * ranks
         self.cache = cache
         shape = pairing.kv_shape(resolved, cache, handshake)
         # Ranks hold copies of latent KV, and of each head where there are more ranks than heads.
@@ -118,13 +119,13 @@ class VllmEngine:
             block_size=resolved.cache_config.block_size,
             blocks=blocks,
             pairing=pairing.facts(resolved, args, llm.renderer.get_tokenizer(), cache, handshake, weights),
-            prompt_blocks=blocks // (cache.groups * ranks),
+            footprint=cache.footprint(sum(handshake.block_bytes) // copies),
             shares_prefixes=plain and resolved.cache_config.enable_prefix_caching,
             kv_shape=shape,
             attention_windows=cache.windows,
             takes_pictures=_takes_pictures(llm),
-            sequences=scheduler.max_num_seqs * ranks,
-            block_bytes=sum(handshake.block_bytes) // copies,
+            sequences=rank_sequences(resolved) * ranks,
+            watermark=scheduler.watermark,
             dialects=sorted(self._renderer.readers),
             adapters=adapters.weights,
             ranks=ranks,
@@ -223,10 +224,8 @@ class VllmEngine:
             return Prefilled(output, None, token_usable=False)
         transfer = Transfer(params, params[guard.HELD_SINCE], self._config.handoff_seconds)
         whole = params["remote_num_tokens"] == job.length
-        return Prefilled(output, transfer, whole and not plan.stateful, self._size(params))
-
-    def _size(self, params: Mapping[str, Any]) -> int:
-        return self.facts.block_bytes * sum(map(len, params["remote_block_ids"]))
+        size = self.facts.footprint.load_bytes(params["remote_num_tokens"])
+        return Prefilled(output, transfer, whole and not plan.stateful, size)
 
     def _close_prefill(self, stream: VllmStream) -> None:
         if stream.transfer_params is None:
@@ -298,7 +297,9 @@ class VllmEngine:
         if (media := job.prompt.media) and media.bare:
             starts = [media.placeholders[modality][number].offset for modality, number in media.bare]
             overrides = {**overrides, "extra_args": {**overrides.get("extra_args", {}), guard.BARE: starts}}
-        request_id, rank = uuid.uuid4().hex, self._ranks.take(job.prompt.plan.affinity)
+        request_id, jobs = uuid.uuid4().hex, self._rank_jobs
+        rank = choose_rank(job.prompt.plan.affinity, jobs, range(len(jobs))) if job.rank is None else job.rank
+        jobs[rank] += 1
         adapter = job.prompt.plan.adapter
         try:
             with failures.typed():
@@ -314,12 +315,12 @@ class VllmEngine:
                     **_reasoning(job.prompt.plan.parsing),
                 )
         except BaseException:
-            self._ranks.give_back(rank)
+            jobs[rank] -= 1
             self._spawn(self._llm.abort(request_id))  # After a cancellation, the core may have the request already.
             raise
 
         def close(stream: VllmStream) -> None:
-            self._ranks.give_back(rank)
+            jobs[rank] -= 1
             on_close(stream)
 
         return VllmStream(self._llm, queue, close)
@@ -340,7 +341,7 @@ class VllmEngine:
             await self._llm.is_sleeping()
 
     def load(self) -> Load:
-        return self._monitor.load(self.facts.blocks)
+        return self._monitor.load(self.facts.rank_blocks)
 
     def health(self) -> Health:
         return "dead" if self._failed or self._llm.errored else self._monitor.health()

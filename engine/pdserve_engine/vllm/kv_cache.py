@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Meta
 from vllm.config import VllmConfig
 
+from pdserve_engine.footprint import Footprint, KvGroup
 from pdserve_engine.types import Job
 from pdserve_engine.vllm.compat.front import CacheGroup
 
@@ -43,11 +44,33 @@ def _media_end(job: Job) -> int:
     return max((place.offset + place.length for place in places), default=0)
 
 
+def _kv_group(config: VllmConfig, group: CacheGroup) -> KvGroup:
+    if group.kind in (*_KEEP_EVERY_POSITION, "sink_full_attention"):
+        return KvGroup(group.block_size)
+    if group.sliding_window:
+        return KvGroup(group.block_size, window=group.sliding_window)
+    if group.kind == "chunked_local_attention":
+        return KvGroup(group.block_size, chunk=config.model_config.attention_chunk_size)
+    if group.kind == "mamba":
+        # Each draft token has a state of its own, and the prefix cache keeps the state of the last block's edge.
+        cache = config.cache_config
+        drafts = 0 if cache.use_replayssm else config.num_speculative_tokens
+        return KvGroup(state_blocks=1 + drafts + bool(cache.enable_prefix_caching))
+    return KvGroup(state_blocks=1)  # The kinds that vLLM has no name for are buffers that do not grow, such as rings.
+
+
+def rank_sequences(config: VllmConfig) -> int:
+    """How many jobs one rank runs at once."""
+    scheduler = config.scheduler_config
+    return int(scheduler.max_num_active_seqs or scheduler.max_num_seqs)
+
+
 class KvCache:
     """The rules of one engine's hand-offs."""
 
     def __init__(self, config: VllmConfig, groups: Sequence[CacheGroup]) -> None:
-        self.groups = max(1, len(groups))
+        self._groups = [_kv_group(config, group) for group in groups] or [KvGroup(config.cache_config.block_size)]
+        self._in_flight_tokens: int = config.max_in_flight_tokens
         self.keeps_every_position = all(group.kind in _KEEP_EVERY_POSITION for group in groups)
         self.recurrent = any(group.kind == "mamba" for group in groups)
         windows = {config.model_config.attention_chunk_size, *(group.sliding_window for group in groups)}
@@ -55,6 +78,9 @@ class KvCache:
         self._block_size: int = config.cache_config.block_size
         # The connector drops this many tokens of a prompt by itself, unless the prompt is being scored.
         self._dropped: int = max(self.recurrent, config.num_prefill_lookahead_tokens - 1)
+
+    def footprint(self, block_bytes: int) -> Footprint:
+        return Footprint(self._groups, block_bytes, self._in_flight_tokens)
 
     def prefill_length(self, job: Job, samples: bool) -> int | None:
         """How many of the job's tokens prefill is given. None: all of them, and there can be no hand-off.
@@ -84,5 +110,5 @@ class KvCache:
         if not any(counts) or parsed.remote_num_tokens > tokens:
             raise ValueError("it has no blocks, or more tokens than its prompt")
         needed = -(-parsed.remote_num_tokens // (self._block_size * parsed.dcp_size))
-        if self.keeps_every_position and self.groups == 1 and counts != [needed]:
+        if self.keeps_every_position and len(self._groups) == 1 and counts != [needed]:
             raise ValueError(f"its blocks do not match a prompt of {tokens} tokens")

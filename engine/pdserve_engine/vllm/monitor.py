@@ -9,6 +9,7 @@ import psutil
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.metrics.loggers import StatLoggerBase
+from vllm.v1.metrics.stats import SchedulerStats
 
 from pdserve_engine.protocol import Health
 from pdserve_engine.types import Load
@@ -41,15 +42,24 @@ class Monitor:
         self._asked_at: float | None = None
 
     def recorder(self, _config: Any, engine_index: int) -> _Recorder:
+        self._latest[engine_index] = SchedulerStats()  # A rank reports nothing until it has had work.
         return _Recorder(self._latest, engine_index)
 
     def load(self, blocks: int) -> Load:
-        ranks = list(self._latest.values())
-        usage = sum(stats.kv_cache_usage for stats in ranks) / max(1, len(ranks))
+        """`blocks` is the size of one rank's cache."""
+        ranks = [
+            Load(
+                stats.num_running_reqs,
+                stats.num_waiting_reqs + stats.num_skipped_waiting_reqs,
+                round(stats.kv_cache_usage * blocks),
+            )
+            for stats in self._latest.values()
+        ]
         return Load(
-            running=sum(stats.num_running_reqs for stats in ranks),
-            waiting=sum(stats.num_waiting_reqs + stats.num_skipped_waiting_reqs for stats in ranks),
-            blocks_used=round(usage * blocks),
+            running=sum(rank.running for rank in ranks),
+            waiting=sum(rank.waiting for rank in ranks),
+            blocks_used=sum(rank.blocks_used for rank in ranks),
+            ranks=ranks,
             silent_seconds=self._silent_seconds(),
         )
 

@@ -250,26 +250,30 @@ class ReserveResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class Amount(_message.Message):
-    __slots__ = ("sequences", "blocks", "load_bytes")
+    __slots__ = ("sequences", "blocks", "load_bytes", "pool_blocks")
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     LOAD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    POOL_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     sequences: int
     blocks: int
     load_bytes: int
-    def __init__(self, sequences: _Optional[int] = ..., blocks: _Optional[int] = ..., load_bytes: _Optional[int] = ...) -> None: ...
+    pool_blocks: int
+    def __init__(self, sequences: _Optional[int] = ..., blocks: _Optional[int] = ..., load_bytes: _Optional[int] = ..., pool_blocks: _Optional[int] = ...) -> None: ...
 
 class Room(_message.Message):
-    __slots__ = ("capacity", "free", "waiting", "watchers")
+    __slots__ = ("capacity", "free", "waiting", "watchers", "ranks")
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
     FREE_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     WATCHERS_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
     capacity: Amount
     free: Amount
     waiting: int
     watchers: int
-    def __init__(self, capacity: _Optional[_Union[Amount, _Mapping]] = ..., free: _Optional[_Union[Amount, _Mapping]] = ..., waiting: _Optional[int] = ..., watchers: _Optional[int] = ...) -> None: ...
+    ranks: _containers.RepeatedCompositeFieldContainer[Amount]
+    def __init__(self, capacity: _Optional[_Union[Amount, _Mapping]] = ..., free: _Optional[_Union[Amount, _Mapping]] = ..., waiting: _Optional[int] = ..., watchers: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[Amount, _Mapping]]] = ...) -> None: ...
 
 class DecodeRequest(_message.Message):
     __slots__ = ("request_id", "continuation", "request", "arrival_micros", "reservation_id", "caller", "named_media", "hint", "media_cached")
@@ -367,7 +371,7 @@ class GetInfoRequest(_message.Message):
     def __init__(self, ask_engine: _Optional[bool] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("worker_id", "role", "model_names", "max_model_len", "pairing", "max_requests", "kv_block_size", "kv_blocks", "version", "kv_shape", "attention_windows", "takes_pictures", "max_sequences", "kv_block_bytes", "kv_tokens", "dialects", "adapters", "ranks", "step_tokens", "lends", "prefills_in_turn")
+    __slots__ = ("worker_id", "role", "model_names", "max_model_len", "pairing", "max_requests", "kv_block_size", "kv_blocks", "version", "kv_shape", "attention_windows", "takes_pictures", "max_sequences", "kv_block_bytes", "kv_tokens", "dialects", "adapters", "ranks", "step_tokens", "lends", "prefills_in_turn", "kv_groups", "in_flight_tokens")
     class PairingEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -403,6 +407,8 @@ class WorkerInfo(_message.Message):
     STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LENDS_FIELD_NUMBER: _ClassVar[int]
     PREFILLS_IN_TURN_FIELD_NUMBER: _ClassVar[int]
+    KV_GROUPS_FIELD_NUMBER: _ClassVar[int]
+    IN_FLIGHT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     role: _inference_pb2.Role
     model_names: _containers.RepeatedScalarFieldContainer[str]
@@ -424,7 +430,21 @@ class WorkerInfo(_message.Message):
     step_tokens: int
     lends: bool
     prefills_in_turn: bool
-    def __init__(self, worker_id: _Optional[str] = ..., role: _Optional[_Union[_inference_pb2.Role, str]] = ..., model_names: _Optional[_Iterable[str]] = ..., max_model_len: _Optional[int] = ..., pairing: _Optional[_Mapping[str, str]] = ..., max_requests: _Optional[int] = ..., kv_block_size: _Optional[int] = ..., kv_blocks: _Optional[int] = ..., version: _Optional[str] = ..., kv_shape: _Optional[_Union[KvShape, _Mapping]] = ..., attention_windows: _Optional[_Iterable[int]] = ..., takes_pictures: _Optional[bool] = ..., max_sequences: _Optional[int] = ..., kv_block_bytes: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., dialects: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Mapping[str, str]] = ..., ranks: _Optional[int] = ..., step_tokens: _Optional[int] = ..., lends: _Optional[bool] = ..., prefills_in_turn: _Optional[bool] = ...) -> None: ...
+    kv_groups: _containers.RepeatedCompositeFieldContainer[KvGroup]
+    in_flight_tokens: int
+    def __init__(self, worker_id: _Optional[str] = ..., role: _Optional[_Union[_inference_pb2.Role, str]] = ..., model_names: _Optional[_Iterable[str]] = ..., max_model_len: _Optional[int] = ..., pairing: _Optional[_Mapping[str, str]] = ..., max_requests: _Optional[int] = ..., kv_block_size: _Optional[int] = ..., kv_blocks: _Optional[int] = ..., version: _Optional[str] = ..., kv_shape: _Optional[_Union[KvShape, _Mapping]] = ..., attention_windows: _Optional[_Iterable[int]] = ..., takes_pictures: _Optional[bool] = ..., max_sequences: _Optional[int] = ..., kv_block_bytes: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., dialects: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Mapping[str, str]] = ..., ranks: _Optional[int] = ..., step_tokens: _Optional[int] = ..., lends: _Optional[bool] = ..., prefills_in_turn: _Optional[bool] = ..., kv_groups: _Optional[_Iterable[_Union[KvGroup, _Mapping]]] = ..., in_flight_tokens: _Optional[int] = ...) -> None: ...
+
+class KvGroup(_message.Message):
+    __slots__ = ("block_size", "window", "chunk", "state_blocks")
+    BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    STATE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    block_size: int
+    window: int
+    chunk: int
+    state_blocks: int
+    def __init__(self, block_size: _Optional[int] = ..., window: _Optional[int] = ..., chunk: _Optional[int] = ..., state_blocks: _Optional[int] = ...) -> None: ...
 
 class KvShape(_message.Message):
     __slots__ = ("tensor_parallel_size", "context_parallel_size", "pipeline_parallel_size", "kv_heads", "layout", "converts_layout", "contiguous_heads", "latent", "recurrent")

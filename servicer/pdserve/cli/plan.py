@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from pdserve.amount import footprint_of
 from pdserve.bench import trace
 from pdserve.cli import connect, options, outputs
 from pdserve.cli.options import count, flag_of, number, several
@@ -150,7 +151,14 @@ def _machine(args: argparse.Namespace, workload: Workload) -> Machine:
     if members:
         info = max(members, key=lambda member: member.role == pb.ROLE_DECODE).info
         ranks = max(1, info.ranks)
-        machine = Machine(machine.speeds, info.kv_tokens, info.max_sequences // ranks, info.step_tokens)
+        machine = Machine(
+            machine.speeds,
+            info.kv_tokens,
+            info.max_sequences // ranks,
+            info.step_tokens,
+            info.kv_block_size,
+            footprint_of(info),
+        )
     return dataclasses.replace(machine, **{n: getattr(args, n) for n in _SIZES if getattr(args, n) is not None})
 
 
@@ -168,7 +176,7 @@ def run(args: argparse.Namespace) -> int:
     layouts, workload = _layouts(args), _workload(args)
     machine, limits = _machine(args, workload), Limits(args.goodput_first_token_ms, args.token_gap_ms)
     longest = max(request.prompt_tokens + request.output_tokens for request in workload.requests)
-    if longest > machine.kv_tokens:
+    if machine.footprint.held(longest) > machine.blocks:
         raise SetupError(f"a request of {longest:,} tokens does not fit in {machine.kv_tokens:,} (--kv-tokens)")
     found = [simulate.predict(workload, layout, machine, limits, args.routers) for layout in layouts]
     plan = report.Forecast(worker=machine, limits=limits, layouts=found, recommended=simulate.recommend(found))

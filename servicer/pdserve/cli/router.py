@@ -11,7 +11,7 @@ from pdserve import net
 from pdserve.cli import options, serving
 from pdserve.cli.options import add, count, port, positive_seconds, seconds
 from pdserve.fronts.server import RouterServer
-from pdserve.router.config import RouterConfig
+from pdserve.router.config import LEAST_MAX_REQUESTS, RouterConfig
 from pdserve.tls import Tls
 from pdserve_engine.errors import SetupError, unsupported
 
@@ -32,7 +32,12 @@ _SETTINGS = (
         options.number(float, 1),
         "Under --placement auto, the longest that a prompt may hold up running streams.",
     ),
-    ("--max-requests", "max_requests", count, "Requests taken at once, running and queued."),
+    (
+        "--max-requests",
+        "max_requests",
+        count,
+        f"Requests taken at once. Default: what the workers and the queue hold, and at least {LEAST_MAX_REQUESTS}.",
+    ),
     ("--max-queued", "max_queued", count, "Prompts that may wait for room on the workers."),
     ("--queue-timeout", "queue_timeout_seconds", positive_seconds, "How long a new request may wait for room."),
     (

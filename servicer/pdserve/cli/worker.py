@@ -6,7 +6,7 @@ import os
 from pdserve import net, tracing
 from pdserve.cli import options, serving
 from pdserve.cli.options import add
-from pdserve.worker.config import WorkerConfig
+from pdserve.worker.config import LEAST_MAX_REQUESTS, WorkerConfig
 from pdserve.worker.hosts import Follower, follower_host, lead
 from pdserve.worker.media_hosts import HostPolicy
 from pdserve.worker.server import WorkerServer
@@ -68,9 +68,8 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
         parser,
         "--max-requests",
         "N",
-        "Choices taken at once, running and queued.",
+        f"Choices taken at once, running and queued. Default: all that it runs, and at least {LEAST_MAX_REQUESTS}.",
         type=options.count,
-        default=WorkerConfig.max_requests,
     )
     add(
         parser,

@@ -10,6 +10,9 @@ from pdserve.bench.trace import BLOCK_TOKENS
 from pdserve.plan.clock import Clock
 from pdserve.plan.workload import Request
 from pdserve.speeds import Speeds, Work
+from pdserve_engine.footprint import Footprint, KvGroup
+
+_FULL_ATTENTION = Footprint((KvGroup(16),))
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,13 @@ class Machine:
     max_sequences: int = 256
     step_tokens: int = 8192
     """0: whole prompts."""
+    block_size: int = 16
+    footprint: Footprint = _FULL_ATTENTION
+
+    @property
+    def blocks(self) -> int:
+        """`kv_tokens` counts tokens that every group of layers keeps."""
+        return self.kv_tokens // self.block_size * len(self.footprint.groups)
 
 
 @dataclass(eq=False)

@@ -19,6 +19,11 @@ from pdserve.worker.activity import Entry
 from pdserve.worker.lending import HEAD_START_SECONDS
 
 
+def _blocks(answer: Served, view: View) -> int:
+    """The blocks that the answer holds at its end."""
+    return view.footprint.held(answer.length + answer.left)
+
+
 class Router:
     """Queues answers, places them, and resumes those that are taken back."""
 
@@ -72,8 +77,8 @@ class Router:
         )
 
     def _place(self, answer: Served, prompt: Prompt) -> Placement[View] | Wait:
-        tokens, now = answer.length + answer.left, self.clock.now
-        options = Options(self._prefills, self._decodes, lambda view, _: view.worker.has_room(tokens), lambda *_: True)
+        blocks, now = _blocks(answer, self._decodes[0]), self.clock.now
+        options = Options(self._prefills, self._decodes, lambda view, _: view.worker.has_room(blocks), lambda *_: True)
         if not self._prefills:
             return placement.on_decode(options, prompt, "fallback", now)
         if self.gap is None or answer.tokens:
@@ -90,7 +95,7 @@ class _Attempt:
         self._answer = answer
         self._charge = charge
         self._prefill, self._decode = charge.placement.prefill, charge.placement.decode
-        self._tokens = answer.length + answer.left
+        self._blocks = _blocks(answer, self._decode)
         self._entry = self._call(charge.placement.computes)
 
     def _call(self, view: View) -> Entry:
@@ -102,7 +107,7 @@ class _Attempt:
             self._clock.after(ROUND_TRIP_SECONDS, lambda: self._declined(ahead))
             return
         answer.placement = answer.placement or self._charge.placement.name
-        self._decode.worker.hold(1, self._tokens)
+        self._decode.worker.hold(1, self._blocks)
         self._entry.set(Work.from_proto(self._entry.hint.work), 0 if self._prefill else 1)
         if self._prefill:
             worker.hold(1, 0)
@@ -167,5 +172,5 @@ class _Attempt:
         worker.lent.pop(self._answer, None)
         self._entry.set(Work(), 0)
         self._charge.close(self._clock.now)
-        worker.hold(-1, -self._tokens)
+        worker.hold(-1, -self._blocks)
         (self._router.submit if self._answer.left else self._router.on_end)(self._answer)

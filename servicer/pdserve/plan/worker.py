@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import asdict
+
 from pdserve.plan.clock import Clock
 from pdserve.plan.engine import Engine, Machine, Served
 from pdserve.router.view import Survey, WorkerView
@@ -10,8 +12,6 @@ from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import worker_pb2 as wb
 
 ROUND_TRIP_SECONDS = 0.002
-
-_BLOCK_SIZE = 16
 
 
 class Worker:
@@ -25,26 +25,28 @@ class Worker:
         self.views: list[View] = []
         self.lent: dict[Served, Callable[[], None]] = {}
         """The answers that it generates as a prefill worker, each with the way to take it back."""
-        self.requests = self.tokens_held = 0
+        self.requests = self.blocks_held = 0
         self.info = wb.WorkerInfo(
             worker_id=name,
             role=role,
-            kv_block_size=_BLOCK_SIZE,
-            kv_blocks=machine.kv_tokens // _BLOCK_SIZE,
+            kv_block_size=machine.block_size,
+            kv_blocks=machine.blocks,
+            kv_groups=map(asdict, machine.footprint.groups),
+            in_flight_tokens=machine.footprint.in_flight_tokens,
             kv_tokens=machine.kv_tokens,
             max_sequences=machine.max_sequences,
             step_tokens=machine.step_tokens,
             lends=role == pb.ROLE_PREFILL,
         )
 
-    def has_room(self, tokens: int) -> bool:
-        fits = self.tokens_held + tokens <= self.machine.kv_tokens
+    def has_room(self, blocks: int) -> bool:
+        fits = self.blocks_held + blocks <= self.info.kv_blocks
         return not self.requests or (self.requests < self.machine.max_sequences and fits)
 
-    def hold(self, requests: int, tokens: int) -> None:
+    def hold(self, requests: int, blocks: int) -> None:
         """Negative numbers give room back. Reservations keep routers from overfilling it, so all see this at once."""
         self.requests += requests
-        self.tokens_held += tokens
+        self.blocks_held += blocks
         for view in self.views:
             view.follow_room()
 
@@ -68,7 +70,7 @@ class View(WorkerView):
 
     def follow_room(self) -> None:
         self.other_routers = max(0, self.worker.requests - self.reserved)
-        self.free_kv = 1 - self.worker.tokens_held / self.worker.machine.kv_tokens
+        self.free_kv = 1 - self.worker.blocks_held / self.info.kv_blocks
         self._on_room()
 
     def _report_soon(self) -> None:

@@ -173,12 +173,12 @@ def plainly_fits(worker: Worker, amount: Amount, now: float) -> bool:
     view = worker.reservations
     if not view.watchers or view.waiting or worker.overdue(now):
         return False
-    return ((view.unreported + amount.capped(view.capacity)) * view.watchers).fits(view.free)
+    return ((view.unreported + amount.capped(view.capacity)) * view.watchers).fits(view.free_for(amount))
 
 
 def covered(worker: Worker, granted: Reservation, amount: Amount) -> bool:
     """Admit on a reservation that may have been made for another request."""
-    return (amount - granted.amount).fits(worker.reservations.free - worker.reservations.unreported)
+    return (amount - granted.amount).fits(worker.reservations.free_for(amount) - worker.reservations.unreported)
 
 
 def partnered(pool: Pool, workers: Sequence[Worker], others: Sequence[Worker]) -> list[Worker]:

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from pdserve.tls import Tls
 
+LEAST_MAX_REQUESTS = 4096
+
 
 @dataclass(frozen=True, kw_only=True)
 class RouterConfig:
@@ -31,7 +33,8 @@ class RouterConfig:
     short_prompt_bytes: int = 0
     placement: str = "split"
     token_gap_ms: float = 250
-    max_requests: int = 4096
+    max_requests: int | None = None
+    """None: as many as the workers run and the queue holds, and at least `LEAST_MAX_REQUESTS`."""
     max_queued: int = 2048
     queue_timeout_seconds: float = 300
     body_budget_mib: int = 192

@@ -30,8 +30,9 @@ class Grant:
             return False
         if reservation is None:
             return True
-        more = Amount.needed(self.decode.info, self._choices, tokens, loads=True) - reservation.amount
-        return self.decode.serving and not self._asked and view.free.sequences >= 0 and more.fits(view.free)
+        needed = Amount.needed(self.decode.footprint, self._choices, tokens, loads=True)
+        fits = (needed - reservation.amount).fits(view.free_for(needed))
+        return self.decode.serving and not self._asked and view.free.sequences >= 0 and fits
 
     def close(self) -> None:
         if self.reservation:

@@ -217,7 +217,7 @@ def _lent(prefills: Sequence[W], decode: W | None, prompt: Prompt, gap: float, n
     for worker in sorted(prefills, key=lambda each: (each.streams, each.backlog.prompts))[:LOOK_AHEAD]:
         info, work = worker.info, prompt.work(worker)
         roomy = worker.streams + prompt.choices <= info.max_sequences * _LEND_SHARE
-        kv_share = prompt.choices * prompt.tokens / max(1, info.kv_tokens)
+        kv_share = prompt.choices * worker.footprint.peak(prompt.tokens) * worker.ranks / max(1, info.kv_blocks)
         quiet = now - worker.heavy_at >= _LEND_QUIET_SECONDS and worker.busy(now) <= _LEND_BUSY
         if not (info.lends and roomy and quiet and worker.free_kv - kv_share >= _LEND_SHARE):
             continue

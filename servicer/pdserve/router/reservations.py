@@ -1,10 +1,10 @@
 """A router's reservations on one decode worker, and that worker's last report of its room."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from pdserve.amount import Amount
+from pdserve.amount import Amount, footprint_of
 from pdserve_proto.v1 import worker_pb2 as wb
 
 
@@ -31,13 +31,22 @@ class Reservations:
         """Taken without asking, and not yet in `free`."""
         self.asked: Reservation | None = None
         """The one that waits at the worker, for whichever request is first in the router's queue when it is granted."""
-        self._info = info
+        self._footprint = footprint_of(info)
+        self._ranks: Sequence[wb.Amount] = ()
         self._send = send
         self._open: dict[str, Reservation] = {}
         self._unreported: dict[str, Amount] = {}
 
     def amount(self, request: wb.ReserveRequest) -> Amount:
-        return Amount.needed(self._info, request.choices, request.tokens, not request.local)
+        return Amount.needed(self._footprint, request.choices, request.tokens, not request.local)
+
+    def free_for(self, amount: Amount) -> Amount:
+        """The part of `free` that choices of this size can use, since each has to fit on one rank."""
+        if not self._ranks:
+            return self.free
+        each = max(1, amount.blocks // amount.sequences)
+        count = sum(max(0, min(rank.sequences, rank.pool_blocks // each)) for rank in self._ranks)
+        return self.free.capped(Amount(count, count * each, self.free.load_bytes))
 
     def _reserve(self, wanted: wb.ReserveRequest, earlier: Reservation | None, begun: bool) -> Reservation:
         message = wb.DecodeManyRequest(reserve=wanted)
@@ -91,3 +100,4 @@ class Reservations:
             room = message.room
             self.capacity, self.free = Amount.from_proto(room.capacity), Amount.from_proto(room.free)
             self.waiting, self.watchers = room.waiting, room.watchers
+            self._ranks = list(room.ranks)

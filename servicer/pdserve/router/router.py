@@ -14,7 +14,7 @@ from pdserve.router.admission import Admission, Caller
 from pdserve.router.budget import Budget
 from pdserve.router.by_model import ModelMetrics
 from pdserve.router.choose import Route
-from pdserve.router.config import RouterConfig
+from pdserve.router.config import LEAST_MAX_REQUESTS, RouterConfig
 from pdserve.router.flow import Flow
 from pdserve.router.keys import Key, Keys
 from pdserve.router.media_ids import MediaIds
@@ -107,6 +107,14 @@ class Router:
     def open_requests(self) -> int:
         return len(self._open)
 
+    def _max_requests(self) -> int:
+        if self.config.max_requests is not None:
+            return self.config.max_requests
+        if self.open_requests <= LEAST_MAX_REQUESTS:  # This spares most requests a walk through the pool.
+            return LEAST_MAX_REQUESTS
+        running = sum(member.worker.info.max_sequences for member in self.pool.members if member.worker)
+        return max(LEAST_MAX_REQUESTS, running + self.config.max_queued)
+
     def end_requests(self) -> None:
         """Fails those that are open, wherever they wait, so that their callers are told why."""
         self._ended = {task for task in self._open if task.cancel()}
@@ -142,7 +150,7 @@ class Router:
                 self.authorize(headers)
                 if self.draining:
                     raise ServeError(Kind.UNAVAILABLE, "the router is shutting down")
-                if self.open_requests > (limit := self.config.max_requests):
+                if self.open_requests > (limit := self._max_requests()):
                     problem = f"the router is at its limit of {limit} requests (--max-requests)"
                     raise ServeError(Kind.OVERLOADED, problem, retry_after_seconds=self.admission.expected_wait())
                 yield span

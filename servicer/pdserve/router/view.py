@@ -4,6 +4,7 @@ import math
 import random
 import secrets
 
+from pdserve.amount import footprint_of
 from pdserve.router.caches import Caches
 from pdserve.speeds import Speeds, Work
 from pdserve_proto.v1 import inference_pb2 as pb
@@ -44,6 +45,7 @@ class WorkerView:
         self.kind = hash((self.group, self.shape))
         """Workers of one role and kind have the same partners."""
         self.ranks = max(1, info.ranks)
+        self.footprint = footprint_of(info)
         self.max_requests = info.max_requests
         self.survey = survey
         self.status = wb.WorkerStatus()

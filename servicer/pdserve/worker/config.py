@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pdserve.tls import Tls
 from pdserve_engine.config import EngineConfig
 
+LEAST_MAX_REQUESTS = 1024
+
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerConfig:
@@ -20,5 +22,6 @@ class WorkerConfig:
     allowed_media_hosts: Sequence[str] = ()
     allowed_media_domains: Sequence[str] = ()
     media_redirects: bool = True
-    max_requests: int = 1024
+    max_requests: int | None = None
+    """None: as many as the engine runs at once, and at least `LEAST_MAX_REQUESTS`."""
     grace_seconds: float = 30

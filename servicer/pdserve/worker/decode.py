@@ -4,11 +4,13 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, closing, nullcontext
 
+from msgspec.structs import replace
+
 from pdserve import tracing, validation
 from pdserve.worker import wire
 from pdserve.worker.activity import Entry
 from pdserve.worker.prompts import Prompts, Tally, engine_priority, make_job
-from pdserve.worker.room import Seat
+from pdserve.worker.rank import Seat
 from pdserve.worker.worker_service import WorkerService
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_engine.handoff import Claims, Handoff, Ledger, check_fit
@@ -80,8 +82,8 @@ class DecodeCall:
             (len(prompt.token_ids) + len(choice.token_ids), handoff is not None)
             for choice, handoff in zip(choices, handoffs, strict=True)
         ]
-        rank = engine_priority(prompt, self._arrival_micros)
-        return self._service.room.seated(self._request.reservation_id, sizes, rank)
+        priority = engine_priority(prompt, self._arrival_micros)
+        return self._service.room.seated(self._request.reservation_id, sizes, priority, prompt.plan.affinity)
 
     async def _with_media(self, prompt: Prompt, has_kv: bool) -> Prompt:
         identity = self._request.continuation.media_identity
@@ -133,7 +135,7 @@ class DecodeCall:
 
     async def _generate(self, prompt: Prompt, choice: wb.OpenChoice, handoff: Handoff | None, seat: Seat) -> None:
         pipeline = await self._prompts.pipeline(prompt, choice)
-        job = make_job(prompt, choice, self._arrival_micros)
+        job = replace(make_job(prompt, choice, self._arrival_micros), rank=seat.rank)
         if handoff:
             check_fit(handoff, job)
         engine, meter = self._service.engine, self._service.meter

@@ -16,10 +16,15 @@ _FEWEST_ENDS = 4
 class Running(Protocol):
     """A choice that holds room now."""
 
-    amount: Amount
+    blocks_per_token: float
+    generated: int
+    started_at: float
+
+    @property
+    def blocks(self) -> int: ...
 
     def seconds_left(self, now: float) -> float:
-        """At most."""
+        """An upper bound on the time until this answer reaches its token limit."""
 
 
 class Outlook:
@@ -28,26 +33,34 @@ class Outlook:
     def __init__(self, handoff_seconds: float) -> None:
         self._span = handoff_seconds * _SPAN_SHARE
         self._lead = 0.0
-        self._sudden_ends: deque[float] = deque()
+        self._sudden_ends: deque[tuple[float, int]] = deque()
+        """When each was, and the blocks that it freed."""
 
     def arrived(self, seconds: float) -> None:
         """A call came this long after its reservation was granted."""
         self._lead += (min(seconds, self._span) - self._lead) * (0.25 if self._lead else 1)
 
-    def ended(self, now: float, seconds: float, at_length: bool) -> None:
-        """A choice finished after running this long. One that reached `max_tokens` was seen coming."""
-        if not at_length or seconds < self._lead:
-            self._sudden_ends.append(now)
+    def ended(self, choice: Running, now: float, at_length: bool) -> None:
+        """A choice that reached `max_tokens` was seen coming, unless it ran for less time than a prefill takes."""
+        if not at_length or now - choice.started_at < self._lead:
+            self._sudden_ends.append((now, choice.blocks))
         self._forget(now)
 
     def _forget(self, now: float) -> None:
-        while self._sudden_ends and self._sudden_ends[0] < now - self._span:
+        while self._sudden_ends and self._sudden_ends[0][0] < now - self._span:
             self._sudden_ends.popleft()
 
     def freed(self, running: Collection[Running], now: float) -> Amount:
-        ending = [each.amount.blocks for each in running if each.seconds_left(now) <= self._lead]
+        """The blocks are net of what the other choices grow by meanwhile, so they may be negative."""
+        sequences, blocks = 0, 0.0
+        for each in running:
+            if each.seconds_left(now) <= self._lead:
+                sequences, blocks = sequences + 1, blocks + each.blocks
+            elif now > each.started_at:
+                blocks -= each.blocks_per_token * max(0, each.generated - 1) / (now - each.started_at) * self._lead
         self._forget(now)
-        ends = len(self._sudden_ends)
-        sudden = math.ceil(ends / self._span * self._lead) if ends >= _FEWEST_ENDS else 0
-        smallest = min((each.amount.blocks for each in running), default=0)
-        return Amount(len(ending) + sudden, sum(ending) + sudden * smallest)
+        if len(self._sudden_ends) >= _FEWEST_ENDS:
+            share = self._lead / self._span
+            sequences += math.ceil(len(self._sudden_ends) * share)
+            blocks += sum(size for _, size in self._sudden_ends) * share
+        return Amount(sequences, round(blocks))

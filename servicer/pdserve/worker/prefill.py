@@ -78,11 +78,13 @@ class PrefillCall:
 
         Decode computes the prompt for the rest.
         """
-        facts = self._engine.facts
-        shared = (len(prompt.token_ids) - 1) // facts.block_size if facts.shares_prefixes else 0
+        facts, footprint = self._engine.facts, self._engine.facts.footprint
+        whole_blocks = (len(prompt.token_ids) - 1) // facts.block_size * facts.block_size
+        shared = footprint.held(whole_blocks) if facts.shares_prefixes else 0
         longest = len(prompt.token_ids) + max(len(choice.token_ids) for choice in choices)
-        own = -(-longest // facts.block_size) - shared
-        return max(1, min(len(choices), (facts.prompt_blocks - shared) // own))
+        # The last choice is computed while the others are held.
+        others = (facts.rank_blocks - footprint.peak(longest)) // max(1, footprint.held(longest) - shared)
+        return max(1, min(len(choices), 1 + others))
 
     async def _prefill(self, prompt: Prompt, choice: wb.OpenChoice) -> None:
         job = make_job(prompt, choice, self._arrival_micros)

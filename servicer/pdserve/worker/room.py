@@ -1,7 +1,8 @@
-"""A decode worker's room, counted over all of its callers.
+"""A decode worker's room, counted over all of its callers and ranks.
 
 A request is first *promised* room, before its prefill, and then *seated*, when its call has come and the engine can
-start on it at once. A call that has no reservation is promised room as it arrives.
+start on it at once. A call that has no reservation is promised room as it arrives. Room is promised on a
+rank, but the seat may be on another: only the call says which rank has the conversation in its cache.
 """
 
 import asyncio
@@ -9,15 +10,16 @@ import bisect
 import contextlib
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from pdserve.amount import Amount
 from pdserve.worker.link import Link
-from pdserve.worker.outlook import Outlook
+from pdserve.worker.rank import Rank, Seat
 from pdserve_engine import limits
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_engine.protocol import Engine
+from pdserve_engine.ranks import choose_rank
 from pdserve_proto.v1 import worker_pb2 as wb
 
 # The engine's use of blocks, and the outlook, change with no event here. They are looked at a tick after any event
@@ -29,8 +31,25 @@ _OVERDUE_SECONDS = 10
 _WAIT_SHARE = 0.75
 
 
+def _total(amounts: Iterable[Amount]) -> Amount:
+    return sum(amounts, Amount())
+
+
+@dataclass(eq=False, kw_only=True)
+class _Claim:
+    """The room that a request's choices need."""
+
+    choices: Sequence[Amount] = ()
+    ranks: Sequence[int] = ()
+    """Where each choice is promised room. Empty while nothing is promised."""
+
+    @property
+    def amount(self) -> Amount:
+        return _total(self.choices)
+
+
 @dataclass(eq=False)
-class Reservation:
+class Reservation(_Claim):
     """Room that a caller has asked for, before its request arrives."""
 
     owner: object
@@ -38,48 +57,23 @@ class Reservation:
     on_ended: Callable[[], None] | None
     since: float
     """When it was asked for, and later when it was granted."""
-    amount: Amount = field(default_factory=Amount)
     resume: bool = False
     priority: int = 0
-    granted: bool = False
     ended: bool = False
 
-    def rank(self, now: float) -> tuple[bool, float, float]:
+    @property
+    def granted(self) -> bool:
+        return bool(self.ranks)
+
+    def order(self, now: float) -> tuple[bool, float, float]:
         return not self.resume, -math.inf if now - self.since > _OVERDUE_SECONDS else self.priority, self.since
 
 
-class Seat:
-    """One choice's place in the engine. Leaving the block frees it."""
-
-    def __init__(self, room: "Room", amount: Amount) -> None:
-        self.amount = amount
-        self.generated = 0
-        self.most_tokens = 0
-        self.started_at = 0.0
-        self._room = room
-
-    def start(self, most_tokens: int) -> None:
-        """The engine has given its first output, so its KV is loaded and counts among the engine's blocks."""
-        self.most_tokens, self.started_at = most_tokens, time.monotonic()
-        self._room.started(self)
-
-    def seconds_left(self, now: float) -> float:
-        if self.generated < 2:
-            return math.inf
-        return (self.most_tokens - self.generated) * (now - self.started_at) / (self.generated - 1)
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, failure: object, *_: object) -> None:
-        self._room.vacate(self, finished=failure is None)
-
-
 @dataclass(eq=False)
-class _Call:
-    rank: int
+class _Call(_Claim):
+    priority: int
+    affinity: int
     seats: list[Seat]
-    amount: Amount
     seated: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -95,13 +89,13 @@ class Room:
         self._info = info
         self._wait_seconds = handoff_seconds * _WAIT_SHARE
         self._link = Link(handoff_seconds)
-        self._outlook = Outlook(handoff_seconds)
+        facts = engine.facts
+        self._footprint = facts.footprint
+        self._rank_capacity = Amount(facts.sequences // facts.ranks, int(facts.rank_blocks * (1 - facts.watermark)))
+        self._ranks = [Rank(self._rank_capacity, handoff_seconds) for _ in range(facts.ranks)]
         self._reservations: dict[str, Reservation] = {}
         self._asking: set[Reservation] = set()
         self._line: list[_Call] = []
-        self._starting: set[Seat] = set()
-        self._starting_blocks = 0
-        self._running: set[Seat] = set()
         self._report: wb.Room | None = None
         self._stirred = asyncio.Event()
         self._progress, self._progress_at = 0, time.monotonic()
@@ -123,13 +117,14 @@ class Room:
         if name not in self._reservations and len(self._reservations) >= limits.RESERVATIONS:
             raise ServeError(Kind.OVERLOADED, f"the worker has its limit of {limits.RESERVATIONS:,} reservations")
         self._reservations[name] = reservation
-        amount = Amount.needed(self._info, choices, min(request.tokens, self._info.max_model_len), not request.local)
-        if not (reservation.granted and amount.fits(reservation.amount)):
+        each = Amount.needed(self._footprint, 1, min(request.tokens, self._info.max_model_len), not request.local)
+        if not (reservation.granted and (each * choices).fits(reservation.amount)):
             self._withdraw(reservation)
-            reservation.amount, reservation.resume, reservation.priority = amount, request.resume, request.priority
+            reservation.choices = [each] * choices
+            reservation.resume, reservation.priority = request.resume, request.priority
             self._asking.add(reservation)
             if request.begun:
-                self._grant(reservation)
+                self._grant(reservation, self._spread(reservation)[0])
             self._advance()
         return reservation
 
@@ -148,40 +143,56 @@ class Room:
         for name in [name for name, reservation in self._reservations.items() if reservation.owner is owner]:
             self.unreserve(name)
 
-    def _grant(self, reservation: Reservation) -> None:
+    def _grant(self, reservation: Reservation, ranks: Sequence[int]) -> None:
         self._asking.remove(reservation)
-        self.promised += reservation.amount
-        reservation.granted, reservation.since = True, time.monotonic()
+        self._promise(reservation, ranks)
+        reservation.since = time.monotonic()
         reservation.on_granted()
 
     def _withdraw(self, reservation: Reservation) -> None:
         self._asking.discard(reservation)
-        if reservation.granted:
-            self.promised -= reservation.amount
-            reservation.granted = False
+        self._take_back(reservation)
+
+    def _promise(self, claim: _Claim, ranks: Sequence[int]) -> None:
+        claim.ranks = ranks
+        for rank, amount in zip(ranks, claim.choices, strict=True):
+            self.promised += amount
+            self._ranks[rank].promised += amount.capped(self._rank_capacity)
+
+    def _take_back(self, claim: _Claim) -> None:
+        for rank, amount in zip(claim.ranks, claim.choices, strict=False):
+            self.promised -= amount
+            self._ranks[rank].promised -= amount.capped(self._rank_capacity)
+        claim.ranks = ()
 
     @contextlib.asynccontextmanager
-    async def seated(self, name: str, sizes: Sequence[tuple[int, bool]], rank: int) -> AsyncIterator[list[Seat]]:
+    async def seated(
+        self, name: str, sizes: Sequence[tuple[int, bool]], priority: int, affinity: int
+    ) -> AsyncIterator[list[Seat]]:
         """Takes up the reservation, and waits for a seat per choice. `sizes` has its tokens, and whether it loads."""
-        seats = [Seat(self, Amount.needed(self._info, 1, tokens, loads)) for tokens, loads in sizes]
-        call = _Call(rank, seats, sum((seat.amount for seat in seats), Amount()))
-        bisect.insort(self._line, call, key=lambda each: each.rank)
-        self.promised += call.amount
+        seats = [Seat(self._footprint, tokens, loads, self._start, self._vacate) for tokens, loads in sizes]
+        call = _Call(priority, affinity, seats, choices=[seat.amount for seat in seats])
+        bisect.insort(self._line, call, key=lambda each: each.priority)
         if self.has_granted(name):
-            self._outlook.arrived(time.monotonic() - self._reservations[name].since + _TICK_SECONDS)
+            reservation = self._reservations[name]
+            self._take_back(reservation)
+            for rank in self._ranks:
+                rank.outlook.arrived(time.monotonic() - reservation.since + _TICK_SECONDS)
         try:
-            self.unreserve(name)
-            self._advance()
+            if name in self._reservations:
+                self.unreserve(name)
+            else:
+                self._advance()
             if not call.seated.is_set():
                 await self._wait(call, expires=any(loads for _, loads in sizes))
             yield seats
         finally:
             if not call.seated.is_set():
                 self._line.remove(call)
-                self.promised -= call.amount
+                self._take_back(call)
                 self._advance()
             for seat in seats:
-                self.vacate(seat, finished=False)
+                self._vacate(seat, finished=False)
 
     async def _wait(self, call: _Call, expires: bool) -> None:
         try:
@@ -190,99 +201,137 @@ class Room:
         except TimeoutError:
             raise ServeError(Kind.PREEMPTED, "decode had no room for the request while its hand-off was good") from None
 
-    def started(self, seat: Seat) -> None:
-        self._end_start(seat, loaded=True)
-        if not self._running:
+    def _start(self, seat: Seat) -> None:
+        self._end_load(seat, loaded=True)
+        if not self._busy:
             self._progress_at = seat.started_at
-        self._running.add(seat)
+        self._ranks[seat.rank].start(seat)
         self._advance()
 
-    def _end_start(self, seat: Seat, loaded: bool) -> None:
-        self._starting.remove(seat)
-        self._starting_blocks -= seat.amount.blocks
+    def _end_load(self, seat: Seat, loaded: bool) -> None:
         if seat.amount.load_bytes:
             self._link.end(seat.amount.load_bytes, time.monotonic(), loaded)
 
-    def vacate(self, seat: Seat, finished: bool) -> None:
-        if seat in self._starting:
-            self._end_start(seat, loaded=False)
-        elif seat in self._running:
-            self._running.remove(seat)
-            if finished:
-                now = time.monotonic()
-                self._outlook.ended(now, now - seat.started_at, seat.generated >= seat.most_tokens)
-        else:
+    def _vacate(self, seat: Seat, finished: bool) -> None:
+        rank = self._ranks[seat.rank]
+        if seat in rank.starting:
+            self._end_load(seat, loaded=False)
+        elif seat not in rank.running:
             return
+        elif finished:
+            rank.outlook.ended(seat, time.monotonic(), seat.generated >= seat.most_tokens)
+        rank.remove(seat)
         self._advance()
 
-    def _capacity(self, load_bytes: int) -> Amount:
-        return Amount(self._info.max_sequences, self._engine.facts.prompt_blocks, load_bytes)
+    @property
+    def _busy(self) -> bool:
+        return any(rank.running for rank in self._ranks)
 
-    def _unused(self, load_bytes: int) -> Amount:
-        """The engine's own count of blocks allows for shared prefixes and sliding windows."""
-        facts, load, running = self._engine.facts, self._engine.load(), len(self._running)
-        blocks = facts.prompt_blocks * (facts.blocks - load.blocks_used) // facts.blocks
-        if running and load.waiting > len(self._starting):  # It has preempted some, which get its blocks first.
-            blocks = 0
-        return Amount(
-            self._info.max_sequences - running - len(self._starting),
-            blocks - self._starting_blocks - running,
-            load_bytes - self._link.loading_bytes,
-        )
+    @property
+    def _seats(self) -> int:
+        return sum(rank.seats for rank in self._ranks)
+
+    def _unused(self) -> list[Amount]:
+        load = self._engine.load()
+        return [rank.unused(part) for rank, part in zip(self._ranks, load.ranks or [load], strict=True)]
+
+    def _worker_has(self, claim: _Claim, load_bytes: int, less: Amount) -> bool:
+        """Checks what the ranks share: the worker's limit on sequences, and the link."""
+        capacity = Amount(self._info.max_sequences, 0, load_bytes)
+        return claim.amount.capped(capacity).fits(capacity - Amount(self._seats, 0, self._link.loading_bytes) - less)
+
+    def _spread(self, claim: _Claim, ahead: bool = False) -> tuple[list[int], bool]:
+        """The roomiest rank for each choice, and whether all of them fit. `ahead` counts on the outlook."""
+        free = [unused - rank.promised for rank, unused in zip(self._ranks, self._unused(), strict=True)]
+        if ahead:
+            now = time.monotonic()
+            free = [each + rank.freed(now) for rank, each in zip(self._ranks, free, strict=True)]
+        ranks, fits = [], True
+        for choice in claim.choices:
+            amount = choice.capped(self._rank_capacity)
+            rank = max(range(len(free)), key=lambda each: (free[each].sequences > 0, free[each].blocks))
+            fits = fits and amount.fits(free[rank])
+            free[rank] -= amount
+            ranks.append(rank)
+        return ranks, fits
 
     def _advance(self) -> None:
         """Nobody passes the first in either line, so that a large request is not shut out by small ones."""
         self._report = None
         self._stirred.set()
-        while self._line and self._can_seat(self._line[0].amount):
-            self._seat(self._line.pop(0))
-        if not self._asking:
-            return
-        now, window = time.monotonic(), self._link.window
-        soon_unused = self._unused(window) + self._outlook.freed(self._running, now)
-        for reservation in sorted(self._asking, key=lambda each: each.rank(now)):
-            empty = not (self._running or self._starting or self.promised.sequences)
-            fits = reservation.amount.capped(self._capacity(window)).fits(soon_unused - self.promised)
-            if not (fits or empty) or (self.draining and not reservation.resume):
+        while self._line and self._seat(self._line[0]):
+            del self._line[0]
+        for call in self._line:
+            if not call.ranks:
+                self._promise(call, self._spread(call, ahead=True)[0])
+        now = time.monotonic()
+        for reservation in sorted(self._asking, key=lambda each: each.order(now)):
+            if self.draining and not reservation.resume:
                 return
-            self._grant(reservation)
+            ranks, fits = self._spread(reservation, ahead=True)
+            ending = Amount(sum(rank.freed(now).sequences for rank in self._ranks))
+            fits = fits and self._worker_has(reservation, self._link.window, self.promised - ending)
+            if not fits and (self._seats or self.promised.sequences):
+                return
+            self._grant(reservation, ranks)
 
-    def _can_seat(self, amount: Amount) -> bool:
-        turn = self._link.turn
-        return not (self._running or self._starting) or amount.capped(self._capacity(turn)).fits(self._unused(turn))
-
-    def _seat(self, call: _Call) -> None:
-        self.promised -= call.amount
-        self._starting.update(call.seats)
-        self._starting_blocks += call.amount.blocks
-        if call.amount.load_bytes:
-            self._link.begin(call.amount.load_bytes, time.monotonic())
+    def _seat(self, call: _Call) -> bool:
+        """Seats all of a call's choices or none. An empty worker seats even a call that is too large for it."""
+        self._take_back(call)
+        empty = not self._seats
+        if not (empty or self._worker_has(call, self._link.turn, Amount())):
+            return False
+        unused, seats, numbers = self._unused(), [rank.seats for rank in self._ranks], range(len(self._ranks))
+        for seat in call.seats:
+            amount = seat.amount.capped(self._rank_capacity)
+            able = [number for number in numbers if amount.fits(unused[number])]
+            if not (able or empty):
+                return False
+            unpromised = [number for number in able if amount.fits(unused[number] - self._ranks[number].promised)]
+            seat.rank = choose_rank(call.affinity, seats, unpromised or able or numbers)
+            unused[seat.rank] -= amount
+            seats[seat.rank] += 1
+        for seat in call.seats:
+            self._ranks[seat.rank].seat(seat)
+        if load_bytes := call.amount.load_bytes:
+            self._link.begin(load_bytes, time.monotonic())
         call.seated.set()
+        return True
 
     def report(self) -> wb.Room:
         """The same object, for as long as nothing has changed."""
         if self._report is None:
+            ranks = [unused - rank.promised for rank, unused in zip(self._ranks, self._unused(), strict=True)]
+            capacity = Amount(self._info.max_sequences, self._rank_capacity.blocks * len(ranks), self._link.window)
+            free = Amount(
+                capacity.sequences - self._seats - self.promised.sequences,
+                _total(ranks).blocks,
+                capacity.load_bytes - self._link.loading_bytes - self.promised.load_bytes,
+            )
             self._report = wb.Room(
-                capacity=self._capacity(self._link.window).to_proto(),
-                free=(self._unused(self._link.window) - self.promised).to_proto(),
+                capacity=capacity.to_proto(self._footprint),
+                free=free.to_proto(self._footprint),
                 waiting=len(self._asking),
                 watchers=len(self.watchers),
+                ranks=[rank.to_proto(self._footprint) for rank in ranks] if len(ranks) > 1 else (),
             )
         return self._report
 
     def silent_seconds(self) -> float:
         """How long no running choice has had a token."""
-        return time.monotonic() - self._progress_at if self._running else 0
+        return time.monotonic() - self._progress_at if self._busy else 0
 
     async def run(self) -> None:
         while True:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_RUNNING_SECONDS if self._running else _IDLE_SECONDS):
+                async with asyncio.timeout(_RUNNING_SECONDS if self._busy else _IDLE_SECONDS):
                     await self._stirred.wait()
                 await asyncio.sleep(_TICK_SECONDS)
-            progress = sum(seat.generated for seat in self._running)
+            progress = sum(seat.generated for rank in self._ranks for seat in rank.running)
             if progress != self._progress:
                 self._progress, self._progress_at = progress, time.monotonic()
+            for rank in self._ranks:
+                rank.look_again()
             self._advance()
             if not (self._line or self._asking):
                 self._stirred.clear()

@@ -14,7 +14,7 @@ from msgspec.structs import asdict
 from pdserve import rpc
 from pdserve.speeds import Speeds, Work
 from pdserve.worker.activity import NEWS_SECONDS, Activity, Entry, Watcher
-from pdserve.worker.config import WorkerConfig
+from pdserve.worker.config import LEAST_MAX_REQUESTS, WorkerConfig
 from pdserve.worker.files import Files
 from pdserve.worker.lending import Lending
 from pdserve.worker.meter import Meter
@@ -45,22 +45,25 @@ class WorkerService:
         facts = engine.facts
         self.engine = engine
         self.requests = 0
+        footprint, max_requests = facts.footprint, config.max_requests or max(LEAST_MAX_REQUESTS, facts.sequences)
         self.info = wb.WorkerInfo(
             worker_id=f"{config.engine.role}-{secrets.token_hex(6)}",
             role=f"ROLE_{config.engine.role.upper()}",
             model_names=facts.model_names,
             max_model_len=facts.max_model_len,
             pairing={**facts.pairing, "plan_version": str(envelope.VERSION), "dialects": " ".join(facts.dialects)},
-            max_requests=config.max_requests,
+            max_requests=max_requests,
             kv_block_size=facts.block_size,
             kv_blocks=facts.blocks,
-            kv_tokens=facts.prompt_blocks * facts.block_size,
+            kv_tokens=facts.rank_blocks // len(footprint.groups) * facts.block_size,
             version=metadata.version("pdserve"),
             kv_shape=asdict(facts.kv_shape),
             attention_windows=facts.attention_windows,
             takes_pictures=facts.takes_pictures,
-            max_sequences=min(facts.sequences, config.max_requests),
-            kv_block_bytes=facts.block_bytes,
+            max_sequences=min(facts.sequences, max_requests),
+            kv_block_bytes=footprint.block_bytes,
+            kv_groups=map(asdict, footprint.groups),
+            in_flight_tokens=footprint.in_flight_tokens,
             dialects=facts.dialects,
             adapters=facts.adapters,
             ranks=facts.ranks,
@@ -168,7 +171,7 @@ class WorkerService:
 
     def _hold_up(self, job: Job) -> float:
         facts = self.engine.facts
-        free = 1 - self.engine.load().blocks_used / facts.blocks - job.length / max(1, self.info.kv_tokens)
+        free = 1 - self.engine.load().blocks_used / facts.blocks - facts.footprint.peak(job.length) / facts.rank_blocks
         speeds = Speeds().updated(self.meter.speeds(time.monotonic()))
         return speeds.hold_up(self.activity.backlog, facts.step_tokens) if free >= _KV_FOR_PROMPTS else math.inf
 

@@ -64,6 +64,7 @@ class CacheGroup(msgspec.Struct, frozen=True):
     """Layers whose KV is managed together."""
 
     kind: str
+    block_size: int
     sliding_window: int | None
 
 

@@ -1,0 +1,107 @@
+"""One data-parallel rank's part of a worker's room. A choice runs on one rank, and cannot use another's blocks."""
+
+import math
+import time
+from collections.abc import Callable
+
+from pdserve.amount import GROWTH_TOKENS, Amount
+from pdserve.worker.outlook import Outlook
+from pdserve_engine.footprint import Footprint
+from pdserve_engine.types import Load
+
+
+class Seat:
+    """One choice's place in the engine. Leaving the block frees it."""
+
+    def __init__(
+        self,
+        footprint: Footprint,
+        tokens: int,
+        loads: bool,
+        on_start: Callable[["Seat"], None],
+        on_end: Callable[["Seat", bool], None],
+    ) -> None:
+        self.amount = Amount.needed(footprint, 1, tokens, loads)
+        self.rank = 0
+        """Where the choice has to run, once it is seated."""
+        self.blocks_per_token = footprint.growth(tokens)
+        self.generated = 0
+        self.most_tokens = 0
+        self.started_at = 0.0
+        self._footprint = footprint
+        self._tokens = tokens
+        self._on_start = on_start
+        self._on_end = on_end
+
+    def start(self, most_tokens: int) -> None:
+        """The engine has given its first output, so its KV is loaded and counts among the engine's blocks."""
+        self.most_tokens, self.started_at = most_tokens, time.monotonic()
+        self._on_start(self)
+
+    @property
+    def blocks(self) -> int:
+        return self._footprint.held(self._tokens + self.generated)
+
+    def seconds_left(self, now: float) -> float:
+        if self.generated < 2:
+            return math.inf
+        return (self.most_tokens - self.generated) * (now - self.started_at) / (self.generated - 1)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        self._on_end(self, failure is None)
+
+
+class Rank:
+    """The choices that have a seat on a rank, and the room there that is promised to others."""
+
+    def __init__(self, capacity: Amount, handoff_seconds: float) -> None:
+        self.capacity = capacity
+        self.promised = Amount()
+        self.outlook = Outlook(handoff_seconds)
+        self.starting: set[Seat] = set()
+        self.running: set[Seat] = set()
+        self._starting_blocks = 0
+        self._blocks_per_token = 0.0
+        self._freed: Amount | None = None
+
+    @property
+    def seats(self) -> int:
+        return len(self.starting) + len(self.running)
+
+    def seat(self, seat: Seat) -> None:
+        self.starting.add(seat)
+        self._starting_blocks += seat.amount.blocks
+
+    def start(self, seat: Seat) -> None:
+        self.remove(seat)
+        self.running.add(seat)
+        self._blocks_per_token += seat.blocks_per_token
+
+    def remove(self, seat: Seat) -> None:
+        if seat in self.starting:
+            self.starting.remove(seat)
+            self._starting_blocks -= seat.amount.blocks
+        else:
+            self.running.remove(seat)
+            self._blocks_per_token -= seat.blocks_per_token
+            self.look_again()
+
+    def unused(self, load: Load) -> Amount:
+        """Running choices count by the engine's own figure, which allows for shared prefixes."""
+        blocks = self.capacity.blocks - load.blocks_used
+        if self.running and load.waiting > len(self.starting):  # The engine has preempted some, which go first.
+            blocks = 0
+        growth = round(self._blocks_per_token * GROWTH_TOKENS)
+        return Amount(self.capacity.sequences - self.seats, blocks - self._starting_blocks - growth)
+
+    def freed(self, now: float) -> Amount:
+        """The outlook goes through every running choice, so its answer is kept until `look_again`."""
+        if self._freed is None:
+            self._freed = self.outlook.freed(self.running, now)
+        return self._freed
+
+    def look_again(self) -> None:
+        self._freed = None
