@@ -28,7 +28,7 @@ either_route = pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
 
 
 class Marks:
-    """A parser that is switched by marks: ~ to reasoning, | to text, @ to a new call and ^ back to the last one."""
+    """A parser that marks switch: ~ to reasoning, | to text, @ to a new call, ^ to the last, < to the first."""
 
     reports_tool_calls = True
 
@@ -36,11 +36,11 @@ class Marks:
         self.mode, self.calls = "|", 0
 
     def feed(self, text, token_id, finished):
-        if text and text in "~|@^":
+        if text and text in "~|@^<":
             self.mode, self.calls = text, self.calls + (text == "@")
             return Parsed(tool_calls=[ToolCallPiece(self.calls - 1, f"c{self.calls}", "run")] * (text == "@"))
-        if self.mode in "@^":
-            return Parsed(tool_calls=[ToolCallPiece(self.calls - 1, arguments=text)])
+        if self.mode in "@^<":
+            return Parsed(tool_calls=[ToolCallPiece(0 if self.mode == "<" else self.calls - 1, arguments=text)])
         return Parsed(reasoning=text) if self.mode == "~" else Parsed(text)
 
     def reasoning_tokens(self, token_ids):
@@ -134,7 +134,29 @@ def test_text_in_the_middle_of_a_call_follows_it():
     assert gist(last["response"]) == [("c1", {"a": 1}), ("text", "onetwo"), ("c2", {})]
 
 
-@pytest.mark.parametrize(("path", "outline"), [(RESPONSES, ResponseOutline({})), (MESSAGES, MessageOutline())])
+either_outline = pytest.mark.parametrize(
+    ("path", "outline"), [(RESPONSES, ResponseOutline({})), (MESSAGES, MessageOutline())]
+)
+
+
+@either_outline
+@pytest.mark.parametrize(
+    ("words", "pieces"),
+    [
+        ('@{"a"@{"b"<: 1}^: 2}', ['{"a": 1}', '{"b": 2}']),
+        ('@{"a"@{"b": 2}@{<: 1}^}', ['{"a": 1}', '{"b": 2}', "{}"]),
+        ('@{"a"~Hm.^: 1}', ['{"a": 1}', "Hm."]),
+        ('@{"a"@{"b"@{}', ['{"a"', '{"b"', "{}"]),
+    ],
+)
+def test_what_comes_in_the_middle_of_a_call_is_streamed_after_it(path, outline, words, pieces):
+    streamed = [event["delta"] for event in dialects.read(written(path, outline, *words)) if "delta" in event]
+    if path == MESSAGES:
+        streamed = [text for delta in streamed for key, text in delta.items() if key in ("partial_json", "thinking")]
+    assert streamed == pieces
+
+
+@either_outline
 def test_a_streams_events_do_not_depend_on_how_its_deltas_were_joined(path, outline):
     words = '~Thinking.|Some words.@{"a": 1234}|\n@{"b": 2345}'
     expected = dialects.read(written(path, outline, *words))
@@ -223,6 +245,17 @@ async def test_a_long_response_has_a_logprob_for_each_token(pair, stream):
     (content,) = reply["output"][0]["content"]
     assert "".join(score["token"] for score in content["logprobs"]) == content["text"] == ("abc" * 50)[:100]
     assert {len(score["top_logprobs"]) for score in content["logprobs"]} == {2}
+
+
+async def test_a_streamed_response_has_the_logprobs_of_tokens_that_add_no_text(pair):
+    body = say(RESPONSES, "a안녕🦀", include=["message.output_text.logprobs"])
+    whole, streamed = [
+        (await ask(pair, RESPONSES, body | {"stream": stream}))["output"][0]["content"][0]["logprobs"]
+        for stream in (False, True)
+    ]
+    assert streamed == whole and len(whole) == len("a안녕🦀".encode()) + 1
+    events = dialects.events((await post(pair, RESPONSES, body | {"stream": True}))[1])
+    assert sum(len(event["logprobs"]) for event in events if event["type"].endswith("text.delta")) == len(whole)
 
 
 @either_route

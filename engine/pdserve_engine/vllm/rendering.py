@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import contextlib
 import copy
+import functools
 import secrets
 import weakref
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence, Set
@@ -22,11 +23,12 @@ from pdserve_engine.pipeline import Pipeline
 from pdserve_engine.types import Inspected, LoadedMedia, Parsing, Plan, Prompt, Reading, Request
 from pdserve_engine.vllm import processing, sampling
 from pdserve_engine.vllm.compat import front, processor, renderers, tokenizing
+from pdserve_engine.vllm.detokenizer import VllmDetokenizer
 from pdserve_engine.vllm.dialects import READERS
 from pdserve_engine.vllm.dialects.reader import Reader, Rendered, Serving, paced
 from pdserve_engine.vllm.media import RequestMedia
 from pdserve_engine.vllm.media_fit import Fit, MediaTokens
-from pdserve_engine.vllm.parsing import VllmDetokenizer, VllmParser
+from pdserve_engine.vllm.parsing import ParserInputs, StreamParser, WholeParser
 
 front.hide_template_complaints()
 
@@ -109,7 +111,7 @@ class Renderer:
         if not self.online.parser or (inputs := reader.parser_inputs(body)) is None:
             return None
         template_kwargs = self.online.effective_chat_template_kwargs(body)
-        parser = self._parser(body.tools, template_kwargs)
+        parser = self._parser(body.tools, template_kwargs, self.online.parser)
         return Parsing(
             dialect=reading.request.dialect,
             request=inputs,
@@ -119,10 +121,8 @@ class Renderer:
             reasoning_ended=reader.reasoning_ended(body, parser, token_ids),
         )
 
-    def _parser(self, tools: Any, template_kwargs: Mapping[str, Any]) -> Any:
-        return self.online.parser(
-            self._tokenizer, tools, chat_template_kwargs=template_kwargs, model_config=self._model
-        )
+    def _parser(self, tools: Any, template_kwargs: Mapping[str, Any], kind: Any) -> Any:
+        return kind(self._tokenizer, tools, chat_template_kwargs=template_kwargs, model_config=self._model)
 
     def _max_tokens(self, rendered: Rendered, length: int) -> int:
         context = self._model.max_model_len
@@ -159,11 +159,14 @@ class Renderer:
         plan, parser = prompt.plan, None
         if parsing := plan.parsing:
             request = self._parser_requests.get(parsing) or self._parser_request(plan, parsing)
-            inner = self._parser(request.tools, parsing.template_kwargs)
-            parser = VllmParser(inner, request, prompt.token_ids, f"{parsing.call_id_seed} {index}")
+            build = functools.partial(self._parser, request.tools, parsing.template_kwargs)
+            inputs = ParserInputs(self.online.parser, build, request, prompt.token_ids)
+            parser = (WholeParser if plan.whole else StreamParser)(inputs, f"{parsing.call_id_seed} {index}")
         return Pipeline(plan, VllmDetokenizer(self._tokenizer, prompt), parser)
 
     def _parser_request(self, plan: Plan, parsing: Parsing) -> Any:
         request = self._parser_requests[parsing] = self.readers[parsing.dialect].parser_request(parsing.request)
         request.structured_outputs = sampling.constraint(plan)
+        if not request.tools:  # A Messages request leaves it unset, and parsers would then look for calls.
+            request.tool_choice = "none"
         return request

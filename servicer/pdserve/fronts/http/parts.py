@@ -1,9 +1,10 @@
 """Cuts an answer into runs of reasoning, runs of text and tool calls, for dialects that send these one at a time."""
 
 import abc
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec.json import encode
@@ -38,6 +39,14 @@ class Part:
         return True
 
 
+class _Piece(NamedTuple):
+    kind: PartKind
+    text: str
+    call: int = 0
+    call_id: str = ""
+    name: str = ""
+
+
 def parts_of(answer: pb.ChoiceDelta) -> list[Part]:
     """The parts of a whole answer."""
     runs: tuple[tuple[PartKind, str], ...] = (("reasoning", answer.reasoning), ("text", answer.text))
@@ -63,7 +72,11 @@ class PartWriter(Writer):
         self._started = False
         self._open: Part | None = None
         self._calls: dict[int, Part] = {}
-        self._held: list[str] = []
+        self._held: list[_Piece] = []
+        """What came in the middle of a call follows it, since a part that has been closed cannot grow."""
+        # Copies, since a parsed delta keeps its whole engine step in memory.
+        self._positions = pb.ChoiceDelta().logprobs
+        """The logprobs of tokens that have added no text. They go with the next text."""
 
     @abc.abstractmethod
     def start(self) -> Iterator[bytes]: ...
@@ -102,52 +115,62 @@ class PartWriter(Writer):
             yield from self.start()
         for _, delta in batch:
             self.last = delta
+            self._positions.extend(delta.logprobs)
+            calls = [_Piece("call", call.arguments, call.index, call.id, call.name) for call in delta.tool_calls]
+            runs = [piece for piece in (_Piece("reasoning", delta.reasoning), _Piece("text", delta.text)) if piece.text]
             # For a caller that is behind, deltas are joined. The rest of an earlier call then came before the text.
-            new = [piece for piece in delta.tool_calls if piece.index not in self._calls]
-            for piece in [piece for piece in delta.tool_calls if piece.index in self._calls]:
-                yield from self._add_call(piece)
-            if delta.reasoning:
-                yield from self._add("reasoning", delta.reasoning)
-            if delta.text and self._open and self._open.kind == "call" and not self._open.has_whole_arguments():
-                self._held.append(delta.text)
-            elif delta.text:
-                yield from self._add("text", delta.text, delta.logprobs)
-            for piece in new:
-                yield from self._add_call(piece)
+            earlier = [piece for piece in calls if piece.call in self._calls]
+            yield from self._take([*earlier, *runs, *(piece for piece in calls if piece.call not in self._calls)])
 
     def end(self) -> Iterator[bytes]:
-        yield from self._release_held()
+        while self._held:  # The open call never got the end of its arguments.
+            first, *rest = self._held
+            self._held = []
+            yield from self._write(first)
+            yield from self._take(rest)
         if self._open:
-            yield from self.closed(self._open, is_last=True)
+            yield from self._close(self._open, is_last=True)
         yield from self.finish()
 
-    def _release_held(self) -> Iterator[bytes]:
-        """Text that came in the middle of a call follows it."""
-        if self._held:
-            text, self._held = "".join(self._held), []
-            yield from self._add("text", text)
+    def _take(self, pieces: Iterable[_Piece]) -> Iterator[bytes]:
+        waiting = deque(pieces)
+        while waiting:
+            piece = waiting.popleft()
+            if piece.kind == "call" and piece.call in self._calls:
+                yield from self._write(piece)
+                if self._held and "}" in piece.text and not self._in_a_call():
+                    waiting.extendleft(reversed(self._held))
+                    self._held = []
+            elif self._held or self._in_a_call():
+                self._held.append(piece)
+            else:
+                yield from self._write(piece)
 
-    def _begin(self, kind: PartKind, call_id: str = "", name: str = "") -> Iterator[bytes]:
-        if self._open:
-            yield from self.closed(self._open, is_last=False)
-        self._open = Part(len(self.parts), kind, call_id, name)
-        self.parts.append(self._open)
-        yield from self.opened(self._open)
+    def _in_a_call(self) -> bool:
+        return self._open is not None and self._open.kind == "call" and not self._open.has_whole_arguments()
 
-    def _add(self, kind: PartKind, piece: str, positions: Sequence[pb.TokenLogprobs] = ()) -> Iterator[bytes]:
-        yield from self._release_held()
-        if not self._open or self._open.kind != kind:
-            yield from self._begin(kind)
-        self.parts[-1].pieces.append(piece)
-        yield from self.grown(self.parts[-1], piece, positions)
+    def _write(self, piece: _Piece) -> Iterator[bytes]:
+        if piece.kind == "call":
+            part = self._calls.get(piece.call)
+        else:
+            part = self._open if self._open and self._open.kind == piece.kind else None
+        if part is None:
+            if self._open:
+                yield from self._close(self._open, is_last=False)
+            self._open = part = Part(len(self.parts), piece.kind, piece.call_id, piece.name)
+            self.parts.append(part)
+            if piece.kind == "call":
+                self._calls[piece.call] = part
+            yield from self.opened(part)
+        if piece.text and part is self._open:
+            part.pieces.append(piece.text)
+            yield from self.grown(part, piece.text, self._take_positions() if part.kind == "text" else ())
 
-    def _add_call(self, piece: pb.ToolCall) -> Iterator[bytes]:
-        if piece.index not in self._calls:
-            yield from self._release_held()
-            yield from self._begin("call", piece.id, piece.name)
-            self._calls[piece.index] = self.parts[-1]
-        if piece.arguments:
-            part = self._calls[piece.index]
-            part.pieces.append(piece.arguments)
-            if part is self._open:
-                yield from self.grown(part, piece.arguments)
+    def _close(self, part: Part, is_last: bool) -> Iterator[bytes]:
+        if part.kind == "text" and self._positions:
+            yield from self.grown(part, "", self._take_positions())
+        yield from self.closed(part, is_last)
+
+    def _take_positions(self) -> Sequence[pb.TokenLogprobs]:
+        positions, self._positions = self._positions, pb.ChoiceDelta().logprobs
+        return positions
