@@ -25,12 +25,14 @@ async def load(tokens, modality, *files):
     """Returns how many of the files were decoded, and the refusal if there is one."""
     reader = {"image": ImageMediaIO(), "video": VideoMediaIO(ImageMediaIO()), "audio": AudioMediaIO()}[modality]
     decoded = []
-    reader.load_bytes = decoded.append
+    load = reader.load_bytes
+    reader.load_bytes = lambda data: decoded.append(data) or load(data)
     media = RequestMedia([LoadedMedia(modality, data, "") for data in files], Fit(tokens))
     results = await asyncio.gather(*(media.load(index, reader) for index in range(len(files))), return_exceptions=True)
     refusals = [result for result in results if isinstance(result, Exception)]
     assert all(isinstance(refusal, ServeError) for refusal in refusals), refusals
-    return len(decoded), refusals[0].message if refusals else ""
+    # Plain sound is decoded without vLLM's reader.
+    return max(len(decoded), len(results) - len(refusals)), refusals[0].message if refusals else ""
 
 
 @pytest.mark.parametrize(

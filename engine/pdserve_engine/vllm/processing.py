@@ -6,6 +6,7 @@ file only if its item is needed.
 
 import asyncio
 import logging
+import weakref
 from collections.abc import Callable, Mapping, Sequence, Set
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -15,11 +16,12 @@ from vllm.multimodal.inputs import MultiModalKwargsItems
 from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY, MediaConnector
 
 from pdserve_engine.bodies import MEDIA_SCHEME
-from pdserve_engine.errors import ServeError
+from pdserve_engine.errors import ServeError, invalid
 from pdserve_engine.memory import MediaMemory, Processed, Sized
 from pdserve_engine.tasks import together
 from pdserve_engine.vllm import failures, identity
 from pdserve_engine.vllm.compat.processor import Bypassed, Call, Item, Place
+from pdserve_engine.vllm.hearing import Hearing
 from pdserve_engine.vllm.identity import EngineMedia
 from pdserve_engine.vllm.media import RequestMedia, on_a_thread
 
@@ -27,6 +29,11 @@ logger = logging.getLogger(__name__)
 
 # What Python spends on an item's objects, and on a token in a list.
 _ITEM_BYTES, _TOKEN_BYTES = 4096, 40
+# A request's other items wait undecoded, so that they neither fill the memory nor hold up other requests' items.
+_ITEMS_AT_ONCE = 16
+
+_HEARING: weakref.WeakKeyDictionary[Any, Hearing] = weakref.WeakKeyDictionary()
+"""By the model's processor."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,7 @@ class Processing:
         self._units: dict[str, list[Place]] = {}
         """The places that are processed as one, by their key in the memory: a video goes with its own sound."""
         self._found: dict[str, Processed] = {}
+        self._turns = asyncio.Semaphore(_ITEMS_AT_ONCE)
 
     async def load(self, number: int, media_io: Any) -> Any:
         return await self._files.load(number, media_io) if self._eager else _File(number, media_io)
@@ -77,7 +85,7 @@ class Processing:
             failure = error
         self._found.clear()
         heavy = any(item.modality == "video" for item in self._files.items)
-        result = await on_a_thread(heavy, call.process_together, await self._decode(list(self._sources)))
+        result = await self._run(heavy, call.process_together, await self._decode(list(self._sources)))
         for _ in self._files.items:
             self._on_processed()
         if not isinstance(failure, Bypassed):
@@ -85,7 +93,7 @@ class Processing:
         return result
 
     async def _with_memory(self) -> Any:
-        self._hashes = await asyncio.to_thread(self._call.hashes)
+        self._hashes = await self._run_light(self._call.hashes)
         by_file: dict[Any, list[Place]] = {}
         for place, source in self._sources.items():
             by_file.setdefault(source.number if isinstance(source, _File) else place, []).append(place)
@@ -99,7 +107,14 @@ class Processing:
             for found in self._found.values()
             for digest, item in found.identity.value.items()
         }
-        return await asyncio.to_thread(self._call.assemble, items)
+        return await self._run_light(self._call.assemble, items)
+
+    def _run(self, heavy: bool, work: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
+        return self._run_light(work, *arguments) if self._call.only_thread else on_a_thread(heavy, work, *arguments)
+
+    def _run_light(self, work: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
+        """Where the processor allows it, this work does not wait behind any item."""
+        return asyncio.get_running_loop().run_in_executor(self._call.only_thread, work, *arguments)
 
     def _hash(self, place: Place) -> str:
         return self._hashes[place[0]][place[1]]
@@ -108,14 +123,28 @@ class Processing:
         self._found[key] = await self._memory.get(key, whole, lambda: self._make(self._units[key]))
 
     async def _decode(self, places: Sequence[Place]) -> dict[Place, Any]:
-        async def one(source: Any) -> Any:
-            return await self._files.load(source.number, source.media_io) if isinstance(source, _File) else source
+        async def one(place: Place) -> Any:
+            source = self._sources[place]
+            decoded = await self._files.load(source.number, source.media_io) if isinstance(source, _File) else source
+            if place[0] == "audio":
+                await self._require_heard(place[1], *decoded)
+            return decoded
 
-        return dict(zip(places, await together([one(self._sources[place]) for place in places]), strict=True))
+        return dict(zip(places, await together([one(place) for place in places]), strict=True))
+
+    async def _require_heard(self, number: int, wave: Any, rate: float) -> None:
+        hearing, seconds = _HEARING.setdefault(self._call.processor, Hearing()), len(wave) / rate
+        if window := await self._run(False, hearing.window, self._call, seconds):
+            raise invalid(
+                f"recording {number + 1} lasts {seconds:.1f} s, and this model hears only the first {window} s of "
+                f"one: send it as several parts of at most {window} s",
+                "messages",
+            )
 
     async def _make(self, places: Sequence[Place]) -> Processed:
         heavy = any(kind == "video" for kind, _ in places)
-        made: dict[str, Item] = await on_a_thread(heavy, self._call.process, await self._decode(places))
+        async with self._turns:
+            made: dict[str, Item] = await self._run(heavy, self._call.process, await self._decode(places))
         self._on_processed()
         small = {
             digest: Item(identity.kept(made[digest].fields, self._metadata_fields(place[0])), made[digest].updates)

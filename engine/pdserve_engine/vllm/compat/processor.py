@@ -1,12 +1,18 @@
 """Runs a model's media processor on some of a prompt's items, through the cache that vLLM lets a caller pass."""
 
+import logging
 from collections.abc import Awaitable, Callable, Container, Mapping, Sequence
-from dataclasses import dataclass, field
+from concurrent.futures import Executor
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from vllm.multimodal.parse import parse_mm_uuids
 from vllm.multimodal.processing import ProcessorInputs, TimingContext
 from vllm.utils.torch_utils import set_default_torch_num_threads
+
+logger = logging.getLogger(__name__)
+
+_COMPONENTS = ("image_processor", "video_processor", "feature_extractor", "audio_processor")
 
 Place = tuple[str, int]
 """A modality, and an item's number among those of that modality."""
@@ -63,6 +69,8 @@ class Call:
     uuids: Mapping[str, Sequence[str]]
     processor_options: Mapping[str, Any]
     reading_options: Mapping[str, Any]
+    only_thread: Executor | None
+    """Where these methods have to run, unless the processor is known to be safe on several threads."""
 
     def hashes(self) -> Mapping[str, Sequence[str]]:
         """vLLM's names for the items, which cover every option that affects them."""
@@ -81,6 +89,13 @@ class Call:
         """The engine's input, with no cache."""
         with set_default_torch_num_threads():
             return self.processor.apply(self._inputs(decoded), TimingContext(enabled=False))
+
+    def tensors(self, modality: str, decoded: Any) -> list[Any]:
+        """What the processor makes of one item that is no part of the prompt."""
+        inputs = replace(self, token_ids=[], uuids={modality: ["trial"]})._inputs({(modality, 0): decoded})
+        with set_default_torch_num_threads():
+            (item,) = self.processor._cached_apply_hf_processor(inputs, TimingContext(enabled=False)).kwargs[modality]
+        return list(item.get_data().values())
 
     def _inputs(self, decoded: Mapping[Place, Any]) -> Any:
         data = {kind: [decoded.get((kind, n)) for n in range(len(names))] for kind, names in self.uuids.items()}
@@ -107,9 +122,23 @@ class Call:
         return result, cache
 
 
+def _is_thread_safe(processor: Any) -> bool:
+    """Only Transformers' own processors are known to be. Kimi's, for one, aborts the process on a second thread."""
+    try:
+        inner = processor.info.get_hf_processor()
+    except Exception:
+        logger.debug("the model has no Hugging Face processor", exc_info=True)
+        return False
+    parts = [inner, *(part for name in _COMPONENTS if (part := getattr(inner, name, None)) is not None)]
+    own = all(type(part).__module__.startswith("transformers.") for part in parts)
+    return own and type(processor).__module__.startswith("vllm.")
+
+
 def take_over(renderer: Any, process: Callable[[Call, Mapping[str, Sequence[Any]]], Awaitable[Any]]) -> None:
     """vLLM would run the processor on one thread, a prompt at a time. Media that has no names is still left to it."""
     original = renderer._process_multimodal_async
+    # vLLM's own calls of the processor run on this thread too, so that none overlaps one of ours.
+    only_thread = None if renderer.mm_processor and _is_thread_safe(renderer.mm_processor) else renderer._mm_executor
 
     async def instead(prompt: list[int], mm_data: Any, **options: Any) -> Any:
         if not options["mm_uuids"]:
@@ -120,6 +149,7 @@ def take_over(renderer: Any, process: Callable[[Call, Mapping[str, Sequence[Any]
             options["mm_uuids"],
             options["mm_processor_kwargs"] or {},
             options["media_io_kwargs"] or {},
+            only_thread,
         )
         return await process(call, mm_data)
 

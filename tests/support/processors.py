@@ -1,0 +1,32 @@
+"""Our renderer over a model's real processor, with no engine."""
+
+import copy
+from types import SimpleNamespace
+
+from vllm.renderers import renderer_from_config
+
+from pdserve.worker.fetch import _inline
+from pdserve_engine import device
+from pdserve_engine.config import EngineConfig
+from pdserve_engine.memory import MediaMemory
+from pdserve_engine.types import Request
+from pdserve_engine.vllm import environment, settings
+from pdserve_engine.vllm.rendering import Renderer
+from scripts.samples import user
+
+
+def renderer_for(model, monkeypatch):
+    for variable, value in {**environment.for_device(device.detect()), "VLLM_MEDIA_CONNECTOR": "pdserve"}.items():
+        monkeypatch.setenv(variable, value)
+    flags = ["--max-model-len=8192", "--enforce-eager"]
+    found = settings.resolve(EngineConfig(role="prefill", model=str(model), kv_port=1, flags=flags), device.detect())
+    config = found.resolved
+    llm = SimpleNamespace(vllm_config=config, model_config=config.model_config, renderer=renderer_from_config(config))
+    return Renderer(llm, found.args, MediaMemory(1 << 30))
+
+
+async def render(renderer, parts):
+    """The prompt, and how many of its items were processed."""
+    reading, processed = await renderer.read(Request("chat", {"messages": user("Hi", *copy.deepcopy(parts))})), []
+    files = [_inline(item.modality, item.source) for item in reading.media]
+    return await renderer.render(reading, files, lambda: processed.append(1)), len(processed)
