@@ -17,15 +17,17 @@ from pathlib import Path
 from scripts.releases import wheels
 from scripts.releases.folders import ReleaseError, cached, install, installed, run
 
-# The Python of these calls the kernels of _KERNELS_FROM with the same signatures.
+# The Python of these calls the kernels of _KERNELS_FROM with the same signatures, but for _LATER_ARGUMENTS.
 _RELEASES = ("0.33.0", "0.34.0", "0.35.0", "0.36.0")
 _KERNELS_FROM = "0.32.0"
 
-_RUNNER_SOURCES = ("block_table.cpp", "input_batch.cpp", "sampling_kernels.cpp")
+# The first is there from 0.36 on. It has to come before the others, which would include ATen without its settings.
+_RUNNER_SOURCES = ("topk_topp_exact.cpp", "block_table.cpp", "input_batch.cpp", "sampling_kernels.cpp")
 _RUNNER_KERNELS = (
     "apply_logit_bias_cpu",
     "combine_sampled_and_draft_tokens_cpu",
     "compute_slot_mapping_cpu",
+    "cpu_topk_topp_exact",
     "gather_block_table_cpu",
     "get_prompt_logprobs_token_ids_cpu",
     "gumbel_sample_cpu",
@@ -35,6 +37,9 @@ _RUNNER_KERNELS = (
     "prepare_prefill_inputs_cpu",
 )
 _RUNNER_LIBRARY = "_runner_kernels.so"
+# The last arguments of two recurrent kernels, by release. They serve a prefix cache, which no CPU worker keeps for
+# such a model.
+_LATER_ARGUMENTS = {"0.36.0": (("chunk_states", "cu_chunk_seqlens"), ("checkpoint_offsets", "checkpoint_slots"))}
 
 
 def for_cpu(version: str) -> Path:
@@ -68,6 +73,10 @@ def _assemble(version: str, folder: Path, site: Path) -> None:
         if (package / "v1/worker/cpu/standalone_model_runner.py").exists():
             _compile_runner_kernels(source, site, package / _RUNNER_LIBRARY)
             _choose_runner_without_triton(package)
+    for first, second in _LATER_ARGUMENTS.get(version, ()):
+        # If they are ever in use, the installed kernel refuses the call.
+        passed = f"        {first},\n        {second},\n    )"
+        _replace(package / "_cpu_ops.py", passed, f"        *(() if {first} is None else ({first}, {second})),\n    )")
     run(
         f"import vLLM {version}", sys.executable, "-c", "import nixl, vllm._custom_ops", env={"PYTHONPATH": str(folder)}
     )
@@ -102,7 +111,7 @@ def _compile_runner_kernels(source: Path, site: Path, library: Path) -> None:
     registrations = re.findall(statement, (kernels / "torch_bindings.cpp").read_text())
     # As one unit, so that torch's headers, which take most of the time, are read once.
     unit = kernels / "runner_kernels.cpp"
-    includes = [f'#include "{name}"' for name in _RUNNER_SOURCES]
+    includes = [f'#include "{name}"' for name in _RUNNER_SOURCES if (kernels / name).exists()]
     unit.write_text("\n".join([*includes, "TORCH_LIBRARY_FRAGMENT(_C, ops) {", *registrations, "}"]))
 
     torch = site / "torch"
@@ -112,7 +121,16 @@ def _compile_runner_kernels(source: Path, site: Path, library: Path) -> None:
         torch / "include/torch/csrc/api/include",
         sysconfig.get_path("include"),
     )
-    flags = ["-std=c++20", "-O2", "-fopenmp", "-mavx2", "-mf16c", "-DVLLM_CPU_EXTENSION", "-DCPU_CAPABILITY_AVX2"]
+    flags = [
+        "-std=c++20",
+        "-O2",
+        "-fopenmp",
+        "-mavx2",
+        "-mfma",
+        "-mf16c",
+        "-DVLLM_CPU_EXTENSION",
+        "-DCPU_CAPABILITY_AVX2",
+    ]
     # Hidden, because the installed kernels have older functions of the same names.
     flags += ["-shared", "-fPIC", "-fvisibility=hidden", *(f"-I{path}" for path in headers)]
     links = [f"-L{torch / 'lib'}", "-ltorch_cpu", "-lc10"]
