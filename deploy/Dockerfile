@@ -52,6 +52,8 @@ ENV FLASHINFER_NO_DOWNLOAD=1 \
     VLLM_CACHE_ROOT=/var/cache/kernels/vllm
 
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-cache-dir --no-deps /wheel/*.whl
+# The manifests' rdma component starts as root and then changes user, which would leave it with root's home.
+ENV HOME=/home/pdserve
 USER 10001
 EXPOSE 9000 5600 9090
 ENTRYPOINT ["pdserve"]

@@ -7,6 +7,8 @@ import subprocess
 import pytest
 from msgspec.structs import replace
 
+from pdserve.check import run
+from pdserve.cli.check import _remarks
 from pdserve.cli.children import PDSERVE
 from pdserve.client import Client, ServeError
 from pdserve_engine.errors import Kind
@@ -61,6 +63,21 @@ async def test_a_link_that_fails_is_a_fault_and_a_slow_one_a_warning(cluster):
     failing, slow = (pairs[worker.address] for worker in cluster.decodes)
     assert not failing["passed"] and "no route" in failing["results"][-1]["reason"]
     assert slow["passed"] and "too slow" in slow["warnings"][0]
+
+
+@pytest.mark.parametrize(("device", "pays"), [("cpu", False), ("cuda", True)])
+async def test_a_slow_link_gets_its_likely_cause(cluster, monkeypatch, device, pays):
+    """Between GPUs, a link that pays may still be far slower than the hardware's."""
+    monkeypatch.setattr(run.TransferTiming, "pays", pays)
+    await cluster.start()
+    with Client(cluster.router.address) as client:
+        members = await asyncio.to_thread(client.workers)
+        info = next(member.info for member in members if member.address == cluster.decode.address)
+        assert info.kv_path.host_id
+        info.pairing["device"], info.kv_path.host_id = device, "elsewhere"
+        info.kv_path.rdma_problems.append("the port is not active")
+        (report,) = await asyncio.to_thread(list, run.check_pairs(client, members, lambda _: None))
+    assert "likely cause: decode cannot use its RDMA devices: the port is not active" in list(_remarks(report))
 
 
 async def test_no_prompt_takes_over_a_quarter_of_a_cache(cluster):

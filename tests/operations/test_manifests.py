@@ -39,22 +39,35 @@ def accept(plane, undefined, namespace, objects):
     plane.apply(namespace, [pod_of(each, f"pod-{n}") for n, each in enumerate(templates)], "--dry-run=server")
 
 
-@every_shape
+def built_with(plane, name, component, scratch):
+    shutil.copytree(manifests.FOLDER, scratch, dirs_exist_ok=True)
+    with (scratch / name / "kustomization.yaml").open("a") as file:
+        file.write(f"components: [../{component}]\n")
+    return plane.build(scratch / name)
+
+
+@pytest.mark.parametrize("name", [*manifests.SHAPES, "one-host"])
 def test_the_server_accepts_each_shape(plane, undefined, name):
     accept(plane, undefined, name, plane.build(manifests.FOLDER / name))
 
 
 @every_shape
 def test_each_shape_can_keep_its_models_on_a_shared_volume(plane, undefined, name, tmp_path):
-    shutil.copytree(manifests.FOLDER, tmp_path, dirs_exist_ok=True)
-    with (tmp_path / name / "kustomization.yaml").open("a") as file:
-        file.write("components: [../shared-models]\n")
-    objects = plane.build(tmp_path / name)
+    objects = built_with(plane, name, "shared-models", tmp_path)
     accept(plane, undefined, f"shared-{name}", objects)
     volumes = [volume for pod in manifests.pod_templates(objects) for volume in pod["spec"]["volumes"]]
     models = [volume for volume in volumes if volume["name"] == "models"]
     shared = {"name": "models", "persistentVolumeClaim": {"claimName": "pdserve-models"}}
     assert models == [shared] * (3 if name == "multi-host" else 2)
+
+
+@every_shape
+def test_each_shapes_workers_can_have_rdma(plane, undefined, name, tmp_path):
+    objects = built_with(plane, name, "rdma", tmp_path)
+    accept(plane, undefined, f"rdma-{name}", objects)
+    for container in (each for pod in manifests.pod_templates(objects) for each in pod["spec"]["containers"]):
+        given = ("rdma/ib" in container["resources"].get("limits", {}), "setpriv" in container.get("command", ()))
+        assert given == (container["image"] == "pdserve-worker",) * 2
 
 
 @every_shape

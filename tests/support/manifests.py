@@ -15,9 +15,10 @@ MONITORING = FOLDER.with_name("monitoring")
 SHAPES = ("fleet", "sidecar", "multi-host", "llm-d", "llm-d-kv-events")
 
 
-def _build(folder):
-    plan, objects = yaml.safe_load((folder / "kustomization.yaml").read_text()), {}
-    for path in (folder / name for name in plan["resources"]):
+def _build(folder, given=()):
+    """A component is `given` the objects of a shape."""
+    plan, objects = yaml.safe_load((folder / "kustomization.yaml").read_text()), dict(given)
+    for path in (folder / name for name in plan.get("resources", ())):
         objects |= _build(path) if path.is_dir() else {_key(o): o for o in yaml.safe_load_all(path.read_text())}
     for made in plan.get("configMapGenerator", ()):
         data = dict(literal.split("=", 1) for literal in made.get("literals", ()))
@@ -28,7 +29,7 @@ def _build(folder):
         patch = yaml.safe_load(entry.get("patch") or (folder / entry["path"]).read_text())
         if target := entry.get("target"):
             for (kind, name), found in objects.items():
-                if kind == target["kind"] and re.fullmatch(target["name"], name):
+                if kind == target["kind"] and re.fullmatch(target.get("name", name), name):
                     for step in copy.deepcopy(patch):
                         _edit(found, **step)
         elif patch.get("$patch") == "delete":
@@ -93,8 +94,10 @@ class Namespace(NamedTuple):
 class Shape:
     """What `kubectl apply -k` makes of one folder. Generated names have no hash."""
 
-    def __init__(self, name):
+    def __init__(self, name, *components):
         self.objects = _build(FOLDER / name)
+        for component in components:
+            self.objects = _build(FOLDER / component, self.objects)
         self.pods = pod_templates(self.objects.values())
 
     def all(self, kind):

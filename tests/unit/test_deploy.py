@@ -48,7 +48,7 @@ METRICS = {
 
 def test_every_shape_is_covered():
     folders = {folder.name for folder in manifests.FOLDER.iterdir()}
-    assert folders == {*SHAPES, "workers", "shared-models"}
+    assert folders == {*SHAPES, "one-host", "workers", "shared-models", "rdma"}
     for name in SHAPES:
         assert {each.args.command for each in CONTAINERS if each.name == name} == {"prefill", "decode", "router"}
 

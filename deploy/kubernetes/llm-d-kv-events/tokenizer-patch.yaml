@@ -8,7 +8,7 @@ spec:
     spec:
       containers:
         - name: tokenizer
-          image: vllm/vllm-openai-cpu:v0.35.0
+          image: vllm/vllm-openai-cpu:v0.36.0
           command: [vllm, launch, render]
           args:
             - $(MODEL)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from pdserve.check import cases, judge
+from pdserve.check import cases, causes, judge
 from pdserve.check.cases import Case
 from pdserve.client import Answer, Client
 from pdserve_engine.errors import Kind, ServeError
@@ -21,6 +21,8 @@ _SHARE_OF_CACHE = 4
 _TRANSFER_TOKENS, _TRANSFER_TRIES = (512, 2048, 8192), 3
 # Decode's live streams slow down for as long as it computes a prompt.
 _LONG_ENOUGH_SECONDS = 0.25
+# Between GPUs, TCP stays below this rate, and RDMA and CUDA IPC go well beyond it.
+_FAST_BYTES_PER_SECOND = 5e9
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class PairReport:
     results: list[Result] = field(default_factory=list)
     transfer: TransferTiming | None = None
     warnings: list[str] = field(default_factory=list)
+    link_causes: list[str] = field(default_factory=list)
+    """The likely causes, if the link is slow."""
 
     def count(self, *verdicts: str) -> int:
         return sum(result.verdict in verdicts for result in self.results)
@@ -118,6 +122,7 @@ class _Pair:
         self._prefill_id = prefill.info.worker_id
         self._info = decode.info
         self._decode = asker
+        self._causes = causes.of_a_slow_link(prefill.info, decode.info)
         # Live requests keep most of each cache.
         room = min(_cache_tokens(prefill.info), _cache_tokens(decode.info)) // _SHARE_OF_CACHE
         self._longest = min(room, decode.info.max_model_len - cases.ANSWER_TOKENS)
@@ -183,6 +188,10 @@ class _Pair:
                 f"the KV of {case.tokens:,} tokens takes {load * 1000:.0f} ms to load, and decode computes it in "
                 f"{compute * 1000:.0f} ms: this link is too slow for disaggregation to pay"
             )
+            self.report.link_causes = self._causes
+        elif self._causes and causes.on_gpus(self._info) and transfer.bytes_per_second < _FAST_BYTES_PER_SECOND:
+            self._warn("this link is slower than RDMA or CUDA IPC would be")
+            self.report.link_causes = self._causes
 
 
 def check_pairs(

@@ -63,6 +63,7 @@ def _remarks(report: PairReport) -> Iterator[str]:
             skipped[result.reason] = skipped.get(result.reason, 0) + 1
     yield from (f"skipped {count}: {reason}" for reason, count in skipped.items())
     yield from (f"warning: {warning}" for warning in report.warnings)
+    yield from (f"likely cause: {cause}" for cause in report.link_causes)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -13,6 +13,7 @@ from msgspec.structs import asdict
 
 from pdserve import rpc
 from pdserve.speeds import Speeds, Work
+from pdserve.worker import kv_path
 from pdserve.worker.activity import NEWS_SECONDS, Activity, Entry, Watcher
 from pdserve.worker.config import LEAST_MAX_REQUESTS, WorkerConfig
 from pdserve.worker.files import Files
@@ -70,6 +71,7 @@ class WorkerService:
             step_tokens=facts.step_tokens,
             lends=config.engine.role == "prefill" and facts.generates,
             prefills_in_turn=config.engine.role == "prefill",
+            kv_path=kv_path.survey(on_gpu=facts.pairing.get("device") == "cuda"),
         )
         self.room = Room(engine, self.info, config.engine.handoff_seconds)
         self.closing = False
