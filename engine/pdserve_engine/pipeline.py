@@ -98,7 +98,8 @@ class Pipeline:
                 break
         delta.token_ids = self.token_ids[before:]
         if self._plan.echo_only:
-            delta.text = ""
+            # The engine has to sample one token, which is no part of the reply or of its usage.
+            delta.text, delta.token_ids, self.token_ids = "", [], []
         elif self._plan.logprobs is not None:
             delta.logprobs = list(self._logprobs(self.token_ids, before, output.rows))
         return delta

@@ -13,7 +13,7 @@ from pdserve.client import Client, chat, pb
 from scripts.samples import encoded, part, pattern, picture, user, video
 from tests.support import http
 from tests.support.bodies import BASE, CITY, PICTURE, TEXT, TOOLS
-from tests.support.real import GREEDY, salt
+from tests.support.real import GREEDY, assert_close, salt
 
 SEEDED = {"temperature": 1, "seed": 7}
 EOS = 2
@@ -139,7 +139,6 @@ def test_stop_strings(stack, boundary, include, prompt, mode):
         {"prompt": TEXT, "echo": True},
         {"prompt": [500, 600, 700], "echo": True},
         {"prompt": "Café 안녕", "echo": True, "logprobs": 2},
-        {"prompt": TEXT, "echo": True, "logprobs": 1, "max_tokens": 0},
         {"prompt": [5] * 4090},
         {"prompt": [*range(5, 5000)], "truncate_prompt_tokens": -1},
         {"prompt": TEXT, "truncate_prompt_tokens": 2, "truncation_side": "left"},
@@ -157,6 +156,16 @@ def test_stop_strings(stack, boundary, include, prompt, mode):
 )
 def test_prompt_forms(stack, options, mode):
     stack.same_reply(mode({**BASE, **options}))
+
+
+@http.either_way
+def test_an_echo_with_no_answer_counts_no_token(stack, mode):
+    """Before 0.36, vLLM counts the one token that it samples and leaves out."""
+    body = mode({**BASE, "prompt": TEXT, "echo": True, "logprobs": 1, "max_tokens": 0})
+    ours, theirs = (http.ask(server, body) for server in (stack.router, stack.single))
+    assert_close(ours["choices"], theirs["choices"], "choices")
+    assert (ours["usage"]["completion_tokens"], ours["usage"]["total_tokens"]) == (0, theirs["usage"]["prompt_tokens"])
+    assert not http.ask(stack.router, {**body, "return_token_ids": True})["choices"][0]["token_ids"]
 
 
 def test_every_choice_echoes_the_prompts_logprobs(stack):
