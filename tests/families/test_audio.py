@@ -8,6 +8,7 @@ from scripts import models
 from scripts.processes import SMALL_ENGINE, Fleet
 from scripts.samples import part, tone, user
 from tests.support import http
+from tests.support.media import saved
 from tests.support.real import GREEDY, Stack
 
 BLOCKS = 64
@@ -38,6 +39,19 @@ def test_audio_takes_the_identity_path(stack):
     stack.same_tokens({"messages": user("and these?", *parts[2], *parts[0]), **GREEDY})
     assert stack.prefill.metric("pdserve_media_processed_total") == processed
     stack.wait_until_idle()
+
+
+def test_sound_that_vllm_garbles_gets_the_answer_of_the_same_sound_in_a_wav(stack):
+    odd, plain = (
+        {"messages": user("and this?", part("audio", saved(*kind))), **GREEDY}
+        for kind in (("mov", "pcm_s16le"), ("wav", "pcm_s16le"))
+    )
+    stack.check(plain, http.ask(stack.router, odd)["choices"][0]["token_ids"])
+
+
+def test_a_recording_past_the_models_window_is_refused(stack):
+    response = http.post(stack.router, {"messages": user("hi", part("audio", tone(440, 40)))})
+    assert response.status_code == 400 and "hears only the first 30 s" in response.text
 
 
 def test_more_choices_than_prefill_can_hold_at_once(stack):

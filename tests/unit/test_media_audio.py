@@ -3,7 +3,6 @@
 import io
 import sys
 
-import av
 import numpy as np
 import pytest
 import soundfile
@@ -12,24 +11,8 @@ from vllm.utils.import_utils import PlaceholderModule
 
 from pdserve_engine.errors import ServeError
 from pdserve_engine.vllm import media
-from scripts import samples
+from tests.support.media import RATE, TONE, saved
 from tests.unit.test_media import decode
-
-RATE = 48000
-TONE = (0.3 * np.sin(2 * np.pi * 440 * np.arange(2 * RATE) / RATE)).astype(np.float32)
-
-
-def saved(container, codec, layout="stereo", wave=TONE, piped=False, options=None, **settings):
-    """The first channel has the sound, and the others have none."""
-    channels = np.zeros((av.AudioLayout(layout).nb_channels, len(wave)), np.float32)
-    channels[0] = wave
-    with av.open(buffer := samples.Pipe() if piped else io.BytesIO(), "w", container, options) as file:
-        stream = file.add_stream(codec, rate=RATE, layout=layout, options=settings)
-        frame = av.AudioFrame.from_ndarray(channels.T.reshape(1, -1).copy(), "flt", layout)
-        frame.rate, frame.pts = RATE, 0
-        file.mux(stream.encode(frame) + stream.encode())
-    return buffer.getvalue()
-
 
 FORMATS = [
     *(("wav", f"pcm_{depth}") for depth in ("u8", "s16le", "s24le", "s32le", "f32le", "f64le", "mulaw")),

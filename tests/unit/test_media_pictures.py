@@ -7,7 +7,6 @@ import sys
 import zlib
 
 import numpy as np
-import pillow_heif
 import pytest
 from PIL import ExifTags, Image
 from vllm.multimodal.media import ImageMediaIO, VideoMediaIO
@@ -16,6 +15,7 @@ from pdserve_engine.errors import ServeError
 from pdserve_engine.types import LoadedMedia
 from pdserve_engine.vllm import media, media_pictures
 from scripts.samples import encoded, pattern
+from tests.support.media import heic
 from tests.unit.test_media import decode
 
 PICTURE = pattern(1)
@@ -25,11 +25,6 @@ WHITE = [255, 255, 255]
 
 def pixels(data):
     return np.asarray(decode("image", data)[0].media)
-
-
-def heic(picture, **options):
-    pillow_heif.from_pillow(picture).save(buffer := io.BytesIO(), quality=-1, chroma=444, **options)
-    return buffer.getvalue()
 
 
 def test_heic_is_read_upright_and_with_its_transparency():

@@ -2,7 +2,6 @@
 
 import asyncio
 import io
-from fractions import Fraction
 
 import av
 import numpy as np
@@ -13,6 +12,7 @@ from pdserve_engine.errors import ServeError
 from pdserve_engine.types import LoadedMedia
 from pdserve_engine.vllm.media import RequestMedia
 from scripts import samples
+from tests.support.media import SLIDE, recording
 
 LOADERS = ["opencv", "qwen3_vl", "qwen2_vl", "opencv_dynamic", "glm46v", "molmo2", "nemotron_vl"]
 FORMATS = {
@@ -22,29 +22,6 @@ FORMATS = {
     "matroska": {"container": "matroska"},
     "mpegts": {"container": "mpegts"},
 }
-# Two seconds of motion, a slide that stands for six, and two more of motion.
-SLIDE = [*range(0, 2001, 100), *range(8000, 10000, 100)]
-
-
-def recording(times, end, container="mp4", codec="libx264", piped=False, sound=0):
-    """Frames at these milliseconds. A frame's brightness is five times its number."""
-    buffer, tick = samples.Pipe() if piped else io.BytesIO(), Fraction(1, 1000)
-    ends = dict(zip(times, [*times[1:], end], strict=True))
-    with av.open(buffer, "w", format=container) as file:
-        stream = file.add_stream(codec, rate=10)
-        stream.width, stream.height, stream.codec_context.time_base = 64, 48, tick
-        audio = file.add_stream("aac", rate=8000, layout="mono") if sound else None
-        for number, time in [*enumerate(times), (0, None)]:
-            frame = av.VideoFrame.from_ndarray(np.full((48, 64, 3), 5 * number, np.uint8))
-            frame.pts, frame.time_base = time, tick
-            for packet in stream.encode(None if time is None else frame):
-                packet.duration = ends[packet.pts] - packet.pts
-                file.mux(packet)
-        if audio:
-            frame = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * sound), np.float32), "fltp", "mono")
-            frame.rate, frame.pts = 8000, 0
-            file.mux(audio.encode(frame) + audio.encode())
-    return buffer.getvalue()
 
 
 def reader(loader, **options):
@@ -125,6 +102,12 @@ def test_a_videos_transparency_is_white(container, codec, layout):
         file.mux(stream.encode())
     frames, _ = load(buffer.getvalue())
     assert len(frames) == 4 and frames[:, :, :24].min() > 250 and frames[:, :, 40:].max() < 5
+
+
+@pytest.mark.parametrize(("container", "codec"), [("mpegts", "libx264"), ("mpeg", "mpeg2video")])
+def test_a_broadcast_stream_is_read_from_its_first_frame(container, codec):
+    times = range(0, 2000, 40)
+    assert_sampled_by_time(load(recording(times, 2000, container, codec, rate=25)), times, 2)
 
 
 def test_av1_is_read():

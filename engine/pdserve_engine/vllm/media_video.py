@@ -31,6 +31,8 @@ _DRIFT_SECONDS = 0.25
 # Containers round a frame's time to a millisecond.
 _ROUNDING_SECONDS = 0.001
 _MOST_BROKEN = 2
+# vLLM seeks to the end and back before it reads, and in these formats OpenCV then misses the first frames.
+_UNINDEXED = ("mpegts", "mpeg")
 # FFmpeg's own decoders for these leave the transparency out.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 
@@ -56,12 +58,13 @@ def read(data: bytes, media_io: Any) -> File:
     with open_container(data) as container:
         stream = container.streams.video[0]
         timeline, size, alpha = _timeline(container), (stream.width, stream.height), _has_alpha(stream)
+        suits_opencv = timeline.start is None and not alpha and container.format.name not in _UNINDEXED
     limits.at_most(timeline.frames, limits.VIDEO_FRAMES, "its frame count")
     seconds = timeline.frames / timeline.rate
     sampled = min(timeline.frames, _MOST_SAMPLED, max(_FEWEST_SAMPLED, int(seconds * _SAMPLED_PER_SECOND)))
 
     def decode() -> Any:
-        if timeline.start is None and not alpha:
+        if suits_opencv:
             loaded = media_io.load_bytes(data)
             if len(loaded.media[0]):  # OpenCV gives no frames for a codec that it lacks, such as AV1.
                 return loaded
