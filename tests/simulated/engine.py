@@ -15,6 +15,8 @@ from vllm.v1.request import Request
 
 from pdserve_engine.config import EngineConfig
 from pdserve_engine.vllm import launch
+from pdserve_engine.vllm.compat.front import CacheGroup
+from pdserve_engine.vllm.kv_cache import KvCache
 from scripts import models
 
 TOKEN = 7
@@ -26,18 +28,31 @@ def resolve(role, *flags, model="Qwen3-VL-random"):
     return launch.resolve(EngineConfig(role=role, model=str(folder), kv_port=5600, flags=flags))
 
 
-def _layers(config):
-    """What the model's attention layers would report, in the form of 0.32 and in that of 0.35."""
-    shape = {"block_size": config.cache_config.block_size, "num_kv_heads": 1, "head_size": 64, "dtype": torch.bfloat16}
-    window = config.model_config.get_sliding_window()
-    if hasattr(managers.FullAttentionManager, "layer_config"):
-        spec = specs.AttentionSpec(**shape)
-        full = managers.FullAttentionManager.layer_config(spec)
-        sliding = window and managers.SlidingWindowManager.layer_config(spec, sliding_window=window)
-    else:
-        full = specs.FullAttentionSpec(**shape)
-        sliding = window and specs.SlidingWindowSpec(**shape, sliding_window=window)
-    return [{"model.layers.0.attn": full} | ({"model.layers.1.attn": sliding} if window else {})]
+def _layer(config, kind):
+    """What a layer of this kind would report, in the form of 0.32 or in the later one."""
+    model, cache = config.model_config, config.cache_config
+    later = hasattr(managers.FullAttentionManager, "layer_config")
+    shape = {"block_size": cache.block_size, "num_kv_heads": 1, "head_size": 64, "dtype": torch.bfloat16}
+    if kind == "state":
+        block_size = cache.block_size if cache.enable_prefix_caching else model.max_model_len
+        state = {"block_size": block_size, "shapes": ((cache.block_size, 2 * 64),), "dtypes": (torch.bfloat16,)}
+        if not later:
+            return specs.MambaSpec(**state, mamba_cache_mode=cache.mamba_cache_mode)
+        caching = cache.enable_prefix_caching
+        return managers.MambaManager.layer_config(specs.MambaSpec(**state), enable_prefix_caching=caching)
+    name, params = {
+        "full": ("FullAttention", {}),
+        "window": ("SlidingWindow", {"sliding_window": model.get_sliding_window()}),
+        "chunk": ("ChunkedLocalAttention", {"attention_chunk_size": model.attention_chunk_size}),
+    }[kind]
+    if later:
+        return getattr(managers, f"{name}Manager").layer_config(specs.AttentionSpec(**shape), **params)
+    return getattr(specs, f"{name}Spec")(**shape, **params)
+
+
+def _layers(config, kinds):
+    kinds = kinds or ["full", *["window"] * bool(config.model_config.get_sliding_window())]
+    return [{f"model.layers.{number}.attn": _layer(config, kind) for number, kind in enumerate(kinds)}]
 
 
 def _done(value):
@@ -46,7 +61,8 @@ def _done(value):
 
 
 class Engine:
-    def __init__(self, settings):
+    def __init__(self, settings, layers=()):
+        """`layers` has the kind of each layer. Without it, there is one of each kind of attention in the model."""
         self.config = config = settings.resolved
         self.link_is_up = True
         self.loading = set()
@@ -54,8 +70,10 @@ class Engine:
         """The blocks that each request's load writes, by cache group."""
         self.encoded = []
         self.outputs = {}
+        self.stats = None
         executor = MagicMock(execute_model=self._execute, sample_tokens=lambda *_, **__: _done(self._output))
-        executor.get_kv_cache_specs.return_value = executor.get_kv_cache_layer_configs.return_value = _layers(config)
+        layers = _layers(config, layers)
+        executor.get_kv_cache_specs.return_value = executor.get_kv_cache_layer_configs.return_value = layers
         executor.get_supported_kv_cache_layouts.return_value = [["LBHNC"]]
         executor.determine_available_memory.return_value = [1 << 30]
         executor.get_kv_connector_handshake_metadata.return_value = executor.compile_or_warm_up_model.return_value = []
@@ -64,19 +82,23 @@ class Engine:
         self.core = EngineCore(config, lambda _: executor, True)
         self.scheduler = self.core.scheduler
 
+    def has_arrived(self, name):
+        return self.link_is_up
+
     def _execute(self, step, **_):
         self.encoded += step.scheduled_encoder_inputs
-        for name, load in step.kv_connector_metadata.reqs_to_recv.items():
+        for name, load in step.kv_connector_metadata.reqs_to_recv.items() if step.kv_connector_metadata else ():
             if load.awaiting_kvs:
                 self.loading.add(name)
                 self.loads[name] = load.local_block_ids
-        loaded, self.loading = (self.loading, set()) if self.link_is_up else (set(), self.loading)
+        loaded = set(filter(self.has_arrived, sorted(self.loading)))
+        self.loading -= loaded
         names = list(step.num_scheduled_tokens)
         fields = {
             "req_ids": names,
             "req_id_to_index": {name: index for index, name in enumerate(names)},
             "sampled_token_ids": [[] if self.scheduler.requests[name].is_prefill_chunk else [TOKEN] for name in names],
-            "kv_connector_output": KVConnectorOutput(finished_recving=loaded),
+            "kv_connector_output": KVConnectorOutput(finished_recving=loaded) if loaded else None,
         }
         known = ModelRunnerOutput.__dataclass_fields__
         self._output = ModelRunnerOutput(**{name: value for name, value in fields.items() if name in known})
@@ -102,6 +124,7 @@ class Engine:
     def step(self, times=1):
         for _ in range(times):
             for batch in (self.core.step_fn()[0] or {}).values():
+                self.stats = batch.scheduler_stats or self.stats
                 for output in batch.outputs:
                     seen = self.outputs[output.request_id]
                     seen.tokens += len(output.new_token_ids)
@@ -120,6 +143,15 @@ class Engine:
         """Until every request has ended."""
         self.step_until(lambda: all(seen.finish for seen in self.outputs.values()))
         self.step(4)
+
+    @property
+    def kv_cache(self):
+        return KvCache(self.config, msgspec.convert(self.core.get_kv_cache_group_metadata(), list[CacheGroup]))
+
+    @property
+    def blocks(self):
+        """One block of the pool is never given out."""
+        return self.config.cache_config.num_gpu_blocks - 1
 
     @property
     def usage(self):

@@ -6,34 +6,17 @@ import time
 from concurrent.futures import Future
 from unittest.mock import MagicMock
 
-import msgspec
 import pytest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
 
 from pdserve_engine.types import Job, Plan, Prompt
 from pdserve_engine.vllm.compat import clocks, continuing, guard
 from tests.simulated.engine import TOKEN, Engine, resolve
-
-BLOCK = 16
-AHEAD = 5000
+from tests.simulated.prefill import BLOCK, handoff, holders_clock  # noqa: F401
 
 
 def engine(role, blocks, **options):
     return Engine(resolve(role, f"--block-size={BLOCK}", f"--num-gpu-blocks-override={blocks}", **options))
-
-
-@pytest.fixture(autouse=True)
-def holders_clock(monkeypatch):
-    monkeypatch.setattr(clocks, "read", lambda *_: clocks.ClockReading(now := time.perf_counter(), now + AHEAD))
-    # It answers before the next step, so that requests start in their order.
-    monkeypatch.setattr(clocks, "threading", MagicMock(Thread=lambda target, **_: MagicMock(start=target)))
-
-
-def handoff(tokens, age=0, **changes):
-    place = {"remote_engine_id": "p", "remote_request_id": "r", "remote_host": "127.0.0.1", "remote_port": 1}
-    blocks = {"remote_num_tokens": tokens, "remote_block_ids": [list(range(1, 1 + -(-tokens // BLOCK)))], "tp_size": 1}
-    life = {guard.HELD_SINCE: time.perf_counter() + AHEAD - age, guard.GOOD_FOR: 60}
-    return {"do_remote_prefill": True, **place, **blocks, **life, **changes}
 
 
 def with_identity(decode, number, length, max_tokens, media_end):
@@ -157,10 +140,7 @@ def test_kv_is_loaded_while_a_grammar_compiles_and_nothing_runs_without_it(monke
 @pytest.mark.parametrize("samples", [True, False], ids=["prefill samples", "decode samples"])
 def test_with_a_sliding_window_every_block_that_decode_reads_was_held_by_prefill(samples):
     prefill, decode = (engine(role, 2000, model="gemma3") for role in ("prefill", "decode"))
-    from pdserve_engine.vllm.compat.front import CacheGroup
-    from pdserve_engine.vllm.kv_cache import KvCache
-
-    cache = KvCache(prefill.config, msgspec.convert(prefill.core.get_kv_cache_group_metadata(), list[CacheGroup]))
+    cache = prefill.kv_cache
     (window,) = cache.windows
     for length in range(window, window + 2 * BLOCK + 2):
         name, token_ids = str(length), [length] * length

@@ -1,0 +1,249 @@
+"""Serves an endless backlog on vLLM's real scheduler, with pdserve and without, and measures how full it runs.
+
+The router's admission, the worker's room and the messages between them are real. Prefill, the link and the time that
+a step takes are made up.
+"""
+
+import asyncio
+import contextlib
+import copy
+import dataclasses
+import itertools
+import random
+import statistics
+import time
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+from pdserve.router.admission import Admission, Caller, Need
+from pdserve.router.choose import Want
+from pdserve.router.config import RouterConfig
+from pdserve.router.pool import Pool
+from pdserve.router.sizes import Size
+from pdserve.router.worker import Worker
+from pdserve.worker.config import WorkerConfig
+from pdserve.worker.decode_service import DecodeServicer, _Outlet
+from pdserve.worker.worker_service import WorkerService
+from pdserve_engine.errors import ServeError
+from pdserve_engine.memory import MediaMemory
+from pdserve_engine.tasks import Background
+from pdserve_engine.types import Facts
+from pdserve_engine.vllm.compat import guard
+from pdserve_engine.vllm.kv_cache import rank_sequences
+from pdserve_engine.vllm.monitor import Monitor
+from pdserve_proto.v1 import inference_pb2 as pb
+from pdserve_proto.v1 import worker_pb2 as wb
+from tests.simulated.engine import TOKEN, Engine
+from tests.simulated.prefill import handoff
+
+STEP_SECONDS, HOP_SECONDS = 0.05, 0.001
+PREFILL_SECONDS, PREFILL_TOKENS_PER_SECOND, PREFILLS_PER_RANK = 0.03, 20_000, 2
+# A token takes this much in all layers together, as it does in a model of 8B parameters.
+TOKEN_BYTES, LINK_BYTES_PER_SECOND = 128 << 10, 10e9
+
+
+@dataclasses.dataclass(frozen=True)
+class Traffic:
+    """Lengths are log-normal around these medians. Half of the answers stop before their `max_tokens`."""
+
+    prompt: int = 1500
+    answer: int = 150
+    seconds: float = 32
+    seed: int = 0
+
+    def requests(self, context):
+        rng = random.Random(self.seed)
+        for number in itertools.count():
+            answer = min(context // 4, 2 + int(self.answer * rng.lognormvariate(0, 0.9)))
+            prompt = min(context - answer - 2, 1 + int(self.prompt * rng.lognormvariate(0, 1)))
+            yield SimpleNamespace(
+                number=number,
+                token_ids=[number] * prompt,
+                text_bytes=int(prompt * rng.uniform(3, 5)),
+                answer=answer,
+                max_tokens=rng.choice([answer, context - prompt]),
+                affinity=rng.getrandbits(32),
+            )
+
+    @property
+    def steps(self):
+        return int(self.seconds / STEP_SECONDS)
+
+
+@dataclasses.dataclass
+class Fill:
+    """Means over the ranks and the steps. The first quarter of a run fills the cache, and does not count."""
+
+    sequences: float
+    blocks: float
+
+    @classmethod
+    def of(cls, samples):
+        return cls(*map(statistics.fmean, zip(*samples[len(samples) // 4 :], strict=True)))
+
+
+def _sample(engine):
+    return len(engine.scheduler.running), engine.usage
+
+
+def _own(settings):
+    """An engine writes to its configuration."""
+    return dataclasses.replace(settings, resolved=copy.deepcopy(settings.resolved))
+
+
+def plain(settings, layers, traffic):
+    """One rank stands for all, since with a backlog at each of them they do not depend on each other."""
+    config = (settings := _own(settings)).resolved
+    config.kv_transfer_config = config.scheduler_config.scheduler_cls = None
+    config.scheduler_config.policy = "fcfs"
+    engine, samples = Engine(settings, layers), []
+    requests = traffic.requests(config.model_config.max_model_len)
+    for _ in range(traffic.steps):
+        while len(engine.scheduler.waiting) < 16:
+            request = next(requests)
+            engine.add(str(request.number), request.token_ids, request.answer, None)
+        engine.step()
+        samples.append(_sample(engine))
+    return Fill.of(samples)
+
+
+class _Rank(Engine):
+    """Its link moves the blocks that vLLM asks for, one load after another."""
+
+    def __init__(self, settings, layers):
+        super().__init__(_own(settings), layers)
+        self.block_bytes = TOKEN_BYTES * self.config.cache_config.block_size // len(layers)
+        self.followers = {}
+        """For each request, what to call after a step."""
+        self._arrivals, self._free_at = {}, 0
+
+    def has_arrived(self, name):
+        if name not in self._arrivals:
+            seconds = sum(map(len, self.loads[name])) * self.block_bytes / LINK_BYTES_PER_SECOND
+            self._arrivals[name] = self._free_at = max(self._free_at, time.monotonic()) + seconds
+        return self._arrivals[name] <= time.monotonic()
+
+
+class Fleet:
+    """A router, prefill with time to spare, and one decode worker."""
+
+    def __init__(self, settings, layers, ranks, traffic):
+        self.expired, self.waits = [], []
+        self._traffic = traffic
+        self._life = settings.config.handoff_seconds
+        self._ranks = [_Rank(settings, layers) for _ in range(ranks)]
+        self._monitor = monitor = Monitor(stall_seconds=60)
+        self._recorders = [monitor.recorder(None, number) for number in range(ranks)]
+        first = self._ranks[0]
+        facts = Facts(
+            model_names=["m"],
+            max_model_len=first.config.model_config.max_model_len,
+            vocab_size=1,
+            block_size=first.config.cache_config.block_size,
+            blocks=first.blocks * ranks,
+            pairing={},
+            footprint=first.kv_cache.footprint(first.block_bytes),
+            sequences=rank_sequences(first.config) * ranks,
+            watermark=first.config.scheduler_config.watermark,
+            ranks=ranks,
+        )
+        engine = SimpleNamespace(
+            facts=facts, memory=MediaMemory(1), load=lambda: monitor.load(first.blocks), health=monitor.health
+        )
+        self._service = WorkerService(WorkerConfig(engine=settings.config, port=0), engine)
+        self._requests = traffic.requests(facts.max_model_len)
+        self._prefills = asyncio.Semaphore(PREFILLS_PER_RANK * ranks)
+        self._unloaded = set()
+
+    async def run(self):
+        async with Background() as tasks:
+            self._connect(tasks)
+            tasks.spawn(self._service.room.run())
+            callers = [tasks.spawn(self._caller()) for _ in range(100 * len(self._ranks))]
+            samples = []
+            for _ in range(self._traffic.steps):
+                await self._step()
+                samples += map(_sample, self._ranks)
+            last = set(self._unloaded)
+            while last & self._unloaded:
+                await self._step()
+            for caller in filter(asyncio.Task.done, callers):
+                caller.result()
+        return Fill.of(samples)
+
+    def _connect(self, tasks):
+        pool, outlet, loop = Pool(config := RouterConfig()), _Outlet(), asyncio.get_running_loop()
+        self._admission, servicer = Admission(pool, config), DecodeServicer(self._service, None)
+        prefill_info = copy.deepcopy(info := self._service.info)
+        prefill_info.role, prefill_info.worker_id = pb.ROLE_PREFILL, "prefill"
+        prefill, decode = (Worker("", MagicMock(), i, pool.survey, tasks, pool.on_room) for i in (prefill_info, info))
+
+        async def write(message):
+            loop.call_later(HOP_SECONDS, servicer._about_room, message, outlet)
+
+        async def read():
+            async for message in outlet.messages():
+                loop.call_later(HOP_SECONDS, decode._on_message, message)
+
+        def beat():
+            prefill.update(wb.WorkerStatus(state=wb.WORKER_STATE_SERVING), time.monotonic())
+            decode.update(self._service._status(), time.monotonic())
+            loop.call_later(0.5, beat)
+
+        beat()
+        tasks.spawn(read())
+        tasks.spawn(decode.link._write(SimpleNamespace(write=write)))
+        pool.members = [SimpleNamespace(worker=worker) for worker in (prefill, decode)]
+        pool._regroup()
+
+    async def _step(self):
+        await asyncio.sleep(STEP_SECONDS)
+        for rank, recorder in zip(self._ranks, self._recorders, strict=True):
+            rank.step()
+            recorder.record(rank.stats)
+            for follow in rank.followers.values():
+                follow()
+
+    async def _caller(self):
+        for request in self._requests:
+            size, tokens = Size(0, request.text_bytes), len(request.token_ids)
+            async with self._admission.admit(Need(Want(), pb.GenerateRequest(), Caller(), 1, size)) as grant:
+                async with self._prefills:
+                    await asyncio.sleep(PREFILL_SECONDS + tokens / PREFILL_TOKENS_PER_SECOND)
+                grant.charge.computed(tokens, 0, time.monotonic())
+                grant.charge.leave(grant.prefill)
+                self._admission.sizes[grant.decode.group].learn(size, tokens)
+                self._unloaded.add(request.number)
+                try:
+                    await self._decode(request, grant.reservation.id)
+                except ServeError as error:
+                    self.expired.append(str(error))
+                self._unloaded.discard(request.number)
+
+    async def _decode(self, request, reservation_id):
+        name, tokens, held_since = str(request.number), len(request.token_ids), time.monotonic()
+        await asyncio.sleep(HOP_SECONDS)
+        async with contextlib.AsyncExitStack() as holding:
+            holding.enter_context(self._service.admit(1, under_way=True))
+            seated = self._service.room.seated(reservation_id, [(tokens + 1, True)], request.number, request.affinity)
+            (seat,) = await holding.enter_async_context(seated)
+            holding.enter_context(seat)
+            rank, ended = self._ranks[seat.rank], asyncio.Event()
+            transfer = handoff(tokens, time.monotonic() - held_since, **{guard.GOOD_FOR: self._life})
+            rank.add(name, [*request.token_ids, TOKEN], request.answer - 1, transfer, priority=request.number)
+            seen = rank.outputs[name]
+
+            def follow():
+                if seen.tokens and not seat.generated:
+                    self._unloaded.remove(request.number)
+                    self.waits.append(time.monotonic() - held_since)
+                    seat.start(request.max_tokens - 1)
+                seat.generated = seen.tokens
+                if seen.finish:
+                    ended.set()
+
+            rank.followers[name] = follow
+            await ended.wait()
+            del rank.followers[name]
+            if seen.finish != "length":
+                self.expired.append(seen.reason)
