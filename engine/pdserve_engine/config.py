@@ -41,6 +41,8 @@ class EngineConfig:
     any_vllm_version: bool = False
     json_logs: bool = False
     otlp_endpoint: str | None = None
+    dry_run: bool = False
+    """No engine will start, so a refused flag does not end the checks."""
 
     @property
     def handoff_seconds(self) -> float:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 from importlib import metadata
 from typing import Literal
 
@@ -25,15 +26,25 @@ def vllm_version() -> str:
     return version
 
 
+def _ask_driver(*query: str) -> list[str]:
+    try:
+        command = ["nvidia-smi", *query, "--format=csv,noheader,nounits"]
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout.split()
+    except (OSError, subprocess.SubprocessError):
+        return []
+
+
 def visible_gpus() -> list[str]:
     """As entries for CUDA_VISIBLE_DEVICES."""
     if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [entry for entry in map(str.strip, chosen.split(",")) if entry not in ("", "-1")]
-    try:
-        query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
-        return subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout.split()
-    except (OSError, subprocess.SubprocessError):
-        return []
+    return _ask_driver("--query-gpu=index")
+
+
+def memory_bytes(gpus: Sequence[str]) -> list[int]:
+    """The sizes of those of these GPUs whose driver reports one."""
+    sizes = _ask_driver("--query-gpu=memory.total", f"--id={','.join(gpus)}")
+    return [int(mebibytes) << 20 for mebibytes in sizes if mebibytes.isdigit()]
 
 
 def detect() -> Device:

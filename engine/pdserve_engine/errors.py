@@ -1,7 +1,8 @@
 """The typed failures that travel from an engine to the caller."""
 
+import contextlib
 import enum
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 
 class Kind(enum.Enum):
@@ -60,6 +61,20 @@ class SetupError(Exception):
         return "\n  ".join([*heading, *self.args])
 
 
+@contextlib.contextmanager
+def gathering(problems: list[str]) -> Iterator[None]:
+    """Adds what the block refuses to `problems`, so that the checks after it still run."""
+    try:
+        yield
+    except SetupError as error:
+        problems += error.args
+
+
+def refuse_all(problems: Sequence[str]) -> None:
+    if problems:
+        raise SetupError(*dict.fromkeys(problems))
+
+
 def invalid(message: str, param: str = "") -> ServeError:
     return ServeError(Kind.INVALID_REQUEST, message, param)
 
@@ -69,8 +84,12 @@ def unknown_media(ids: Sequence[str], why: str = "no worker has") -> ServeError:
     return ServeError(Kind.MEDIA_UNKNOWN, problem, "messages", media_ids=ids)
 
 
+def flag_of(setting: str) -> str:
+    return "--" + setting.removeprefix("--").replace("_", "-")
+
+
 def refusal(setting: str, reason: str) -> str:
-    return f"--{setting.removeprefix('--').replace('_', '-')} is not supported: {reason}"
+    return f"{flag_of(setting)} is not supported: {reason}"
 
 
 def unsupported(setting: str, reason: str) -> SetupError:

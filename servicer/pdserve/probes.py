@@ -17,14 +17,15 @@ Check = Callable[[], str]
 """Returns what is wrong, or nothing."""
 
 
+def probe(path: str, check: Check) -> web.RouteDef:
+    async def answer(_: web.Request) -> web.Response:
+        problem = check()
+        return web.Response(status=503 if problem else 200, text=f"{problem or 'ok'}\n")
+
+    return web.get(path, answer)
+
+
 def routes(registry: CollectorRegistry, unhealthy: Check, unready: Check) -> list[web.RouteDef]:
-    def probe(path: str, check: Check) -> web.RouteDef:
-        async def answer(_: web.Request) -> web.Response:
-            problem = check()
-            return web.Response(status=503 if problem else 200, text=f"{problem or 'ok'}\n")
-
-        return web.get(path, answer)
-
     async def metrics(_: web.Request) -> web.Response:
         # The default registry has the process's own metrics, and vLLM's.
         body = generate_latest(registry) + generate_latest(REGISTRY)

@@ -43,6 +43,12 @@ def test_fields():
     assert_listed("Fields that are refused", theirs, theirs & {*denied.FIELDS, *denied.SAMPLING})
 
 
+def test_replaced_flags():
+    names = {f"--{name.replace('_', '-')}": name for name in vars(flags.read([]).args)}
+    replaced = refused.REPLACED | refused.REPLACED_ON_DECODE | refused.PARTLY
+    assert_listed("Flags that get a note", set(names), {flag for flag, name in names.items() if name in replaced})
+
+
 def test_flags():
     names = {f"--{name.replace('_', '-')}": name for name in vars(flags.read([]).args) if name != "model_tag"}
     ours = {*main.command_parser("router").flags, *main.command_parser("decode").flags, *launch_line.RENAMED}

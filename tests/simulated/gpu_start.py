@@ -110,6 +110,8 @@ RANKS = f"-dp=4 --data-parallel-size-local=2 --data-parallel-address={LEADER}"
         (RANKS, Hosts(range(2), LEADER)),
         (f"{RANKS} --data-parallel-start-rank=2 --headless", Hosts(range(2, 4), LEADER, follows=True)),
         (f"{RANKS} --data-parallel-start-rank=2 --data-parallel-hybrid-lb", Hosts(range(2, 4))),
+        (f"{RANKS} --data-parallel-start-rank=2 --data-parallel-multi-port-external-lb", Hosts(range(2, 4))),
+        (f"-dp=4 -dpl=2 {NODES} --node-rank=1 --data-parallel-multi-port-external-lb", Hosts(range(2, 4))),
         ("-dp=4 --data-parallel-rank=3", Hosts(range(3, 4))),
     ],
 )
@@ -125,6 +127,7 @@ def test_each_host_knows_its_place_and_its_kv_ports(flags, hosts):
         (f"-dp=2 {NODES} --node-rank=1", "add --headless"),
         (f"-tp=2 {NODES} --headless", "drop --headless"),
         ("-tp=2 --nnodes=2 --master-addr=leader.invalid", "give --host or --kv-host"),
+        ("-dp=2 --data-parallel-rank=1 --data-parallel-address=leader.invalid", "give --host or --kv-host"),
     ],
 )
 def test_a_host_that_cannot_take_its_place_is_told_why(flags, advice):

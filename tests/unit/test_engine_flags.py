@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from pdserve.cli import main
 from pdserve_engine import device
 from pdserve_engine.config import EngineConfig
 from pdserve_engine.errors import SetupError
@@ -22,7 +23,9 @@ def config(role, *given):
         ("prefill", "--video-pruning-rate=0.5"),
         ("prefill", "--kv-transfer-config={"),
         ("prefill", "--kv-transfer-config=[1]"),
-        ("prefill", "--allowed-local-media-path=/tmp"),
+        ("prefill", "--enable-return-routed-experts"),
+        ("prefill", "--enable-elastic-ep"),
+        ("prefill", "--mm-encoder-only"),
         ("prefill", "--api-key=x"),
         ("prefill", "--allowed-media-do=x"),
         ("prefill", "--node-rank=1"),
@@ -31,7 +34,7 @@ def config(role, *given):
         ("decode", "--pipeline-parallel-size=2"),
         ("decode", "--prefill-context-parallel-size=2"),
         ("decode", "--mm-processor-cache-gb=-1"),
-        ("prefill", "--mm-processor-cache-type=shm"),
+        ("prefill", "--api-server-count=0"),
         ("decode", "--scheduling-policy=fcfs"),
     ],
 )
@@ -55,9 +58,22 @@ def test_all_refusals_come_at_once():
     assert "pdserve router" in caught.value.args[1] and "SECRET" not in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    "flag",
+    ["--mm-processor-cache-type=shm", "--api-server-count=4", "--allowed-local-media-path=/", "--enable-sleep-mode"],
+)
+def test_a_flag_for_something_that_we_replace_gets_one_line(flag):
+    (note,) = flags.notes(flags.parse(config("decode", flag, "--max-model-len=9"), "cuda"), "decode")
+    assert note.startswith(flag.partition("=")[0]) and "\n" not in note
+
+
 def test_what_vllm_serve_takes_is_taken():
     args = parsed("decode", "--tensor-parallel=2", "--no-disable-log-stats", "--no-headless", "--api-server-count=1")
     assert (args.tensor_parallel_size, args.disable_log_stats, args.headless) == (2, False, False)
+
+
+def test_a_log_level_may_be_written_as_vllm_writes_it():
+    assert main.parse(["decode", "m", "--log-level=WARNING"]).log_level == "warning"
 
 
 def test_an_unknown_parser_is_refused():

@@ -28,6 +28,14 @@ def test_one_gpu_is_split_and_the_workers_start_in_turn():
     assert found.flags == ["--max-model-len", "16384", "--gpu-memory-utilization", "0.45"]
 
 
+@pytest.mark.parametrize(("gibibytes", "flags"), [(80, []), (45, []), (24, ["--max-model-len", "16384"])])
+def test_on_gpus_of_their_own_the_default_model_keeps_a_context_that_fits(monkeypatch, tmp_path, gibibytes, flags):
+    (driver := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho 81920\necho {gibibytes << 10}\n")
+    driver.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert plan("01", model="").flags == flags
+
+
 def test_workers_that_have_to_overlap_do_so_as_little_as_they_can():
     found = plan("012", "-tp=2")
     assert (gpus_of(found), found.flags) == (["0,1", "1,2"], ["--gpu-memory-utilization", "0.45"])

@@ -36,7 +36,7 @@ from pdserve_engine.vllm import cpu, failures, flags, identity, pairing, samplin
 from pdserve_engine.vllm.compat import continuing, front, guard
 from pdserve_engine.vllm.kv_cache import KvCache, rank_sequences
 from pdserve_engine.vllm.lora import Adapters
-from pdserve_engine.vllm.monitor import Monitor
+from pdserve_engine.vllm.monitor import Monitor, log_stats
 from pdserve_engine.vllm.rendering import Renderer
 from pdserve_engine.vllm.settings import Settings
 from pdserve_engine.vllm.stream import MediaMissed, VllmStream
@@ -179,6 +179,7 @@ class VllmEngine:
         # Otherwise vLLM reads the environment again for every token.
         envs.enable_envs_cache()
         self._background.spawn(self._monitor.watch(self._llm))
+        self._background.spawn(log_stats(self._llm))
 
     async def read(self, request: Request) -> Reading:
         with failures.typed():

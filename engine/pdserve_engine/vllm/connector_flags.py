@@ -41,7 +41,7 @@ def connector_config(given: Any, config: EngineConfig, on: Device) -> KVTransfer
         },
     )
     if "kv_port" in given:
-        raise unsupported(_FLAG, "NIXL does not read kv_port; use --kv-port")
+        raise unsupported(_FLAG, "kv_port cannot be given here; use --kv-port")
     fields["kv_connector_extra_config"] = _merge(
         dict(given.get("kv_connector_extra_config") or {}),
         {
@@ -53,4 +53,4 @@ def connector_config(given: Any, config: EngineConfig, on: Device) -> KVTransfer
     )
     if fields.setdefault("kv_buffer_device", on) not in (on, "cpu"):
         raise unsupported(_FLAG, f"kv_buffer_device cannot be {fields['kv_buffer_device']!r} on {on}")
-    return KVTransferConfig(**fields)
+    return KVTransferConfig(**fields, kv_port=config.kv_port)

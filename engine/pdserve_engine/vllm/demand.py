@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
-from pdserve_engine.errors import SetupError, refusal
+from pdserve_engine.errors import refusal, refuse_all
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,8 @@ class Demand:
     """Of each GPU, if the user has set it."""
     given: frozenset[str] = frozenset()
     """The settings that the user named."""
+    notes: Sequence[str] = ()
+    """What the workers will say of flags that do less than in `vllm serve`."""
 
 
 def read(flags: Sequence[str]) -> Demand:
@@ -39,11 +41,11 @@ def read(flags: Sequence[str]) -> Demand:
             problems.append(refusal(name, "`up` runs whole workers on one machine; start each process yourself"))
     if args.device_ids:
         problems.append(refusal("device_ids", "`up` shares out the GPUs itself; set CUDA_VISIBLE_DEVICES"))
-    if problems:
-        raise SetupError(*dict.fromkeys(problems))
+    refuse_all(problems)
     gpus = args.tensor_parallel_size * args.pipeline_parallel_size * args.prefill_context_parallel_size
     share = args.gpu_memory_utilization if "gpu_memory_utilization" in given else None
-    return Demand(gpus * args.data_parallel_size, share, given)
+    # Decode's notes include all of prefill's.
+    return Demand(gpus * args.data_parallel_size, share, given, engine_flags.notes(parsed, "decode"))
 
 
 def _silence() -> None:

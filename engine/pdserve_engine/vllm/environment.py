@@ -11,6 +11,7 @@ from pdserve_engine.device import Device
 from pdserve_engine.vllm.compat import kernels
 
 CONV_STATE_LAYOUT = "VLLM_SSM_CONV_STATE_LAYOUT"
+KV_HOST, KV_PORT = "VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT"
 
 CPU = {
     # Runs the model in the engine core's process instead of a third one.
@@ -43,11 +44,12 @@ def prepare(config: EngineConfig, on: Device) -> None:
     _set_defaults({CONV_STATE_LAYOUT: "DS", **for_device(on)})
     if is_loopback(config.kv_host):
         _set_defaults(LOOPBACK)
+    # torch.compile's cache is keyed by this variable, so our connector takes the port from its own settings.
+    os.environ.pop(KV_PORT, None)
     os.environ.update(
         # vLLM installs ninja, which is not on the path in an environment that was never activated.
         PATH=os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")]),
         VLLM_NIXL_SIDE_CHANNEL_HOST=config.kv_host,
-        VLLM_NIXL_SIDE_CHANNEL_PORT=str(config.kv_port),
         # A fork can hang once gRPC's threads exist.
         VLLM_WORKER_MULTIPROC_METHOD="spawn",
         VLLM_MEDIA_CONNECTOR="pdserve",
@@ -56,6 +58,11 @@ def prepare(config: EngineConfig, on: Device) -> None:
         VLLM_MAX_NUM_BAD_WORDS=str(limits.BAD_WORD_TOKENS),
         VLLM_MAX_BAD_WORDS_TOTAL_TOKENS=str(limits.BAD_WORD_TOKENS),
     )
+
+
+def prepare_dry_run(on: Device) -> None:
+    """Leaves standard output to the report. vLLM's warnings about the flags still show."""
+    _set_defaults({"VLLM_LOGGING_LEVEL": "WARNING", "VLLM_LOGGING_STREAM": "ext://sys.stderr", **for_device(on)})
 
 
 def reach_other_hosts(address: str) -> None:

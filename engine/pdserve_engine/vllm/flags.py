@@ -6,8 +6,8 @@ import itertools
 import json
 import math
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -17,7 +17,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from pdserve_engine.config import EngineConfig, Role
 from pdserve_engine.device import Device
-from pdserve_engine.errors import SetupError, refusal
+from pdserve_engine.errors import SetupError, flag_of, gathering, refusal, refuse_all
 from pdserve_engine.vllm import cpu, refused
 from pdserve_engine.vllm.compat import kernels, releases
 from pdserve_engine.vllm.compat.front import cli_args
@@ -28,6 +28,7 @@ RENDERING_FLAGS = (
     "anthropic_disabled_thinking_effort",
     "chat_template",
     "chat_template_content_format",
+    "cohere_format",
     "default_chat_template_kwargs",
     "enable_auto_tool_choice",
     "exclude_tools_when_tool_choice_none",
@@ -47,7 +48,8 @@ _REPLY_FLAGS = (
     "fingerprint_value",
     "return_tokens_as_token_ids",
 )
-_ALSO_HONOURED = (*_REPLY_FLAGS, "headless", "lora_modules", "cohere_format", *refused.ALWAYS_SO)
+HONOURED = (*RENDERING_FLAGS, *_REPLY_FLAGS, "headless", "lora_modules")
+"""The flags outside the engine's own that a worker reads."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,10 @@ class Flags:
     """Those of them that are not at vLLM's default."""
     unknown: Sequence[str]
     """The words that vLLM does not know."""
+    defaults: Mapping[str, Any]
+    """vLLM's own."""
+    problems: Sequence[str] = ()
+    """In a dry run, the refusals so far. Each refused setting is back at its default."""
 
 
 def setup_error(problem: str, error: Exception) -> SetupError:
@@ -113,12 +119,13 @@ def read(flags: Sequence[str]) -> Flags:
     if not args.model_tag:
         del named["model_tag"]
     given = frozenset(name for name, value in named.items() if value is not unset)
-    return Flags(args, given, frozenset(name for name in given if getattr(args, name) != plain[name]), parser.unknown)
+    changed = frozenset(name for name in given if getattr(args, name) != plain[name])
+    return Flags(args, given, changed, parser.unknown, plain)
 
 
 def why_refused(name: str) -> str | None:
-    """None for a setting that a worker's engine honours."""
-    if name in (*RENDERING_FLAGS, *_ALSO_HONOURED):
+    """None for a setting that a worker accepts."""
+    if name in (*HONOURED, *refused.ALWAYS_SO, *refused.REPLACED):
         return None
     otherwise = None if name in AsyncEngineArgs.__dataclass_fields__ else refused.OTHERWISE
     return (refused.REASONS | refused.TAKEN_EARLIER).get(name, otherwise)
@@ -131,14 +138,36 @@ def refusals(flags: Flags, role: Role) -> list[str]:
     problems = [f"{flag} is not a flag of pdserve or of `vllm serve`" for flag in strangers]
     if "model" in flags.given or (not strangers and (flags.unknown or "model_tag" in flags.given)):
         problems.append("a word belongs to no flag: give the model once, straight after the command")
-    problems += [
-        refusal(name, reason) for name in sorted(flags.changed - {"model_tag"}) if (reason := why_refused(name))
-    ]
-    if not 0 <= flags.args.mm_processor_cache_gb < math.inf:
-        problems.append("--mm-processor-cache-gb must be 0 or more")
-    if flags.args.node_rank and flags.args.nnodes == 1:
-        problems.append("--node-rank needs --nnodes")
-    return problems + [refusal(*each) for each in _unfit_for_role(flags, role)]
+    return problems + [refusal(name, reason) for name, reason in _refused_settings(flags, role)]
+
+
+def _refused_settings(flags: Flags, role: Role) -> Iterator[tuple[str, str]]:
+    args = flags.args
+    yield from ((name, reason) for name in sorted(flags.changed - {"model_tag"}) if (reason := why_refused(name)))
+    if not 0 <= args.mm_processor_cache_gb < math.inf:
+        yield "mm_processor_cache_gb", "it must be 0 or more"
+    if args.node_rank and args.nnodes == 1:
+        yield "node_rank", "it needs --nnodes"
+    if "api_server_count" in flags.changed and args.api_server_count < 1 and not args.headless:
+        yield "api_server_count", "for a host that serves no requests, use --headless"
+    yield from _unfit_for_role(flags, role)
+
+
+def _replaced(flags: Flags, role: Role) -> dict[str, str]:
+    reasons = refused.REPLACED | (refused.REPLACED_ON_DECODE if role == "decode" else {})
+    return {name: reasons[name] for name in sorted(flags.changed & reasons.keys())}
+
+
+def notes(flags: Flags, role: Role) -> list[str]:
+    """One line for each accepted flag that does not do all that it does in `vllm serve`."""
+    lines = [f"{flag_of(name)} has no effect: {reason}" for name, reason in _replaced(flags, role).items()]
+    partly = sorted(flags.changed & refused.PARTLY.keys())
+    return lines + [f"{flag_of(name)} works differently: {refused.PARTLY[name]}" for name in partly]
+
+
+def reorders_by_cache(args: argparse.Namespace) -> bool:
+    """Releases before 0.34 have no such flag."""
+    return bool(vars(args).get("cache_aware_admission_window"))
 
 
 def _our_defaults(args: argparse.Namespace, config: EngineConfig, on: Device) -> dict[str, Any]:
@@ -146,29 +175,44 @@ def _our_defaults(args: argparse.Namespace, config: EngineConfig, on: Device) ->
     # worker have to draw the same ones.
     defaults: dict[str, Any] = {"seed": 1 + (config.role == "decode") if args.nnodes > 1 else secrets.randbits(31)}
     # A resumed request keeps its first arrival as its priority, so the oldest always advances.
-    defaults["scheduling_policy"] = "priority"
+    # vLLM's scheduler looks for cached prompts only under its other policy.
+    defaults["scheduling_policy"] = "fcfs" if reorders_by_cache(args) else "priority"
     return defaults | (cpu.DEFAULTS if on == "cpu" else kernels.settings())
 
 
 def parse(config: EngineConfig, on: Device) -> Flags:
     flags = read(config.flags)
-    args = flags.args
-    if problems := refusals(flags, config.role):
-        raise SetupError(*problems)
+    args, problems = flags.args, refusals(flags, config.role)
+    unused = dict(_refused_settings(flags, config.role)) | _replaced(flags, config.role)
+    vars(args).update({name: flags.defaults[name] for name in unused})
     vars(args).update(
         {name: value for name, value in _our_defaults(args, config, on).items() if name not in flags.given}
     )
-    with explained("--kv-transfer-config is wrong"):
-        args.kv_transfer_config = connector_config(args.kv_transfer_config or {}, config, on)
+    given, args.kv_transfer_config = args.kv_transfer_config, connector_config({}, config, on)
+    with gathering(problems), explained("--kv-transfer-config is wrong"):
+        args.kv_transfer_config = connector_config(given or {}, config, on)
     args.model, args.otlp_traces_endpoint = config.model, config.otlp_endpoint
-    with explained("the parser or template flags are wrong"):
+    with gathering(problems), explained("the flags are wrong"):
+        cli_args.validate_parsed_serve_args(args)
+    with gathering(problems), explained("the parser flags are wrong"):
         _load_parsers(args)
-    return flags
+    if args.data_parallel_multi_port_external_lb:
+        _serve_ranks_together(args)
+    if not config.dry_run:
+        refuse_all(problems)
+    return replace(flags, problems=problems)
+
+
+def _serve_ranks_together(args: argparse.Namespace) -> None:
+    """vLLM gives each rank a port so that a balancer can choose by cache and load. A worker chooses for itself."""
+    args.data_parallel_multi_port_external_lb, args.data_parallel_hybrid_lb = False, True
 
 
 def _unfit_for_role(flags: Flags, role: Role) -> Iterator[tuple[str, str]]:
     args, release = flags.args, releases.installed()
     if role == "prefill":
+        if reorders_by_cache(args) and args.scheduling_policy != "fcfs":
+            yield "cache_aware_admission_window", "vLLM applies it only under --scheduling-policy fcfs"
         if args.pipeline_parallel_size > 1 and not release.pipeline_prefill:
             yield "pipeline_parallel_size", f"NIXL cannot pull KV from pipeline stages in vLLM {release}; use -tp"
         return
@@ -181,7 +225,6 @@ def _unfit_for_role(flags: Flags, role: Role) -> Iterator[tuple[str, str]]:
 
 
 def _load_parsers(args: argparse.Namespace) -> None:
-    cli_args.validate_parsed_serve_args(args)
     if args.tool_parser_plugin:
         ToolParserManager.import_tool_parser(args.tool_parser_plugin)
     if args.reasoning_parser_plugin:

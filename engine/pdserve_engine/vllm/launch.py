@@ -20,12 +20,22 @@ def resolve(config: EngineConfig) -> "Settings":
     on = device.detect()
     if on == "cuda":
         kernels.require_c_compiler()
+    if config.dry_run:
+        environment.prepare_dry_run(on)
     environment.prepare(config, on)
     hooks.check(on)
 
     from pdserve_engine.vllm import settings
 
     return settings.resolve(config, on)
+
+
+def preview(settings: "Settings") -> dict[str, str]:
+    """Makes the checks of `start` that need no weights, and returns the engine's layout as labelled lines."""
+    from pdserve_engine.vllm import preview
+
+    preview.check(settings)
+    return preview.layout(settings)
 
 
 async def start(settings: "Settings") -> Engine:

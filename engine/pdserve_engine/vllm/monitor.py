@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 import psutil
+from vllm import envs
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.metrics.loggers import StatLoggerBase
@@ -81,6 +82,13 @@ class Monitor:
         if silent > self._stall_seconds or (silent > _SUSPECT_SECONDS and _a_child_is_stopped()):
             return "stalled"
         return "ok"
+
+
+async def log_stats(llm: AsyncLLM) -> None:
+    """vLLM keeps the figures of each transfer and each speculative step until its server asks for them to be logged."""
+    while True:
+        await asyncio.sleep(envs.VLLM_LOG_STATS_INTERVAL)
+        await llm.do_log_stats()
 
 
 def _a_child_is_stopped() -> bool:

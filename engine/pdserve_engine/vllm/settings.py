@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,8 @@ from vllm.usage.usage_lib import UsageContext
 from pdserve_engine.config import EngineConfig, Hosts, is_loopback
 from pdserve_engine.device import Device
 from pdserve_engine.errors import SetupError, unsupported
-from pdserve_engine.vllm import cpu, environment, flags, hub
+from pdserve_engine.vllm import cpu, environment, flags, hub, kv_cost
+from pdserve_engine.vllm.compat import releases
 
 _GUARD = "pdserve_engine.vllm.compat.guard"
 
@@ -30,10 +32,29 @@ class Settings:
     resolved: VllmConfig
     hosts: Hosts
     media_memory_bytes: int
+    notes: Sequence[str]
+    """What the user should know of these settings, in one line each."""
+    problems: Sequence[str]
+    """In a dry run, the flags that were refused. The rest is resolved without them."""
+
+    @property
+    def gpus(self) -> int:
+        """How many this host has to have. Ray finds its own."""
+        parallel = self.resolved.parallel_config
+        if self.on == "cpu" or parallel.use_ray or parallel.data_parallel_backend == "ray":
+            return 0
+        return int(parallel.data_parallel_size_local * parallel.local_world_size)
 
 
 def resolve(config: EngineConfig, on: Device) -> Settings:
     parsed = flags.parse(config, on)
+    try:
+        return _resolve(parsed, config, on)
+    except SetupError as error:
+        raise SetupError(*parsed.problems, *error.args) from error
+
+
+def _resolve(parsed: flags.Flags, config: EngineConfig, on: Device) -> Settings:
     args = parsed.args
     # The worker's own memory takes the place of vLLM's cache, in which an identity would overwrite a whole item.
     memory_bytes, args.mm_processor_cache_gb = int(args.mm_processor_cache_gb * (1 << 30)), 0
@@ -52,7 +73,19 @@ def resolve(config: EngineConfig, on: Device) -> Settings:
         )
     scheduler = "GuardedAsyncScheduler" if resolved.scheduler_config.async_scheduling else "GuardedScheduler"
     args.scheduler_cls = resolved.scheduler_config.scheduler_cls = f"{_GUARD}.{scheduler}"
-    return Settings(config, on, args, resolved, _hosts(resolved.parallel_config, args.headless, config), memory_bytes)
+    _check_effects(resolved, parsed)
+    hosts = _hosts(resolved.parallel_config, args.headless, config)
+    notes = [*flags.notes(parsed, config.role), *(kv_cost.notes(args, resolved) if on == "cuda" else ())]
+    return Settings(config, on, args, resolved, hosts, memory_bytes, notes, parsed.problems)
+
+
+def _check_effects(resolved: VllmConfig, parsed: flags.Flags) -> None:
+    """Refuses the flags that vLLM would drop for this model in silence."""
+    if flags.reorders_by_cache(parsed.args) and not resolved.cache_config.enable_prefix_caching:
+        raise unsupported("cache_aware_admission_window", "it needs the prefix cache, which is off")
+    dropped = releases.installed().template_kwargs_by_mode and resolved.model_config.tokenizer_mode != "cohere"
+    if dropped and "cohere_format" in parsed.changed:
+        raise unsupported("cohere_format", "only --tokenizer-mode cohere reads it")
 
 
 def _check_model(model: Any, args: argparse.Namespace) -> None:
@@ -85,10 +118,17 @@ def _hosts(parallel: Any, headless: bool, config: EngineConfig) -> Hosts:
     elif headless:
         raise SetupError("--headless needs a worker that spans hosts: add --nnodes or --data-parallel-size-local")
     else:
+        if shares_ranks and parallel.local_engines_only:
+            _join(parallel.data_parallel_master_ip, config)
         return Hosts(ranks)
     if headless and serves and parallel.nnodes > 1:
         raise SetupError("--node-rank 0 serves the worker's requests: drop --headless")
-    if is_loopback(config.kv_host) and not is_loopback(leader):
+    _join(leader, config)
+    return Hosts(ranks, leader, headless)
+
+
+def _join(first_host: str, config: EngineConfig) -> None:
+    """Ranks on several hosts compute together, whether they make up one worker or several."""
+    if is_loopback(config.kv_host) and not is_loopback(first_host):
         raise SetupError("other hosts cannot reach this one on loopback: give --host or --kv-host")
     environment.reach_other_hosts(config.kv_host)
-    return Hosts(ranks, leader, headless)

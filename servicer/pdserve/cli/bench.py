@@ -18,8 +18,8 @@ from pdserve.bench.replay import Replay, TooLong
 from pdserve.bench.synthetic import Synthetic
 from pdserve.bench.target import Body
 from pdserve.cli import options, outputs
-from pdserve.cli.options import count, flag_of, number, several
-from pdserve_engine.errors import SetupError
+from pdserve.cli.options import count, number, several
+from pdserve_engine.errors import SetupError, flag_of
 
 _LEAST_REQUESTS = 32
 _REQUESTS_PER_CALLER = 4

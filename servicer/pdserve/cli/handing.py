@@ -1,20 +1,20 @@
 """Hands each of `pdserve up`'s flags to the process that it is for."""
 
 import argparse
-import contextlib
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pdserve.cli import launch_line, options, router, worker
 from pdserve.cli.launch_line import Setting
-from pdserve_engine.errors import SetupError, refusal
+from pdserve_engine.errors import refusal
 
 _BY_HAND = "start `pdserve router`, `pdserve prefill` and `pdserve decode` yourself"
 REFUSED = {
     **dict.fromkeys(("--prefill", "--decode", "--sidecar"), f"`up` has one worker of each role; {_BY_HAND}"),
     **dict.fromkeys(("--kv-port", "--kv-host", "--follower-port"), f"`up` picks the workers' addresses; {_BY_HAND}"),
+    "--data-parallel-supervisor-port": "the router answers /health and /ready for all that `up` runs",
     **{
         f"--worker-tls{end}": f"`up` keeps its workers on loopback; {_BY_HAND}"
         for end in ("", "-ca", "-cert", "-key", "-server-name")
@@ -61,14 +61,6 @@ def router_arguments(shares: Shares) -> argparse.Namespace:
 def worker_arguments(shares: Shares) -> tuple[argparse.Namespace, list[str]]:
     """The workers' own, and the words that they leave to the engine."""
     return _parser("decode").parse_known_args(["", *launch_line.words(shares.workers)])
-
-
-@contextlib.contextmanager
-def gathering(problems: list[str]) -> Iterator[None]:
-    try:
-        yield
-    except SetupError as error:
-        problems += error.args
 
 
 def command_line(settings: Sequence[Setting]) -> list[str]:

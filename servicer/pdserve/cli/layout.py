@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from pdserve_engine.device import memory_bytes
 from pdserve_engine.errors import SetupError
 from pdserve_engine.vllm.demand import Demand
 
@@ -10,12 +11,10 @@ CPU_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # Takes pictures and video, is openly licensed, and fits twice on one 24 GB card.
 GPU_MODEL = "Qwen/Qwen3-VL-2B-Instruct"
 
-_MODEL_SETTINGS = {
-    # At its own default size, one picture takes minutes on a small CPU.
-    ("cpu", CPU_MODEL): {"mm_processor_kwargs": '{"size": {"longest_edge": 512}}'},
-    # Its own context length would not fit in half a card.
-    ("cuda", GPU_MODEL): {"max_model_len": "16384"},
-}
+# At its own default size, one picture takes minutes on a small CPU.
+_CPU_MODEL_SETTINGS = {"mm_processor_kwargs": '{"size": {"longest_edge": 512}}'}
+# The GPU model's whole context takes 28 GiB of KV beside its weights, and vLLM does not start where that does not fit.
+_WHOLE_CONTEXT_BYTES, _SHORT_CONTEXT = 42 << 30, 16384
 _USUAL_SHARE, _LARGEST_SHARE = 0.45, 0.48
 
 
@@ -30,6 +29,11 @@ class Layout:
     in_turn: bool = False
     """Two engines that profile one GPU at once misjudge its free memory."""
 
+    def place(self, role: str) -> dict[str, str]:
+        """Where this worker runs, as rows of a dry run's report."""
+        gpus = self.environments[role].get("CUDA_VISIBLE_DEVICES")
+        return {"GPUs": gpus + ", beside the other worker" * self.in_turn} if gpus else {}
+
 
 def _flags(settings: Mapping[str, str], demand: Demand) -> list[str]:
     """Only what the user has not set becomes a flag."""
@@ -37,23 +41,29 @@ def _flags(settings: Mapping[str, str], demand: Demand) -> list[str]:
     return [word for name in unset for word in (f"--{name.replace('_', '-')}", settings[name])]
 
 
+def default_model(device: str) -> str:
+    return CPU_MODEL if device == "cpu" else GPU_MODEL
+
+
 def plan(model: str, demand: Demand, device: str, gpus: Sequence[str]) -> Layout:
-    model = model or (CPU_MODEL if device == "cpu" else GPU_MODEL)
-    settings = _MODEL_SETTINGS.get((device, model), {})
+    model = model or default_model(device)
     if device == "cpu":
-        return Layout(model, _flags(settings, demand))
+        return Layout(model, _flags(_CPU_MODEL_SETTINGS if model == CPU_MODEL else {}, demand))
     each = demand.gpus
     if len(gpus) < each:
         raise SetupError(f"a worker needs {each} GPUs and {len(gpus)} are visible: lower the parallel sizes")
     # From opposite ends, the two overlap as little as they can.
     shares = {"prefill": gpus[:each], "decode": gpus[: 2 * each][-each:]}
     shared = len(gpus) < 2 * each
+    settings = {}
+    if model == GPU_MODEL and (shared or any(size < _WHOLE_CONTEXT_BYTES for size in memory_bytes(gpus[: 2 * each]))):
+        settings["max_model_len"] = str(_SHORT_CONTEXT)
     if shared:
         if (demand.memory_share or 0) > _LARGEST_SHARE:
             raise SetupError(
                 f"both workers have to use GPU {shares['decode'][0]}, so each cannot have {demand.memory_share:.0%} "
                 f"of it: lower --gpu-memory-utilization to {_LARGEST_SHARE} or less, or leave it out"
             )
-        settings = {**settings, "gpu_memory_utilization": str(_USUAL_SHARE)}
+        settings["gpu_memory_utilization"] = str(_USUAL_SHARE)
     environments = {role: {"CUDA_VISIBLE_DEVICES": ",".join(share)} for role, share in shares.items()}
     return Layout(model, _flags(settings, demand), environments, in_turn=shared)

@@ -67,10 +67,6 @@ def several(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:
     return lambda text: [kind(item) for item in text.split(",")]
 
 
-def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def address(text: str) -> str:
     try:
         net.split(text)
@@ -105,7 +101,9 @@ def add_server(parser: argparse.ArgumentParser) -> None:
     add(parser, "--tls-client-ca", "FILE", "Require client certificates signed by this authority.", type=_guard_file)
     add(parser, "--log-format", "FORMAT", "text or json.", choices=("text", "json"), default="text")
     levels = ("debug", "info", "warning", "error")
-    add(parser, "--log-level", "LEVEL", "debug, info, warning or error.", choices=levels, default="info")
+    add(
+        parser, "--log-level", "LEVEL", "debug, info, warning or error.", type=str.lower, choices=levels, default="info"
+    )
 
 
 def server_tls(args: argparse.Namespace) -> Tls | None:

@@ -12,14 +12,14 @@ import msgspec
 from pdserve.amount import footprint_of
 from pdserve.bench import trace
 from pdserve.cli import connect, options, outputs
-from pdserve.cli.options import count, flag_of, number, several
+from pdserve.cli.options import count, number, several
 from pdserve.plan import report, simulate
 from pdserve.plan.engine import Machine
 from pdserve.plan.simulate import Layout, Limits
 from pdserve.plan.workload import Request, Workload
 from pdserve.router.config import RouterConfig
 from pdserve.speeds import Speeds
-from pdserve_engine.errors import SetupError
+from pdserve_engine.errors import SetupError, flag_of
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import router_pb2
 

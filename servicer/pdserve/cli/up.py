@@ -7,7 +7,7 @@ import shlex
 import signal
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,15 +16,15 @@ from rich.console import Console
 from rich.text import Text
 
 from pdserve import net, rpc
-from pdserve.cli import children, handing, last_words, layout, options
+from pdserve.cli import children, dry_run, handing, last_words, layout, main, options, worker
 from pdserve.cli.children import PDSERVE, Child
 from pdserve.cli.options import add
 from pdserve.router.config import RouterConfig
 from pdserve.text import line, printable
 from pdserve.worker.media_hosts import HostPolicy
 from pdserve_engine import device
-from pdserve_engine.errors import SetupError
-from pdserve_engine.vllm import demand
+from pdserve_engine.errors import SetupError, gathering, refuse_all
+from pdserve_engine.vllm import demand, environment
 from pdserve_proto.v1 import worker_pb2, worker_pb2_grpc
 
 _DRAIN_SECONDS = 10
@@ -50,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
         text = f"Where the {role} worker serves /metrics, on loopback. A free port if not given."
         add(parser, f"--{role}-metrics-port", "N", text, type=options.port)
     add(parser, "--log-dir", "FOLDER", "Where the three logs go. A new temporary folder if not given.", type=Path)
+    dry_run.add_flag(parser)
     options.add_config(parser)
 
 
@@ -115,6 +116,7 @@ class _Launch:
     router: argparse.Namespace
     on: str
     layout: layout.Layout
+    notes: Sequence[str]
 
 
 def _served_names(port: int) -> str:
@@ -149,22 +151,44 @@ def _instructions(args: argparse.Namespace, launch: _Launch, names: str, probes:
     )
 
 
+def _read_demand(engine_flags: Sequence[str], on: device.Device, apart: bool) -> demand.Demand:
+    if not engine_flags:
+        return demand.Demand()
+    if apart:
+        return demand.read_apart(engine_flags)
+    environment.prepare_dry_run(on)
+    return demand.read(engine_flags)
+
+
 def _prepare(args: argparse.Namespace) -> _Launch:
     """Every part is checked, whatever the others find, so that all mistakes are reported at once."""
     shares = handing.share_out(args.engine_flags)
     problems = [*shares.refusals]
-    with handing.gathering(problems):
+    with gathering(problems):
         router = handing.router_arguments(shares)
-    with handing.gathering(problems):
+        with gathering(problems):
+            _require_ports(args, router.metrics_port)
+    with gathering(problems):
         own, engine_flags = handing.worker_arguments(shares)
-        with handing.gathering(problems):
+        with gathering(problems):
             HostPolicy(own.allow_media_host, own.allowed_media_domains)
         on = "cpu" if own.engine == "scripted" else device.detect()
-        asked = demand.read_apart(engine_flags) if engine_flags and own.engine == "vllm" else demand.Demand()
+        asked = _read_demand(engine_flags if own.engine == "vllm" else (), on, apart=not args.dry_run)
         plan = layout.plan(args.model, asked, on, device.visible_gpus() if on == "cuda" else ())
-    if problems:
-        raise SetupError(*problems)
-    return _Launch(shares, router, on, plan)
+    refuse_all(problems)
+    return _Launch(shares, router, on, plan, asked.notes)
+
+
+def _require_ports(args: argparse.Namespace, metrics_port: int | None) -> None:
+    ports = {"--http-port": args.http_port, "--grpc-port": args.grpc_port, "--metrics-port": metrics_port}
+    net.require_free(args.host, ports)
+    on_loopback = {f"--{role}-metrics-port": getattr(args, f"{role}_metrics_port") for role in _ROLES}
+    net.require_free("127.0.0.1", (ports if _dialled(args.host) == "127.0.0.1" else {}) | on_loopback)
+
+
+def _worker_line(plan: layout.Layout, shares: handing.Shares, port: int) -> list[str]:
+    own = [f"--port={port}", "--kv-host=127.0.0.1", f"--kv-port={net.free_kv_port()}"]
+    return [plan.model, *plan.flags, *handing.command_line(shares.workers), *own]
 
 
 def _start(stack: _Stack, args: argparse.Namespace, launch: _Launch) -> str:
@@ -174,10 +198,9 @@ def _start(stack: _Stack, args: argparse.Namespace, launch: _Launch) -> str:
     front = [f"--host={args.host}", f"--http-port={args.http_port}", f"--grpc-port={args.grpc_port}"]
     front += [f"--{role}=127.0.0.1:{port}" for role, port in ports.items()]
     stack.start("router", front + handing.command_line(shares.router), probe=launch.router.metrics_port)
-    flags = [plan.model, *plan.flags, *handing.command_line(shares.workers)]
     for role, port in ports.items():
-        own = [f"--port={port}", f"--kv-port={net.free_kv_port()}"]
-        stack.start(role, flags + own, dict(plan.environments[role]), getattr(args, f"{role}_metrics_port"))
+        probe = getattr(args, f"{role}_metrics_port")
+        stack.start(role, _worker_line(plan, shares, port), dict(plan.environments[role]), probe)
         if plan.in_turn and role == "prefill":
             stack.wait_for(role)
     for role in ("decode",) if plan.in_turn else ports:
@@ -186,12 +209,28 @@ def _start(stack: _Stack, args: argparse.Namespace, launch: _Launch) -> str:
     return _served_names(ports["decode"])
 
 
+def _dry_run(args: argparse.Namespace) -> int:
+    """Checks each worker's line as that worker would, even if `up` itself has refused something."""
+    problems, plan = list[str](), None
+    with gathering(problems):
+        plan = _prepare(args).layout
+    shares = handing.share_out(args.engine_flags)
+    front = {"HTTP": net.join(args.host, args.http_port), "gRPC": net.join(args.host, args.grpc_port)}
+    reports = [dry_run.Report("router", front)]
+    for role in _ROLES:
+        with gathering(problems):
+            plan = plan or layout.Layout(args.model or layout.default_model(device.detect()), ())
+            own = main.parse([role, *_worker_line(plan, shares, net.free_port()), "--dry-run"])
+            reports.append(worker.preview(own, place=plan.place(role)))
+    refuse_all(problems)
+    dry_run.show(reports)
+    return 0
+
+
 def run(args: argparse.Namespace) -> int:
+    if args.dry_run:
+        return _dry_run(args)
     launch = _prepare(args)
-    ports = {"--http-port": args.http_port, "--grpc-port": args.grpc_port, "--metrics-port": launch.router.metrics_port}
-    net.require_free(args.host, ports)
-    on_loopback = {f"--{role}-metrics-port": getattr(args, f"{role}_metrics_port") for role in _ROLES}
-    net.require_free("127.0.0.1", (ports if _dialled(args.host) == "127.0.0.1" else {}) | on_loopback)
     log_dir = args.log_dir or Path(tempfile.mkdtemp(prefix="pdserve-"))
     try:
         log_dir.mkdir(parents=True, exist_ok=True)
@@ -201,6 +240,7 @@ def run(args: argparse.Namespace) -> int:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     stack = _Stack(log_dir)
+    dry_run.show_notes(launch.notes)
     stack.console.print(f"Loading {launch.layout.model} on {launch.on}. Logs: {log_dir}")
     graced = any(each.flag == "--grace" for each in launch.shares.router)
     try:

@@ -1,10 +1,12 @@
 """`pdserve prefill` and `pdserve decode`."""
 
 import argparse
+import logging
 import os
+from collections.abc import Mapping
 
 from pdserve import net, tracing
-from pdserve.cli import options, serving
+from pdserve.cli import dry_run, options, serving
 from pdserve.cli.options import add
 from pdserve.worker.config import LEAST_MAX_REQUESTS, WorkerConfig
 from pdserve.worker.hosts import Follower, follower_host, lead
@@ -12,14 +14,17 @@ from pdserve.worker.media_hosts import HostPolicy
 from pdserve.worker.server import WorkerServer
 from pdserve_engine import device
 from pdserve_engine.config import EngineConfig, Hosts
-from pdserve_engine.errors import SetupError, refusal
+from pdserve_engine.errors import SetupError, gathering, refusal, refuse_all
 from pdserve_engine.scripted import ScriptedEngine
-from pdserve_engine.vllm import launch
+from pdserve_engine.vllm import environment, launch
 from pdserve_engine.vllm.compat import releases
+
+logger = logging.getLogger(__name__)
 
 _PORTS = {"prefill": (50061, 5600, 5590), "decode": (50071, 5700, 5690)}
 _FOR_THE_LEADER = (
     "port",
+    "data_parallel_supervisor_port",
     "allow_media_host",
     "allowed_media_domains",
     "max_requests",
@@ -36,8 +41,14 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
         "model", metavar="MODEL", help="A Hugging Face name or a folder. It comes first, or as --model."
     )
     add(parser, "--port", "N", "The gRPC port.", type=options.port, default=port)
-    add(parser, "--kv-port", "N", "NIXL's port; each data-parallel rank adds one.", type=options.port, default=kv_port)
-    add(parser, "--kv-host", "ADDRESS", "This machine's address for KV transfers. Found from --host if not given.")
+    text = f"NIXL's port; each data-parallel rank adds one. Default: ${environment.KV_PORT}, or {kv_port}."
+    parser.add_argument(
+        "--kv-port", metavar="N", help=text, type=options.port, default=os.environ.get(environment.KV_PORT) or kv_port
+    )
+    text = f"This machine's address for KV transfers. Default: ${environment.KV_HOST}, or found from --host."
+    add(parser, "--kv-host", "ADDRESS", text)
+    text = "Also serve /health, /ready and /readyz here, as vLLM's supervisor of data-parallel ranks does."
+    add(parser, "--data-parallel-supervisor-port", "N", text, type=options.port)
     add(
         parser,
         "--follower-port",
@@ -104,6 +115,7 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
         default="vllm",
     )
     parser.add_argument("--any-vllm-version", action="store_true", help=f"Try a vLLM other than {releases.SPAN}.")
+    dry_run.add_flag(parser)
     options.add_server(parser)
 
 
@@ -114,14 +126,13 @@ def _media_redirects() -> bool:
     return value == "1"
 
 
-def _config(args: argparse.Namespace) -> WorkerConfig:
+def _engine_config(args: argparse.Namespace) -> EngineConfig:
     if not args.model:
         raise SetupError(f"name the model first: pdserve {args.command} MODEL [flags]")
-    HostPolicy(args.allow_media_host, args.allowed_media_domains)
-    engine = EngineConfig(
+    return EngineConfig(
         role=args.command,
         model=args.model,
-        kv_host=args.kv_host or net.reachable_host(args.host),
+        kv_host=args.kv_host or net.reachable_host(os.environ.get(environment.KV_HOST) or args.host),
         kv_port=args.kv_port,
         lease_seconds=args.kv_lease,
         stall_seconds=args.engine_timeout,
@@ -129,13 +140,19 @@ def _config(args: argparse.Namespace) -> WorkerConfig:
         any_vllm_version=args.any_vllm_version,
         json_logs=args.log_format == "json",
         otlp_endpoint=tracing.endpoint(),
+        dry_run=args.dry_run,
     )
+
+
+def _config(args: argparse.Namespace, engine: EngineConfig) -> WorkerConfig:
+    HostPolicy(args.allow_media_host, args.allowed_media_domains)
     return WorkerConfig(
         engine=engine,
         host=args.host,
         port=args.port,
         follower_port=args.follower_port,
         metrics_port=args.metrics_port,
+        supervisor_port=args.data_parallel_supervisor_port,
         tls=options.server_tls(args),
         allowed_media_hosts=args.allow_media_host,
         allowed_media_domains=args.allowed_media_domains,
@@ -149,14 +166,22 @@ def _require_ports(config: WorkerConfig, hosts: Hosts) -> None:
     engine = config.engine
     kv = {f"--kv-port (data-parallel rank {r} adds {r})" if r else "--kv-port": engine.kv_port + r for r in hosts.ranks}
     own = {"--port": None if hosts.follows else config.port, "--metrics-port": config.metrics_port}
+    own["--data-parallel-supervisor-port"] = config.supervisor_port
     link = {"--follower-port": config.follower_port if hosts.leader and not hosts.follows else None}
     net.require_free(config.host, own | kv | link)
     net.require_free(follower_host(config), link)
     net.require_free(engine.kv_host, {f"{flag}, --kv-host": port for flag, port in kv.items()})
 
 
-def _describe(config: WorkerConfig) -> str:
-    return f"{config.engine.role} worker of {config.engine.model} on vLLM {device.vllm_version()}"
+def _require_gpus(needed: int) -> None:
+    if needed and needed > (visible := len(device.visible_gpus())):
+        raise SetupError(
+            f"this host's ranks need {needed} GPUs and {visible} are visible: lower the parallel sizes, or span hosts"
+        )
+
+
+def _describe(engine: EngineConfig) -> str:
+    return f"{engine.role} worker of {engine.model} on vLLM {device.vllm_version()}"
 
 
 def _refuse_unused(args: argparse.Namespace, hosts: Hosts) -> None:
@@ -164,24 +189,54 @@ def _refuse_unused(args: argparse.Namespace, hosts: Hosts) -> None:
     unused = dict.fromkeys(_FOR_THE_LEADER, "a --headless host serves no requests") if hosts.follows else {}
     if hosts.leader is None:
         unused["follower_port"] = "this worker does not span hosts"
-    if problems := [
-        refusal(name, why) for name, why in unused.items() if getattr(args, name) != plain.get_default(name)
-    ]:
-        raise SetupError(*problems)
+    refuse_all([refusal(name, why) for name, why in unused.items() if getattr(args, name) != plain.get_default(name)])
+
+
+def preview(args: argparse.Namespace, place: Mapping[str, str] | None = None) -> dry_run.Report:
+    """Makes each check that `run` makes before weights load. `place` stands in for this host's ranks and ports."""
+    engine, problems = _engine_config(args), list[str]()
+    config, hosts, gpus, rows, notes = None, Hosts(range(1)), 0, {"engine": args.engine}, list[str]()
+    with gathering(problems):
+        config = _config(args, engine)
+    with gathering(problems):
+        if args.engine == "vllm":
+            settings = launch.resolve(engine)
+            hosts, gpus, notes = settings.hosts, settings.gpus, [*settings.notes]
+            with gathering(problems):
+                rows = launch.preview(settings)
+        else:
+            ScriptedEngine(engine)  # It refuses the flags that it does not have.
+        with gathering(problems):
+            _refuse_unused(args, hosts)
+        with gathering(problems):
+            _require_gpus(gpus)
+        if config:
+            _require_ports(config, hosts)
+            rows |= dry_run.place(config, hosts, gpus) if place is None else place
+    refuse_all(problems)
+    return dry_run.Report(_describe(engine) if args.engine == "vllm" else f"{engine.role} worker", rows, notes)
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.dry_run:
+        dry_run.show([preview(args)])
+        return 0
+
     async def main(started: serving.Started) -> int:
-        config = _config(args)
+        config = _config(args, _engine_config(args))
         settings = launch.resolve(config.engine) if args.engine == "vllm" else None
         hosts = settings.hosts if settings else Hosts(range(1))
         _refuse_unused(args, hosts)
+        _require_gpus(settings.gpus if settings else 0)
         _require_ports(config, hosts)
+        for note in settings.notes if settings else ():
+            logger.warning(note)
         if hosts.leader and hosts.follows:
-            follower = Follower(config, hosts.leader, _describe(config), lambda: launch.start_headless(config.engine))
+            worker = _describe(config.engine)
+            follower = Follower(config, hosts.leader, worker, lambda: launch.start_headless(config.engine))
             return 0 if await follower.run(started()) else 1
         starting = launch.start(settings) if settings else ScriptedEngine.start(config.engine)
-        engine = await (lead(config, _describe(config), starting) if hosts.leader else starting)
+        engine = await (lead(config, _describe(config.engine), starting) if hosts.leader else starting)
         return 0 if await WorkerServer(config, engine).run(started()) else 1
 
     return serving.serve(args, main)

@@ -18,6 +18,7 @@ class WorkerConfig:
     port: int
     follower_port: int = 0
     metrics_port: int | None = None
+    supervisor_port: int | None = None
     tls: Tls | None = None
     allowed_media_hosts: Sequence[str] = ()
     allowed_media_domains: Sequence[str] = ()

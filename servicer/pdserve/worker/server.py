@@ -60,9 +60,11 @@ class WorkerServer:
                 (await stack.enter_async_context(Background())).spawn(service.room.run())
             await self.rpc.grpc.start()
             stack.push_async_callback(self.rpc.grpc.stop, None)
-            if config.metrics_port:
-                routes = probes.routes(service.metrics.registry, service.unhealthy, service.unready)
-                stack.push_async_callback((await probes.listen_alone(routes, config.host, config.metrics_port)).cleanup)
+            routes = probes.routes(service.metrics.registry, service.unhealthy, service.unready)
+            # Manifests that were written for vLLM's supervisor of ranks probe this path.
+            routes.append(probes.probe("/readyz", service.unready))
+            for port in filter(None, (config.supervisor_port, config.metrics_port)):
+                stack.push_async_callback((await probes.listen_alone(routes, config.host, port)).cleanup)
             if not is_loopback(config.host) and not (config.tls and config.tls.ca):
                 logger.warning("anyone who can reach this port can use the worker; set --tls-client-ca to stop that")
             address = net.join(config.host, self.rpc.port)

@@ -52,6 +52,10 @@ class NixlConnector(nixl.NixlConnector):  # type: ignore[misc]
         with sparing_cores() if current_platform.is_cpu() else contextlib.nullcontext():
             super().__init__(vllm_config, role, kv_cache_config)
         self.__ended: set[str] = set()
+        if self.connector_scheduler:
+            # vLLM reads this port from a variable, whose every value gets a torch.compile cache of its own.
+            rank = vllm_config.parallel_config.data_parallel_index
+            self.connector_scheduler.side_channel_port = vllm_config.kv_transfer_config.kv_port + rank
         if self.connector_worker:  # Nothing else of ours runs in every rank's process.
             continuing.teach_runner(vllm_config.model_config)
 

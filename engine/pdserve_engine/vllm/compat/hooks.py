@@ -12,7 +12,8 @@ from types import CodeType
 from typing import Any
 
 from pdserve_engine.device import Device
-from pdserve_engine.errors import SetupError
+from pdserve_engine.errors import SetupError, refuse_all
+from pdserve_engine.vllm.compat import fit
 from pdserve_engine.vllm.compat.releases import SPAN, installed
 
 
@@ -107,6 +108,7 @@ HOOKS: tuple[Symbol | Use, ...] = (
         ("request", "num_computed_tokens"),
     ),
     Symbol(_CONNECTOR, "_connector_metadata", "to tell each rank of a lease that ends early"),
+    Use(f"{_NIXL_SCHEDULER}.set_xfer_handshake_metadata", "side_channel_port", "to listen on --kv-port"),
     Symbol(_NIXL_SCHEDULER, "_reqs_need_send", "to end a lease early"),
     Symbol(_NIXL_WORKER, "_reqs_to_send", "to end a lease early"),
     Symbol(_NIXL_WORKER, "_reqs_to_process", "to end a lease early"),
@@ -145,6 +147,7 @@ HOOKS: tuple[Symbol | Use, ...] = (
     Use(f"{_PROCESSOR}._merge_mm_kwargs", "get_and_update_item", "to remember processed media"),
     Use(f"{_RENDERER}._process_tokens_async", "_process_multimodal_async", "to decode only media that is new"),
     Symbol(_RENDERER, "_executor", "to tokenize sooner"),
+    Symbol("vllm.renderers.mistral:MistralRenderer", "_apply_chat_template_async", "to keep URLs from mistral_common"),
     Symbol("vllm.v1.engine.async_llm:AsyncLLM", "logger_manager", "to record metrics after a first token has left"),
     Use("vllm.renderers.hf:safe_apply_chat_template", TEMPLATE_COMPLAINT, "to keep prompts out of the log"),
 )
@@ -175,3 +178,4 @@ def check(on: Device) -> None:
             found = False
         if not found:
             raise SetupError(f"{hook.owner} lacks the {hook.name!r} that is needed {hook.purpose}: {advice}")
+    refuse_all([f"{problem}: {advice}" for problem in fit.misfits(release)])
