@@ -1,23 +1,25 @@
-"""`make vllm-drift VLLM=0.36.0`: lists each vLLM name or signature that we use and that has changed since the newest
-release that we support.
+"""`make vllm-drift VLLM=0.37.0`: lists what we use of vLLM that has changed since the newest release that we support.
 
 It installs both releases without their dependencies and reads their source, so it needs no GPU. What we use is
 taken from our own source: each name that we import from vLLM, and of the classes among them and in `_REACHED`, each
-member whose name appears in our code. It cannot see a change of behaviour.
+member whose name appears in our code. It also compares the structures that we decode, field by field, and lists each
+call of ours whose arguments the new release would refuse. It cannot see a change of behaviour.
 """
 
 import argparse
 import ast
+import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
+from pdserve_engine.vllm.compat import calls, decoded
 from pdserve_engine.vllm.compat.hooks import HOOKS
-from pdserve_engine.vllm.compat.releases import SUPPORTED
+from pdserve_engine.vllm.compat.releases import SUPPORTED, Release
 from scripts import releases
-
-ROOT = Path(__file__).parent.parent
 
 _CLI_NAMES = (
     "BaseFrontendArgs",
@@ -59,7 +61,47 @@ def _signature(function: Function) -> list[str]:
     return parts + ["**"] * bool(args.kwarg) + ["(async)"] * isinstance(function, ast.AsyncFunctionDef)
 
 
-class Release:
+def _bindable(function: Function) -> inspect.Signature:
+    args, parameter = function.args, inspect.Parameter
+    positional = [*args.posonlyargs, *args.args]
+    defaults = [None] * (len(positional) - len(args.defaults)) + args.defaults
+
+    def named(names: list[ast.arg], values: Sequence[ast.expr | None], kind: Any) -> list[inspect.Parameter]:
+        pairs = zip(names, values, strict=True)
+        return [parameter(arg.arg, kind, default=default or parameter.empty) for arg, default in pairs]
+
+    return inspect.Signature(
+        [
+            *named(positional, defaults, parameter.POSITIONAL_OR_KEYWORD),
+            *([parameter(args.vararg.arg, parameter.VAR_POSITIONAL)] if args.vararg else []),
+            *named(args.kwonlyargs, args.kw_defaults, parameter.KEYWORD_ONLY),
+            *([parameter(args.kwarg.arg, parameter.VAR_KEYWORD)] if args.kwarg else []),
+        ]
+    )
+
+
+def _fields(node: ast.stmt | None) -> dict[str, str]:
+    """A class's fields with their types, or the keys of the dictionaries that a function writes."""
+    if isinstance(node, ast.ClassDef):
+        annotated = (part for part in node.body if isinstance(part, ast.AnnAssign))
+        return {ast.unparse(part.target): ast.unparse(part.annotation) for part in annotated}
+    keys: list[str] = []
+    for part in ast.walk(node) if node else ():
+        if isinstance(part, ast.Dict):
+            keys += (str(key.value) for key in part.keys if isinstance(key, ast.Constant))
+        elif isinstance(part, ast.Call) and ast.unparse(part.func) == "dict":
+            keys += filter(None, (keyword.arg for keyword in part.keywords))
+    return dict.fromkeys(keys, "")
+
+
+def _member(node: ast.stmt | None, name: str) -> ast.stmt | None:
+    body = node.body if isinstance(node, ast.ClassDef) else []
+    return next((part for part in reversed(body) if name in _defined(part)), None)
+
+
+class Source:
+    """One release's Python files."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._module = cache(self._parse)
@@ -83,6 +125,26 @@ class Release:
             elif name in _defined(node):
                 return node
         return None
+
+    def resolve(self, dotted: str) -> ast.stmt | None:
+        """A name in a module, or a member of a class there."""
+        module, _, name = dotted.replace(":", ".").rpartition(".")
+        if self._module(module)[0]:
+            return self.find(module, name)
+        return _member(self.resolve(module), name) if module else None
+
+    def misfit(self, call: calls.Call) -> str | None:
+        node = self.resolve(call.target)
+        if node is None:
+            return "gone"
+        if isinstance(node, ast.ClassDef) and not _member(node, "__init__"):
+            unknown = [name for name in call.keywords if name not in _fields(node)]
+            return f"no field {unknown[0]!r}" if unknown else None
+        function = _member(node, "__init__") or node
+        if not isinstance(function, Function):
+            return None
+        bound = function is not node or "classmethod" in map(ast.unparse, function.decorator_list)
+        return replace(call, on_instance=call.on_instance or bound).misfit(_bindable(function))
 
     def describe(self, module: str, name: str) -> dict[str, list[str]]:
         """The name, and if it is a class its members, each with its signature."""
@@ -110,7 +172,7 @@ def _our_uses() -> tuple[set[tuple[str, str]], set[str]]:
     named = (*_REACHED, *(hook.owner if ":" in hook.owner else f"{hook.owner}:{hook.name}" for hook in HOOKS))
     places = (entry.partition(":") for entry in named)
     imports, words = {(module, name.partition(".")[0]) for module, _, name in places}, {"__init__"}
-    for path in (ROOT / "engine/pdserve_engine/vllm").rglob("*.py"):
+    for path in calls.SOURCE.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and (node.module or "").split(".")[0] == "vllm":
                 imports |= {(str(node.module), alias.name) for alias in node.names}
@@ -120,11 +182,35 @@ def _our_uses() -> tuple[set[tuple[str, str]], set[str]]:
     return imports, words
 
 
-def changes(old: Path, new: Path) -> Iterator[str]:
+def _edits(before: Sequence[str], after: Sequence[str]) -> str:
+    removed = [f"-{part}" for part in before if part not in after]
+    return " ".join([*removed, *(f"+{part}" for part in after if part not in before)])
+
+
+def _refused_calls(old: Source, new: Source, release: Release) -> Iterator[str]:
+    """Inherited members and fields are not followed, so only a call that fits the old source can be judged."""
+    for call in calls.made_on(release):
+        if (problem := new.misfit(call)) and not old.misfit(call):
+            yield f"{call.target}: refuses our call at {call.place} ({problem})"
+
+
+def _changed_structures(old: Source, new: Source, release: Release) -> Iterator[str]:
+    for owner, ours in decoded.structures(release):
+        before, after = (_fields(source.resolve(owner)) for source in (old, new))
+        if broken := [name for name in ours if before.get(name) != after.get(name)]:
+            was = [f"{name}: {before.get(name)}".removesuffix(": ") for name in broken]
+            now = [f"{name}: {kind}".removesuffix(": ") for name, kind in after.items() if before.get(name) != kind]
+            yield f"{owner.replace(':', '.')}: decoded by us, {_edits(was, now)}"
+
+
+def changes(old: Path, new: Path, release: Release = SUPPORTED[-1]) -> Iterator[str]:
+    """`release` is the one in `old`."""
     imports, words = _our_uses()
-    both = Release(old), Release(new)
+    both = Source(old), Source(new)
+    yield from _refused_calls(*both, release)
+    yield from _changed_structures(*both, release)
     for module, name in sorted(imports):
-        before, after = (release.describe(module, name) for release in both)
+        before, after = (source.describe(module, name) for source in both)
         if before and not after:
             yield f"{module}.{name}: gone"
             continue
@@ -134,9 +220,7 @@ def changes(old: Path, new: Path) -> Iterator[str]:
             if key not in after:
                 yield f"{module}.{key}: gone"
             elif after[key] != signature:
-                edits = [f"-{part}" for part in signature if part not in after[key]]
-                edits += [f"+{part}" for part in after[key] if part not in signature]
-                yield f"{module}.{key}: {' '.join(edits) or 'parameters reordered'}"
+                yield f"{module}.{key}: {_edits(signature, after[key]) or 'parameters reordered'}"
     known = [set(re.findall(r"VLLM_\w+", (folder / "vllm/envs.py").read_text())) for folder in (old, new)]
     yield from (f"${variable}: gone" for variable in sorted(words & known[0] - known[1]))
 

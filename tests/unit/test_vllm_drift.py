@@ -1,5 +1,7 @@
 """The drift report, on two made-up releases."""
 
+import pytest
+
 from scripts.vllm_drift import changes
 
 
@@ -25,3 +27,30 @@ def test_it_lists_changes_to_what_we_use_and_nothing_else(tmp_path):
         "vllm.v1.core.sched.scheduler.Scheduler.encoder_cache_mismatch_reqs: gone",
     ]
     assert not list(changes(old, old))
+
+
+NIXL = "vllm/distributed/kv_transfer/kv_connector/v1/nixl"
+METADATA, HANDOFF, INPUTS = f"{NIXL}/metadata.py", f"{NIXL}/pull_scheduler.py", "vllm/inputs.py"
+AGENT = "class NixlAgentMetadata:\n unread: int\n block_lens: list[int]"
+SCHEDULER = "class NixlPullConnectorScheduler:\n def request_finished(self): return dict(tp_size=1, unread=2)"
+TOKENS = "def tokens_input(ids, *, cache_salt=None): pass"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "edit", "expected"),
+    [
+        (METADATA, AGENT, ("block_lens", "sizes"), "decoded by us, -block_lens: list[int] +sizes: list[int]"),
+        (METADATA, AGENT, ("list[int]", "int"), "decoded by us, -block_lens: list[int] +block_lens: int"),
+        (METADATA, AGENT, ("unread", "other"), None),
+        (HANDOFF, SCHEDULER, ("tp_size", "ranks"), "decoded by us, -tp_size +ranks"),
+        (INPUTS, TOKENS, ("cache_salt", "salt"), "unexpected keyword argument 'cache_salt'"),
+        (INPUTS, TOKENS, ("ids", "ids, kind"), "missing a required argument: 'kind'"),
+    ],
+)
+def test_it_compares_what_we_decode_and_the_arguments_that_we_pass(tmp_path, name, text, edit, expected):
+    folders = [release(tmp_path / side, " pass", "") for side in "ab"]
+    for folder, source in zip(folders, (text, text.replace(*edit)), strict=True):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(source)
+    found = "\n".join(changes(*folders))
+    assert expected in found if expected else not found

@@ -1,10 +1,27 @@
-"""Our copies of the vLLM structures that reach a worker as bytes. Imports neither vLLM nor torch."""
+"""The vLLM structures that reach a worker as bytes or dictionaries, and what we read of them. Imports no vLLM."""
 
 from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import msgspec
 
 from pdserve_engine.vllm.compat.releases import Release
+
+_NIXL = "vllm.distributed.kv_transfer.kv_connector.v1.nixl"
+_TRANSFER_PARAMS = (
+    "do_remote_prefill",
+    "do_remote_decode",
+    "remote_block_ids",
+    "remote_engine_id",
+    "remote_request_id",
+    "remote_host",
+    "remote_port",
+    "remote_num_tokens",
+    "tp_size",
+    "dcp_size",
+    "pp_size",
+)
 
 
 class Agent(msgspec.Struct):
@@ -41,3 +58,27 @@ class _GroupedRegions(Agent):
 
 def agent(release: Release) -> type[_SharedRegions | _GroupedRegions]:
     return _GroupedRegions if release.grouped_regions else _SharedRegions
+
+
+class Structure(NamedTuple):
+    """Something of vLLM's that we decode. A worker looks for its fields at start, and so does `make vllm-drift`."""
+
+    owner: str
+    """Its class, or the function that writes it as a dictionary."""
+    fields: Mapping[str, Any]
+    """Those that we read, each with its type or None."""
+
+
+def structures(release: Release) -> tuple[Structure, ...]:
+    agent_fields = {field.name: field.type for field in msgspec.structs.fields(agent(release))}
+    groups = "vllm.v1.engine.core:EngineCore.get_kv_cache_group_metadata"
+    if release.group_metadata_class:
+        groups = "vllm.v1.engine:KVCacheGroupMetadata"
+    return (
+        Structure(f"{_NIXL}.metadata:NixlAgentMetadata", agent_fields),
+        Structure(f"{_NIXL}.metadata:NixlHandshakePayload", {"compatibility_hash": str, "agent_metadata_bytes": bytes}),
+        Structure(
+            f"{_NIXL}.pull_scheduler:NixlPullConnectorScheduler.request_finished", dict.fromkeys(_TRANSFER_PARAMS)
+        ),
+        Structure(groups, {"kind": str, "block_size": int, "sliding_window": int | None}),
+    )

@@ -38,22 +38,20 @@ def online_renderer(llm: AsyncLLM, args: argparse.Namespace) -> Any:
         llm.renderer.set_chat_template_config(ChatTemplateConfig(**template))
         llm.renderer.set_mm_request_policy(MultiModalRequestPolicy(trust_request_mm_kwargs=trusted))
         return OnlineRenderer(model, llm.renderer, request_logger=None, **parsers)
-    else:
-        return OnlineRenderer(
-            model, llm.renderer, request_logger=None, trust_request_mm_kwargs=trusted, **template, **parsers
-        )
+    return OnlineRenderer(
+        model, llm.renderer, request_logger=None, trust_request_mm_kwargs=trusted, **template, **parsers
+    )
 
 
 def tokenization(online: Any) -> Any:
     models = OpenAIModelRegistry(online.model_config, [])
     if releases.installed().template_config:
         return ServingTokenization(models, online)
-    else:
-        return ServingTokenization(
-            models,
-            online,
-            chat_template=online.chat_template,
-            chat_template_content_format=online.chat_template_content_format,
-            default_chat_template_kwargs=online.default_chat_template_kwargs,
-            trust_request_chat_template=online.trust_request_chat_template,
-        )
+    return ServingTokenization(
+        models,
+        online,
+        chat_template=online.chat_template,
+        chat_template_content_format=online.chat_template_content_format,
+        default_chat_template_kwargs=online.default_chat_template_kwargs,
+        trust_request_chat_template=online.trust_request_chat_template,
+    )
