@@ -71,6 +71,8 @@ def _media_key(part: Mapping[str, Any]) -> str | None:
         raise invalid("a message part's type must be a name, such as text or image_url", "messages")
     if kind in _NOT_FILES:
         raise invalid(f"message parts of type {kind} are not supported; send the media itself", "messages")
+    if kind == "input_audio" and kind not in part and "audio_url" in part:  # Responses has it this way.
+        return "audio_url"
     return "image_url" if kind == "input_image" else kind if kind in _MODALITIES else None
 
 

@@ -173,7 +173,9 @@ def messages(request: Request) -> Reading:
     for turn in _objects(request.fields.get("messages")):
         for block in _objects(turn.get("content")):
             for source in _objects([block.pop("source", None)]):
-                block |= {"type": "image_url", "image_url": source.get("url", f"data:;base64,{source.get('data')}")}
+                url = source.get("url", f"data:;base64,{source.get('data')}")
+                block |= {"text": source.get("data", "")} if block.get("type") == "document" else {"image_url": url}
+                block.pop("type", None)
     return _replying(_as_chat(request, {"stop": "stop_sequences"}, "system"), lambda _: MessageOutline())
 
 

@@ -1,15 +1,23 @@
 """Media that `vllm serve` misreads gets the answer that it gives for the same media in a plain form."""
 
+import io
+
 import numpy as np
 import pytest
 from PIL import Image
+from pillow_heif import open_heif
 
 from scripts.samples import encoded, part, pattern, picture, user, video
 from tests.support import http
+from tests.support.media import SLIDE, heic, recording
 from tests.support.real import GREEDY, salt
 
 GREY = pattern(31).convert("L")
 WEBM = {"container": "webm", "codec": "libvpx"}
+LOSSLESS = {"container": "matroska", "codec": "ffv1"}
+HEIC, JPEG = heic(pattern(32, 96, 64)), encoded(pattern(33), "JPEG")
+TENTHS = range(0, 10000, 100)
+ON_SCREEN = (np.searchsorted(SLIDE, TENTHS, "right") - 1).tolist()
 
 
 def body(media):
@@ -21,8 +29,21 @@ def body(media):
     [
         ("image", encoded(Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257)), encoded(GREY)),
         ("video", video(31, **WEBM, piped=True), video(31, **WEBM)),
+        ("image", HEIC, encoded(open_heif(io.BytesIO(HEIC)).to_pillow())),
+        ("image", JPEG[:-2], JPEG),
+        (
+            "image",
+            encoded(Image.new("RGB", (64, 64), "red"), transparency=(255, 0, 0)),
+            encoded(Image.new("RGB", (64, 64), "white")),
+        ),
+        (
+            "video",
+            recording([0], 40, **LOSSLESS, numbers=[20]),
+            recording([0, 500], 1000, **LOSSLESS, numbers=[20, 20], rate=2),
+        ),
+        ("video", recording(SLIDE, 10000, **LOSSLESS), recording(TENTHS, 10000, **LOSSLESS, numbers=ON_SCREEN)),
     ],
-    ids=["16 bits", "no duration"],
+    ids=["16 bits", "no duration", "heic", "no end marker", "transparent colour", "one frame", "variable rate"],
 )
 def test_an_odd_file_from_a_host_that_fails_once(stack, modality, odd, plain):
     with http.file_server(lambda _, times: 503 if times == 1 else odd) as (url, asked):
@@ -31,7 +52,11 @@ def test_an_odd_file_from_a_host_that_fails_once(stack, modality, odd, plain):
     stack.check(body(part(modality, plain)), choice["token_ids"])
 
 
+def test_eighty_small_pictures(stack):
+    stack.same_tokens({**GREEDY, "messages": user("Which?", *(part("image", picture(n, 64, 64)) for n in range(80)))})
+
+
 def test_a_picture_that_cannot_fit_is_refused_from_its_header(stack):
     # With its pixels cut off, decoding would call it corrupt.
     response = http.post(stack.router, body(part("image", picture(1, 4000, 3000)[:100])))
-    assert response.status_code == 400 and "maximum context length of 4096" in response.text
+    assert response.status_code == 400 and "maximum context length is 4096" in response.text

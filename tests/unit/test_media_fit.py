@@ -47,7 +47,7 @@ async def test_an_item_that_cannot_fit_is_refused_undecoded(modality, fits, does
     tokens = MediaTokens(renderer(models.qwen3_vl), 1024)
     assert await load(tokens, modality, fits) == (1, "")
     decoded, refusal = await load(tokens, modality, does_not)
-    assert not decoded and refusal.endswith("maximum context length of 1024")
+    assert not decoded and refusal.startswith("This model's maximum context length is 1024 tokens")
 
 
 async def test_items_add_up():

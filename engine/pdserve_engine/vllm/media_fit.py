@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 from vllm.multimodal.video import VideoSourceMetadata, VideoTargetMetadata
 
-from pdserve_engine.errors import invalid
+from pdserve_engine.overflow import Overflow
 from pdserve_engine.vllm.media_files import Extent
 
 logger = logging.getLogger(__name__)
@@ -131,11 +131,7 @@ class Fit:
                     logger.debug("the media's tokens could not be told from its headers", exc_info=True)
                     self._gave_up = True
         if self._confirmed >= context:
-            raise invalid(
-                f"the media takes at least {self._confirmed} tokens, which leaves no room for an answer in this "
-                f"model's maximum context length of {context}",
-                "messages",
-            )
+            raise Overflow(self._confirmed, context).refusal(exact=False)
 
     async def _count(self, modality: str, extent: Extent) -> None:
         limit = int(self._tokens.context * _MARGIN)

@@ -63,6 +63,7 @@ class Processing:
         self._on_processed = on_processed
         self._whole = whole
         self._eager = eager
+        self._media_io: dict[int, Any] = {}
         self._sources: dict[Place, Any] = {}
         self._hashes: Mapping[str, Sequence[str]] = {}
         self._keys: dict[Place, str] = {}
@@ -72,7 +73,12 @@ class Processing:
         self._turns = asyncio.Semaphore(_ITEMS_AT_ONCE)
 
     async def load(self, number: int, media_io: Any) -> Any:
+        self._media_io[number] = media_io
         return await self._files.load(number, media_io) if self._eager else _File(number, media_io)
+
+    async def decode_early(self, number: int) -> Any:
+        """For a tokenizer that has to know an item's size. Its pixels are not kept, since it may be remembered."""
+        return await self._files.load(number, self._media_io[number])
 
     async def process(self, call: Call, data: Mapping[str, Sequence[Any]]) -> Any:
         self._call = call
@@ -196,6 +202,10 @@ CURRENT: ContextVar[Processing] = ContextVar("processing")
 
 async def process(call: Call, data: Mapping[str, Sequence[Any]]) -> Any:
     return await CURRENT.get().process(call, data)
+
+
+async def decode_early(number: int) -> Any:
+    return await CURRENT.get().decode_early(number)
 
 
 @MEDIA_CONNECTOR_REGISTRY.register("pdserve")

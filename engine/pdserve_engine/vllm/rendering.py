@@ -14,21 +14,24 @@ import msgspec
 from msgspec.structs import replace
 from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
 from vllm.entrypoints.serve.utils.fingerprint import build_system_fingerprint
+from vllm.renderers.chat_utils import load_chat_template
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from pdserve_engine import bodies, limits
 from pdserve_engine.errors import invalid
 from pdserve_engine.memory import MediaMemory
+from pdserve_engine.overflow import Overflow
 from pdserve_engine.pipeline import Pipeline
 from pdserve_engine.types import Inspected, LoadedMedia, Parsing, Plan, Prompt, Reading, Request
 from pdserve_engine.vllm import processing, sampling
-from pdserve_engine.vllm.compat import front, processor, renderers, tokenizing
+from pdserve_engine.vllm.compat import front, mistral, processor, renderers, tokenizing
 from pdserve_engine.vllm.detokenizer import VllmDetokenizer
 from pdserve_engine.vllm.dialects import READERS
 from pdserve_engine.vllm.dialects.reader import Reader, Rendered, Serving, paced
 from pdserve_engine.vllm.media import RequestMedia
 from pdserve_engine.vllm.media_fit import Fit, MediaTokens
 from pdserve_engine.vllm.parsing import ParserInputs, StreamParser, WholeParser
+from pdserve_engine.vllm.templates import preparing
 
 front.hide_template_complaints()
 
@@ -39,7 +42,9 @@ class Renderer:
     def __init__(self, llm: AsyncLLM, args: argparse.Namespace, memory: MediaMemory) -> None:
         self._memory = memory
         processor.take_over(llm.renderer, processing.process)
+        mistral.take_over(llm.renderer, processing.decode_early)
         tokenizing.hasten(llm.renderer)
+        preparing.take_over(llm.renderer, load_chat_template(args.chat_template))
         self._config = llm.vllm_config
         self._model = model = llm.model_config
         self._renderer = llm.renderer
@@ -129,10 +134,7 @@ class Renderer:
         if not length:
             raise invalid("the prompt is empty", "prompt")
         if length >= context:
-            raise invalid(
-                f"the prompt has {length} tokens, which leaves no room for an answer in this model's "
-                f"maximum context length of {context}"
-            )
+            raise Overflow(length, context).refusal()
         return int(get_max_tokens(context, rendered.max_tokens, length, self._defaults, self._max_tokens_cap))
 
     async def _plan(self, params: Any) -> Plan:

@@ -1,25 +1,19 @@
 """Gets the bytes of a request's media, inline, by URL or by id, within the limits."""
 
 import asyncio
-import binascii
 import contextlib
 import functools
 from collections.abc import AsyncIterator, Mapping, Sequence
-from urllib.parse import unquote_to_bytes
-
-import pybase64
 
 from pdserve import garbage
 from pdserve.worker.download import Downloader, Fetched
 from pdserve.worker.fetch_settings import FetchSettings
 from pdserve.worker.files import Files, Scope, loaded
 from pdserve.worker.media_hosts import HostPolicy
-from pdserve_engine import limits
+from pdserve_engine import data_urls, limits
 from pdserve_engine.errors import Kind, ServeError, invalid, unknown_media
 from pdserve_engine.tasks import together
 from pdserve_engine.types import LoadedMedia, Media, Modality
-
-_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 class _Budget:
@@ -153,26 +147,10 @@ def _as_named(item: Media, file: LoadedMedia) -> LoadedMedia:
 def _inline(modality: Modality, data: str | bytes) -> LoadedMedia:
     frame_list = False
     if isinstance(data, str):
-        header, comma, payload = data.partition(",")
-        if not comma:
-            raise invalid("the data URL has no comma")
-        header = header.lower()
+        header, data = data_urls.split(data)
         frame_list = modality == "video" and header.startswith("data:video/jpeg")
-        data = unquote_to_bytes(payload) if "%" in payload else payload.encode()
         if header.endswith(";base64") and not frame_list:
-            data = _from_base64(data)
+            data = data_urls.from_base64(data)
     if not data:
         raise invalid("it is empty")
     return loaded(modality, data, frame_list)
-
-
-def _from_base64(text: bytes) -> bytes:
-    try:
-        return pybase64.b64decode(text, validate=True)
-    except binascii.Error:
-        # Wrapped lines, the URL-safe alphabet and missing padding are all common.
-        text = text.translate(_URL_SAFE, b" \t\r\n=")
-    try:
-        return pybase64.b64decode(text + b"=" * (-len(text) % 4), validate=True)
-    except binascii.Error:
-        raise invalid("the data URL is not valid base64") from None

@@ -11,19 +11,21 @@ from pdserve_engine.bodies import take_media, unknown_fields
 from pdserve_engine.errors import invalid
 from pdserve_engine.types import Inspected, Reading, Request
 from pdserve_engine.vllm.compat import front
+from pdserve_engine.vllm.dialects import harmony, parts
+from pdserve_engine.vllm.dialects.parts import Json, objects, refused
 from pdserve_engine.vllm.dialects.reader import AnyLength, Reader, Rendered, paced, unwrap, validate
 from pdserve_engine.vllm.dialects.shape import reply_shape
 
 # Parsers count the earlier tool calls, and get the constraint from the plan.
 _NOT_FOR_PARSERS = {"messages", "structured_outputs", "response_format", "documents", "chat_template"}
+_VLLMS_PARTS = (None, "image_url", "input_image", "video_url", "audio_url", "input_audio", "thinking", "tool_reference")
+# vLLM would leave these fields of a message out of the prompt.
+_INSTEAD = {"audio": "pdserve keeps no earlier audio; send its transcript", "function_call": "send tool_calls"}
+_ONLY_FUNCTIONS = "chat has only tools of type function; send others to /v1/responses"
 
 
 class _AnyLength(AnyLength, protocol.ChatCompletionRequest):  # type: ignore[misc]
     pass
-
-
-def _dicts(given: Any) -> list[dict[str, Any]]:
-    return [each for each in given if isinstance(each, dict)] if isinstance(given, list) else []
 
 
 def _forgive(fields: dict[str, Any]) -> None:
@@ -32,18 +34,51 @@ def _forgive(fields: dict[str, Any]) -> None:
         del fields["tools"]
     if fields.get("continue_final_message"):
         fields.setdefault("add_generation_prompt", False)
-    for wanted in _dicts([fields.get("response_format")]):
-        for schema in _dicts([wanted.get("json_schema")]):
+    for wanted in objects([fields.get("response_format")]):
+        for schema in objects([wanted.get("json_schema")]):
             schema.setdefault("name", "")
-    for message in _dicts(fields.get("messages")):
+    for message in objects(fields.get("messages")):
         for name in [name for name, value in message.items() if value is None and name != "content"]:
             del message[name]
-        for call in _dicts(message.get("tool_calls")):
+        for call in objects(message.get("tool_calls")):
             call |= {"id": call.get("id") or "", "type": call.get("type") or "function"}
-            for function in _dicts([call.get("function")]):
+            for function in objects([call.get("function")]):
                 if not isinstance(arguments := function.get("arguments") or "", str):
                     arguments = msgspec.json.encode(arguments).decode()
                 function["arguments"] = arguments
+
+
+def _part(part: Json) -> str | list[Any]:
+    match kind := part.get("type"):
+        case "text" if "text" in part and part["text"] is None:
+            return []
+        case "text" | "input_text" | "output_text":
+            return [part | parts.text_part(parts.string(part, "text"))]
+        case "refusal":
+            return [parts.text_part(parts.string(part, "refusal"))]
+        case "file":
+            return parts.openai_file(kind, part["file"] if isinstance(part.get("file"), dict) else {})
+    if kind not in _VLLMS_PARTS:
+        raise refused(kind, "a part must be text, image_url, video_url, audio_url, input_audio or file")
+    return [part]
+
+
+def _rewrite(message: Any) -> None:
+    """Makes text of what vLLM would drop or not know, or refuses it."""
+    if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
+        raise invalid("messages: each needs a role", "messages")
+    for name in filter(message.get, _INSTEAD):
+        raise refused(name, _INSTEAD[name])
+    if message.get("tool_calls") and message["role"] != "assistant":
+        raise refused("tool_calls", "only an assistant's message can have them")
+    for call in objects(message.get("tool_calls")):
+        if call["type"] != "function":
+            raise refused(call["type"], _ONLY_FUNCTIONS)
+    if isinstance(content := message.get("content"), list):
+        content = message["content"] = parts.rewritten(content, _part)
+    if refusal := message.pop("refusal", None):
+        extended = [*content, parts.text_part(refusal)] if isinstance(content, list) else None
+        message["content"] = extended or parts.lines(content, refusal)
 
 
 def read_messages(request: Request, kind: Any) -> Reading:
@@ -53,6 +88,13 @@ def read_messages(request: Request, kind: Any) -> Reading:
         raise invalid("messages must be a list of at least one message", "messages")
     _forgive(fields)
     media = take_media(messages)
+    for message in messages:
+        _rewrite(message)
+    if fields.get("functions"):  # vLLM does not know it, and would answer without them.
+        raise refused("functions", "send tools", "functions")
+    for tool in objects(fields.get("tools")):
+        if tool.get("type", "function") != "function":
+            raise refused(tool["type"], _ONLY_FUNCTIONS, "tools")
     body = validate(kind, fields)
     names = {"top_logprobs": "logprobs"} if request.typed else {"logprobs": "top_logprobs"}
     if "max_completion_tokens" in fields:
@@ -80,7 +122,7 @@ class ChatReader(Reader):
 
     async def render(self, reading: Reading) -> Rendered:
         body, serving = reading.body, self.serving
-        conversation, (prompt,) = unwrap(await serving.online.render_chat(body))
+        conversation, prompt = await self._prompt(reading, body)
         role = serving.args.response_role if body.add_generation_prompt else body.messages[-1]["role"]
         echo = _continued_text(role, conversation) if body.echo else ""
         if body.stream or reading.request.typed:
@@ -102,8 +144,15 @@ class ChatReader(Reader):
 
     async def inspect(self, reading: Reading) -> Inspected:
         body = _AnyLength.model_construct(reading.body.model_fields_set, **dict(reading.body))
-        _, (prompt,) = unwrap(await self.serving.online.render_chat(body))
+        _, prompt = await self._prompt(reading, body)
         return Inspected(prompt["prompt_token_ids"])
+
+    async def _prompt(self, reading: Reading, body: Any) -> tuple[Any, Any]:
+        if self.serving.online.use_harmony:
+            harmony.check(reading.media, body.continue_final_message, "messages")
+            body.messages = harmony.as_text(body.messages)
+        conversation, (prompt,) = unwrap(await self.serving.online.render_chat(body))
+        return conversation, prompt
 
     def parser_inputs(self, body: Any) -> dict[str, Any]:
         names = (body.model_fields_set & type(body).model_fields.keys()) - _NOT_FOR_PARSERS

@@ -1,5 +1,6 @@
 """`/v1/messages` and its `count_tokens`. As in vLLM, each body becomes a chat request."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -11,8 +12,9 @@ from pdserve_engine.outlines import MessageOutline
 from pdserve_engine.types import Inspected, Reading, Request
 from pdserve_engine.vllm.compat import releases
 from pdserve_engine.vllm.compat.anthropic import Converter
+from pdserve_engine.vllm.dialects import blocks
 from pdserve_engine.vllm.dialects.chat import ChatReader
-from pdserve_engine.vllm.dialects.reader import Reader, Rendered, Serving, paced, validated
+from pdserve_engine.vllm.dialects.reader import Reader, Rendered, Serving, paced, validate
 
 _NAMES = {
     "max_completion_tokens": "max_tokens",
@@ -21,6 +23,19 @@ _NAMES = {
     "response_format": "output_config",
     "thinking_token_budget": "thinking",
 }
+
+
+def _continue_answer(body: Any) -> None:
+    """In this API, the model goes on with the assistant's last turn. vLLM would start a new one."""
+    last = body.messages[-1]
+    if last.get("tool_calls"):
+        return
+    if isinstance(content := last.get("content"), Iterator):
+        content = last["content"] = list(content)
+    if not (content or last.get("reasoning")):
+        body.messages.pop()
+    elif content and (isinstance(content, str) or content[-1]["type"] == "text"):
+        body.continue_final_message, body.add_generation_prompt = True, False
 
 
 class MessagesReader(ChatReader):
@@ -33,14 +48,19 @@ class MessagesReader(ChatReader):
         self._converter = Converter(serving.online, serving.args.anthropic_disabled_thinking_effort)
 
     async def read(self, request: Request) -> Reading:
-        given = await validated(self.kind, request.fields)
+        def check() -> tuple[list[str], Any]:
+            return blocks.rewrite(request.fields), validate(self.kind, request.fields)
+
+        unread, given = await paced(request.fields, check)
         effort = await self._converter.disabled_effort(given)
 
         def convert() -> Reading:
             body = self._converter.convert(given, effort)
+            if given.messages and given.messages[-1].role == "assistant":
+                _continue_answer(body)
             if not body.messages:
                 raise invalid("messages must have at least one message with some content", "messages")
-            ignored = unknown_fields(request.fields, self.kind.model_fields)
+            ignored = [*unknown_fields(request.fields, self.kind.model_fields), *unread]
             return Reading(request, body, take_media(body.messages), ignored, _NAMES)
 
         return await paced(request.fields, convert)

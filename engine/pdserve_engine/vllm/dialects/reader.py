@@ -143,10 +143,6 @@ def validate(kind: Any, fields: dict[str, Any]) -> Any:
     return body
 
 
-async def validated(kind: Any, fields: dict[str, Any]) -> Any:
-    return await paced(fields, lambda: validate(kind, fields))
-
-
 def unwrap(result: Any) -> Any:
     """vLLM returns some of its refusals."""
     if error := getattr(result, "error", None):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from vllm.entrypoints.openai.responses import protocol
-from vllm.entrypoints.openai.responses.utils import custom_tool_names
+from vllm.entrypoints.openai.responses.utils import should_continue_final_message
 from vllm.parser.utils import count_history_tool_calls
 from vllm.tool_parsers.utils import build_responses_tool_call_name_map
 
@@ -15,30 +15,34 @@ from pdserve_engine.outlines import CallForm, ResponseOutline
 from pdserve_engine.types import Reading, Request
 from pdserve_engine.vllm import denied
 from pdserve_engine.vllm.compat import front, releases
+from pdserve_engine.vllm.dialects import harmony, items
+from pdserve_engine.vllm.dialects.parts import Json
 from pdserve_engine.vllm.dialects.reader import Reader, Rendered, paced, unwrap, validate
+from pdserve_engine.vllm.dialects.response_tools import Tools
 
 _KNOWN = protocol.ResponsesRequest.model_fields
 _NAMES = {"max_tokens": "max_output_tokens", "logprobs": "top_logprobs", "messages": "input"}
 # Parsers count the earlier tool calls, and get the constraint from the plan.
 _NOT_FOR_PARSERS = {"input", "instructions", "previous_input_messages", "metadata", "structured_outputs", "text"}
+_PARTS_KEYS = {"message": "content", "function_call_output": "output"}
 
 
-def _prepared(item: Any) -> Any:
-    """Pydantic makes objects of some items. vLLM takes a dict in their place."""
-    kind = getattr(item, "type", None)
-    if kind in ("function_call_output", "custom_tool_call_output"):  # These may have pictures to take out.
-        return item.model_dump(exclude_none=True)
-    if kind == "message" and not (item.content and item.content[0].type == "output_text"):
-        # vLLM would fail on an earlier answer that is empty or a refusal.
-        return {"role": "assistant", "content": item.content[0].refusal if item.content else "", "status": item.status}
-    return item
+def _validated(fields: Json) -> Any:
+    """Messages and tools' outputs are checked without their parts, since the SDK's types lack some that we read."""
+    if not isinstance(fields.get("input"), list):
+        return validate(protocol.ResponsesRequest, fields)
+    given = items.rewritten(fields["input"])
+    keys = [_PARTS_KEYS.get(items.kind_of(item)) for item in given]
+    bare = [item | {key: ""} if key else item for item, key in zip(given, keys, strict=True)]
+    body = validate(protocol.ResponsesRequest, fields | {"input": bare})
+    body.input = [ours if key else theirs for ours, theirs, key in zip(given, body.input, keys, strict=True)]
+    return body
 
 
 def _call_forms(tools: Any) -> dict[str, CallForm]:
     spaced = build_responses_tool_call_name_map(tools)
     return {
         **{name: CallForm("function_call", found.name, found.namespace) for name, found in spaced.items()},
-        **{name: CallForm("custom_tool_call", name) for name in custom_tool_names(tools)},
         **{name: CallForm("tool_search_call", name) for name in front.tool_search_names(tools)},
     }
 
@@ -55,15 +59,18 @@ class ResponsesReader(Reader):
             raise invalid(f"conversation is not supported: {denied.NO_STORE}", "conversation")
         if fields.get("previous_input_messages") and not self.serving.online.use_harmony:
             raise invalid("previous_input_messages is only for gpt-oss models", "previous_input_messages")
-        body = validate(protocol.ResponsesRequest, fields)
-        if not isinstance(body.input, str):
-            body.input = list(map(_prepared, body.input))
+        own = Tools(fields)
         names = _NAMES | ({} if "structured_outputs" in fields else {"structured_outputs": "text"})
         try:
+            body = _validated(fields)
             media = take_media(self.messages(body))
         except ServeError as error:
+            if error.param != "messages":
+                raise
             raise invalid(error.message, "input") from error
-        return Reading(request, body, media, unknown_fields(fields, _KNOWN), names)
+        if self.serving.online.use_harmony:
+            harmony.check(media, should_continue_final_message(body.input), "input")
+        return Reading(request, body, media, [*unknown_fields(fields, _KNOWN), *own.ignored], names, own)
 
     def messages(self, body: Any) -> Iterable[Any]:
         return () if isinstance(body.input, str) else list(body.input)
@@ -80,8 +87,8 @@ class ResponsesReader(Reader):
             body, params, model_name="", created_time=int(time.time()), output=[], status="in_progress"
         )
         return ResponseOutline(
-            response=response.model_dump(mode="json", by_alias=True),
-            calls=_call_forms(body.tools),
+            response=response.model_dump(mode="json", by_alias=True) | reading.extra.echo,
+            calls=_call_forms(body.tools) | reading.extra.calls,
             marks_cuts=releases.installed().marks_cut_responses,
             always_has_message=not self.serving.online.parser,
             tokens_as_ids=self.serving.args.return_tokens_as_token_ids,

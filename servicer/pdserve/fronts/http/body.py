@@ -20,6 +20,7 @@ _CHARSETS = re.compile(r"iso-8859-\d+|latin-?1|windows-125\d", re.IGNORECASE)
 _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 _ABSENT = Raw()
 _SOURCES = ("image_url", "video_url", "audio_url", "input_audio")
+_TEXT_WITH_SOURCE = (Raw(b'"document"'), Raw(b'"search_result"'))
 # A longer value is taken for a source without being read.
 _EMPTY_SOURCE_BYTES = 4096
 
@@ -89,6 +90,9 @@ class _Node(msgspec.Struct, gc=False):
     audio_url: Raw = _ABSENT
     input_audio: Raw = _ABSENT
     source: Raw = _ABSENT
+    data: Raw = _ABSENT
+    file: Raw = _ABSENT
+    file_data: Raw = _ABSENT
 
 
 class _Item(NamedTuple):
@@ -108,11 +112,20 @@ def _item(node: _Node) -> _Item | None:
     return _Item(node, size) if size > len("null") else None
 
 
+def _open_source(node: _Node) -> None:
+    """A document's source is text, or blocks that may be pictures. A search result's is only its address."""
+    if memoryview(node.source)[:1] == b"{":
+        node.content = msgspec.json.decode(node.source, type=_Node)
+    node.source = _ABSENT
+
+
 def _media(nodes: Iterable[Any]) -> Iterator[_Item]:
     for node in nodes:
         if isinstance(node, list):
             yield from _media(node)
         elif isinstance(node, _Node):
+            if len(node.source) and node.type in _TEXT_WITH_SOURCE:
+                _open_source(node)
             if item := _item(node):
                 yield item
             yield from _media((node.content, node.output))
@@ -146,7 +159,7 @@ def _mark(marker: Marker, nodes: Iterable[Any], items: Mapping[int, _Item]) -> N
             if item := items.get(id(node)):
                 source = max((getattr(node, name) for name in (*_SOURCES, "source")), key=len)
                 marker.item(item.uuid.encode() or memoryview(source))
-            marker.text(memoryview(node.text))
+            marker.text(memoryview(node.text or node.data or node.file or node.file_data))
             _mark(marker, (node.role, node.content, node.output), items)
 
 

@@ -1,7 +1,7 @@
 """What an HTTP API has to supply: a way to peek at a body, to write events, and to write an error."""
 
 import abc
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from msgspec.json import encode
@@ -78,6 +78,10 @@ class Dialect(abc.ABC):
 
     def error(self, error: ServeError) -> Json:
         return openai_error(error)
+
+    def refusal_events(self, error: ServeError, headers: Mapping[str, str]) -> bytes | None:
+        """For a stream that fails before it has begun: events to send with status 200, in place of the real status."""
+        return None
 
     def stream_error(self, error: ServeError) -> bytes:
         return event(self.error(error))

@@ -88,6 +88,8 @@ class Exchange:
             failure = errors.report(error)
             if not self._response.prepared:
                 echoed = {REQUEST_ID_HEADER: self._response.headers[REQUEST_ID_HEADER]}
+                if self._streamed and (events := self._dialect.refusal_events(failure, headers)):
+                    return web.Response(body=events, headers=echoed, content_type="text/event-stream")
                 return refusal(failure, self._dialect.error(failure), echoed)
             await self._fail_stream(failure)
         return self._response

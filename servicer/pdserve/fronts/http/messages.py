@@ -14,6 +14,7 @@ from pdserve.fronts.http.parts import Part, PartWriter, named_event, parts_of
 from pdserve.router.outbox import Batch
 from pdserve_engine.errors import ServeError
 from pdserve_engine.outlines import MessageOutline
+from pdserve_engine.overflow import Overflow
 from pdserve_proto.v1 import inference_pb2 as pb
 
 _ERROR_TYPES = {
@@ -140,7 +141,10 @@ class Messages(Dialect):
     def error(self, error: ServeError) -> Json:
         status = errors.RULES[error.kind].http_status
         kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-        return {"type": "error", "error": {"type": kind, "message": errors.to_proto(error).message}}
+        message = errors.to_proto(error).message
+        if over := Overflow.of(error):  # Claude Code compacts on Anthropic's own words, by the gap between the numbers.
+            message += f" (prompt is too long: {over.tokens} tokens > {min(over.context, over.tokens - 1)} maximum)"
+        return {"type": "error", "error": {"type": kind, "message": message}}
 
     def stream_error(self, error: ServeError) -> bytes:
         return named_event(self.error(error))

@@ -1,7 +1,7 @@
 """OpenAI's Responses API, without a store."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -15,6 +15,7 @@ from pdserve.fronts.http.response_items import Events, Item, Message, Reasoning,
 from pdserve.router.outbox import Batch
 from pdserve_engine.errors import ServeError
 from pdserve_engine.outlines import ResponseOutline
+from pdserve_engine.overflow import Overflow
 from pdserve_proto.v1 import inference_pb2 as pb
 
 
@@ -130,5 +131,15 @@ class Responses(Dialect):
     def peek(self, body: Body) -> list[Peek]:
         return [conversation(body, "instructions", "input")]
 
+    def refusal_events(self, error: ServeError, headers: Mapping[str, str]) -> bytes | None:
+        """Codex takes a 400 as final, and compacts only on an event. It names itself in this header."""
+        is_codex = headers.get("originator", "").lower().startswith("codex")
+        return self.stream_error(error) if is_codex and Overflow.of(error) else None
+
     def stream_error(self, error: ServeError) -> bytes:
-        return _error_event(self.error(error), 0)
+        first = _error_event(self.error(error), 0)
+        if not Overflow.of(error):
+            return first
+        cause = {"code": "context_length_exceeded", "message": error.message}
+        response = {"object": "response", "status": "failed", "error": cause, "output": []}
+        return first + named_event({"type": "response.failed", "sequence_number": 1, "response": response})
