@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import msgspec
 
-VERSION = 3
+VERSION = 4
 
 T = TypeVar("T")
 

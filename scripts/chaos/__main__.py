@@ -18,11 +18,13 @@ from pdserve.cli import options
 from pdserve.errors import RULES
 from scripts.chaos import workload
 from scripts.chaos.faults import Faults
+from scripts.chaos.ids import Ids
 from scripts.chaos.stack import Stack
 from scripts.processes import Fleet, Process, wait_until
 
 _CASES = 160
 _FLAT = 1.1
+_SHARE_WITH_IDS = 0.25
 # By engine: the requests of a run, the steady callers, and the requests of a burst, which is far more than fit.
 _SIZES = {"vllm": (3000, 16, 80), "scripted": (100_000, 48, 400)}
 _PLACEMENTS = {"both": ("auto", "split"), "auto": ("auto", "auto"), "split": ("split", "split")}
@@ -74,11 +76,13 @@ async def _run(stack: Stack, args: argparse.Namespace, session: aiohttp.ClientSe
     lasting = {"a router": stack.routers[0]} | {f"a {role} worker": each[-1] for role, each in stack.roles.items()}
     memory: dict[str, list[float]] = {name: [] for name in lasting}
     stop, started, numbers = asyncio.Event(), time.monotonic(), iter(range(requests))
-    faults = Faults(stack, rng, stop)
+    faults, ids = Faults(stack, rng, stop), Ids(cases, callers, rng)
 
     async def call(more: Iterable[int]) -> None:
         for _ in more:
-            outcomes[await workload.send(session, rng.choice(stack.routers).url, rng.choice(cases), rng)] += 1
+            url, by_id = rng.choice(stack.routers).url, ids.idle and rng.random() < _SHARE_WITH_IDS
+            outcome = await (ids.send(session, url) if by_id else workload.send(session, url, rng.choice(cases), rng))
+            outcomes[outcome] += 1
             if outcomes.total() % max(1, requests // 150) == 0:
                 for name, process in lasting.items():
                     memory[name].append(_megabytes(process))
@@ -108,6 +112,7 @@ async def _run(stack: Stack, args: argparse.Namespace, session: aiohttp.ClientSe
     }
     print(f"\n{outcomes.total()} requests in {time.monotonic() - started:.0f} s: {dict(outcomes)}")
     print(f"faults: {dict(sorted(faults.counts.items()))}")
+    print(f"media ids: {dict(sorted(ids.counts.items()))}")
     print(f"resumes: { {cause: count for cause, count in resumes.items() if count} }")
     for name, router in zip(stack.placements, stack.routers, strict=True):
         placed = {
@@ -116,7 +121,7 @@ async def _run(stack: Stack, args: argparse.Namespace, session: aiohttp.ClientSe
         print(f"placements under {name}: { {each: int(count) for each, count in placed.items()} }")
     flat = _memory_is_flat(memory)
     print(f"{outcomes['wrong']} wrong, {outcomes['tie']} near-ties, {lost} lost, {leaked or 0} leaked")
-    return flat and not (outcomes["wrong"] or lost or leaked)
+    return flat and ids.were_tried() and not (outcomes["wrong"] or lost or leaked)
 
 
 async def main() -> bool:

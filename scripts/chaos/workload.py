@@ -98,6 +98,8 @@ async def _ask(session: aiohttp.ClientSession, url: str, case: Case, extras: dic
     async with session.post(url + _route(case.body), json=case.body | extras) as response:
         async for chunk in _chunks(response):
             if "error" in chunk:
+                if chunk["error"]["type"] == "MediaUnknownError" and response.status == 400:
+                    return "miss"
                 return f"lost: {chunk['error']['message']}"
             for choice in chunk["choices"] if chunk != "[DONE]" else ():
                 tokens[choice["index"]] += choice.get("token_ids", [])
@@ -110,14 +112,14 @@ async def _ask(session: aiohttp.ClientSession, url: str, case: Case, extras: dic
     return "tie" if "tie" in verdicts else "right"
 
 
-async def send(session: aiohttp.ClientSession, url: str, case: Case, rng: random.Random) -> str:
-    """Returns "right", "tie", "wrong", "cancelled", or "lost" with its cause."""
+async def send(session: aiohttp.ClientSession, url: str, case: Case, rng: random.Random, **fields: Any) -> str:
+    """Returns "right", "tie", "wrong", "miss", "cancelled", or "lost" with its cause. `fields` replace the case's."""
     # Half share the prefix caches, where a poisoned block would show. The rest have to move all of their KV.
     extras: dict[str, Any] = {"stream": rng.random() < 0.7, "cache_salt": rng.choice([None, rng.randbytes(8).hex()])}
     extras["priority"] = rng.choice([-1, 0, 0, 1])
     patience = rng.random() ** 3 * 2 if rng.random() < 0.15 else None
     try:
         async with asyncio.timeout(patience) as cancelling:
-            return await _ask(session, url, case, extras)
+            return await _ask(session, url, case, extras | fields)
     except (aiohttp.ClientError, TimeoutError) as error:
         return "cancelled" if cancelling.expired() else f"lost: {error!r}"

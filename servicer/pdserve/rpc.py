@@ -38,7 +38,6 @@ _SERVER: Options = [
     *_KEEPALIVE,
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_ping_strikes", 0),
-    ("grpc.max_receive_message_length", _MESSAGE_BYTES),
     # A burst of calls must reach our own admission check, not be cancelled in gRPC's queue.
     ("grpc.server.max_pending_requests", 16384),
     ("grpc.server.max_pending_requests_hard_limit", 32768),
@@ -143,8 +142,10 @@ def _parsing(method: str, handler: Any, refuse: Refuse) -> Any:
 class Server:
     """Serves standard health and reflection beside the given services of `pdserve.v1`."""
 
-    def __init__(self, host: str, port: int, tls: Tls | None, services: Sequence[str]) -> None:
-        self.grpc = grpc.aio.server(options=_SERVER)
+    def __init__(self, host: str, port: int, tls: Tls | None, services: Sequence[str], media_bytes: int = 0) -> None:
+        """`media_bytes` is the room in a message for copies of media files, beside the request."""
+        largest = ("grpc.max_receive_message_length", _MESSAGE_BYTES + media_bytes)
+        self.grpc = grpc.aio.server(options=[*_SERVER, largest])
         self._names = [f"pdserve.v1.{service}" for service in services]
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)

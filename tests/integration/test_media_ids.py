@@ -8,32 +8,15 @@ from pdserve.client import AsyncClient, AsyncConversation, Client, Conversation,
 from pdserve_engine import limits
 from scripts.samples import part, user
 from tests.support.cluster import until
+from tests.support.ids import body, forget, on, said
 
 PROCESSED = "pdserve_media_processed_total"
-
-
-def body(source, uuid="a", **fields):
-    item = {"type": "image_url", "image_url": None} if source is None else part("image", source)
-    return {"messages": user("Hi", {**item, "uuid": uuid}), **fields}
-
-
-async def said(cluster, *arguments, headers=None, **fields):
-    return (await cluster.ask(body(*arguments, **fields), headers=headers))["choices"][0]["text"]
 
 
 def typed(data=None, uuid="a", **sampling):
     request = chat("Hi", images=[b"x"], **sampling)
     request.chat.messages[0].parts[0].image.CopyFrom(pb.Media(data=data, uuid=uuid))
     return request
-
-
-def on(worker):
-    return {"x-prefiller-host-port": worker.address}
-
-
-def forget(*workers):
-    for worker in workers:
-        worker.service.files.files.clear()
 
 
 @pytest.mark.parametrize(
@@ -122,7 +105,6 @@ async def test_an_id_names_the_bytes_that_it_came_with_last_on_any_worker(cluste
     cat, dog = await said(cluster, b"cat", headers=first), await said(cluster, b"dog", headers=second)
     assert await said(cluster, None) == dog != cat
     assert await said(cluster, None, headers=first) == dog
-    assert len(cluster.prefill.service.files.names) == 1
     assert await said(cluster, b"cat", headers=first) == cat
     forget(cluster.prefills[0])
     assert (await cluster.refusal(body(None)))["media_ids"] == ["a"]
@@ -133,14 +115,6 @@ async def test_an_id_never_goes_back_to_its_earlier_file(cluster):
     for data, worker in zip((b"cat", b"dog"), cluster.prefills, strict=True):
         await said(cluster, data, headers=on(worker))
     await cluster.prefills[1].kill()
-    assert (await cluster.refusal(body(None)))["media_ids"] == ["a"]
-
-
-async def test_workers_that_disagree_on_an_id_give_a_miss(cluster, monkeypatch):
-    await cluster.start(prefills=2)
-    monkeypatch.setattr(cluster.prefill.service.files, "take_id", lambda *_: None)
-    for data, worker in zip((b"cat", b"dog"), cluster.prefills, strict=True):
-        await said(cluster, data, headers=on(worker))
     assert (await cluster.refusal(body(None)))["media_ids"] == ["a"]
 
 
@@ -158,18 +132,6 @@ async def test_a_resume_keeps_its_file_when_the_id_is_given_another(cluster, str
     assert await said(cluster, None) == dog
 
 
-async def test_a_conversation_asks_again_after_a_miss_at_a_resume(pair):
-    conversation = AsyncConversation(pair.client)
-    await conversation.ask("One", images=[b"cat"])
-
-    def forget_and_preempt():
-        forget(pair.prefill)
-        raise ServeError(Kind.PREEMPTED, "scripted")
-
-    pair.decode.at("step", forget_and_preempt, skip=3)
-    assert (await conversation.ask("say: the whole answer")).text == "the whole answer"
-
-
 async def test_a_conversation_resends_more_media_than_one_request_holds(cluster, monkeypatch):
     await cluster.start(prefills=2)
     monkeypatch.setattr(limits, "BODY_BYTES", limits.MIB)
@@ -184,7 +146,7 @@ async def test_decode_gets_a_copy_when_the_identity_is_dropped(pair, monkeypatch
     expected = await said(pair, b"cat" * 100_000)
     monkeypatch.setattr(pair.prefill.engine, "identify", lambda _: 1 / 0)
     assert await said(pair, None) == expected
-    assert pair.decode.metric(PROCESSED) == 1 and not pair.router.router.budget.held
+    assert pair.decode.metric(PROCESSED) == 1 and not pair.router.metric("pdserve_body_bytes")
 
 
 async def test_a_stream_whose_prefill_worker_drains_resumes_with_a_copy(cluster):
@@ -201,11 +163,11 @@ async def test_a_stream_whose_prefill_worker_drains_resumes_with_a_copy(cluster)
     assert cluster.prefills[1].metric(PROCESSED) == 1
 
 
-async def test_a_file_evicted_after_it_was_found_is_a_miss_and_leaks_nothing(pair, monkeypatch):
-    await said(pair, b"cat")
+async def test_a_file_that_is_evicted_after_it_was_found_is_brought_back(pair, monkeypatch):
+    expected = await said(pair, b"cat")
     read = pair.prefill.engine.read
     monkeypatch.setattr(pair.prefill.engine, "read", lambda request: forget(pair.prefill) or read(request))
-    assert (await pair.refusal(body(None)))["media_ids"] == ["a"]
+    assert await said(pair, None) == expected
 
 
 async def test_requests_share_the_processing_of_one_new_item_and_outlive_the_first(pair):
@@ -264,7 +226,7 @@ async def test_a_conversation_sends_bytes_once_and_again_after_a_miss(pair, monk
             assert len((await ask("Two", images=[b"dog"], max_tokens=7)).text) == 7
             with pytest.raises(ServeError, match="empty"):
                 await ask("Lost", images=[b""])
-            forget(pair.prefill)
+            pair.prefill.service.files.names.clear()
             await ask("Three")
             await ask("Four", timeout=20)
     assert sent == [[b"cat"], [b"dog"], [], [], [b"cat", b"dog"], []]

@@ -178,6 +178,45 @@ async def test_a_poisonous_request_kills_two_workers_at_most(cluster, role, poin
     assert [worker.engine.state for worker in workers].count("ok") == 2
 
 
+@pytest.mark.parametrize("killer", [False, True])
+async def test_bystanders_of_two_deaths_finish_and_a_request_that_kills_still_stops(cluster, killer):
+    await cluster.start()
+    requests = [text(f"say: {number}") for number in range(8)] + [text("poison")] * killer
+    deaths = 0
+
+    async def die_under_all(worker):
+        nonlocal deaths
+        await until(lambda: worker.service.requests == len(requests))
+        worker.engine.state, deaths = "dead", deaths + 1
+        await worker.task
+
+    def die_on_poison(worker):
+        async def hook(point, job):
+            if point == "prefill" and bytes(job.prompt.token_ids) == b"poison":
+                await asyncio.sleep(0.1)
+                worker.engine.state = "dead"
+            elif point == "prefill":
+                await asyncio.sleep(0.05)
+
+        worker.engine.hook = hook
+
+    worker = cluster.prefill
+    worker.hang("prefill", times=99)
+    asking = asyncio.gather(*map(cluster.client.complete, requests), return_exceptions=True)
+    for last in (False, True, None):
+        await (asyncio.wait([worker.task]) if last is None else die_under_all(worker))
+        worker = await cluster.worker("prefill", port=worker.config.port)
+        if last is False:
+            worker.hang("prefill", times=99)
+        elif last:
+            die_on_poison(worker)
+            if not killer:
+                break
+    answers = await asking
+    assert [answer.text for answer in answers[:8]] == list("01234567")
+    assert not killer or "3 workers died while serving this request" in answers[8].message
+
+
 @pytest.mark.parametrize("n", [1, 3])
 async def test_the_token_that_a_prompt_gives_is_no_progress_where_one_worker_does_both_legs(cluster, n):
     await cluster.start(decodes=4, short_prompt_bytes=100)

@@ -17,7 +17,6 @@ FLAGS = (
     "--chat-template-content-format=string",
     '--default-chat-template-kwargs={"greeting": "Ahoy"}',
     "--trust-request-chat-template",
-    "--cohere-format=cmd3",
 )
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "there"}]}
 
@@ -57,5 +56,6 @@ async def test_the_template_flags_shape_what_is_tokenized(renderer, parts):
 async def test_the_cohere_format_reaches_a_cohere_template(renderer, parts, monkeypatch):
     llm, args = parts
     body = (await renderer.read(Request("chat", CHAT))).body
+    monkeypatch.setattr(args, "cohere_format", "cmd3")
     monkeypatch.setattr(llm.model_config, "tokenizer_mode", "cohere")
     assert renderers.online_renderer(llm, args).effective_chat_template_kwargs(body)["cohere_format"] == "cmd3"

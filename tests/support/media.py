@@ -21,13 +21,16 @@ def recording(times, end, container="mp4", codec="libx264", piped=False, sound=0
     ends = dict(zip(times, [*times[1:], end], strict=True))
     with av.open(buffer, "w", format=container) as file:
         stream = file.add_stream(codec, rate=rate)
-        stream.width, stream.height, stream.codec_context.time_base = 64, 48, tick
+        stream.width, stream.height = 64, 48
+        if codec != "mpeg2video":  # It has only a few fixed rates.
+            stream.codec_context.time_base = tick
         audio = file.add_stream("aac", rate=8000, layout="mono") if sound else None
         for number, time in [*zip(numbers or range(len(times)), times, strict=True), (0, None)]:
             frame = av.VideoFrame.from_ndarray(np.full((48, 64, 3), 5 * number, np.uint8))
             frame.pts, frame.time_base = time, tick
             for packet in stream.encode(None if time is None else frame):
-                packet.duration = ends[packet.pts] - packet.pts
+                if packet.time_base == tick:
+                    packet.duration = ends[packet.pts] - packet.pts
                 file.mux(packet)
         if audio:
             frame = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * sound), np.float32), "fltp", "mono")

@@ -39,7 +39,7 @@ class Prompts:
         found = _settings(model, *flags)
         config, args = found.resolved, copy.copy(found.args)
         args.chat_template = template
-        renderer = renderer_from_config(config)
+        self.config, renderer = config, renderer_from_config(config)
         llm = SimpleNamespace(vllm_config=config, model_config=config.model_config, renderer=renderer)
         self.renderer, self.tokenizer = Renderer(llm, args, MediaMemory(1 << 28)), renderer.get_tokenizer()
 

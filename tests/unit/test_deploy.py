@@ -199,5 +199,5 @@ def test_the_docs_state_every_limit():
     text = (ROOT / "docs/limits.md").read_text()
     for name, value in vars(limits).items():
         if name.isupper() and name != "MIB":
-            shown = f"{value // limits.MIB} MiB" if name.endswith("_BYTES") else f"{value:,}"
+            shown = f"{value // limits.MIB:,} MiB" if name.endswith("_BYTES") else f"{value:,}"
             assert re.search(rf"\| {re.escape(shown)}(?!,?\d)", text), name

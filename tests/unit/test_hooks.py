@@ -68,6 +68,6 @@ def test_every_private_name_that_we_take_from_them_is_listed():
         private = [n for n in nodes if isinstance(n, ast.Attribute) and n.attr[0] == "_" and n.attr[1] != "_"]
         ours = {n.attr for n in private if isinstance(n.ctx, ast.Store) and ast.unparse(n.value) == "self"}
         methods = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-        taken |= {n.attr for n in private if ast.unparse(n.value) != "self" or n.attr not in ours | methods}
+        taken |= {n.attr for n in private if n.attr not in ours | (methods - {hook.name for hook in hooks.HOOKS})}
     assert "_try_schedule_encoder_inputs" in taken
     assert taken <= {hook.name for hook in (*hooks.HOOKS, *hooks.NO_RESOLVER_HOOKS)}

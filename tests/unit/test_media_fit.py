@@ -54,7 +54,7 @@ async def test_items_add_up():
     decoded, refusal = await load(
         MediaTokens(renderer(models.qwen3_vl), 1024), "image", *[samples.picture(1, 640, 640)] * 9
     )
-    assert decoded == 2 and "at least 1126 tokens" in refusal
+    assert decoded == 2 and "at least 1126 input tokens" in refusal
 
 
 async def test_a_formula_that_misses_a_setting_refuses_nothing(monkeypatch):

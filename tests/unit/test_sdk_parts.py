@@ -22,7 +22,8 @@ USER = {"role": "user", "content": "Hi"}
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 # A pattern matches the end of a path of kinds, such as messages/user/tool_result/document/base64.
-CARRY_NOTHING = ("redacted_thinking", "advisor_redacted_result", "fallback")
+# A summary carries nothing beside the reasoning that it sums up. On its own, it is read.
+CARRY_NOTHING = ("redacted_thinking", "advisor_redacted_result", "fallback", "reasoning/summary_text")
 RUN_BY_THE_SERVICE = (
     r"(web_search|web_fetch|code_execution|tool_search_tool_bm25|tool_search_tool_regex|advisor|wait)_\d+",
     "web_search|web_search_preview|file_search|code_interpreter|image_generation|programmatic_tool_calling",
@@ -36,7 +37,7 @@ REFUSED = (
     r"tools/(apply_patch|computer|computer_use_preview|local_shell|shell|video_read)",
     r"additional_tools/(apply_patch|computer|computer_use_preview|local_shell|shell)",
     r"(bash|computer|computer_toolset|browser_toolset|memory|text_editor)_\d+",
-    "video_(read|metadata)_call.*|configuration_update.*|reasoning_deadline",
+    "video_(read|metadata)_call.*|input_video_reference|configuration_update.*|reasoning_deadline",
     "tool_search_output/(?!function|custom|namespace).*",
     *["tool_search_(call|output).*"] * (not releases.installed().tool_search),
     # These have no place where they stand, or name a tool that the request does not have.
@@ -106,3 +107,9 @@ async def test_each_kind_changes_the_prompt_or_is_refused_by_name(models_prompts
             wrong[path] = met
     assert found
     assert not wrong, "\n".join(f"{path}: {met}" for path, met in wrong.items())
+
+
+async def test_a_summary_stands_for_reasoning_that_is_not_given(models_prompts):
+    item = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Tides follow the moon."}]}
+    answer = {"role": "assistant", "content": "Yes."}
+    assert "Tides follow the moon." in await models_prompts[0].text("responses", input=[USER, item, answer, USER])

@@ -20,7 +20,7 @@ def release(folder, scheduler, variables):
 def test_it_lists_changes_to_what_we_use_and_nothing_else(tmp_path):
     before = " def add_request(self, request): self.encoder_cache_mismatch_reqs = 1\n def unused(self): pass"
     after = " def add_request(self, request: int, wave=0): pass"
-    old, new = release(tmp_path / "a", before, "VLLM_MEDIA_CONNECTOR VLLM_OTHER"), release(tmp_path / "b", after, "")
+    old, new = release(tmp_path / "a", before, "VLLM_MEDIA_CONNECTOR, VLLM_OTHER"), release(tmp_path / "b", after, "")
     assert sorted(changes(old, new)) == [
         "$VLLM_MEDIA_CONNECTOR: gone",
         "vllm.v1.core.sched.scheduler.Scheduler.add_request: +wave=",

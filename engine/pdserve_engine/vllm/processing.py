@@ -10,11 +10,12 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence, Set
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm.multimodal.inputs import MultiModalKwargsItems
 from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY, MediaConnector
 
+from pdserve_engine import cache_names
 from pdserve_engine.bodies import MEDIA_SCHEME
 from pdserve_engine.errors import ServeError, invalid
 from pdserve_engine.memory import MediaMemory, Processed, Sized
@@ -44,6 +45,15 @@ class _File:
     media_io: Any
 
 
+class _Identity(NamedTuple):
+    """What is remembered of an item for longer than its tensors."""
+
+    fields: Any
+    updates: Sequence[Any]
+    public_hash: str
+    """Of its content, on a worker that publishes KV events."""
+
+
 class Processing:
     """One request's media, from its files to the engine's input."""
 
@@ -71,6 +81,13 @@ class Processing:
         """The places that are processed as one, by their key in the memory: a video goes with its own sound."""
         self._found: dict[str, Processed] = {}
         self._turns = asyncio.Semaphore(_ITEMS_AT_ONCE)
+        self._uuids: Sequence[str] | None = None
+        self._names: Mapping[str, Sequence[str]] = {}
+        """The items' hashes in the engine."""
+
+    def publish_as(self, uuids: Sequence[str]) -> None:
+        """Has KV events name the items as plain vLLM would. `uuids` has the caller's id of each file, or ""."""
+        self._uuids = uuids
 
     async def load(self, number: int, media_io: Any) -> Any:
         self._media_io[number] = media_io
@@ -108,12 +125,26 @@ class Processing:
             self._units.setdefault(key, places)
             self._keys |= dict.fromkeys(places, key)
         await together([self._get(key, self._whole) for key in self._units])
+        self._names = (
+            self._hashes if self._uuids is None else await self._run_light(self._with_public_names, self._uuids)
+        )
         items = {
             digest: Item(found.tensors.value[digest] if found.tensors else None, item.updates)
             for found in self._found.values()
             for digest, item in found.identity.value.items()
         }
         return await self._run_light(self._call.assemble, items)
+
+    def _with_public_names(self, uuids: Sequence[str]) -> dict[str, list[str]]:
+        names: dict[str, list[str]] = {kind: [] for kind in self._hashes}
+        for place, source in self._sources.items():
+            own = self._hash(place)
+            if isinstance(source, _File) and uuids[source.number]:
+                public = self._call.public_hash(place[0], None, uuids[source.number])
+            else:
+                public = self._found[self._keys[place]].identity.value[own].public_hash
+            names[place[0]].append(cache_names.private(public, own))
+        return names
 
     def _run(self, heavy: bool, work: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
         return self._run_light(work, *arguments) if self._call.only_thread else on_a_thread(heavy, work, *arguments)
@@ -150,13 +181,17 @@ class Processing:
     async def _make(self, places: Sequence[Place]) -> Processed:
         heavy = any(kind == "video" for kind, _ in places)
         async with self._turns:
-            made: dict[str, Item] = await self._run(heavy, self._call.process, await self._decode(places))
+            decoded = await self._decode(places)
+            made: dict[str, Item] = await self._run(heavy, self._call.process, decoded)
+            small = {}
+            for place, item in decoded.items():
+                public = (
+                    "" if self._uuids is None else await self._run(heavy, self._call.public_hash, place[0], item, None)
+                )
+                fields, updates = made[self._hash(place)]
+                kept = identity.kept(fields, self._metadata_fields(place[0]))
+                small[self._hash(place)] = _Identity(kept, updates, public)
         self._on_processed()
-        small = {
-            digest: Item(identity.kept(made[digest].fields, self._metadata_fields(place[0])), made[digest].updates)
-            for place in places
-            for digest in [self._hash(place)]
-        }
         tensors = {digest: item.fields for digest, item in made.items()}
         tokens = sum(len(update.content.full) for item in small.values() for update in item.updates)
         small_bytes = sum(identity.size(item.fields) for item in small.values()) + _TOKEN_BYTES * tokens
@@ -193,7 +228,7 @@ class Processing:
                 await together([self._get(key, whole=True) for key in lacking])
             return self._media(ranges, start)
 
-        return EngineMedia(MultiModalKwargsItems(items), self._hashes, ranges, frozenset(bare), complete)
+        return EngineMedia(MultiModalKwargsItems(items), self._names, ranges, frozenset(bare), complete)
 
 
 CURRENT: ContextVar[Processing] = ContextVar("processing")

@@ -24,7 +24,7 @@ from pdserve_engine.overflow import Overflow
 from pdserve_engine.pipeline import Pipeline
 from pdserve_engine.types import Inspected, LoadedMedia, Parsing, Plan, Prompt, Reading, Request
 from pdserve_engine.vllm import processing, sampling
-from pdserve_engine.vllm.compat import front, mistral, processor, renderers, tokenizing
+from pdserve_engine.vllm.compat import mistral, processor, quoting, renderers, tokenizing
 from pdserve_engine.vllm.detokenizer import VllmDetokenizer
 from pdserve_engine.vllm.dialects import READERS
 from pdserve_engine.vllm.dialects.reader import Reader, Rendered, Serving, paced
@@ -33,14 +33,13 @@ from pdserve_engine.vllm.media_fit import Fit, MediaTokens
 from pdserve_engine.vllm.parsing import ParserInputs, StreamParser, WholeParser
 from pdserve_engine.vllm.templates import preparing
 
-front.hide_template_complaints()
-
 
 class Renderer:
     """Holds a reader for each dialect, and runs vLLM's renderer for them."""
 
     def __init__(self, llm: AsyncLLM, args: argparse.Namespace, memory: MediaMemory) -> None:
         self._memory = memory
+        quoting.withhold()
         processor.take_over(llm.renderer, processing.process)
         mistral.take_over(llm.renderer, processing.decode_early)
         tokenizing.hasten(llm.renderer)
@@ -54,6 +53,8 @@ class Renderer:
         serving = Serving(self.online, args, llm, model, self._tokenizer, fingerprint)
         self.readers = {name: kind(serving) for name, kind in READERS.items()}
         self._media_tokens = MediaTokens(llm.renderer, model.max_model_len)
+        events = self._config.kv_events_config
+        self._publishes = bool(events and events.enable_kv_cache_events)
         self._eager = processor.splits_videos(model)
         self._defaults = model.get_diff_sampling_param()
         self._max_tokens_cap = (
@@ -75,6 +76,8 @@ class Renderer:
         reader = self.readers[reading.request.dialect]
         await paced(reading.request.fields, lambda: bodies.name_media(reader.messages(reading.body), files.items))
         media = processing.Processing(files, self._memory, self.metadata_fields, on_processed, whole, self._eager)
+        if self._publishes:
+            media.publish_as([item.uuid for item in reading.media])
         token = processing.CURRENT.set(media)
         try:
             yield media

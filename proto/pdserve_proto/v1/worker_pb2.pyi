@@ -94,10 +94,12 @@ class FindMediaRequest(_message.Message):
     def __init__(self, caller: _Optional[str] = ..., cache_salt: _Optional[str] = ..., media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ..., with_data: _Optional[bool] = ...) -> None: ...
 
 class FindMediaResponse(_message.Message):
-    __slots__ = ("media",)
+    __slots__ = ("media", "told")
     MEDIA_FIELD_NUMBER: _ClassVar[int]
+    TOLD_FIELD_NUMBER: _ClassVar[int]
     media: _containers.RepeatedCompositeFieldContainer[NamedMedia]
-    def __init__(self, media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ...) -> None: ...
+    told: _containers.RepeatedCompositeFieldContainer[NamedMedia]
+    def __init__(self, media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ..., told: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ...) -> None: ...
 
 class ForgetMediaRequest(_message.Message):
     __slots__ = ("caller", "cache_salt", "media")
@@ -114,7 +116,7 @@ class ForgetMediaResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class NamedMedia(_message.Message):
-    __slots__ = ("uuid", "digest", "current", "size", "modality", "frame_list", "data")
+    __slots__ = ("uuid", "digest", "current", "size", "modality", "frame_list", "data", "holder")
     UUID_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     CURRENT_FIELD_NUMBER: _ClassVar[int]
@@ -122,6 +124,7 @@ class NamedMedia(_message.Message):
     MODALITY_FIELD_NUMBER: _ClassVar[int]
     FRAME_LIST_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    HOLDER_FIELD_NUMBER: _ClassVar[int]
     uuid: str
     digest: str
     current: bool
@@ -129,29 +132,34 @@ class NamedMedia(_message.Message):
     modality: str
     frame_list: bool
     data: bytes
-    def __init__(self, uuid: _Optional[str] = ..., digest: _Optional[str] = ..., current: _Optional[bool] = ..., size: _Optional[int] = ..., modality: _Optional[str] = ..., frame_list: _Optional[bool] = ..., data: _Optional[bytes] = ...) -> None: ...
+    holder: str
+    def __init__(self, uuid: _Optional[str] = ..., digest: _Optional[str] = ..., current: _Optional[bool] = ..., size: _Optional[int] = ..., modality: _Optional[str] = ..., frame_list: _Optional[bool] = ..., data: _Optional[bytes] = ..., holder: _Optional[str] = ...) -> None: ...
 
 class RenderRequest(_message.Message):
-    __slots__ = ("request", "caller", "named_media")
+    __slots__ = ("request", "caller", "named_media", "private_caches")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     CALLER_FIELD_NUMBER: _ClassVar[int]
     NAMED_MEDIA_FIELD_NUMBER: _ClassVar[int]
+    PRIVATE_CACHES_FIELD_NUMBER: _ClassVar[int]
     request: _inference_pb2.GenerateRequest
     caller: str
     named_media: _containers.RepeatedCompositeFieldContainer[NamedMedia]
-    def __init__(self, request: _Optional[_Union[_inference_pb2.GenerateRequest, _Mapping]] = ..., caller: _Optional[str] = ..., named_media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ...) -> None: ...
+    private_caches: bool
+    def __init__(self, request: _Optional[_Union[_inference_pb2.GenerateRequest, _Mapping]] = ..., caller: _Optional[str] = ..., named_media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ..., private_caches: _Optional[bool] = ...) -> None: ...
 
 class RenderResponse(_message.Message):
-    __slots__ = ("token_ids", "reply_json", "ignored_fields", "max_model_len")
+    __slots__ = ("token_ids", "reply_json", "ignored_fields", "max_model_len", "media")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     REPLY_JSON_FIELD_NUMBER: _ClassVar[int]
     IGNORED_FIELDS_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     reply_json: bytes
     ignored_fields: _containers.RepeatedScalarFieldContainer[str]
     max_model_len: int
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., reply_json: _Optional[bytes] = ..., ignored_fields: _Optional[_Iterable[str]] = ..., max_model_len: _Optional[int] = ...) -> None: ...
+    media: _containers.RepeatedCompositeFieldContainer[NamedMedia]
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., reply_json: _Optional[bytes] = ..., ignored_fields: _Optional[_Iterable[str]] = ..., max_model_len: _Optional[int] = ..., media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ...) -> None: ...
 
 class Continuation(_message.Message):
     __slots__ = ("plan", "prompt_token_ids", "media_identity", "choices")
@@ -176,7 +184,7 @@ class OpenChoice(_message.Message):
     def __init__(self, index: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., handoff: _Optional[bytes] = ...) -> None: ...
 
 class PrefillRequest(_message.Message):
-    __slots__ = ("request", "decode_worker_id", "resume", "prefill_id", "arrival_micros", "caller", "named_media", "hint", "may_only_render")
+    __slots__ = ("request", "decode_worker_id", "resume", "prefill_id", "arrival_micros", "caller", "named_media", "hint", "may_only_render", "private_caches")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     DECODE_WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     RESUME_FIELD_NUMBER: _ClassVar[int]
@@ -186,6 +194,7 @@ class PrefillRequest(_message.Message):
     NAMED_MEDIA_FIELD_NUMBER: _ClassVar[int]
     HINT_FIELD_NUMBER: _ClassVar[int]
     MAY_ONLY_RENDER_FIELD_NUMBER: _ClassVar[int]
+    PRIVATE_CACHES_FIELD_NUMBER: _ClassVar[int]
     request: _inference_pb2.GenerateRequest
     decode_worker_id: str
     resume: Continuation
@@ -195,10 +204,11 @@ class PrefillRequest(_message.Message):
     named_media: _containers.RepeatedCompositeFieldContainer[NamedMedia]
     hint: Hint
     may_only_render: bool
-    def __init__(self, request: _Optional[_Union[_inference_pb2.GenerateRequest, _Mapping]] = ..., decode_worker_id: _Optional[str] = ..., resume: _Optional[_Union[Continuation, _Mapping]] = ..., prefill_id: _Optional[str] = ..., arrival_micros: _Optional[int] = ..., caller: _Optional[str] = ..., named_media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ..., hint: _Optional[_Union[Hint, _Mapping]] = ..., may_only_render: _Optional[bool] = ...) -> None: ...
+    private_caches: bool
+    def __init__(self, request: _Optional[_Union[_inference_pb2.GenerateRequest, _Mapping]] = ..., decode_worker_id: _Optional[str] = ..., resume: _Optional[_Union[Continuation, _Mapping]] = ..., prefill_id: _Optional[str] = ..., arrival_micros: _Optional[int] = ..., caller: _Optional[str] = ..., named_media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ..., hint: _Optional[_Union[Hint, _Mapping]] = ..., may_only_render: _Optional[bool] = ..., private_caches: _Optional[bool] = ...) -> None: ...
 
 class PrefillResponse(_message.Message):
-    __slots__ = ("prompt", "deltas", "continuation", "media_needed", "media_processed", "kv_bytes", "only_rendered", "declined")
+    __slots__ = ("prompt", "deltas", "continuation", "media_needed", "media_processed", "kv_bytes", "only_rendered", "declined", "media")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     DELTAS_FIELD_NUMBER: _ClassVar[int]
     CONTINUATION_FIELD_NUMBER: _ClassVar[int]
@@ -207,6 +217,7 @@ class PrefillResponse(_message.Message):
     KV_BYTES_FIELD_NUMBER: _ClassVar[int]
     ONLY_RENDERED_FIELD_NUMBER: _ClassVar[int]
     DECLINED_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
     prompt: _inference_pb2.PromptInfo
     deltas: _containers.RepeatedCompositeFieldContainer[_inference_pb2.ChoiceDelta]
     continuation: Continuation
@@ -215,7 +226,8 @@ class PrefillResponse(_message.Message):
     kv_bytes: int
     only_rendered: bool
     declined: Work
-    def __init__(self, prompt: _Optional[_Union[_inference_pb2.PromptInfo, _Mapping]] = ..., deltas: _Optional[_Iterable[_Union[_inference_pb2.ChoiceDelta, _Mapping]]] = ..., continuation: _Optional[_Union[Continuation, _Mapping]] = ..., media_needed: _Optional[bool] = ..., media_processed: _Optional[int] = ..., kv_bytes: _Optional[int] = ..., only_rendered: _Optional[bool] = ..., declined: _Optional[_Union[Work, _Mapping]] = ...) -> None: ...
+    media: _containers.RepeatedCompositeFieldContainer[NamedMedia]
+    def __init__(self, prompt: _Optional[_Union[_inference_pb2.PromptInfo, _Mapping]] = ..., deltas: _Optional[_Iterable[_Union[_inference_pb2.ChoiceDelta, _Mapping]]] = ..., continuation: _Optional[_Union[Continuation, _Mapping]] = ..., media_needed: _Optional[bool] = ..., media_processed: _Optional[int] = ..., kv_bytes: _Optional[int] = ..., only_rendered: _Optional[bool] = ..., declined: _Optional[_Union[Work, _Mapping]] = ..., media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ...) -> None: ...
 
 class AbandonRequest(_message.Message):
     __slots__ = ("prefill_id",)
@@ -276,7 +288,7 @@ class Room(_message.Message):
     def __init__(self, capacity: _Optional[_Union[Amount, _Mapping]] = ..., free: _Optional[_Union[Amount, _Mapping]] = ..., waiting: _Optional[int] = ..., watchers: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[Amount, _Mapping]]] = ...) -> None: ...
 
 class DecodeRequest(_message.Message):
-    __slots__ = ("request_id", "continuation", "request", "arrival_micros", "reservation_id", "caller", "named_media", "hint", "media_cached")
+    __slots__ = ("request_id", "continuation", "request", "arrival_micros", "reservation_id", "caller", "named_media", "hint", "media_cached", "private_caches")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     CONTINUATION_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
@@ -286,6 +298,7 @@ class DecodeRequest(_message.Message):
     NAMED_MEDIA_FIELD_NUMBER: _ClassVar[int]
     HINT_FIELD_NUMBER: _ClassVar[int]
     MEDIA_CACHED_FIELD_NUMBER: _ClassVar[int]
+    PRIVATE_CACHES_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     continuation: Continuation
     request: _inference_pb2.GenerateRequest
@@ -295,7 +308,8 @@ class DecodeRequest(_message.Message):
     named_media: _containers.RepeatedCompositeFieldContainer[NamedMedia]
     hint: Hint
     media_cached: bool
-    def __init__(self, request_id: _Optional[str] = ..., continuation: _Optional[_Union[Continuation, _Mapping]] = ..., request: _Optional[_Union[_inference_pb2.GenerateRequest, _Mapping]] = ..., arrival_micros: _Optional[int] = ..., reservation_id: _Optional[str] = ..., caller: _Optional[str] = ..., named_media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ..., hint: _Optional[_Union[Hint, _Mapping]] = ..., media_cached: _Optional[bool] = ...) -> None: ...
+    private_caches: bool
+    def __init__(self, request_id: _Optional[str] = ..., continuation: _Optional[_Union[Continuation, _Mapping]] = ..., request: _Optional[_Union[_inference_pb2.GenerateRequest, _Mapping]] = ..., arrival_micros: _Optional[int] = ..., reservation_id: _Optional[str] = ..., caller: _Optional[str] = ..., named_media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ..., hint: _Optional[_Union[Hint, _Mapping]] = ..., media_cached: _Optional[bool] = ..., private_caches: _Optional[bool] = ...) -> None: ...
 
 class DecodeEvent(_message.Message):
     __slots__ = ("call_id", "accepted", "delta", "error")
@@ -310,14 +324,16 @@ class DecodeEvent(_message.Message):
     def __init__(self, call_id: _Optional[int] = ..., accepted: _Optional[_Union[Accepted, _Mapping]] = ..., delta: _Optional[_Union[_inference_pb2.ChoiceDelta, _Mapping]] = ..., error: _Optional[_Union[_inference_pb2.Error, _Mapping]] = ...) -> None: ...
 
 class Accepted(_message.Message):
-    __slots__ = ("media_processed", "prompt", "plan")
+    __slots__ = ("media_processed", "prompt", "plan", "media")
     MEDIA_PROCESSED_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
     media_processed: int
     prompt: _inference_pb2.PromptInfo
     plan: bytes
-    def __init__(self, media_processed: _Optional[int] = ..., prompt: _Optional[_Union[_inference_pb2.PromptInfo, _Mapping]] = ..., plan: _Optional[bytes] = ...) -> None: ...
+    media: _containers.RepeatedCompositeFieldContainer[NamedMedia]
+    def __init__(self, media_processed: _Optional[int] = ..., prompt: _Optional[_Union[_inference_pb2.PromptInfo, _Mapping]] = ..., plan: _Optional[bytes] = ..., media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ...) -> None: ...
 
 class DecodeManyRequest(_message.Message):
     __slots__ = ("call_id", "start", "cancel", "reserve", "unreserve", "watch_room", "trace_context")
@@ -487,13 +503,17 @@ class KvShape(_message.Message):
     def __init__(self, tensor_parallel_size: _Optional[int] = ..., context_parallel_size: _Optional[int] = ..., pipeline_parallel_size: _Optional[int] = ..., kv_heads: _Optional[int] = ..., layout: _Optional[str] = ..., converts_layout: _Optional[str] = ..., contiguous_heads: _Optional[bool] = ..., latent: _Optional[bool] = ..., recurrent: _Optional[bool] = ...) -> None: ...
 
 class WatchStatusRequest(_message.Message):
-    __slots__ = ("router_id",)
+    __slots__ = ("router_id", "timeout_seconds", "forget_holders")
     ROUTER_ID_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    FORGET_HOLDERS_FIELD_NUMBER: _ClassVar[int]
     router_id: str
-    def __init__(self, router_id: _Optional[str] = ...) -> None: ...
+    timeout_seconds: float
+    forget_holders: bool
+    def __init__(self, router_id: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., forget_holders: _Optional[bool] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("state", "requests", "running", "waiting", "kv_blocks_used", "engine_silent_seconds", "closing", "backlog", "streams", "speeds", "seen", "cache_resets", "prompt_tokens", "cached_tokens")
+    __slots__ = ("state", "requests", "running", "waiting", "kv_blocks_used", "engine_silent_seconds", "closing", "backlog", "streams", "speeds", "seen", "cache_resets", "prompt_tokens", "cached_tokens", "holders_seconds")
     STATE_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
@@ -508,6 +528,7 @@ class WorkerStatus(_message.Message):
     CACHE_RESETS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    HOLDERS_SECONDS_FIELD_NUMBER: _ClassVar[int]
     state: WorkerState
     requests: int
     running: int
@@ -522,4 +543,5 @@ class WorkerStatus(_message.Message):
     cache_resets: int
     prompt_tokens: int
     cached_tokens: int
-    def __init__(self, state: _Optional[_Union[WorkerState, str]] = ..., requests: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_used: _Optional[int] = ..., engine_silent_seconds: _Optional[float] = ..., closing: _Optional[bool] = ..., backlog: _Optional[_Union[Work, _Mapping]] = ..., streams: _Optional[int] = ..., speeds: _Optional[_Union[Speeds, _Mapping]] = ..., seen: _Optional[_Iterable[_Union[SeenPrompt, _Mapping]]] = ..., cache_resets: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
+    holders_seconds: float
+    def __init__(self, state: _Optional[_Union[WorkerState, str]] = ..., requests: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_used: _Optional[int] = ..., engine_silent_seconds: _Optional[float] = ..., closing: _Optional[bool] = ..., backlog: _Optional[_Union[Work, _Mapping]] = ..., streams: _Optional[int] = ..., speeds: _Optional[_Union[Speeds, _Mapping]] = ..., seen: _Optional[_Iterable[_Union[SeenPrompt, _Mapping]]] = ..., cache_resets: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., holders_seconds: _Optional[float] = ...) -> None: ...

@@ -44,7 +44,7 @@ _SETTINGS = (
         "--body-budget",
         "body_budget_mib",
         count,
-        "MiB of requests over 64 KiB held at once. Allow five times as much memory.",
+        "MiB of requests over 64 KiB held at once, and as much again of their media files. Allow seven times as much.",
     ),
     ("--max-attempts", "max_attempts", count, "Attempts without progress before a request fails."),
     ("--worker-wait", "worker_wait_seconds", seconds, "How long a request waits when a role has no worker."),
@@ -126,6 +126,8 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     options.add_api_key(
         parser, "Require one of the API keys in this file, which has KEY or KEY name=NAME on each line."
     )
+    text = "Let all API keys share the prefix cache and the media memory. Each can then tell what others have sent."
+    parser.add_argument("--share-caches", action="store_true", help=text)
     text = "Serve POST /reset_prefix_cache to callers that have one of the keys in this file."
     add(parser, "--admin-key-file", "FILE", text, type=Path)
     _add_access_log(parser)
@@ -196,6 +198,7 @@ def _config(args: argparse.Namespace) -> RouterConfig:
         api_keys=list(keys),
         key_names=keys,
         api_key_file=None if args.api_key_file is None else Path(args.api_key_file),
+        share_caches=args.share_caches,
         admin_key_file=args.admin_key_file,
         access_log=not (args.disable_access_log or args.disable_uvicorn_access_log),
         unlogged_routes=frozenset(args.disable_access_log_for_endpoints),

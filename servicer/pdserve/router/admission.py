@@ -37,10 +37,13 @@ class Caller:
     """Which API key it came with."""
     name: str = ""
     """Stands for that key on the workers, and is the same on every router."""
+    private_caches: bool = False
     model: str = ""
     """The model that a batch keeps to, if it names none."""
     started: bool = False
-    """One of them has been admitted, so none is turned away for load any more."""
+    """One of them has been admitted, so none is turned away by the queue any more."""
+    begun: bool = False
+    """A worker has taken one of them on, so a full worker is waited for without a time limit."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class Need:
     wary: bool = False
     """It has lost a worker, so the next has to answer before it is sent there."""
     holders: frozenset[str] = frozenset()
-    """The workers that have all the media that it names by id."""
+    """The worker that has most of the media that it names by id."""
     local_reason: str = ""
     """Why it has to stay on decode, if it does."""
     length: int = 0
@@ -83,6 +86,8 @@ class Admission:
         self._overdue_seconds = config.queue_timeout_seconds * placement.OVERDUE_SHARE
         self.queue: FairQueue[_Ticket] = FairQueue(self._overdue_seconds)
         self.sizes: defaultdict[GroupKey, Sizes] = defaultdict(Sizes)
+        self.quarantine = asyncio.Lock()
+        """Requests that may kill workers take it in turn, so that the one that does takes no other down with it."""
         self._pool = pool
         self._config = config
         self._filter = choose.Filter(pool, config.decode_fallback)
@@ -280,8 +285,7 @@ class Admission:
             need.answered,
             affinity_key(need.request) if size.keyed else b"",
             need.holders,
-            # A worker that is given media ids is announced as their holder.
-            placement.MOST_DECLINES if size.ids.brought else need.declines,
+            need.declines,
             overdue,
         )
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import enum
+import math
 import random
 import time
 from collections import defaultdict
@@ -16,7 +17,7 @@ _BACK_OFF_SECONDS, _LONGEST_BACK_OFF_SECONDS = 0.05, 2.0
 # These are no sign of trouble: the oldest request is never preempted, and a draining worker is not chosen again.
 _FREE = (Kind.PREEMPTED, Kind.DRAINING)
 # A request that was on this many workers as they died may be what kills them. A prompt that kills never gets to its
-# answer, so a row is of one stage.
+# answer, so a row is of one stage. If other requests were there too, it gets one more attempt, apart from them.
 _DEATHS_IN_A_ROW, _DEATHS_IN_ALL = 2, 4
 # A worker that stays frozen for longer than this counts as dead.
 _COMEBACK_SECONDS = 30
@@ -48,9 +49,12 @@ async def _one_comes_back(workers: Iterable[Worker]) -> bool:
 class Attempts:
     """One prompt's failures so far, and the workers that it avoids."""
 
-    def __init__(self, limit: int, queue_seconds: float) -> None:
+    def __init__(self, limit: int, queue_seconds: float, choices: int = 1) -> None:
         self.avoid: set[str] = set()
         self.lost_a_worker = False
+        self.suspected = False
+        """It may be what kills workers, so its next attempt must not overlap another suspect's."""
+        self._choices = choices
         self.stage = Stage.PROMPT
         """Of the leg that is running."""
         self._limit = limit
@@ -65,21 +69,24 @@ class Attempts:
         self._failures = self._refusals = 0
         self._deaths = _still_lost(self._deaths)
         self._in_a_row.clear()
+        self.suspected = False
         self.avoid.clear()
 
-    async def after(self, error: ServeError, workers: list[Worker], restartable: bool) -> None:
+    async def after(self, error: ServeError, workers: list[Worker], restartable: bool, begun: bool = False) -> None:
         """Returns when the next attempt may start, or raises what the caller gets.
 
-        The last of `workers` is the worker that failed.
+        The last of `workers` is the worker that failed. `begun`: a worker has taken on a prompt of the request.
         """
         kind = error.kind
         if not (RULES[kind].resume or (restartable and kind is Kind.DIVERGED)):
             raise error
+        if begun or kind is not Kind.OVERLOADED:
+            self._refused_until = math.inf
         if kind is Kind.MEDIA_NEEDED and not self._media_was_needed:
             self._media_was_needed = True
             return
         if kind is Kind.OVERLOADED:
-            await self._after_refusal(error, restartable)
+            await self._after_refusal(error)
             return
         if kind is Kind.WORKER_LOST:
             self.lost_a_worker = True
@@ -98,9 +105,9 @@ class Attempts:
             raise ServeError(Kind.UNAVAILABLE, f"{self._failures} attempts failed, the last because {error.message}")
         await asyncio.sleep(_back_off(self._failures))
 
-    async def _after_refusal(self, error: ServeError, restartable: bool) -> None:
-        """A full worker is waited for like a full queue, and never ends an answer that the caller has begun to read."""
-        if restartable and time.monotonic() >= self._refused_until:
+    async def _after_refusal(self, error: ServeError) -> None:
+        """A full worker is waited for like a full queue, which turns away only requests that are new."""
+        if time.monotonic() >= self._refused_until:
             raise error
         self._refusals += 1
         await asyncio.sleep(_back_off(self._refusals))
@@ -111,5 +118,9 @@ class Attempts:
         deaths = len(self._deaths)
         for stage in self.stage:
             row = self._in_a_row[stage] = _still_lost(self._in_a_row[stage] | {worker.id: worker})
-            if deaths >= _DEATHS_IN_ALL or (len(row) >= _DEATHS_IN_A_ROW and not await _one_comes_back(row.values())):
+            suspected = deaths < _DEATHS_IN_ALL and len(row) >= _DEATHS_IN_A_ROW
+            suspected = suspected and not await _one_comes_back(row.values())
+            alone = all(each.load_when_lost <= self._choices for each in row.values())
+            self.suspected |= suspected
+            if deaths >= _DEATHS_IN_ALL or (suspected and (alone or len(row) > _DEATHS_IN_A_ROW)):
                 raise ServeError(Kind.UNAVAILABLE, f"{deaths} workers died while serving this request; it stops here")

@@ -25,6 +25,7 @@ class RouterConfig:
     key_names: Mapping[str, str] = field(default_factory=dict, repr=False)
     """Of those `api_keys` that have one."""
     api_key_file: Path | None = None
+    share_caches: bool = False
     admin_key_file: Path | None = None
     access_log: bool = True
     unlogged_routes: Set[str] = frozenset()

@@ -14,9 +14,9 @@ from pdserve.router.attempts import Attempts, Stage
 from pdserve.router.choose import Route, Want
 from pdserve.router.config import RouterConfig
 from pdserve.router.grant import Grant
-from pdserve.router.media_ids import MediaIds
 from pdserve.router.metrics import Metrics
 from pdserve.router.progress import Progress
+from pdserve.router.request_media import RequestMedia
 from pdserve.router.sizes import Size
 from pdserve.router.view import GroupKey
 from pdserve.router.worker import Worker
@@ -46,7 +46,7 @@ class Flow:
         answer: Progress,
         route: Route,
         caller: Caller,
-        ids: MediaIds,
+        media: RequestMedia,
         admission: Admission,
         config: RouterConfig,
         metrics: Metrics,
@@ -55,11 +55,12 @@ class Flow:
         self._request = answer.request
         self._route = route
         self._caller = caller
-        self._ids = ids
+        self._media = media
         self._resume_after = route.resume_after_tokens
         self._admission = admission
         self._metrics = metrics
-        self._attempts = Attempts(config.max_attempts, config.queue_timeout_seconds)
+        self._attempts = Attempts(config.max_attempts, config.queue_timeout_seconds, len(answer.open))
+        self._in_quarantine = contextlib.ExitStack()
         self._size = answer.size
         self._local = _reason_to_stay_on_decode(answer.size, route, config)
         self._arrival_micros = time.time_ns() // 1000
@@ -75,15 +76,14 @@ class Flow:
             with tracing.span("resume" if cause else "attempt") as span:
                 if cause:
                     span.set_attribute("pdserve.resume.cause", cause.label)
-                await self._ids.locate()
                 queued_at = time.monotonic()
                 async with self._admission.admit(self._need()) as grant:
                     self._metrics.queue.observe(queued := time.monotonic() - queued_at)
                     answer.queue_seconds += queued
                     self._record(grant, span)
                     try:
-                        with contextlib.ExitStack() as holding:
-                            await self._attempt(grant, holding)
+                        with self._in_quarantine:
+                            await self._attempt(grant)
                         continue
                     except _Declined:
                         self._declines += 1
@@ -93,7 +93,6 @@ class Flow:
                         failure = error
                 await self._prepare_resume(failure, grant)
                 cause = failure.kind
-        await self._ids.announced()
 
     def _need(self) -> Need:
         answer = self._answer
@@ -115,7 +114,7 @@ class Flow:
             self._size,
             resume=bool(answer.legs),
             wary=self._attempts.lost_a_worker,
-            holders=self._ids.holders,
+            holders=self._media.holders,
             local_reason=self._local,
             length=answer.length,
             answered=answer.answered,
@@ -135,16 +134,19 @@ class Flow:
         self._group, self._weights = None, ""
         self._answer.start_over()
 
-    async def _attempt(self, grant: Grant, holding: contextlib.ExitStack) -> None:
+    async def _attempt(self, grant: Grant) -> None:
+        if self._attempts.suspected:
+            await self._admission.quarantine.acquire()
+            self._in_quarantine.callback(self._admission.quarantine.release)
         serving = (grant.decode.group, grant.decode.weights(self._request.model))
         if self._group and serving != (self._group, self._weights):
             self._start_over()
         if grant.prefill:
-            await self._decode(grant, *await self._prefill(grant, grant.prefill, holding))
+            await self._decode(grant, *await self._prefill(grant, grant.prefill))
         else:
             continuation = self._answer.continuation()
             send_request = continuation is None or self._send_media or bool(self._size.media_items)
-            await self._decode(grant, await self._for_decode(grant, continuation, send_request, holding), ())
+            await self._decode(grant, await self._for_decode(grant, continuation, send_request), ())
 
     async def _confirm(self, worker: Worker) -> None:
         """Another death would end this request, and heartbeats cannot show a freeze that has only just begun."""
@@ -152,7 +154,7 @@ class Flow:
             await worker.confirm()
 
     async def _for_decode(
-        self, grant: Grant, continuation: wb.Continuation | None, send_request: bool, holding: contextlib.ExitStack
+        self, grant: Grant, continuation: wb.Continuation | None, send_request: bool
     ) -> wb.DecodeRequest:
         await self._confirm(grant.decode)
         return wb.DecodeRequest(
@@ -161,12 +163,13 @@ class Flow:
             request=self._request if send_request else None,
             arrival_micros=self._arrival_micros,
             caller=self._caller.name if send_request else "",
-            named_media=await self._ids.for_worker(grant.decode, holding) if send_request else (),
+            private_caches=send_request and self._caller.private_caches,
+            named_media=self._media.for_worker(grant.decode) if send_request else (),
             hint=grant.charge.hint(grant.decode),
         )
 
     async def _prefill(
-        self, grant: Grant, worker: Worker, holding: contextlib.ExitStack
+        self, grant: Grant, worker: Worker
     ) -> tuple[wb.DecodeRequest, Sequence[pb.ChoiceDelta], pb.PromptInfo | None]:
         """Returns what decode needs, the deltas that are held back, and the prompt if prefill only rendered it."""
         answer, decode = self._answer, grant.decode
@@ -178,15 +181,16 @@ class Flow:
             prefill_id=secrets.token_hex(12),
             arrival_micros=self._arrival_micros,
             caller=self._caller.name,
+            private_caches=self._caller.private_caches,
             hint=grant.charge.hint(worker),
             may_only_render=grant.placement.only_render,
         )
         # Until decode is given the hand-offs, any way out of this block frees them on prefill.
         with contextlib.ExitStack() as until_given:
             until_given.callback(worker.abandon, request.prefill_id)
-            with self._leg(grant, worker) as leg, contextlib.ExitStack() as copies:
+            with self._leg(grant, worker) as leg:
                 await self._confirm(worker)
-                request.named_media.extend(await self._ids.for_worker(worker, copies))
+                request.named_media.extend(self._media.for_worker(worker))
                 leg.had_media = bool(self._size.media_items)
                 response = await worker.prefill(request)
                 leg.media_processed, leg.kv_bytes = response.media_processed, response.kv_bytes
@@ -194,9 +198,10 @@ class Flow:
                 grant.charge.declined(Work.from_proto(response.declined), time.monotonic())
                 until_given.pop_all()
                 raise _Declined
+            self._media.rendered(worker, response.media)
             if response.only_rendered:
                 grant.charge.leave(worker)
-                for_decode = await self._for_decode(grant, response.continuation, False, holding)
+                for_decode = await self._for_decode(grant, response.continuation, False)
                 for_decode.media_cached = True
                 until_given.pop_all()
                 return for_decode, (), response.prompt
@@ -218,7 +223,7 @@ class Flow:
             if self._send_media:
                 response.continuation.ClearField("media_identity")
             send_request = bool(answer.open) and (self._send_media or response.media_needed)
-            for_decode = await self._for_decode(grant, response.continuation, send_request, holding)
+            for_decode = await self._for_decode(grant, response.continuation, send_request)
             until_given.pop_all()
         return for_decode, held, None
 
@@ -260,6 +265,8 @@ class Flow:
                     grant.charge.loaded()
                     send_held()
                 answer.add(event.delta)
+                if self._attempts.suspected and answer.grew(lengths, by=2):
+                    self._in_quarantine.close()
                 if self._resume_after and len(answer.open.get(event.delta.index, ())) >= self._resume_after:
                     self._resume_after = 0
                     raise _Interrupted
@@ -267,6 +274,7 @@ class Flow:
                     raise _Interrupted
             elif event.HasField("accepted"):
                 leg.media_processed = event.accepted.media_processed
+                self._media.rendered(worker, event.accepted.media)
                 if not answer.plan:
                     prompt = event.accepted.prompt
                     if rendered:
@@ -290,13 +298,14 @@ class Flow:
             raise
 
     def _begin(self, worker: Worker, prompt: pb.PromptInfo, plan: bytes) -> None:
+        self._caller.begun = True
         self._group, self._weights = worker.group, worker.weights(self._request.model)
         self._admission.sizes[worker.group].learn(self._size, len(prompt.token_ids))
         self._answer.begin(self._request.model if self._weights else worker.info.model_names[0], prompt, plan)
 
     async def _prepare_resume(self, error: ServeError, grant: Grant) -> None:
         if error.kind is Kind.MEDIA_UNKNOWN:
-            self._ids.missed(error)
+            self._media.missed(error)
             return
         if error.kind is Kind.MEDIA_NEEDED and grant.placement.only_render and not self._answer.plan:
             return  # Decode no longer had the media's KV. The next attempt is split.
@@ -305,7 +314,7 @@ class Flow:
         answer, first = self._answer, grant.prefill or grant.decode
         at_first = any(leg.failure and leg.worker_id == first.id for leg in answer.legs[-1:])
         failed = first if at_first else grant.decode
-        await self._attempts.after(error, [first, failed], answer.restartable)
+        await self._attempts.after(error, [first, failed], answer.restartable, self._caller.begun)
         answer.resumed(error.kind)
         logger.log(RULES[error.kind].log_level, "resuming", extra={"cause": error.kind.label, "worker": failed.id})
         self._send_media |= error.kind is Kind.MEDIA_NEEDED
@@ -318,8 +327,7 @@ class Flow:
         leg.placement, leg.placement_reason = grant.placement.name, grant.placement.reason
         self._answer.legs.append(leg)
         try:
-            with contextlib.nullcontext() if self._answer.plan else self._ids.giving(worker):
-                yield leg
+            yield leg
         except ServeError as error:
             leg.failure = error.kind.value  # type: ignore[assignment]
             raise

@@ -39,6 +39,11 @@ class Marks(NamedTuple):
         """`with_media`: for a worker that renders the prompt, and so remembers its items."""
         return [*(self.media if with_media else ()), *(mark.value for mark in reversed(self.beginnings))]
 
+    def private_to(self, tenant: int) -> "Marks":
+        """The same prompt's marks in the caches of one tenant, which match no other's."""
+        beginnings = [Mark(value ^ tenant, text_bytes, items) for value, text_bytes, items in self.beginnings]
+        return self._replace(beginnings=beginnings, media=[value ^ tenant for value in self.media])
+
 
 def _number(hashed: "hashlib.blake2b") -> int:
     return int.from_bytes(hashed.digest())

@@ -62,6 +62,8 @@ class Member:
         self.aliases = {address, net.join(name, net.split(address)[1]) if name else address}
         self.worker: Worker | None = None
         self._missing: Worker | None = None
+        self._watched: Worker | None = None
+        """The last worker that was asked for its statuses, even if none has come yet."""
         self._problem: _Problem | None = _Problem("not reached yet")
         self.leaving = False
         self._timeout = config.worker_timeout_seconds
@@ -84,6 +86,11 @@ class Member:
         if self.worker and self.worker.leaving != leaving:
             self.worker.leaving = leaving
             self._on_change()
+
+    def tell_holders(self, request: wb.ForgetMediaRequest) -> asyncio.Task[None] | None:
+        """The task ends when the worker has been told, or is lost and so will forget all that it was told."""
+        worker = self._watched
+        return self._clean_up.spawn(worker.forget_media(request)) if worker and not worker.lost.is_set() else None
 
     async def run(self) -> None:
         refusals = 0
@@ -160,7 +167,11 @@ class Member:
 
     async def _watch(self, worker: Worker) -> _Problem:
         """gRPC answers pings for a frozen process, so only these heartbeats show that a worker is alive."""
-        call = self._stub.WatchStatus(wb.WatchStatusRequest(router_id=self._survey.router_id))
+        # While this router was out of touch, others may have been too.
+        again, self._watched = self._watched is not None and self._watched.id == worker.id, worker
+        request = wb.WatchStatusRequest(router_id=self._survey.router_id, timeout_seconds=self._timeout)
+        request.forget_holders = again or self._survey.has_told_holders
+        call = self._stub.WatchStatus(request)
         try:
             while True:
                 if (status := await call.read()) is grpc.aio.EOF:

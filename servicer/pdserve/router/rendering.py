@@ -1,17 +1,17 @@
 """Has a worker render a prompt. That takes no room in an engine, so it does not pass the queue."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Sequence
 
 from pdserve.affinity import affinity_key
 from pdserve.router import choose, score
+from pdserve.router.admission import Caller
 from pdserve.router.attempts import Attempts
 from pdserve.router.choose import Route, Want
 from pdserve.router.config import RouterConfig
-from pdserve.router.media_ids import MediaIds
 from pdserve.router.pool import Pool
+from pdserve.router.request_media import RequestMedia
 from pdserve.router.worker import Worker
 from pdserve_engine.errors import Kind, ServeError
 from pdserve_proto.v1 import inference_pb2 as pb
@@ -19,31 +19,30 @@ from pdserve_proto.v1 import worker_pb2 as wb
 
 
 async def render(
-    request: pb.GenerateRequest, route: Route, ids: MediaIds, pool: Pool, config: RouterConfig
+    request: pb.GenerateRequest, route: Route, caller: Caller, media: RequestMedia, pool: Pool, config: RouterConfig
 ) -> wb.RenderResponse:
     attempts, key = Attempts(config.max_attempts, config.queue_timeout_seconds), affinity_key(request)
     while True:
         dialect = request.body.dialect or "tokenize"
         want = Want(model=request.model, dialect=dialect, route=route, avoid=frozenset(attempts.avoid))
-        await ids.locate()
         worker = score.by_affinity(
-            score.holding(await _workers(want, pool, config.worker_wait_seconds), ids.holders), key, time.monotonic()
+            score.holding(await _workers(want, pool, config.worker_wait_seconds), media.holders), key, time.monotonic()
         )
         worker.hold(1, time.monotonic())
         try:
-            with contextlib.ExitStack() as holding, ids.giving(worker):
-                if attempts.lost_a_worker:
-                    await worker.confirm()
-                named = await ids.for_worker(worker, holding)
-                response = await worker.render(wb.RenderRequest(request=request, caller=ids.caller, named_media=named))
-            await ids.announced()
+            if attempts.lost_a_worker:
+                await worker.confirm()
+            call = wb.RenderRequest(request=request, caller=caller.name, private_caches=caller.private_caches)
+            call.named_media.extend(media.for_worker(worker))
+            response = await worker.render(call)
+            media.rendered(worker, response.media)
             return response
         except ServeError as error:
             failure = error
         finally:
             worker.let_go(1)
         if failure.kind is Kind.MEDIA_UNKNOWN:
-            ids.missed(failure)
+            media.missed(failure)
         else:
             await attempts.after(failure, [worker], restartable=True)
 

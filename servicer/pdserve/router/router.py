@@ -15,6 +15,7 @@ from pdserve.router.budget import Budget
 from pdserve.router.by_model import ModelMetrics
 from pdserve.router.choose import Route
 from pdserve.router.config import LEAST_MAX_REQUESTS, RouterConfig
+from pdserve.router.copies import Copies
 from pdserve.router.flow import Flow
 from pdserve.router.keys import Key, Keys
 from pdserve.router.media_ids import MediaIds
@@ -22,6 +23,7 @@ from pdserve.router.metrics import Metrics
 from pdserve.router.outbox import Outbox
 from pdserve.router.pool import Pool
 from pdserve.router.progress import Progress
+from pdserve.router.request_media import RequestMedia
 from pdserve.router.sizes import Size
 from pdserve.router.warm_up import WarmUp
 from pdserve_engine import limits
@@ -91,7 +93,8 @@ class Router:
         self.draining = False
         self.admission = Admission(self.pool, config)
         self.budget = Budget(config.body_budget_mib * limits.MIB)
-        self.metrics.body_bytes.set_function(lambda: self.budget.held)
+        self.copies = Copies(self.budget.size)
+        self.metrics.body_bytes.set_function(lambda: self.budget.held + self.copies.budget.held)
         self.metrics.queued.set_function(lambda: len(self.admission.queue))
         self.metrics.open_requests.set_function(lambda: self.open_requests)
         if config.sidecar:
@@ -198,7 +201,10 @@ class Router:
             validation.check(request)
         limits.at_most(sum(map(validation.choice_count, requests)), limits.CHOICES, "prompts times n", "n")
         outbox = Outbox(len(requests), streamed)
-        sized = enumerate(zip(requests, sizes or map(Size.of, requests), strict=True))
+        sizes = sizes or [Size.of(request) for request in requests]
+        if caller.private_caches:
+            sizes = [size._replace(marks=size.marks.private_to(caller.tenant)) for size in sizes]
+        sized = enumerate(zip(requests, sizes, strict=True))
         answers = [Progress(number, request, size, outbox, self.metrics) for number, (request, size) in sized]
         reply, visit.answers = Reply(answers, outbox), answers
         async with Background() as flows, self._dropping_slow_caller(outbox):
@@ -219,12 +225,18 @@ class Router:
         access.current().model = request.model
         validation.check_size(request.ByteSize())
         validation.check(request)
-        ids = MediaIds(self.pool, self.budget, self._caller(headers).name, request, (size or Size.of(request)).ids)
-        return await rendering.render(request, picker.route(headers, self.pool), ids, self.pool, self.config)
+        caller, route = self._caller(headers), picker.route(headers, self.pool)
+        media = self._media(caller, size or Size.of(request), streamed=False)
+        async with media.owned(self.config.queue_timeout_seconds):
+            return await rendering.render(request, route, caller, media, self.pool, self.config)
+
+    def _media(self, caller: Caller, size: Size, streamed: bool) -> RequestMedia:
+        fleet = MediaIds(self.pool, self.config, caller.name, size.ids.cache_salt)
+        return RequestMedia(size.ids, fleet, self.copies, streamed)
 
     def _caller(self, headers: Mapping[str, Any], model: str = "") -> Caller:
         key = self.authorize(headers)
-        return Caller(key.tenant, key.digest, model)
+        return Caller(key.tenant, key.digest, self.keys.required and not self.config.share_caches, model)
 
     def _prompts_at_once(self, requests: Sequence[pb.GenerateRequest]) -> int:
         """A batch takes half of a worker and half of the queue at most, which leaves room for other callers."""
@@ -235,9 +247,9 @@ class Router:
         self, answer: Progress, route: Route, caller: Caller, outbox: Outbox, turns: asyncio.Semaphore
     ) -> None:
         try:
-            async with turns:
-                ids = MediaIds(self.pool, self.budget, caller.name, answer.request, answer.size.ids)
-                await Flow(answer, route, caller, ids, self.admission, self.config, self.metrics).run()
+            media = self._media(caller, answer.size, outbox.streamed)
+            async with turns, media.owned(self.config.queue_timeout_seconds):
+                await Flow(answer, route, caller, media, self.admission, self.config, self.metrics).run()
         except Exception as error:  # noqa: BLE001  Raised again in the front.
             outbox.finish(error)
             return

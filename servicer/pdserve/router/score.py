@@ -40,7 +40,7 @@ class Prompt:
     key: bytes = b""
     """Set if the caller gave a `prompt_cache_key`."""
     holders: Set[str] = frozenset()
-    """The workers that have all the media that it names by id."""
+    """The worker that has most of the media that it names by id."""
     declines: int = 0
     """How often a prefill worker has declined it."""
     overdue: bool = False

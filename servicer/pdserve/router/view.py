@@ -28,6 +28,8 @@ class Survey:
         self.rng = rng or random.Random()
         self.router_id = secrets.token_hex(8)
         self.caches: Caches[WorkerView] = Caches()
+        self.has_told_holders = False
+        """It has told its workers of a media id, which any worker that it reaches later has missed."""
         self.typical: dict[GroupKey, Speeds] = {}
         """The latest of each figure from any worker of a group, for those that have not measured it."""
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import grpc
@@ -42,13 +42,16 @@ class Worker(WorkerView):
         """Once it is lost: whether the same process joins again, as one that only froze does."""
         self.gave_notice = False
         """Its own process said that the engine is lost, so it can still answer the calls that are open."""
+        self.load_when_lost = 0
         self.leaving = False
         self.warming = False
         """Its first transfers are being made, so other workers are preferred."""
         self._engine_alive_at, self._confirmed_at = self.heard_at, -math.inf
         self._looked_at, self._stalled_at = self.heard_at, -math.inf
+        self.told_since = math.inf
+        """Since when it has known the holders of media ids."""
         self._on_room = on_room
-        self.clean_up = clean_up
+        self._clean_up = clean_up
         self._calls: set[Any] = set()
         self._common = stubs.WorkerServiceStub(channel)
         self._prefill = stubs.PrefillServiceStub(channel)
@@ -74,6 +77,7 @@ class Worker(WorkerView):
 
     def update(self, status: wb.WorkerStatus, now: float) -> None:
         super().update(status, now)
+        self.told_since = now - status.holders_seconds
         self._engine_alive_at = max(self._confirmed_at, self.heard_at - status.engine_silent_seconds)
         if not self.takes_reservations:
             self.other_routers = max(0, status.requests - self.reserved)
@@ -101,11 +105,16 @@ class Worker(WorkerView):
     def take_notice(self) -> None:
         """No more calls go to it."""
         self.gave_notice |= not self.lost.is_set()
-        self.lost.set()
+        self._mark_lost()
+
+    def _mark_lost(self) -> None:
+        if not self.lost.is_set():
+            self.load_when_lost = self.reserved + self.status.streams + self.status.backlog.prompts
+            self.lost.set()
 
     def lose(self) -> None:
         """Fails its calls. A frozen worker would leave them open for ever."""
-        self.lost.set()
+        self._mark_lost()
         self._prefill_link.close()
         for call in list(self._calls):
             call.cancel()
@@ -195,14 +204,16 @@ class Worker(WorkerView):
             response: wb.RenderResponse = await call
             return response
 
-    async def find_media(self, request: wb.FindMediaRequest, seconds: float) -> Sequence[wb.NamedMedia]:
-        """One that does not answer has none."""
+    async def find_media(self, request: wb.FindMediaRequest, seconds: float | None) -> wb.FindMediaResponse | None:
+        """None if it is lost, or has not answered in time."""
         try:
             with self._watching(call := self._common.FindMedia(request, timeout=seconds)):
                 response: wb.FindMediaResponse = await call
-        except ServeError:
-            return ()
-        return response.media
+                return response
+        except ServeError as error:
+            if self.lost.is_set() or error.kind is Kind.DEADLINE_EXCEEDED:
+                return None
+            raise
 
     async def reset_cache(self, seconds: float) -> bool:
         """Returns whether its prefix cache was emptied."""
@@ -210,8 +221,13 @@ class Worker(WorkerView):
             response: wb.ResetCacheResponse = await call
             return response.emptied
 
-    def forget_media(self, request: wb.ForgetMediaRequest) -> asyncio.Task[None]:
-        return self._send_later(self._common.ForgetMedia, request)
+    async def forget_media(self, request: wb.ForgetMediaRequest) -> None:
+        try:
+            with self._watching(call := self._common.ForgetMedia(request)):
+                await call
+        except ServeError:
+            if not self.lost.is_set():
+                self.lose()  # It is told to forget all of its holders when it joins again.
 
     def abandon(self, prefill_id: str) -> None:
         self._send_later(self._prefill.Abandon, wb.AbandonRequest(prefill_id=prefill_id))
@@ -251,7 +267,7 @@ class Worker(WorkerView):
                     return
             raise self._gone(time.monotonic())
 
-    def _send_later(self, method: Any, request: Any) -> asyncio.Task[None]:
+    def _send_later(self, method: Any, request: Any) -> None:
         async def send() -> None:
             # A long freeze breaks the connection under the first try. After the second, the lease is the backstop.
             deadline = time.monotonic() + _CLEAN_UP_SECONDS
@@ -260,4 +276,4 @@ class Worker(WorkerView):
                     await method(request, timeout=max(0, deadline - time.monotonic()), wait_for_ready=True)
                     return
 
-        return self.clean_up.spawn(send())
+        self._clean_up.spawn(send())

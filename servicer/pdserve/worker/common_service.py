@@ -23,11 +23,11 @@ class CommonServicer:
 
     async def FindMedia(self, request: wb.FindMediaRequest, context: rpc.Context) -> wb.FindMediaResponse:
         async with rpc.boundary(context):
-            return media_ids.find(self._service.files, request)
+            return media_ids.find(self._service.files, self._service.directory, request)
 
     async def ForgetMedia(self, request: wb.ForgetMediaRequest, context: rpc.Context) -> wb.ForgetMediaResponse:
         async with rpc.boundary(context):
-            media_ids.forget(self._service.files, request)
+            media_ids.forget(self._service.files, self._service.directory, request)
         return wb.ForgetMediaResponse()
 
     async def ResetCache(self, request: wb.ResetCacheRequest, context: rpc.Context) -> wb.ResetCacheResponse:

@@ -187,5 +187,6 @@ class DecodeCall:
         )
         if not self._accepted:  # Another choice may have got there meanwhile.
             self._accepted = True
-            plan, processed = self._prompts.pack_plan(prompt), self._processed.count
-            self._new_event().accepted.CopyFrom(wb.Accepted(media_processed=processed, prompt=info, plan=plan))
+            plan, tally = self._prompts.pack_plan(prompt), self._processed
+            accepted = wb.Accepted(media_processed=tally.count, prompt=info, plan=plan, media=tally.files)
+            self._new_event().accepted.CopyFrom(accepted)

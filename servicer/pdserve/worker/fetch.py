@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import TypeGuard
 
 from pdserve import garbage
 from pdserve.worker.download import Downloader, Fetched
@@ -53,16 +54,19 @@ class Fetcher:
 
     @contextlib.asynccontextmanager
     async def load(
-        self, media: Sequence[Media], scope: Scope, settled: Mapping[str, LoadedMedia], earlier: Sequence[str]
+        self, media: Sequence[Media], scope: Scope, settled: Sequence[tuple[str, LoadedMedia]], earlier: Sequence[str]
     ) -> AsyncIterator[list[LoadedMedia]]:
         """The bytes count as held until the block ends. A source that a request names twice is read once.
 
-        `settled` has the files that a router chose for ids. `earlier` has the files' digests, on a resume.
+        `settled` has the files that a router chose, with their ids. `earlier` has the files' digests, on a resume.
         """
-        budget = _Budget(self)
+        budget, copies = _Budget(self), {file.digest: file for _, file in settled}
         # These are taken first, since keeping the others could evict them.
-        kept = {item: self._files.get(digest) for item, digest in zip(media, earlier, strict=False)}
-        named = self._named([item for item in media if not kept.get(item)], scope, settled, media)
+        kept = {
+            item: copies.get(digest) or self._files.get(scope, digest)
+            for item, digest in zip(media, earlier, strict=False)
+        }
+        named = self._named([item for item in media if not kept.get(item)], scope, dict(settled), media)
         try:
             found = await self._sent(media, scope, budget, kept)
             named |= self._brought(media, found, scope, resuming=bool(earlier))
@@ -80,7 +84,7 @@ class Fetcher:
         """The files of the ids that come with no source anywhere in the request."""
         sent = {item.uuid for item in media if item.source is not None}
         ids = dict.fromkeys(item.uuid for item in wanted if item.uuid not in sent and item.source is None)
-        own = {uuid: file for uuid in ids if (file := self._files.get(self._files.named(scope, uuid)))}
+        own = {uuid: file for uuid in ids if (file := self._files.get(scope, self._files.named(scope, uuid)))}
         if missing := [uuid for uuid in ids if uuid not in own and uuid not in settled]:
             raise unknown_media(missing)
         return {**own, **settled}
@@ -115,7 +119,7 @@ class Fetcher:
             if kept:
                 budget.hold(len(kept.data))
                 return kept
-            if isinstance(source, str) and source[:5].lower() != "data:":
+            if is_url(source):
                 return await self._download(item.modality, source, scope, budget)
             budget.hold(len(source))
             return await asyncio.to_thread(_inline, item.modality, source)
@@ -136,6 +140,10 @@ class Fetcher:
     def _cached(self, scope: Scope, modality: Modality, url: str) -> Fetched | None:
         found = self._files.by_url(scope, modality, url)
         return Fetched(url, found[0].data, found[1].terms, found[0]) if found else None
+
+
+def is_url(source: str | bytes | None) -> TypeGuard[str]:
+    return isinstance(source, str) and source[:5].lower() != "data:"
 
 
 def _as_named(item: Media, file: LoadedMedia) -> LoadedMedia:

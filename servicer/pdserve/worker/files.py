@@ -29,6 +29,9 @@ class Name(Struct, frozen=True):
     digest: str
     terms: Terms | None = None
     """For a URL."""
+    holder: str = ""
+    """For an id in the `Directory`: the worker that was given the file."""
+    file_bytes: int = 0
 
     @property
     def size(self) -> int:
@@ -42,17 +45,20 @@ def loaded(modality: Modality, data: bytes, frame_list: bool = False) -> LoadedM
 
 
 class Files:
-    """Files by their digest. Any may be evicted, and a name then leads nowhere."""
+    """Files by their caller and digest. Any may be evicted, and a name then leads nowhere.
+
+    Callers share no file: an id that outlived its file would come back when another caller sent the same bytes.
+    """
 
     def __init__(self, memory_bytes: int) -> None:
-        self.files: Shelf[str, Sized] = Shelf("files", memory_bytes)
+        self.files: Shelf[tuple[str, str], Sized] = Shelf("files", memory_bytes)
         self.names: Shelf[bytes, Name] = Shelf("names", memory_bytes)
 
-    def get(self, digest: str) -> LoadedMedia | None:
-        return found.value if (found := self.files.get(digest)) else None
+    def get(self, scope: Scope, digest: str) -> LoadedMedia | None:
+        return found.value if (found := self.files.get((scope.caller, digest))) else None
 
-    def keep(self, file: LoadedMedia) -> None:
-        self.files.keep(file.digest, Sized(file, _ENTRY_BYTES + len(file.data)))
+    def keep(self, scope: Scope, file: LoadedMedia) -> None:
+        self.files.keep((scope.caller, file.digest), Sized(file, _ENTRY_BYTES + len(file.data)))
 
     def named(self, scope: Scope, uuid: str) -> str:
         """The digest of the file that the id last came with, if it is known."""
@@ -61,7 +67,7 @@ class Files:
     def give_id(self, scope: Scope, uuid: str, file: LoadedMedia) -> None:
         """A router that does not tell its callers apart would mix up their ids."""
         if scope.caller:
-            self.keep(file)
+            self.keep(scope, file)
             self.names.keep(scope.key("id", uuid), Name(file.digest))
 
     def take_id(self, scope: Scope, uuid: str) -> None:
@@ -69,11 +75,11 @@ class Files:
 
     def by_url(self, scope: Scope, modality: Modality, url: str) -> tuple[LoadedMedia, Name] | None:
         name = self.names.get(scope.key(modality, url))
-        return (file, name) if name and (file := self.get(name.digest)) else None
+        return (file, name) if name and (file := self.get(scope, name.digest)) else None
 
     def give_url(self, scope: Scope, url: str, file: LoadedMedia, terms: Terms | None) -> None:
         """Without `terms`, the file is kept only for a resume of the request that fetched it."""
-        self.keep(file)
+        self.keep(scope, file)
         if terms:
             self.names.keep(scope.key(file.modality, url), Name(file.digest, terms))
         else:

@@ -1,13 +1,15 @@
-"""Tells a router which ids a worker has, and moves their files between workers."""
+"""Tells a router which media files a worker has, and moves them between workers."""
 
 import asyncio
 from collections.abc import Sequence
 from typing import cast, get_args
 
+from pdserve.worker.directory import Directory
+from pdserve.worker.fetch import is_url
 from pdserve.worker.files import Files, Scope, loaded
 from pdserve_engine import limits
 from pdserve_engine.errors import invalid, unknown_media
-from pdserve_engine.types import LoadedMedia, Modality
+from pdserve_engine.types import LoadedMedia, Media, Modality
 from pdserve_proto.v1 import worker_pb2 as wb
 
 
@@ -16,36 +18,55 @@ def _bounded(media: Sequence[wb.NamedMedia]) -> Sequence[wb.NamedMedia]:
     return media
 
 
-def find(files: Files, request: wb.FindMediaRequest) -> wb.FindMediaResponse:
+def find(files: Files, directory: Directory, request: wb.FindMediaRequest) -> wb.FindMediaResponse:
     scope, response = Scope(request.caller, request.cache_salt), wb.FindMediaResponse()
-    for wanted in {each.uuid: each for each in _bounded(request.media)}.values():
+    for wanted in {each.uuid or each.digest: each for each in _bounded(request.media)}.values():
+        if told := directory.get(scope, wanted.uuid):
+            response.told.add(uuid=wanted.uuid, digest=told.digest, size=told.file_bytes, holder=told.holder)
         current = files.named(scope, wanted.uuid)
         if digest := wanted.digest or current:
             found = response.media.add(uuid=wanted.uuid, digest=digest, current=digest == current)
-            if file := files.get(digest):
+            if file := files.get(scope, digest):
                 found.size = len(file.data)
                 if request.with_data:
                     found.modality, found.frame_list, found.data = file.modality, file.frame_list, file.data
     return response
 
 
-def forget(files: Files, request: wb.ForgetMediaRequest) -> None:
+def forget(files: Files, directory: Directory, request: wb.ForgetMediaRequest) -> None:
     scope = Scope(request.caller, request.cache_salt)
     for latest in _bounded(request.media):
+        directory.put(scope, latest)
         if files.named(scope, latest.uuid) != latest.digest:
             files.take_id(scope, latest.uuid)
 
 
-async def take(files: Files, scope: Scope, media: Sequence[wb.NamedMedia]) -> dict[str, LoadedMedia]:
-    """The files that a router has settled on for a request's ids. It brings a copy of those that the worker lacks."""
-    taken = {each.uuid: file for each in _bounded(media) if (file := files.get(each.digest))}
-    if missing := [each.uuid for each in media if each.uuid not in taken and not each.data]:
+async def take(files: Files, scope: Scope, media: Sequence[wb.NamedMedia]) -> list[tuple[str, LoadedMedia]]:
+    """The files that a router has settled on for a request, each after its id, if any. It brings copies of some."""
+    # All are looked up first, since keeping a copy could evict the others.
+    found = [(each, files.get(scope, each.digest)) for each in _bounded(media)]
+    if missing := [each.uuid for each, file in found if not (file or each.data)]:
         raise unknown_media(missing)
-    for copy in (each for each in media if each.data):
-        if copy.modality not in get_args(Modality):
-            raise invalid("pass each copy on as FindMedia gave it", "named_media")
-        file = await asyncio.to_thread(loaded, cast(Modality, copy.modality), copy.data, copy.frame_list)
-        files.keep(taken.setdefault(copy.uuid, file))
-        if copy.current and not files.named(scope, copy.uuid):
-            files.give_id(scope, copy.uuid, file)
+    taken = []
+    for each, kept in found:
+        file = kept or await _read_copy(each)
+        files.keep(scope, file)
+        if each.data and each.current and not files.named(scope, each.uuid):
+            files.give_id(scope, each.uuid, file)
+        taken.append((each.uuid, file))
     return taken
+
+
+async def _read_copy(copy: wb.NamedMedia) -> LoadedMedia:
+    if copy.modality not in get_args(Modality):
+        raise invalid("pass each copy on as FindMedia gave it", "named_media")
+    return await asyncio.to_thread(loaded, cast(Modality, copy.modality), copy.data, copy.frame_list)
+
+
+def report(media: Sequence[Media], files: Sequence[LoadedMedia]) -> list[wb.NamedMedia]:
+    """The files that a request has given ids, and then those that it has fetched."""
+    sent = [(item, file) for item, file in zip(media, files, strict=True) if item.source is not None]
+    given = {item.uuid: file for item, file in sent if item.uuid}
+    fetched = {file.digest: file for item, file in sent if is_url(item.source)}
+    listed = [*given.items(), *(("", file) for file in fetched.values())]
+    return [wb.NamedMedia(uuid=uuid, digest=file.digest, size=len(file.data)) for uuid, file in listed]

@@ -48,6 +48,7 @@ class PrefillCall:
         continuation.choices.extend(choices[room:])
         self._describe(prompt)
         response.media_processed = self._processed.count
+        response.media.extend(self._processed.files)
         if prompt.plan.media_digests and continuation.choices and not response.only_rendered:
             if all(choice.handoff for choice in continuation.choices):
                 continuation.media_identity = self._prompts.build_identity(prompt)

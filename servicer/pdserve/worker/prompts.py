@@ -18,8 +18,8 @@ from pdserve.worker.fetch import Fetcher
 from pdserve.worker.files import Scope
 from pdserve.worker.reading import Readings, callers_names, with_options
 from pdserve.worker.worker_service import WorkerService
-from pdserve_engine import limits
-from pdserve_engine.envelope import Unreadable, pack, unpack
+from pdserve_engine import cache_names, limits
+from pdserve_engine.envelope import Unreadable, digest, pack, unpack
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_engine.handoff import pairing_digest
 from pdserve_engine.pipeline import Pipeline
@@ -38,10 +38,11 @@ Call = wb.PrefillRequest | wb.DecodeRequest | wb.RenderRequest
 
 
 class Tally:
-    """Counts the media items that one call has had processed."""
+    """Counts the media items that one call has had processed, and lists the files that its router has to know of."""
 
     def __init__(self, total: Counter) -> None:
         self.count = 0
+        self.files: Sequence[wb.NamedMedia] = ()
         self._total = total
 
     def add(self) -> None:
@@ -58,6 +59,11 @@ class _PackedPlan(Struct):
 class _PackedIdentity(Struct):
     identity: bytes
     prompt_digest: str
+
+
+def _tenant(call: Call) -> str:
+    """Whose caches the call uses. Empty for those that all callers share."""
+    return digest(f"tenant {call.caller}".encode()) if call.private_caches else ""
 
 
 def _digest(prompt: Prompt) -> str:
@@ -111,13 +117,16 @@ class Prompts:
             plan = replace(prompt.plan, media_digests=digests, affinity=affinity, priority=request.priority)
             adapter = self._readings.resolve_model(request.model)
             plan = replace(plan, whole=request.whole, adapter=adapter, file_digests=[file.digest for file in files])
+            if tenant := _tenant(call):
+                plan = replace(plan, cache_salt=cache_names.private(plan.cache_salt or "", tenant))
+            tally.files = media_ids.report(reading.media, files)
             return replace(prompt, plan=plan, ignored=reading.ignored)
         if prompt.token_ids != expected.token_ids:
             raise ServeError(Kind.DIVERGED, "the prompt rendered differently the second time")
         return replace(expected, media=prompt.media)
 
     async def inspect(self, call: wb.RenderRequest) -> wb.RenderResponse:
-        async with contextlib.AsyncExitStack() as holding, self._rendering(call, holding) as (reading, _, media):
+        async with contextlib.AsyncExitStack() as holding, self._rendering(call, holding) as (reading, files, media):
             # The context length bounds every other prompt.
             size = call.request.ByteSize() - sum(len(item.source or "") for item in reading.media)
             limits.at_most(size, limits.TOKENIZE_BYTES, "the request's size in bytes, without its media,")
@@ -127,6 +136,7 @@ class Prompts:
             reply_json=inspected.reply,
             ignored_fields=reading.ignored,
             max_model_len=self._engine.facts.max_model_len,
+            media=media_ids.report(reading.media, files),
         )
 
     @contextlib.asynccontextmanager
@@ -139,7 +149,7 @@ class Prompts:
             with callers_names(reading), tracing.span("media" if reading.media else "render") as span:
                 span.set_attribute("pdserve.media.count", len(reading.media))
                 files = await self._fetch(call, reading, holding, expected) if reading.media else []
-                media = with_options(reading, files)
+                media = with_options(reading, files, _tenant(call))
                 if expected and [item.digest for item in media] != list(expected.plan.media_digests):
                     raise ServeError(Kind.DIVERGED, "the media changed while the request was being served")
                 if media:

@@ -70,9 +70,12 @@ class Readings:
             return await asyncio.to_thread(_from_body, dialect, data)
 
 
-def with_options(reading: Reading, media: Sequence[LoadedMedia]) -> Sequence[LoadedMedia]:
-    """The same file gives other KV under other settings of its processor, so they are part of its digest."""
-    options = [reading.request.fields.get(name) for name in _MEDIA_OPTIONS]
+def with_options(reading: Reading, media: Sequence[LoadedMedia], tenant: str) -> Sequence[LoadedMedia]:
+    """The same file gives other KV under other settings of its processor, so they are part of its digest.
+
+    So is the tenant, if its caches are private: the digest keys the media memory and the encoder's cache.
+    """
+    options = [*(reading.request.fields.get(name) for name in _MEDIA_OPTIONS), tenant]
     if not any(options):
         return media
     salt = msgspec.json.encode(options, order="sorted")

@@ -15,6 +15,7 @@ from pdserve.worker.media_hosts import HostPolicy
 from pdserve.worker.prefill_service import PrefillServicer
 from pdserve.worker.prompts import Prompts
 from pdserve.worker.worker_service import WorkerService
+from pdserve_engine import limits
 from pdserve_engine.config import is_loopback
 from pdserve_engine.errors import Kind, ServeError
 from pdserve_engine.protocol import Engine
@@ -40,7 +41,8 @@ class WorkerServer:
         self._fetcher = Fetcher(policy, self.service.files)
         prompts = Prompts(self.service, self._fetcher)
         role = config.engine.role
-        self.rpc = rpc.Server(config.host, config.port, config.tls, [f"{role.title()}Service", "WorkerService"])
+        services = [f"{role.title()}Service", "WorkerService"]
+        self.rpc = rpc.Server(config.host, config.port, config.tls, services, limits.MEDIA_BYTES)
         self.rpc.add(stubs.add_WorkerServiceServicer_to_server, CommonServicer(self.service, prompts))
         if role == "prefill":
             servicer = PrefillServicer(self.service, prompts, config.engine.lease_seconds)

@@ -16,6 +16,7 @@ from pdserve.speeds import Speeds, Work
 from pdserve.worker import kv_path
 from pdserve.worker.activity import NEWS_SECONDS, Activity, Entry, Watcher
 from pdserve.worker.config import LEAST_MAX_REQUESTS, WorkerConfig
+from pdserve.worker.directory import Directory
 from pdserve.worker.files import Files
 from pdserve.worker.lending import Lending
 from pdserve.worker.meter import Meter
@@ -82,6 +83,7 @@ class WorkerService:
         metrics.kv_blocks_used.set_function(lambda: engine.load().blocks_used)
         metrics.kv_usage.set_function(lambda: engine.load().blocks_used / facts.blocks)
         self.files = files = Files(engine.memory.size)
+        self.directory = Directory(files)
         for shelf in (engine.memory.tensors, engine.memory.identities, files.files, files.names):
             metrics.memory_bytes.labels(shelf.kind).set_function(functools.partial(getattr, shelf, "currsize"))
         self.activity = Activity(facts.ranks * self.info.kv_tokens)
@@ -187,9 +189,12 @@ class WorkerService:
         changed = asyncio.Event()
         watcher = Watcher(request.router_id, changed.set)
         async with rpc.boundary(context):
-            with self.activity.watched(watcher):
+            with self.activity.watched(watcher), self.directory.watched(request) as beat:
                 while True:
                     changed.clear()
+                    beat()
+                    if self.unhealthy():  # The router leaves it out when it reads this status.
+                        self.directory.forget()
                     self.activity.report(watcher, status := self._status())
                     await context.write(status)
                     await asyncio.sleep(NEWS_SECONDS)
@@ -210,4 +215,5 @@ class WorkerService:
             speeds=self.meter.speeds(time.monotonic()),
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached_tokens,
+            holders_seconds=self.directory.seconds,
         )

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import importlib
-import logging
 import traceback
 from collections.abc import Callable, Iterator, Sequence, Set
 from concurrent.futures import Executor
@@ -30,11 +29,6 @@ cli_args: Any = importlib.import_module(releases.installed().cli_args)
 def media_threads() -> Executor:
     threads: Executor = connector.global_thread_pool
     return threads
-
-
-def hide_template_complaints() -> None:
-    """A template's complaint may quote the request. The caller gets it as the error's message."""
-    logging.getLogger("vllm.renderers.hf").addFilter(lambda record: record.msg != hooks.TEMPLATE_COMPLAINT)
 
 
 def media_has_no_place(error: Exception) -> bool:

@@ -11,7 +11,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from pdserve_engine.errors import Kind
 from pdserve_engine.tasks import exit_with_parent
-from pdserve_engine.vllm.compat import clocks, continuing
+from pdserve_engine.vllm.compat import clocks, continuing, events, quoting
 
 # The adapter adds this to a request's kv_transfer_params.
 GOOD_FOR = "pdserve_good_for"
@@ -76,6 +76,8 @@ class GuardedScheduler(Scheduler):  # type: ignore[misc]
         """A number is how many tokens had their KV when a media item turned out to be missing."""
         self.__last_load: tuple[Any, ...] = ()
         self.__idle_step = self.__handed_off = False
+        events.publish_public_names(self.kv_event_publisher)
+        quoting.withhold()
         exit_with_parent()
 
     def __fail(self, request: Request, cause: Kind | int) -> None:

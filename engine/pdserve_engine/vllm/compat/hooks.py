@@ -14,6 +14,7 @@ from typing import Any
 from pdserve_engine.device import Device
 from pdserve_engine.errors import SetupError, refuse_all
 from pdserve_engine.vllm.compat import fit
+from pdserve_engine.vllm.compat.quoting import TEMPLATE_COMPLAINT
 from pdserve_engine.vllm.compat.releases import SPAN, installed
 
 
@@ -77,7 +78,6 @@ _PROCESSOR = "vllm.multimodal.processing.processor:BaseMultiModalProcessor"
 _RENDERER = "vllm.renderers.base:BaseRenderer"
 _MESSAGES = "vllm.entrypoints.anthropic.serving:AnthropicServingMessages"
 
-TEMPLATE_COMPLAINT = "Chat template rejected the request: %s"
 PLACES_MEDIA = "_matched_updates_from_result"
 
 HOOKS: tuple[Symbol | Use, ...] = (
@@ -98,6 +98,7 @@ HOOKS: tuple[Symbol | Use, ...] = (
         ("request", "new_token_ids"),
     ),
     Use(f"{_NIXL_SCHEDULER}._nixl_handshake_listener", "perf_counter", "to read a prefill engine's clock"),
+    Symbol(_SCHEDULER, "kv_event_publisher", "to publish KV events under vLLM's own names"),
     Symbol(_SCHEDULER, "encoder_cache_mismatch_reqs", "to fail one request from inside a step"),
     Symbol(_SCHEDULER, "finished_recving_kv_req_ids", "to tell which KV loads are done"),
     Symbol(_SCHEDULER, "grammar_compile_error_reqs", "to report a bad grammar as the caller's mistake"),
@@ -147,6 +148,7 @@ HOOKS: tuple[Symbol | Use, ...] = (
     Use(f"{_PROCESSOR}._merge_mm_kwargs", "get_and_update_item", "to remember processed media"),
     Use(f"{_RENDERER}._process_tokens_async", "_process_multimodal_async", "to decode only media that is new"),
     Symbol(_RENDERER, "_executor", "to tokenize sooner"),
+    Symbol(_RENDERER, "_mm_executor", "to keep a processor that is not thread-safe on one thread"),
     Symbol("vllm.renderers.mistral:MistralRenderer", "_apply_chat_template_async", "to keep URLs from mistral_common"),
     Symbol("vllm.v1.engine.async_llm:AsyncLLM", "logger_manager", "to record metrics after a first token has left"),
     Use("vllm.renderers.hf:safe_apply_chat_template", TEMPLATE_COMPLAINT, "to keep prompts out of the log"),

@@ -66,7 +66,7 @@ class Call:
 
     processor: Any
     token_ids: list[int]
-    uuids: Mapping[str, Sequence[str]]
+    uuids: Mapping[str, Sequence[str | None]]
     processor_options: Mapping[str, Any]
     reading_options: Mapping[str, Any]
     only_thread: Executor | None
@@ -77,9 +77,15 @@ class Call:
         hashes: Mapping[str, Sequence[str]] = self._cached(self.processor._cached_apply_hf_processor, {}, {})[0].hashes
         return hashes
 
+    def public_hash(self, modality: str, decoded: Any, uuid: str | None) -> str:
+        """The name that plain vLLM gives an item: from its caller's id if it has one, or else from its content."""
+        call = replace(self, uuids={modality: [uuid]})
+        hashes = call._cached(self.processor._cached_apply_hf_processor, {(modality, 0): decoded}, {})[0].hashes
+        return str(hashes[modality][0])
+
     def process(self, decoded: Mapping[Place, Any]) -> dict[str, Item]:
         """Just these items, by their hashes."""
-        return self._cached(self.processor._cached_apply_hf_processor, decoded, {})[1].made
+        return self._cached(self.processor._cached_apply_hf_processor, decoded, {}, decoded)[1].made
 
     def assemble(self, items: Mapping[str, Item]) -> Any:
         """The engine's input, from items that have all been processed."""
@@ -107,9 +113,11 @@ class Call:
             media_io_kwargs=self.reading_options,
         )
 
-    def _cached(self, method: Any, decoded: Mapping[Place, Any], known: Mapping[str, Item]) -> tuple[Any, _Cache]:
+    def _cached(
+        self, method: Any, decoded: Mapping[Place, Any], known: Mapping[str, Item], missing: Container[Place] = ()
+    ) -> tuple[Any, _Cache]:
         inputs = self._inputs(decoded)
-        cache = inputs.cache = _Cache(list(inputs.mm_data_items), known, decoded)
+        cache = inputs.cache = _Cache(list(inputs.mm_data_items), known, missing)
         try:
             with set_default_torch_num_threads():
                 result = method(inputs, TimingContext(enabled=False))

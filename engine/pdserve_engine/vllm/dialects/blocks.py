@@ -98,7 +98,9 @@ def _read(block: Json, place: str) -> str | list[Any]:
         raise refused(kind, f"the model cannot be given such a block in {place} content")
     if kind == "image":
         _source(block)
-    if kind == "tool_addition" and isinstance(change := block.get("tool"), dict):
+    if kind in ("tool_addition", "tool_removal") and isinstance(change := block.get("tool"), dict):
+        if str(change.get("type")).startswith("mcp_"):
+            raise refused(change["type"], "pdserve calls no MCP servers; describe the tool as one of your own")
         for tool in objects([change.get("definition")]):
             if not _has_schema(tool):
                 raise refused(tool["type"], tools.NO_SCHEMA)

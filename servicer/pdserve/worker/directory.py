@@ -1,0 +1,70 @@
+"""What routers have told a worker of media ids: each one's newest file, and the worker that holds it.
+
+A router tells every worker before it ends a request that gave an id a file, and gives up only on a worker that it has
+lost. So a worker forgets everything whenever a router may have lost it, and what it does know is never out of date.
+"""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator
+
+from pdserve.worker.files import Files, Name, Scope
+from pdserve_proto.v1 import worker_pb2 as wb
+
+# A status takes some time to reach its router, so the worker expects to be given up on this much sooner.
+_MARGIN_SECONDS = 0.25
+# After a freeze, calls that a router gave up on long ago are still to be read. They are not believed for this long.
+_THAW_SECONDS = 0.5
+
+
+class Directory:
+    """Its entries share the shelf of names. Their keys hold `_since`, so moving that forgets them all."""
+
+    def __init__(self, files: Files) -> None:
+        self._names = files.names
+        self._since = time.monotonic()
+        self._deadlines: dict[object, float] = {}
+        """For each router, when it gives up unless it gets another status."""
+
+    @property
+    def seconds(self) -> float:
+        """For how long it has kept what routers tell it."""
+        return max(0, time.monotonic() - self._since) if self._names.maxsize else 0
+
+    def get(self, scope: Scope, uuid: str) -> Name | None:
+        return self._names.get(self._key(scope, uuid))
+
+    def put(self, scope: Scope, media: wb.NamedMedia) -> None:
+        key = self._key(scope, media.uuid)
+        if media.holder and self.seconds:
+            self._names.keep(key, Name(media.digest, holder=media.holder, file_bytes=media.size))
+        else:
+            self._names.pop(key, None)
+
+    def _key(self, scope: Scope, uuid: str) -> bytes:
+        self._forget_if_late()
+        return scope.key("holder", repr(self._since), uuid)
+
+    def _forget_if_late(self) -> None:
+        if (now := time.monotonic()) > min(self._deadlines.values(), default=math.inf):
+            self._since = now + _THAW_SECONDS
+
+    def forget(self) -> None:
+        self._since = max(self._since, time.monotonic())
+
+    @contextlib.contextmanager
+    def watched(self, request: wb.WatchStatusRequest) -> Iterator[Callable[[], None]]:
+        """Spans one router's stream of statuses. Call what it gives before sending each."""
+
+        def beat() -> None:
+            self._forget_if_late()
+            self._deadlines[beat] = time.monotonic() + (request.timeout_seconds or math.inf) - _MARGIN_SECONDS
+
+        if request.forget_holders:
+            self.forget()
+        try:
+            yield beat
+        finally:
+            self._forget_if_late()
+            self._deadlines.pop(beat, None)

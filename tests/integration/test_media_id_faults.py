@@ -1,0 +1,293 @@
+"""An id names its newest file or is a miss, and a request that has begun owns its files."""
+
+import asyncio
+import signal
+
+import pytest
+
+from pdserve import net, rpc
+from pdserve.client import Kind, ServeError, chat, pb
+from pdserve.worker import media_ids
+from pdserve_engine import limits
+from pdserve_proto.v1 import worker_pb2 as wb
+from pdserve_proto.v1 import worker_pb2_grpc as stubs
+from scripts.processes import Fleet
+from scripts.samples import part, user
+from tests.support import http
+from tests.support.cluster import until
+from tests.support.ids import body, forget, on, said
+from tests.support.relay import Relay
+
+
+class Pausing(Relay):
+    """While `flowing` is cleared, it holds everything back, as a frozen worker's sockets do."""
+
+    def __init__(self, worker):
+        super().__init__(port := net.free_port(), worker.address)
+        self.address, self.flowing = f"127.0.0.1:{port}", asyncio.Event()
+        self.flowing.set()
+
+    async def _copy(self, reader, writer):
+        while data := await reader.read(65536):
+            await self.flowing.wait()
+            writer.write(data)
+
+
+async def is_a_miss(cluster):
+    return (await cluster.refusal(body(None)))["media_ids"] == ["a"]
+
+
+async def restart(cluster, *workers):
+    """Returns the new workers, which have the old ones' addresses."""
+    started = []
+    for worker in workers:
+        await worker.kill()
+        role = worker.config.engine.role
+        getattr(cluster, f"{role}s").remove(worker)
+        started.append(await cluster.worker(role, port=worker.config.port))
+    return started
+
+
+async def test_a_frozen_worker_forgets_an_old_file_although_all_who_knew_of_the_new_one_have_restarted(
+    cluster, tmp_path
+):
+    other, decode = await cluster.worker("prefill"), await cluster.worker("decode")
+    with Fleet(tmp_path) as fleet:
+        frozen = await asyncio.to_thread(fleet.worker("prefill", "m", "--engine=scripted").wait_ready)
+        settings = {"prefill": [frozen.address, other.address], "worker_timeout_seconds": 2}
+        await cluster.add_router(**settings)
+        await until(lambda: len(cluster.router.serving()) == 3)
+        await said(cluster, b"cat", headers=on(frozen))
+        frozen.signal(signal.SIGSTOP)
+        await until(lambda: len(cluster.router.serving()) == 2)
+        await said(cluster, b"dog")
+        await cluster.router.kill()
+        await restart(cluster, other, decode)
+        frozen.signal(signal.SIGCONT)
+        await cluster.add_router(**settings)
+        await until(lambda: len(cluster.router.serving()) == 3)
+        assert await is_a_miss(cluster)
+
+
+@pytest.mark.parametrize("reader", ["the writer", "another router"])
+async def test_a_worker_that_was_cut_off_forgets_an_old_file(cluster, reader):
+    holder, other, decode = [await cluster.worker(role) for role in ("prefill", "prefill", "decode")]
+    async with Pausing(holder) as link:
+        routers = [await cluster.add_router(prefill=[link.address, other.address]) for _ in range(2)]
+        await until(lambda: all(len(router.serving()) == 3 for router in routers))
+        await said(cluster, b"cat", headers=on(link))
+        await link.__aexit__()
+        await until(lambda: all(len(router.serving()) == 2 for router in routers))
+        await said(cluster, b"dog")
+        gone, cluster.router = routers if reader == "the writer" else reversed(routers)
+        await gone.kill()
+        restarted = await restart(cluster, other, decode)
+        await link.__aenter__()
+        await cluster.joined(holder, *restarted)
+        assert await is_a_miss(cluster)
+
+
+async def test_a_worker_that_a_router_had_not_reached_forgets_an_old_file(cluster):
+    await cluster.start(prefills=2)
+    holder, other = cluster.prefills
+    await said(cluster, b"cat", headers=on(holder))
+    link = Pausing(holder)
+    await cluster.add_router(prefill=[link.address, other.address])
+    await cluster.joined(other, cluster.decode)
+    await said(cluster, b"dog")
+    restarted = await restart(cluster, other, cluster.decode)
+    async with link:
+        await cluster.joined(holder, *restarted)
+        assert await is_a_miss(cluster)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_no_reply_ends_until_a_worker_that_pauses_has_heard_of_the_new_file(cluster, stream):
+    holder, other, decode = [await cluster.worker(role) for role in ("prefill", "prefill", "decode")]
+    async with Pausing(holder) as link:
+        await cluster.add_router(prefill=[link.address, other.address])
+        await cluster.joined(holder, other, decode)
+        await said(cluster, b"cat", headers=on(link))
+        link.flowing.clear()
+        sending = asyncio.create_task(said(cluster, b"dog", stream=stream, headers=on(other)))
+        await until(lambda: other.metric("pdserve_media_items_total"))
+        assert not (await asyncio.wait([sending], timeout=0.3))[0]
+        link.flowing.set()
+        await sending
+        await other.kill()
+        assert await is_a_miss(cluster)
+
+
+async def test_a_request_that_fails_does_not_leave_its_id_with_the_old_file(cluster):
+    await cluster.start(prefills=2)
+    await said(cluster, b"cat", headers=on(cluster.prefills[0]))
+    assert (await cluster.refusal(body(b"dog", max_tokens=0), headers=on(cluster.prefills[1])))["code"] == 400
+    assert await is_a_miss(cluster)
+
+
+async def test_a_sidecar_does_not_trust_its_own_decode_worker_for_an_id(cluster):
+    prefill, *decodes = [await cluster.worker(role) for role in ("prefill", "decode", "decode")]
+    sidecars = []
+    for decode, picture in zip(decodes, (b"cat", b"dog"), strict=True):
+        sidecars.append(await cluster.add_router(sidecar=True, decode=[decode.address]))
+        await cluster.joined(prefill, decode)
+        assert await said(cluster, picture) == await said(cluster, None)
+    cluster.router = sidecars[0]
+    assert await is_a_miss(cluster)
+    await cluster.joined(*await restart(cluster, prefill))
+    assert await is_a_miss(cluster)
+
+
+async def test_an_id_outlives_its_router_and_the_restart_of_other_workers(cluster):
+    await cluster.start(prefills=2)
+    holder, other = cluster.prefills
+    expected = await said(cluster, b"cat", headers=on(holder))
+    await cluster.router.kill()
+    await restart(cluster, other, cluster.decode)
+    await cluster.start(prefills=2, decodes=0)
+    assert await said(cluster, None) == expected
+
+
+async def test_silence_is_not_a_miss(cluster):
+    holder, decode = await cluster.worker("prefill"), await cluster.worker("decode")
+    async with Pausing(holder) as link:
+        await cluster.add_router(prefill=[link.address])
+        await cluster.joined(holder, decode)
+        expected = await said(cluster, b"cat")
+        await cluster.joined(*await restart(cluster, decode))
+        link.flowing.clear()
+        asking = asyncio.create_task(said(cluster, None))
+        assert not (await asyncio.wait([asking], timeout=2.5))[0]
+        link.flowing.set()
+        assert await asking == expected
+
+
+async def begin_streams(cluster, request, count=1):
+    """Returns the streams' texts as a future, and an event. Setting it preempts them all."""
+    go = asyncio.Event()
+
+    async def preempt():
+        await go.wait()
+        raise ServeError(Kind.PREEMPTED, "scripted")
+
+    async def text(response):
+        async with response:
+            return http.read(response.status, await response.text(), request)["choices"][0]["text"]
+
+    request = http.streamed(request)
+    cluster.decode.at("step", preempt, skip=not cluster.prefills, times=count)
+    return asyncio.gather(*[text(await cluster.post(request)) for _ in range(count)]), go
+
+
+@pytest.mark.parametrize("fault", ["drain", "kill", "evict"])
+async def test_streams_that_named_an_id_outlive_its_file(cluster, fault):
+    await cluster.start()
+    expected = await said(cluster, picture := b"cat" * 100_000)
+    texts, go = await begin_streams(cluster, body(None), count=20)
+    assert cluster.router.metric("pdserve_body_bytes") == len(picture)
+    if fault == "evict":
+        forget(cluster.prefill)
+    else:
+        await getattr(cluster.prefill, fault)()
+        await restart(cluster, cluster.prefill)
+    go.set()
+    assert await texts == [expected] * 20
+    await until(lambda: not cluster.router.metric("pdserve_body_bytes"))
+    assert cluster.router.metric("pdserve_resumes_total") >= 20
+
+
+async def test_a_resume_brings_more_media_than_one_request_holds(cluster, monkeypatch):
+    monkeypatch.setattr(rpc, "_MESSAGE_BYTES", limits.MIB)
+    pair, size, uuids = await cluster.start(), 800_000, "ab"
+    for uuid in uuids:
+        request = chat("Hi", images=[uuid.encode() * size])
+        request.chat.messages[0].parts[0].image.uuid = uuid
+        await pair.client.tokenize(request)
+    named = {"messages": user("say: all of it", *({"type": "image_url", "uuid": uuid} for uuid in uuids))}
+    texts, go = await begin_streams(pair, named)
+    forget(pair.prefill)
+    go.set()
+    assert await texts == ["all of it"]
+
+
+async def test_requests_take_turns_at_the_budget_for_their_files(cluster):
+    await cluster.start(body_budget_mib=1)
+    first, second = [await said(cluster, name.encode() * 700_000, name) for name in "ab"]
+    texts, go = await begin_streams(cluster, body(None, "a"))
+    waiting = asyncio.create_task(said(cluster, None, "b"))
+    await until(lambda: cluster.router.router.copies.budget.waiting)
+    assert await said(cluster, None, "a") == first
+    go.set()
+    assert (await texts, await waiting) == ([first], second)
+
+
+@pytest.mark.parametrize("placed", [{}, {"prefills": 0, "decode_fallback": True}], ids=["split", "on decode"])
+async def test_a_stream_outlives_the_content_of_its_url(cluster, placed):
+    await cluster.start(worker={"allowed_media_hosts": ["127.0.0.1"]}, **placed)
+    expected, pictures = await said(cluster, b"first"), iter([b"first", b"second"])
+    with http.file_server(lambda *_: next(pictures)) as (url, _):
+        texts, go = await begin_streams(cluster, {"messages": user("Hi", part("image", url))})
+        await until(lambda: any(copy.file for copy in cluster.router.router.copies._owned.values()))
+        forget(*cluster.prefills, cluster.decode)
+        go.set()
+        assert await texts == [expected] and cluster.router.metric("pdserve_resumes_total") == 1
+    await until(lambda: not cluster.router.metric("pdserve_body_bytes"))
+
+
+async def test_a_conversations_next_turn_does_not_bring_its_files_to_the_router_again(pair, monkeypatch):
+    await said(pair, b"cat")
+    real, with_data = media_ids.find, []
+    monkeypatch.setattr(media_ids, "find", lambda *given: with_data.append(given[-1].with_data) or real(*given))
+    for _ in range(3):
+        await said(pair, None)
+    assert sum(with_data) == 1
+
+
+async def test_an_id_outlives_a_freeze_of_its_holder(cluster, tmp_path):
+    await cluster.worker("decode")
+    with Fleet(tmp_path) as fleet:
+        holder = await asyncio.to_thread(fleet.worker("prefill", "m", "--engine=scripted").wait_ready)
+        await cluster.add_router(prefill=[holder.address], worker_timeout_seconds=1)
+        await until(lambda: len(cluster.router.serving()) == 2)
+        expected = await said(cluster, b"cat")
+        for sent, serving in ((signal.SIGSTOP, 1), (signal.SIGCONT, 2)):
+            holder.signal(sent)
+            await until(lambda serving=serving: len(cluster.router.serving()) == serving)
+        assert await said(cluster, None) == expected
+
+
+@pytest.mark.parametrize("workers", [1, 8])
+async def test_a_request_that_names_ids_makes_as_many_calls_in_any_fleet(cluster, monkeypatch, workers):
+    await cluster.start(prefills=workers, decodes=workers)
+    await said(cluster, b"cat")
+    await cluster.start(0, 0)  # A second router, which has never heard of the id.
+    calls = []
+    for name in ("find", "forget"):
+        real = getattr(media_ids, name)
+        monkeypatch.setattr(media_ids, name, lambda *given, real=real: calls.append(real) or real(*given))
+    await said(cluster, None)
+    assert len(calls) == 3
+    await cluster.refusal(body(None, "unknown"))
+    assert len(calls) == 5
+
+
+async def test_a_router_of_ones_own_finds_copies_and_forgets_ids_with_no_holder(cluster):
+    first, second, _ = [await cluster.worker(role) for role in ("prefill", "prefill", "decode")]
+
+    async def render(stub, data=None, named_media=()):
+        request = chat("Hi", images=[b"x"])
+        request.chat.messages[0].parts[0].image.CopyFrom(pb.Media(data=data, uuid="a"))
+        await stub.Render(wb.RenderRequest(request=request, caller="me", named_media=named_media), wait_for_ready=True)
+
+    async def find(stub):
+        return (await stub.FindMedia(wb.FindMediaRequest(caller="me", media=[{"uuid": "a"}], with_data=True))).media
+
+    async with rpc.channel(first.address, None) as one, rpc.channel(second.address, None) as other:
+        one, other = map(stubs.WorkerServiceStub, (one, other))
+        await render(one, b"cat")
+        await render(one)
+        await render(other, named_media=await find(one))
+        assert [each.data for each in await find(other)] == [b"cat"]
+        await render(other, b"dog")
+        await one.ForgetMedia(wb.ForgetMediaRequest(caller="me", media=await find(other)))
+        assert not await find(one)

@@ -1,0 +1,21 @@
+"""Requests that name a picture by its id, for a cluster of scripted workers."""
+
+from scripts.samples import part, user
+
+
+def body(source, uuid="a", **fields):
+    item = {"type": "image_url", "image_url": None} if source is None else part("image", source)
+    return {"messages": user("Hi", {**item, "uuid": uuid}), **fields}
+
+
+async def said(cluster, *arguments, headers=None, **fields):
+    return (await cluster.ask(body(*arguments, **fields), headers=headers))["choices"][0]["text"]
+
+
+def on(worker):
+    return {"x-prefiller-host-port": worker.address}
+
+
+def forget(*workers):
+    for worker in workers:
+        worker.service.files.files.clear()
