@@ -57,7 +57,7 @@ class Copies:
     @contextlib.contextmanager
     def own(self, caller: str, digest: str, size: int) -> Iterator[Copy]:
         if (key := (caller, digest)) not in self._owned:
-            self._owned[key] = self._unowned.pop(key, None) or Copy(size)
+            self._owned[key] = self._unowned.pop(key, Copy(size))
             self.budget.held += self._owned[key].size
         copy = self._owned[key]
         copy.owners += 1

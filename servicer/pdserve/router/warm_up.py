@@ -68,7 +68,8 @@ class WarmUp:
     def _follow_pairs(self, tasks: Background) -> None:
         earlier = self._tasks
         self._tasks = {
-            pair: earlier.pop(pair, None) or tasks.spawn(self._keep_trying(pair)) for pair in self._pool.pairs()
+            pair: earlier.pop(pair) if pair in earlier else tasks.spawn(self._keep_trying(pair))
+            for pair in self._pool.pairs()
         }
         for pair in earlier:
             self._failures.pop(pair, None)

@@ -17,7 +17,8 @@ from pdserve_engine.vllm.compat import releases
 from pdserve_engine.vllm.dialects import tools
 from pdserve_engine.vllm.dialects.parts import Json, objects, refused
 
-_ECHO: Any = pydantic.create_model("Echo", tools=(ResponsesRequest.model_fields["tools"].annotation, ...))
+_TOOLS: Any = (ResponsesRequest.model_fields["tools"].annotation, ...)
+_ECHO: Any = pydantic.create_model("Echo", tools=_TOOLS)
 _NAMED = ("function", "custom")
 
 

@@ -92,7 +92,7 @@ class Coverage:
         options = params.chat_template_kwargs
         # A model may have another template for requests with tools.
         given = (bool(options.get("tools")), params.tool_choice == "none", bool(options.get("documents")))
-        shapes = {(given, shape) for shape in _shapes(messages)}
+        shapes: set[Hashable] = {(given, shape) for shape in _shapes(messages)}
         if shapes <= self._kept:
             return messages
         missing = await self._missing(messages, params)

@@ -114,7 +114,7 @@ def _item(node: _Node) -> _Item | None:
 
 def _open_source(node: _Node) -> None:
     """A document's source is text, or blocks that may be pictures. A search result's is only its address."""
-    if memoryview(node.source)[:1] == b"{":
+    if bytes(memoryview(node.source)[:1]) == b"{":
         node.content = msgspec.json.decode(node.source, type=_Node)
     node.source = _ABSENT
 
