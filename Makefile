@@ -40,16 +40,15 @@ endif
 
 # The two halves of `make test`. Each leaves a core idle for much of its time. Engines that start on one GPU at
 # once misjudge its free memory, so there they take turns.
-OWN_ENGINES := $(sort $(wildcard tests/e2e/test_[123]_*.py))
 PYTEST := $(BIN)/pytest -m "not slow"
 
 own-engines: lint
-	$(PYTEST) $(OWN_ENGINES)
+	$(PYTEST) tests/e2e/own_engines
 	$(PYTEST) tests/integration
 
 shared-engines:
 	$(PYTEST) tests/unit tests/simulated
-	$(PYTEST) tests/e2e $(addprefix --ignore=,$(OWN_ENGINES))
+	$(PYTEST) tests/e2e/shared_stack tests/e2e/destructive
 
 test-slow: install
 	$(BIN)/pytest -m slow $(ARGS)

@@ -6,9 +6,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from pdserve import net
-from pdserve.cli.children import PDSERVE
-from pdserve.cli.up import is_ready
+from pdserve.cli.up.children import PDSERVE
+from pdserve.cli.up.command import is_ready
+from pdserve.transport import net
 from scripts import samples
 
 QUESTION, COLOUR = "What colour is the circle?", "red"

@@ -12,7 +12,7 @@ from typing import Any
 from google.protobuf import descriptor_pb2
 
 from pdserve.cli.main import COMMANDS, command_parser
-from pdserve.errors import RULES
+from pdserve.contract.errors import RULES
 
 ROOT = Path(__file__).parent.parent
 _MARK = "<!-- `make docs` writes the rest of this page. -->"

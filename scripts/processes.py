@@ -14,10 +14,10 @@ from typing import Self
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from pdserve import net
-from pdserve.cli.children import PDSERVE, Child
-from pdserve_engine import device
-from pdserve_engine.vllm import environment
+from pdserve.cli.up.children import PDSERVE, Child
+from pdserve.transport import net
+from pdserve_engine.process import device
+from pdserve_engine.vllm.startup import environment
 
 # The same on a CPU and on a GPU, so that several engines fit and their answers compare.
 SMALL_ENGINE = (

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from pdserve.plan.engine import Machine
-from pdserve.plan.simulate import Layout, Limits, Prediction, predict
-from pdserve.plan.workload import Request, Workload
-from pdserve.speeds import Speeds
+from pdserve.contract.speeds import Speeds
+from pdserve.tools.plan.engine import Machine
+from pdserve.tools.plan.simulate import Layout, Limits, Prediction, predict
+from pdserve.tools.plan.workload import Request, Workload
 
 _WORKERS = (8, 16, 32, 64, 128, 256)
 _MACHINE = Machine(Speeds(0.005, 4e-5, 0, 0.01, 1e-4, 0.03, 0))

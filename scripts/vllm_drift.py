@@ -16,8 +16,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from pdserve_engine.vllm.compat import calls, decoded
-from pdserve_engine.vllm.compat.hooks import HOOKS
+from pdserve_engine.vllm.compat import decoded
+from pdserve_engine.vllm.compat.checks import calls
+from pdserve_engine.vllm.compat.checks.hooks import HOOKS
 from pdserve_engine.vllm.compat.releases import SUPPORTED, Release
 from scripts import releases
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol
 
 from pdserve_engine.memory import MediaMemory
-from pdserve_engine.pipeline import Pipeline
+from pdserve_engine.text.pipeline import Pipeline
 from pdserve_engine.types import (
     Facts,
     Inspected,

@@ -13,9 +13,9 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from pdserve import net
 from pdserve.cli import options
-from pdserve.errors import RULES
+from pdserve.contract.errors import RULES
+from pdserve.transport import net
 from scripts.chaos import workload
 from scripts.chaos.faults import Faults
 from scripts.chaos.ids import Ids

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import uvloop
 
-from pdserve.bench import trace
 from pdserve.cli import options
 from pdserve.cli.options import add
-from pdserve_engine import device
+from pdserve.tools.bench.workloads import trace
 from pdserve_engine.errors import SetupError
+from pdserve_engine.process import device
 from scripts import first_release, models
 from scripts.compare import peers, report
 from scripts.compare.config import AUTO, FIRST, MEASURES, OURS, STACKS, WITHOUT_MODEL, Config

@@ -4,9 +4,10 @@ from collections.abc import AsyncIterator
 
 import grpc
 
-from pdserve import errors, rpc
-from pdserve.bench.synthetic import Synthetic
-from pdserve.bench.typed import to_request
+from pdserve.contract import errors
+from pdserve.tools.bench.targets.typed import to_request
+from pdserve.tools.bench.workloads.synthetic import Synthetic
+from pdserve.transport import rpc
 from pdserve_proto.v1 import worker_pb2 as wb
 from pdserve_proto.v1 import worker_pb2_grpc
 from scripts.compare import processes

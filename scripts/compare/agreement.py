@@ -3,8 +3,8 @@
 import json
 import secrets
 
-from pdserve.bench import results
-from pdserve.cli.children import PDSERVE
+from pdserve.cli.up.children import PDSERVE
+from pdserve.tools.bench import results
 from scripts.compare import peers
 from scripts.compare.serving import Figures, timed
 from scripts.compare.stack import Failed, Stack

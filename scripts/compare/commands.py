@@ -5,11 +5,12 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from pdserve import net
-from pdserve.cli import layout
-from pdserve.cli.children import PDSERVE
-from pdserve_engine import device
-from pdserve_engine.vllm import cpu, demand, environment
+from pdserve.cli.up import layout
+from pdserve.cli.up.children import PDSERVE
+from pdserve.transport import net
+from pdserve_engine.process import device
+from pdserve_engine.vllm import cpu
+from pdserve_engine.vllm.startup import demand, environment
 from scripts import first_release
 from scripts.compare import peers
 from scripts.compare.config import AUTO, CHUNKED, FIRST, OURS, PAIR, SINGLE, Config

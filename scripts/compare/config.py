@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pdserve_engine.device import Device
+from pdserve_engine.process.device import Device
 
 OURS, SINGLE, CHUNKED = "pdserve", "vllm", "vllm-chunked"
 AUTO, PAIR, FIRST = "pdserve-auto", "vllm-pair", "pdserve-first"

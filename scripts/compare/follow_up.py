@@ -3,9 +3,9 @@
 import asyncio
 import random
 
-from pdserve.bench import figures
-from pdserve.bench.synthetic import Synthetic
-from pdserve.bench.target import Trace
+from pdserve.tools.bench import figures
+from pdserve.tools.bench.targets.target import Trace
+from pdserve.tools.bench.workloads.synthetic import Synthetic
 from scripts.compare import counters, shares
 from scripts.compare.serving import PAUSE_SECONDS, Figures, timed
 from scripts.compare.stack import Stack

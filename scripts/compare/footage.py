@@ -8,8 +8,8 @@ from fractions import Fraction
 import av
 from PIL import ImageChops
 
-from pdserve.bench import media
-from pdserve.bench.target import Body
+from pdserve.tools.bench.targets.target import Body
+from pdserve.tools.bench.workloads import media
 
 SECONDS, SIZE, FRAMES_PER_SECOND = 30, (1280, 720), 30
 

@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 
-from pdserve.bench import figures
-from pdserve.bench.synthetic import Synthetic
-from pdserve.bench.target import Trace
+from pdserve.tools.bench import figures
+from pdserve.tools.bench.targets.target import Trace
+from pdserve.tools.bench.workloads.synthetic import Synthetic
 from scripts.compare import commands, shares
 from scripts.compare.config import AUTO, PAIR
 from scripts.compare.mixes import PICTURES

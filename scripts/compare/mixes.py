@@ -7,10 +7,10 @@ import statistics
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from pdserve.bench.load import Sender
-from pdserve.bench.synthetic import Synthetic
-from pdserve.bench.target import Trace
-from pdserve.cli.children import PDSERVE
+from pdserve.cli.up.children import PDSERVE
+from pdserve.tools.bench.load import Sender
+from pdserve.tools.bench.targets.target import Trace
+from pdserve.tools.bench.workloads.synthetic import Synthetic
 from scripts.compare import shares
 from scripts.compare.commands import HOST
 from scripts.compare.config import OURS

@@ -6,8 +6,8 @@ import random
 import statistics
 from collections.abc import Sequence
 
-from pdserve.bench.synthetic import Synthetic
-from pdserve.bench.target import Trace
+from pdserve.tools.bench.targets.target import Trace
+from pdserve.tools.bench.workloads.synthetic import Synthetic
 from scripts.compare.serving import Figures
 from scripts.compare.stack import Stack
 

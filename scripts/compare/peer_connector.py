@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import nixl
 
-from pdserve_engine.vllm.compat.connector import sparing_cores
+from pdserve_engine.vllm.compat.core.connector import sparing_cores
 
 
 class NixlConnector(nixl.NixlConnector):  # type: ignore[misc]

@@ -5,8 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from pdserve_engine import device
 from pdserve_engine.errors import SetupError
+from pdserve_engine.process import device
 
 ROOT = Path(__file__).parents[2]
 BIN = ROOT / ".venv-peers" / "bin"

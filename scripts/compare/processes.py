@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 import psutil
 
-from pdserve.cli.children import Child
+from pdserve.cli.up.children import Child
 
 ENGINE = "/engine"
 """Ends the name under which a child's engine cores and their model workers are counted."""

@@ -3,10 +3,11 @@
 import random
 from dataclasses import dataclass
 
-from pdserve.bench import figures, media
-from pdserve.bench.load import Conversation
-from pdserve.bench.synthetic import Synthetic
-from pdserve.bench.target import Body
+from pdserve.tools.bench import figures
+from pdserve.tools.bench.load import Conversation
+from pdserve.tools.bench.targets.target import Body
+from pdserve.tools.bench.workloads import media
+from pdserve.tools.bench.workloads.synthetic import Synthetic
 from scripts.compare import footage, serving
 from scripts.compare.serving import Figures, timed
 from scripts.compare.stack import Stack

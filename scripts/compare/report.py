@@ -12,8 +12,8 @@ from typing import Any
 
 import psutil
 
-from pdserve.bench.report import number
-from pdserve_engine import device
+from pdserve.tools.bench.report import number
+from pdserve_engine.process import device
 from scripts.compare import agreement, peers, shares, targets
 from scripts.compare.config import AUTO, OURS, STACKS, Config
 from scripts.compare.mixes import MIXES

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from pdserve.bench import load
-from pdserve.bench.report import number
+from pdserve.tools.bench import load
+from pdserve.tools.bench.report import number
 from scripts.compare import (
     admission,
     agreement,

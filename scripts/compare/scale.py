@@ -5,8 +5,8 @@ from pathlib import Path
 
 import psutil
 
-from pdserve.bench.synthetic import Synthetic
-from pdserve.bench.target import Trace
+from pdserve.tools.bench.targets.target import Trace
+from pdserve.tools.bench.workloads.synthetic import Synthetic
 from scripts.compare import commands, processes
 from scripts.compare.serving import Figures
 from scripts.compare.stack import Failed, Stack, running

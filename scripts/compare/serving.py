@@ -6,10 +6,10 @@ import statistics
 import time
 from collections.abc import Collection, Sequence
 
-from pdserve.bench import figures
-from pdserve.bench.results import Spread
-from pdserve.bench.synthetic import Synthetic
-from pdserve.bench.target import Trace
+from pdserve.tools.bench import figures
+from pdserve.tools.bench.results import Spread
+from pdserve.tools.bench.targets.target import Trace
+from pdserve.tools.bench.workloads.synthetic import Synthetic
 from scripts.compare import footage, processes
 from scripts.compare.samples import Samples
 from scripts.compare.stack import Failed, Stack

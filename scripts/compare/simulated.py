@@ -8,16 +8,16 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from pdserve import affinity
-from pdserve.bench import trace
-from pdserve.bench.trace import BLOCK_TOKENS, Entry
-from pdserve.plan.clock import Clock
-from pdserve.plan.engine import Machine, Served
-from pdserve.plan.router import Router
-from pdserve.plan.simulate import Layout, Limits, predict
-from pdserve.plan.worker import Worker
-from pdserve.plan.workload import Request, Workload
-from pdserve.speeds import Speeds
+from pdserve.contract import affinity
+from pdserve.contract.speeds import Speeds
+from pdserve.tools.bench.workloads import trace
+from pdserve.tools.bench.workloads.trace import BLOCK_TOKENS, Entry
+from pdserve.tools.plan.clock import Clock
+from pdserve.tools.plan.engine import Machine, Served
+from pdserve.tools.plan.router import Router
+from pdserve.tools.plan.simulate import Layout, Limits, predict
+from pdserve.tools.plan.worker import Worker
+from pdserve.tools.plan.workload import Request, Workload
 from pdserve_proto.v1 import inference_pb2 as pb
 from scripts.compare.serving import Figures
 

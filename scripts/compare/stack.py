@@ -9,15 +9,15 @@ import time
 from collections.abc import AsyncIterator, Iterable, Sequence
 from pathlib import Path
 
-from pdserve.bench import figures
-from pdserve.bench.load import Sender
-from pdserve.bench.openai_target import OpenAiTarget
-from pdserve.bench.results import Level
-from pdserve.bench.synthetic import Synthetic
-from pdserve.bench.target import Body, Trace
-from pdserve.cli import children
-from pdserve.cli.children import Child
-from pdserve.text import line
+from pdserve.cli.up import children
+from pdserve.cli.up.children import Child
+from pdserve.runtime.text import line
+from pdserve.tools.bench import figures
+from pdserve.tools.bench.load import Sender
+from pdserve.tools.bench.results import Level
+from pdserve.tools.bench.targets.openai_target import OpenAiTarget
+from pdserve.tools.bench.targets.target import Body, Trace
+from pdserve.tools.bench.workloads.synthetic import Synthetic
 from scripts.compare import processes
 from scripts.compare.commands import HOST, Command, Recipe
 

@@ -9,7 +9,7 @@ import pytest
 
 from scripts import models, samples
 from scripts.processes import SMALL_ENGINE, Fleet
-from tests.support import terse_model
+from tests.support.engines import terse_model
 
 PROGRAMS = Path(__file__).with_name("programs")
 KEY = "client-key"

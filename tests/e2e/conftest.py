@@ -6,8 +6,9 @@ import pytest
 
 from scripts import models
 from scripts.processes import SMALL_ENGINE, Fleet
-from tests.support import faulty_worker, otlp
-from tests.support.real import LEASE_SECONDS, MEMORY_BYTES, Direct, Stack
+from tests.support import otlp
+from tests.support.engines import faulty_worker
+from tests.support.engines.real import LEASE_SECONDS, MEMORY_BYTES, Direct, Stack
 
 ENGINE = (
     *SMALL_ENGINE,
@@ -22,6 +23,12 @@ ENGINE = (
     '--structured-outputs-config={"enable_in_reasoning": true}',
 )
 WORKER = (*ENGINE, f"--kv-lease={LEASE_SECONDS}", "--allow-media-host=127.0.0.1", "--log-format=json")
+# Tests with engines of their own run before the shared ones take up memory, and those that kill engines run last.
+FOLDERS = ("own_engines", "shared_stack", "destructive")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: FOLDERS.index(folder) if (folder := item.path.parent.name) in FOLDERS else -1)
 
 
 @pytest.fixture(scope="session")

@@ -8,8 +8,8 @@ from scripts import models
 from scripts.processes import SMALL_ENGINE, Fleet
 from scripts.samples import part, tone, user
 from tests.support import http
-from tests.support.media import saved
-from tests.support.real import GREEDY, Stack
+from tests.support.engines.real import GREEDY, Stack
+from tests.support.rendering.media import saved
 
 BLOCKS = 64
 

@@ -4,12 +4,13 @@ import subprocess
 
 import pytest
 
-from pdserve.cli.children import PDSERVE
+from pdserve.cli.up.children import PDSERVE
 from pdserve_engine.vllm import cpu
 from scripts import models
-from tests.support import families, http
-from tests.support.families import FAMILIES, ON_CPU, PRODUCTION, SEEDED, SHORT, random_ids
-from tests.support.spanning import serves_until_its_follower_is_lost
+from tests.support import http
+from tests.support.engines import families
+from tests.support.engines.families import FAMILIES, ON_CPU, PRODUCTION, SEEDED, SHORT, random_ids
+from tests.support.engines.spanning import serves_until_its_follower_is_lost
 
 ALL = FAMILIES | {f"{name} in bfloat16": family for name, family in PRODUCTION.items()}
 REFUSED = {"video pruning": ("qwen2_5_vl", "--video-pruning-rate=0.5")}

@@ -6,7 +6,7 @@ import msgspec
 import zmq
 from vllm.distributed.kv_events import BlockStored, KVEventBatch
 
-from pdserve import net
+from pdserve.transport import net
 from scripts import models
 from scripts.processes import SMALL_ENGINE, Fleet
 from scripts.samples import part, picture, user

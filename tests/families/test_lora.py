@@ -2,9 +2,10 @@
 
 from pdserve.client import Client
 from scripts import models
-from tests.support import families, http
-from tests.support.families import SHORT, Family, random_ids
-from tests.support.real import GREEDY, salt
+from tests.support import http
+from tests.support.engines import families
+from tests.support.engines.families import SHORT, Family, random_ids
+from tests.support.engines.real import GREEDY, salt
 
 # The second has the same weights, and makes the two take turns in vLLM's one slot.
 NAMES = ("tuned", "again")

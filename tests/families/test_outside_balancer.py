@@ -2,12 +2,12 @@
 
 import pytest
 
-from pdserve import net
+from pdserve.transport import net
 from scripts import models
 from scripts.processes import Fleet
-from tests.support import families
-from tests.support.families import LATENT, ON_CPU
-from tests.support.real import Stack
+from tests.support.engines import families
+from tests.support.engines.families import LATENT, ON_CPU
+from tests.support.engines.real import Stack
 
 # One group of four ranks has both modes: two workers of one rank each, and one of two ranks.
 WORKERS = (
@@ -16,7 +16,11 @@ WORKERS = (
     "--data-parallel-start-rank=2 --data-parallel-size-local=2 --data-parallel-multi-port-external-lb",
 )
 # The CPU's kernels cannot give each rank whole experts, so here each has a slice of all of them.
-GROUP = ("-dp=4", "--distributed-executor-backend=uni", "--worker-extension-cls=tests.support.gloo_experts.Extension")
+GROUP = (
+    "-dp=4",
+    "--distributed-executor-backend=uni",
+    "--worker-extension-cls=tests.support.engines.gloo_experts.Extension",
+)
 
 
 @pytest.mark.skipif(not ON_CPU, reason="on GPUs, each worker would need devices of its own")

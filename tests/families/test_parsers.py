@@ -4,8 +4,9 @@ import pytest
 import transformers
 
 from scripts import models
-from tests.support import families, misread
-from tests.support.families import Family
+from tests.support.engines import families
+from tests.support.engines.families import Family
+from tests.support.rendering import misread
 
 
 @pytest.mark.parametrize("parser", ["llama3_json", "pythonic"])

@@ -6,7 +6,7 @@ from vllm.multimodal.inputs import nested_tensors_equal
 from pdserve_engine.vllm.compat.processor import Bypassed, Call
 from scripts import models
 from scripts.samples import part, picture, tone, video
-from tests.support.processors import render, renderer_for
+from tests.support.rendering.processors import render, renderer_for
 
 PICTURES = [part("image", picture(1)), part("image", picture(2, 200, 340))]
 WITH_VIDEO = [PICTURES[0], part("video", video(1)), part("video", video(2, 4))]

@@ -4,12 +4,12 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from pdserve.amount import GROWTH_TOKENS, footprint_of
 from pdserve.client import pb
+from pdserve.contract.capacity import GROWTH_TOKENS, footprint_of
 from scripts import models
 from scripts.processes import Fleet, wait_until
-from tests.support.families import FAMILIES, SMALL, random_ids
-from tests.support.real import Direct, salt
+from tests.support.engines.families import FAMILIES, SMALL, random_ids
+from tests.support.engines.real import Direct, salt
 
 ANSWER = 100
 USED, MOVED = "pdserve_worker_kv_blocks_used", "vllm:nixl_bytes_transferred_sum"

@@ -10,10 +10,11 @@ import pytest
 from scripts.first_release import path_to, unpack
 from scripts.processes import Fleet
 from tests.support import http, surface
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 CLIENT = """
 import sys
+from tests.support.paths import DATA, ROOT
 from pdserve.client import Client, chat
 print(Client(sys.argv[1]).complete(chat("say: hi", images=[b"picture"])).text)
 """

@@ -7,7 +7,7 @@ import time
 
 import yaml
 
-from pdserve import net
+from pdserve.transport import net
 from tests.operations import programs
 from tests.support import certificates
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from pdserve.cli.main import main
 from pdserve_engine.errors import Kind, ServeError
-from pdserve_engine.scripted import ScriptedEngine
+from pdserve_engine.scripted.engine import ScriptedEngine
 
 # Hand-offs get through in between, so that every request ends.
 FAULTS = (Kind.PREEMPTED, None, Kind.KV_LOAD_FAILED, None, Kind.HANDOFF_REFUSED, None)

@@ -2,7 +2,7 @@
 
 import shutil
 
-from pdserve.cli.children import Child
+from pdserve.cli.up.children import Child
 from scripts.processes import wait_until
 
 

@@ -6,10 +6,10 @@ import math
 import httpx
 import yaml
 
-from pdserve import net
+from pdserve.transport import net
 from tests.operations import programs
+from tests.support.hosts.manifests import MONITORING
 from tests.support.http import CLIENT
-from tests.support.manifests import MONITORING
 
 
 class Prometheus:

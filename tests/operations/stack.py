@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from scripts.processes import Fleet
 from tests.operations.control_plane import pod_of
-from tests.support.manifests import Shape
+from tests.support.hosts.manifests import Shape
 
 
 class Stack:

@@ -10,8 +10,8 @@ import yaml
 
 from scripts.processes import wait_until
 from tests.operations.control_plane import pod_of
-from tests.support import manifests
-from tests.support.manifests import Shape
+from tests.support.hosts import manifests
+from tests.support.hosts.manifests import Shape
 
 CUSTOM_KINDS = {"HTTPRoute", "InferencePool", "LeaderWorkerSet"}
 every_shape = pytest.mark.parametrize("name", manifests.SHAPES)

@@ -11,8 +11,8 @@ import yaml
 from scripts.processes import wait_until
 from tests.operations.prometheus import Prometheus
 from tests.operations.stack import Stack
+from tests.support.hosts.manifests import MONITORING
 from tests.support.http import CLIENT, post
-from tests.support.manifests import MONITORING
 
 PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,eA=="}}
 FAILING = (sys.executable, "-m", "tests.operations.failing_worker")

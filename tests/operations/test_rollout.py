@@ -4,7 +4,7 @@ import contextlib
 import time
 
 from scripts.processes import wait_until
-from tests.support import manifests
+from tests.support.hosts import manifests
 
 NAMESPACE = "rollout"
 ROLES = ("prefill", "decode")

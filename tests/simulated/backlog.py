@@ -15,20 +15,20 @@ import time
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
-from pdserve.router.admission import Admission, Caller, Need
-from pdserve.router.choose import Want
 from pdserve.router.config import RouterConfig
-from pdserve.router.pool import Pool
-from pdserve.router.sizes import Size
-from pdserve.router.worker import Worker
+from pdserve.router.fleet.pool import Pool
+from pdserve.router.fleet.worker_client import Worker
+from pdserve.router.scheduling.admission import Admission, Caller, Need
+from pdserve.router.scheduling.filters import Want
+from pdserve.router.scheduling.token_estimate import Size
 from pdserve.worker.config import WorkerConfig
-from pdserve.worker.decode_service import DecodeServicer, _Outlet
-from pdserve.worker.worker_service import WorkerService
+from pdserve.worker.services.decode import DecodeServicer, _Outlet
+from pdserve.worker.state import WorkerService
 from pdserve_engine.errors import ServeError
 from pdserve_engine.memory import MediaMemory
-from pdserve_engine.tasks import Background
+from pdserve_engine.process.tasks import Background
 from pdserve_engine.types import Facts
-from pdserve_engine.vllm.compat import guard
+from pdserve_engine.vllm.compat.core import guard
 from pdserve_engine.vllm.kv_cache import rank_sequences
 from pdserve_engine.vllm.monitor import Monitor
 from pdserve_proto.v1 import inference_pb2 as pb

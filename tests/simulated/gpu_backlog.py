@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from pdserve.amount import Amount
+from pdserve.contract.capacity import Amount
 from tests.simulated import backlog, virtual_time
 from tests.simulated.engine import TOKEN, Engine, resolve
 from tests.simulated.prefill import handoff, holders_clock  # noqa: F401

@@ -6,13 +6,13 @@ import msgspec
 import pytest
 from vllm.renderers import renderer_from_config
 
-from pdserve.worker.files import loaded
+from pdserve.worker.media.files import loaded
 from pdserve_engine.envelope import pack, unpack
 from pdserve_engine.memory import MediaMemory
-from pdserve_engine.outlines import CallForm, ResponseOutline
+from pdserve_engine.requests.outlines import CallForm, ResponseOutline
 from pdserve_engine.types import Output, Plan, Prompt, Request
 from pdserve_engine.vllm.compat import releases
-from pdserve_engine.vllm.rendering import Renderer
+from pdserve_engine.vllm.rendering.renderer import Renderer
 from scripts.samples import part, picture, user, video
 from tests.simulated.engine import resolve
 

@@ -11,8 +11,9 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 
 from pdserve_engine.config import EngineConfig
 from pdserve_engine.errors import SetupError
-from pdserve_engine.vllm import flags, launch, refused
+from pdserve_engine.vllm import launch
 from pdserve_engine.vllm.compat import releases
+from pdserve_engine.vllm.startup import flags, refused
 from scripts import models
 from tests.simulated.engine import Engine, resolve
 

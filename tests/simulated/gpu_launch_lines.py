@@ -7,10 +7,10 @@ from unittest import mock
 
 import pytest
 
-from pdserve import net
 from pdserve.cli import main
+from pdserve.transport import net
 from pdserve_engine.errors import SetupError
-from pdserve_engine.vllm import environment
+from pdserve_engine.vllm.startup import environment
 from tests.simulated import large_models
 
 # These addresses are only bound for a moment, or not at all.

@@ -8,7 +8,7 @@ from vllm.renderers import renderer_from_config
 from pdserve_engine.memory import MediaMemory
 from pdserve_engine.types import Request
 from pdserve_engine.vllm.compat import renderers
-from pdserve_engine.vllm.rendering import Renderer
+from pdserve_engine.vllm.rendering.renderer import Renderer
 from tests.simulated.engine import resolve
 
 TEMPLATE = "{{ greeting }} {{ messages[0].content }}"

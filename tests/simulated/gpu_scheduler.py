@@ -10,7 +10,7 @@ import pytest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
 
 from pdserve_engine.types import Job, Plan, Prompt
-from pdserve_engine.vllm.compat import clocks, continuing, guard
+from pdserve_engine.vllm.compat.core import clocks, continuing, guard
 from tests.simulated.engine import TOKEN, Engine, resolve
 from tests.simulated.prefill import BLOCK, handoff, holders_clock  # noqa: F401
 

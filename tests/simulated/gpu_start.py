@@ -13,7 +13,8 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
 from pdserve_engine.config import Hosts
 from pdserve_engine.errors import SetupError
-from pdserve_engine.vllm.compat import connector, guard, releases
+from pdserve_engine.vllm.compat import releases
+from pdserve_engine.vllm.compat.core import connector, guard
 from tests.simulated.engine import resolve
 
 

@@ -12,7 +12,7 @@ from unittest.mock import MagicMock
 import torch
 import triton
 
-from pdserve_engine import device
+from pdserve_engine.process import device
 
 GPUS = 8
 _KERNELS = (

@@ -5,7 +5,7 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from pdserve_engine.vllm.compat import clocks, guard
+from pdserve_engine.vllm.compat.core import clocks, guard
 
 BLOCK = 16
 AHEAD = 5000

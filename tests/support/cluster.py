@@ -7,15 +7,15 @@ import inspect
 import aiohttp
 from prometheus_client import generate_latest
 
-from pdserve import net, rpc
-from pdserve.amount import Amount
 from pdserve.client import AsyncClient, pb
+from pdserve.contract.capacity import Amount
 from pdserve.fronts.server import RouterServer
 from pdserve.router.config import RouterConfig
+from pdserve.transport import net, rpc
 from pdserve.worker.config import WorkerConfig
 from pdserve.worker.server import WorkerServer
 from pdserve_engine.config import EngineConfig
-from pdserve_engine.scripted import ScriptedEngine
+from pdserve_engine.scripted.engine import ScriptedEngine
 from pdserve_proto.v1 import worker_pb2 as wb
 from pdserve_proto.v1 import worker_pb2_grpc as stubs
 from scripts.processes import sum_of_samples

@@ -9,7 +9,7 @@ import pytest
 from pdserve.client import pb
 from pdserve_proto.v1 import worker_pb2 as wb
 from scripts.processes import wait_until
-from tests.support.real import Direct, salt
+from tests.support.engines.real import Direct, salt
 
 
 def request(**sampling):

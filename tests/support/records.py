@@ -3,7 +3,7 @@
 import contextlib
 import logging
 
-from pdserve import logs
+from pdserve.telemetry import logs
 
 
 @contextlib.contextmanager

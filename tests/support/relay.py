@@ -2,7 +2,7 @@
 
 import asyncio
 
-from pdserve import net
+from pdserve.transport import net
 
 
 class Relay:

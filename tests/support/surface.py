@@ -8,9 +8,9 @@ from google.protobuf import descriptor_pb2
 
 from pdserve import client
 from pdserve.cli import main
-from pdserve.probes import routes
 from pdserve.router.config import RouterConfig
 from pdserve.router.router import Router
+from pdserve.telemetry.probes import routes
 from pdserve.worker.metrics import Metrics
 from pdserve_proto.v1 import inference_pb2, router_pb2, worker_pb2
 

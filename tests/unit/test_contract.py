@@ -1,6 +1,6 @@
 """The Python side agrees with the contract."""
 
-from pdserve import errors
+from pdserve.contract import errors
 from pdserve_engine.errors import Kind, ServeError
 from pdserve_proto.v1 import inference_pb2 as pb
 

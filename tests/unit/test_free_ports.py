@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from pdserve import net
+from pdserve.transport import net
 from pdserve_engine.errors import SetupError
 
 DRAW = """

@@ -5,7 +5,7 @@ import logging
 import subprocess
 import sys
 
-from pdserve.logs import Formatter
+from pdserve.telemetry.logs import Formatter
 
 FORGED = 'x\n2030-01-01 ERROR forged kind=ok \x1b[2J"'
 

@@ -22,12 +22,12 @@ from pdserve_engine.errors import Kind, ServeError, SetupError, invalid
 from pdserve_engine.footprint import Footprint, KvGroup
 from pdserve_engine.handoff import refused
 from pdserve_engine.memory import MediaMemory, Processed, Sized
-from pdserve_engine.pipeline import Pipeline
+from pdserve_engine.process.tasks import Background, together
 from pdserve_engine.protocol import Health, Stream
-from pdserve_engine.scripted_batch import Batch, Link
-from pdserve_engine.scripted_bodies import CONTEXT, READERS, Script
-from pdserve_engine.scripted_cache import BLOCK_SIZE, HELD, LATE, ScriptedCache, ask
-from pdserve_engine.tasks import Background, together
+from pdserve_engine.scripted.batch import Batch, Link
+from pdserve_engine.scripted.cache import BLOCK_SIZE, HELD, LATE, ScriptedCache, ask
+from pdserve_engine.scripted.readers import CONTEXT, READERS, Script
+from pdserve_engine.text.pipeline import Pipeline
 from pdserve_engine.types import (
     Candidate,
     Facts,

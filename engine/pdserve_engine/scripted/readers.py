@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from pdserve_engine.bodies import ReplyShape, take_media, unknown_fields
 from pdserve_engine.errors import invalid
-from pdserve_engine.outlines import CallForm, MessageOutline, ResponseOutline
+from pdserve_engine.requests.bodies import ReplyShape, take_media, unknown_fields
+from pdserve_engine.requests.outlines import CallForm, MessageOutline, ResponseOutline
 from pdserve_engine.types import Reading, Request
 
 CONTEXT = 65536

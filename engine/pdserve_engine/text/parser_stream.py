@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from pdserve_engine.pipeline import Parsed, ToolCallPiece
+from pdserve_engine.text.pipeline import Parsed, ToolCallPiece
 
 _JSON = json.JSONDecoder()
 # Looking into a gap reads the whole text again, so a parser that skips much must not make that quadratic.

@@ -9,7 +9,7 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
-from pdserve_engine.stops import StopFinder
+from pdserve_engine.text.stops import StopFinder
 from pdserve_engine.types import Candidate, Output, Plan, Row
 
 Finish = Literal["stop", "length", "tool_calls", "repetition"]

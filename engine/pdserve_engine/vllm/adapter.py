@@ -15,10 +15,10 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from pdserve_engine.errors import Kind, ServeError, SetupError
 from pdserve_engine.handoff import refused
 from pdserve_engine.memory import MediaMemory
-from pdserve_engine.pipeline import Pipeline
+from pdserve_engine.process.tasks import Background
 from pdserve_engine.protocol import WARM_UP_PROMPT, Health
 from pdserve_engine.ranks import choose_rank
-from pdserve_engine.tasks import Background
+from pdserve_engine.text.pipeline import Pipeline
 from pdserve_engine.types import (
     Facts,
     Inspected,
@@ -32,13 +32,16 @@ from pdserve_engine.types import (
     Request,
     Transfer,
 )
-from pdserve_engine.vllm import cpu, failures, flags, identity, pairing, sampling
-from pdserve_engine.vllm.compat import continuing, front, guard
+from pdserve_engine.vllm import cpu, failures, pairing, sampling
+from pdserve_engine.vllm.compat import front
+from pdserve_engine.vllm.compat.core import continuing, guard
 from pdserve_engine.vllm.kv_cache import KvCache, rank_sequences
 from pdserve_engine.vllm.lora import Adapters
+from pdserve_engine.vllm.media import identity
 from pdserve_engine.vllm.monitor import Monitor, log_stats
-from pdserve_engine.vllm.rendering import Renderer
-from pdserve_engine.vllm.settings import Settings
+from pdserve_engine.vllm.rendering.renderer import Renderer
+from pdserve_engine.vllm.startup import flags
+from pdserve_engine.vllm.startup.settings import Settings
 from pdserve_engine.vllm.stream import MediaMissed, VllmStream
 
 

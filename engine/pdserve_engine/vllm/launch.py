@@ -4,14 +4,15 @@ import multiprocessing
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING
 
-from pdserve_engine import device, tasks
 from pdserve_engine.config import EngineConfig
+from pdserve_engine.process import device, tasks
 from pdserve_engine.protocol import Engine
-from pdserve_engine.vllm import environment
-from pdserve_engine.vllm.compat import hooks, kernels, releases
+from pdserve_engine.vllm.compat import kernels, releases
+from pdserve_engine.vllm.compat.checks import hooks
+from pdserve_engine.vllm.startup import environment
 
 if TYPE_CHECKING:
-    from pdserve_engine.vllm.settings import Settings
+    from pdserve_engine.vllm.startup.settings import Settings
 
 
 def resolve(config: EngineConfig) -> "Settings":
@@ -25,14 +26,14 @@ def resolve(config: EngineConfig) -> "Settings":
     environment.prepare(config, on)
     hooks.check(on)
 
-    from pdserve_engine.vllm import settings
+    from pdserve_engine.vllm.startup import settings
 
     return settings.resolve(config, on)
 
 
 def preview(settings: "Settings") -> dict[str, str]:
     """Makes the checks of `start` that need no weights, and returns the engine's layout as labelled lines."""
-    from pdserve_engine.vllm import preview
+    from pdserve_engine.vllm.startup import preview
 
     preview.check(settings)
     return preview.layout(settings)

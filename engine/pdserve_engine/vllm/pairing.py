@@ -13,8 +13,8 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from pdserve_engine.envelope import digest
 from pdserve_engine.types import KvShape
 from pdserve_engine.vllm.compat.front import Handshake
-from pdserve_engine.vllm.flags import RENDERING_FLAGS
 from pdserve_engine.vllm.kv_cache import KvCache
+from pdserve_engine.vllm.startup.flags import RENDERING_FLAGS
 from pdserve_engine.vllm.weights import Revision
 
 _DRAFTERS_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix", "medusa", "mlp_speculator")

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from pdserve import text
+from pdserve.runtime import text
 from pdserve_engine.errors import SetupError
 
 # vLLM's names for flags of ours.

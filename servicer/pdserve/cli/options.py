@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence, Set
 from pathlib import Path
 from typing import Any, NoReturn
 
-from pdserve import net
 from pdserve.router import keys
-from pdserve.text import read
-from pdserve.tls import Tls
+from pdserve.runtime.text import read
+from pdserve.transport import net
+from pdserve.transport.tls import Tls
 from pdserve_engine.errors import SetupError
 
 API_KEY_VARIABLE = "PDSERVE_API_KEY"

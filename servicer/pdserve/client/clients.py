@@ -1,40 +1,20 @@
-"""A typed client of the router, async and blocking.
-
-    with Client() as client:
-        print(client.complete(chat("What is this?", images=[Path("cat.jpg")])).text)
-
-Requests and events are the messages of `pdserve_proto.v1.inference_pb2`. Failures are raised as `ServeError`.
-"""
+"""The blocking and the async client, and the requests and answers that they share."""
 
 import re
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import aclosing, closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
 import grpc
 from opentelemetry import propagate
 
-from pdserve import deltas, errors, rpc
-from pdserve.history import History, Turn
-from pdserve.tls import Tls
-from pdserve_engine.errors import Kind, ServeError
+from pdserve.contract import deltas, errors
+from pdserve.transport import rpc
+from pdserve.transport.tls import Tls
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import inference_pb2_grpc, router_pb2, router_pb2_grpc
-
-__all__ = [
-    "Answer",
-    "AsyncClient",
-    "AsyncConversation",
-    "Client",
-    "Conversation",
-    "Kind",
-    "ServeError",
-    "Tls",
-    "chat",
-    "pb",
-]
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
@@ -284,76 +264,3 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-_C = TypeVar("_C", bound=Client | AsyncClient)
-
-
-class _Turns(Generic[_C]):
-    def __init__(
-        self, client: _C, *, system: str | None = None, model: str = "", cache_salt: str | None = None, **sampling: Any
-    ) -> None:
-        self._client = client
-        self._history = History(system)
-        self._settings = pb.GenerateRequest(model=model, cache_salt=cache_salt, sampling=pb.SamplingOptions(**sampling))
-
-    @property
-    def messages(self) -> Sequence[pb.Message]:
-        """The turns that were answered to their end. Their media is there by its id."""
-        return self._history.messages
-
-    def _turn(self, text: str, timeout: float | None, options: dict[str, Any]) -> Turn:
-        return self._history.turn(self._settings, chat(text, **options), timeout)
-
-
-class Conversation(_Turns[Client]):
-    """A chat that sends each picture, video or recording once, and again by itself if the workers have lost it.
-
-    Other keywords are fields of `SamplingOptions`. A turn takes the arguments of `chat`, and may override them.
-    """
-
-    def generate(
-        self, text: str, *, timeout: float | None = None, **options: Any
-    ) -> Generator[pb.GenerateResponse, None, None]:
-        """Streams the answer to one more question. A turn that fails or is closed early is left out of the chat."""
-        yield from self._answer(self._turn(text, timeout, options), streamed=True)
-
-    def ask(self, text: str, *, timeout: float | None = None, **options: Any) -> Answer:
-        turn = self._turn(text, timeout, options)
-        for _ in self._answer(turn, streamed=False):
-            pass
-        return Answer.from_events(turn.events)
-
-    def _answer(self, turn: Turn, streamed: bool) -> Generator[pb.GenerateResponse, None, None]:
-        while not turn.answered:
-            for upload in turn.uploads():
-                self._client.tokenize(upload, timeout=turn.seconds_left())
-            events = self._client.generate(turn.request(streamed), timeout=turn.seconds_left())
-            with turn.attempt(streamed), closing(events):
-                yield from map(turn.note, events)
-
-
-class AsyncConversation(_Turns[AsyncClient]):
-    """`Conversation`, for an `AsyncClient`."""
-
-    def generate(
-        self, text: str, *, timeout: float | None = None, **options: Any
-    ) -> AsyncGenerator[pb.GenerateResponse, None]:
-        return self._answer(self._turn(text, timeout, options), streamed=True)
-
-    async def ask(self, text: str, *, timeout: float | None = None, **options: Any) -> Answer:
-        turn = self._turn(text, timeout, options)
-        async for _ in self._answer(turn, streamed=False):
-            pass
-        return Answer.from_events(turn.events)
-
-    async def _answer(self, turn: Turn, streamed: bool) -> AsyncGenerator[pb.GenerateResponse, None]:
-        while not turn.answered:
-            for upload in turn.uploads():
-                await self._client.tokenize(upload, timeout=turn.seconds_left())
-            with turn.attempt(streamed):
-                async with aclosing(
-                    self._client.generate(turn.request(streamed), timeout=turn.seconds_left())
-                ) as events:
-                    async for event in events:
-                        yield turn.note(event)

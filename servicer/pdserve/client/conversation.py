@@ -1,11 +1,14 @@
-"""A conversation's turns, and which of their media the next request has to bring. It sends nothing itself."""
+"""A chat of several turns, which sends each media item once and names it by id from then on."""
 
 import contextlib
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
+from contextlib import aclosing, closing
+from typing import Any, Generic, TypeVar
 
-from pdserve import deltas, validation
+from pdserve.client.clients import Answer, AsyncClient, Client, chat
+from pdserve.contract import deltas, validation
 from pdserve_engine import limits
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_proto.v1 import inference_pb2 as pb
@@ -98,3 +101,76 @@ class Turn:
             self._bringing |= lost
         else:
             self._ahead += lost.values()
+
+
+_C = TypeVar("_C", bound=Client | AsyncClient)
+
+
+class _Turns(Generic[_C]):
+    def __init__(
+        self, client: _C, *, system: str | None = None, model: str = "", cache_salt: str | None = None, **sampling: Any
+    ) -> None:
+        self._client = client
+        self._history = History(system)
+        self._settings = pb.GenerateRequest(model=model, cache_salt=cache_salt, sampling=pb.SamplingOptions(**sampling))
+
+    @property
+    def messages(self) -> Sequence[pb.Message]:
+        """The turns that were answered to their end. Their media is there by its id."""
+        return self._history.messages
+
+    def _turn(self, text: str, timeout: float | None, options: dict[str, Any]) -> Turn:
+        return self._history.turn(self._settings, chat(text, **options), timeout)
+
+
+class Conversation(_Turns[Client]):
+    """A chat that sends each picture, video or recording once, and again by itself if the workers have lost it.
+
+    Other keywords are fields of `SamplingOptions`. A turn takes the arguments of `chat`, and may override them.
+    """
+
+    def generate(
+        self, text: str, *, timeout: float | None = None, **options: Any
+    ) -> Generator[pb.GenerateResponse, None, None]:
+        """Streams the answer to one more question. A turn that fails or is closed early is left out of the chat."""
+        yield from self._answer(self._turn(text, timeout, options), streamed=True)
+
+    def ask(self, text: str, *, timeout: float | None = None, **options: Any) -> Answer:
+        turn = self._turn(text, timeout, options)
+        for _ in self._answer(turn, streamed=False):
+            pass
+        return Answer.from_events(turn.events)
+
+    def _answer(self, turn: Turn, streamed: bool) -> Generator[pb.GenerateResponse, None, None]:
+        while not turn.answered:
+            for upload in turn.uploads():
+                self._client.tokenize(upload, timeout=turn.seconds_left())
+            events = self._client.generate(turn.request(streamed), timeout=turn.seconds_left())
+            with turn.attempt(streamed), closing(events):
+                yield from map(turn.note, events)
+
+
+class AsyncConversation(_Turns[AsyncClient]):
+    """`Conversation`, for an `AsyncClient`."""
+
+    def generate(
+        self, text: str, *, timeout: float | None = None, **options: Any
+    ) -> AsyncGenerator[pb.GenerateResponse, None]:
+        return self._answer(self._turn(text, timeout, options), streamed=True)
+
+    async def ask(self, text: str, *, timeout: float | None = None, **options: Any) -> Answer:
+        turn = self._turn(text, timeout, options)
+        async for _ in self._answer(turn, streamed=False):
+            pass
+        return Answer.from_events(turn.events)
+
+    async def _answer(self, turn: Turn, streamed: bool) -> AsyncGenerator[pb.GenerateResponse, None]:
+        while not turn.answered:
+            for upload in turn.uploads():
+                await self._client.tokenize(upload, timeout=turn.seconds_left())
+            with turn.attempt(streamed):
+                async with aclosing(
+                    self._client.generate(turn.request(streamed), timeout=turn.seconds_left())
+                ) as events:
+                    async for event in events:
+                        yield turn.note(event)

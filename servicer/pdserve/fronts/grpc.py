@@ -9,10 +9,12 @@ from urllib.parse import unquote
 
 from msgspec.json import decode, encode
 
-from pdserve import errors, logs, rpc, tracing, validation
-from pdserve.router import access
-from pdserve.router.choose import Route
+from pdserve.contract import errors, validation
+from pdserve.router.reporting import access_log
 from pdserve.router.router import REQUEST_ID_HEADER, Reply, Router, request_id
+from pdserve.router.scheduling.filters import Route
+from pdserve.telemetry import logs, tracing
+from pdserve.transport import rpc
 from pdserve_engine import limits
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_proto.v1 import inference_pb2 as pb
@@ -79,7 +81,7 @@ class GrpcFront:
         """Gives a call its line in the access log, and a failed one its status."""
         peer = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
         async with rpc.boundary(context):
-            with access.logged(self._router.config, "gRPC", method, peer) as visit:
+            with access_log.logged(self._router.config, "gRPC", method, peer) as visit:
                 try:
                     yield
                     visit.outcome = visit.outcome or "ok"

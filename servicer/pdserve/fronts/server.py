@@ -5,13 +5,14 @@ import contextlib
 import logging
 import time
 
-from pdserve import net, probes, rpc
 from pdserve.fronts.grpc import GrpcFront
 from pdserve.fronts.http.app import make_app
 from pdserve.router.config import RouterConfig
 from pdserve.router.router import Router
+from pdserve.telemetry import probes
+from pdserve.transport import net, rpc
 from pdserve_engine.config import is_loopback
-from pdserve_engine.tasks import Background
+from pdserve_engine.process.tasks import Background
 from pdserve_proto.v1 import inference_pb2_grpc, router_pb2_grpc
 
 logger = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pdserve.tls import Tls
+from pdserve.transport.tls import Tls
 
 LEAST_MAX_REQUESTS = 4096
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pdserve import text
-from pdserve.reloading import Watched
+from pdserve.runtime import text
+from pdserve.transport.file_watch import Watched
 from pdserve_engine.errors import Kind, ServeError, SetupError
 
 logger = logging.getLogger(__name__)

@@ -9,10 +9,10 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from pdserve import net
-from pdserve.router.choose import Route
-from pdserve.router.member import Member
-from pdserve.router.pool import Pool
+from pdserve.router.fleet.connection import Member
+from pdserve.router.fleet.pool import Pool
+from pdserve.router.scheduling.filters import Route
+from pdserve.transport import net
 from pdserve_engine.errors import Kind, ServeError, invalid
 
 # The old name wins, as in llm-d's own sidecar. A picker from before the rename overwrites only that name, and passes

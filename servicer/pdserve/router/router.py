@@ -7,28 +7,31 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from pdserve import errors, logs, tracing, validation
-from pdserve.pace import pace
-from pdserve.router import access, picker, rendering
-from pdserve.router.admission import Admission, Caller
-from pdserve.router.budget import Budget
-from pdserve.router.by_model import ModelMetrics
-from pdserve.router.choose import Route
+from pdserve.contract import errors, validation
+from pdserve.router import llm_d
 from pdserve.router.config import LEAST_MAX_REQUESTS, RouterConfig
-from pdserve.router.copies import Copies
-from pdserve.router.flow import Flow
+from pdserve.router.fleet.pool import Pool
+from pdserve.router.fleet.warm_up import WarmUp
 from pdserve.router.keys import Key, Keys
-from pdserve.router.media_ids import MediaIds
-from pdserve.router.metrics import Metrics
-from pdserve.router.outbox import Outbox
-from pdserve.router.pool import Pool
-from pdserve.router.progress import Progress
-from pdserve.router.request_media import RequestMedia
-from pdserve.router.sizes import Size
-from pdserve.router.warm_up import WarmUp
+from pdserve.router.reporting import access_log
+from pdserve.router.reporting.by_model import ModelMetrics
+from pdserve.router.reporting.metrics import Metrics
+from pdserve.router.request import rendering
+from pdserve.router.request.answer import Progress
+from pdserve.router.request.body_budget import Budget
+from pdserve.router.request.flow import Flow
+from pdserve.router.request.media_copies import Copies
+from pdserve.router.request.media_ids import MediaIds
+from pdserve.router.request.outbox import Outbox
+from pdserve.router.request.owned_media import RequestMedia
+from pdserve.router.scheduling.admission import Admission, Caller
+from pdserve.router.scheduling.filters import Route
+from pdserve.router.scheduling.token_estimate import Size
+from pdserve.runtime.time_slice import pace
+from pdserve.telemetry import logs, tracing
 from pdserve_engine import limits
 from pdserve_engine.errors import Kind, ServeError, invalid
-from pdserve_engine.tasks import Background
+from pdserve_engine.process.tasks import Background
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import worker_pb2 as wb
 
@@ -66,7 +69,7 @@ class Reply:
     def note_first_token(self) -> None:
         """The front calls it once, when it has taken the first batch."""
         if self.outbox.streamed:
-            visit = access.current()
+            visit = access_log.current()
             visit.first_token_seconds = time.monotonic() - visit.began
 
     def usage(self) -> pb.Usage:
@@ -98,7 +101,7 @@ class Router:
         self.metrics.queued.set_function(lambda: len(self.admission.queue))
         self.metrics.open_requests.set_function(lambda: self.open_requests)
         if config.sidecar:
-            picker.export_load(self.metrics.registry, self.pool, self.admission.queue.__len__)
+            llm_d.export_load(self.metrics.registry, self.pool, self.admission.queue.__len__)
         for role in ("prefill", "decode"):
             self._count_workers(role)
 
@@ -132,7 +135,7 @@ class Router:
 
     def authorize(self, headers: Mapping[str, Any]) -> Key:
         """A request is checked once, so a key that is withdrawn meanwhile does not fail it."""
-        visit = access.current()
+        visit = access_log.current()
         visit.key = visit.key or self.keys.check(headers)
         return visit.key
 
@@ -142,7 +145,7 @@ class Router:
     ) -> Iterator[tracing.Span]:
         """Spans a whole request, from before its body is read. `expired` tells a deadline from a hang-up."""
         logs.REQUEST_ID.set(caller_id)
-        visit, outcome = access.current(), "cancelled"
+        visit, outcome = access_log.current(), "cancelled"
         task = asyncio.current_task()
         assert task
         self._open.add(task)
@@ -188,9 +191,9 @@ class Router:
         sizes: Sequence[Size] = (),
     ) -> AsyncIterator[Reply]:
         """Leaving the block cancels whatever is still running. Requests that have a body need their `sizes`."""
-        visit = access.current()
+        visit = access_log.current()
         visit.model = requests[0].model
-        route, priority = route or picker.route(headers, self.pool), _priority(headers)
+        route, priority = route or llm_d.route(headers, self.pool), _priority(headers)
         caller = self._caller(headers, self.pool.models.default() if len(requests) > 1 else "")
         for number, request in enumerate(requests):
             if number:
@@ -222,10 +225,10 @@ class Router:
     async def render(
         self, request: pb.GenerateRequest, headers: Mapping[str, Any], size: Size | None = None
     ) -> wb.RenderResponse:
-        access.current().model = request.model
+        access_log.current().model = request.model
         validation.check_size(request.ByteSize())
         validation.check(request)
-        caller, route = self._caller(headers), picker.route(headers, self.pool)
+        caller, route = self._caller(headers), llm_d.route(headers, self.pool)
         media = self._media(caller, size or Size.of(request), streamed=False)
         async with media.owned(self.config.queue_timeout_seconds):
             return await rendering.render(request, route, caller, media, self.pool, self.config)

@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any, TextIO
 
-from pdserve import log_filter, tracing
+from pdserve.telemetry import log_filter, tracing
 from pdserve_engine.limits import REQUEST_ID_LENGTH
 
 REQUEST_ID: ContextVar[str] = ContextVar("request_id", default="")

@@ -10,12 +10,14 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from pdserve import errors, garbage, net
-from pdserve.renewing import RenewingChannel
-from pdserve.tls import Certificates, Tls
+from pdserve.contract import errors
+from pdserve.runtime import gc_policy
+from pdserve.transport import net
+from pdserve.transport.tls import Certificates, Tls
+from pdserve.transport.tls_channel import RenewingChannel
 from pdserve_engine import limits
 from pdserve_engine.errors import ServeError, SetupError, invalid
-from pdserve_engine.tasks import Background
+from pdserve_engine.process.tasks import Background
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Options = list[tuple[str, Any]]
@@ -119,7 +121,7 @@ def _parsing(method: str, handler: Any, refuse: Refuse) -> Any:
     kind = next(kind for kind in ("unary_unary", "unary_stream", "stream_stream") if getattr(handler, kind))
 
     def parse(data: bytes) -> Any:
-        garbage.make_room(len(data))
+        gc_policy.make_room(len(data))
         try:
             return handler.request_deserializer(data)
         except DecodeError:

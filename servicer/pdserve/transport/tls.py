@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from pdserve.reloading import Watched
+from pdserve.transport.file_watch import Watched
 from pdserve_engine.errors import SetupError
 
 File = str | Path | None

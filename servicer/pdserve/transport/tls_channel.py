@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import grpc
 
-from pdserve import reloading
-from pdserve.tls import Tls
+from pdserve.transport import file_watch
+from pdserve.transport.tls import Tls
 
 
 class RenewingChannel:
@@ -17,7 +17,7 @@ class RenewingChannel:
     only when it cannot connect, and then no call is running on it."""
 
     def __init__(self, address: str, tls: Tls, options: Sequence[tuple[str, Any]]) -> None:
-        self._credentials = reloading.Watched("client certificates", tls.files, tls.channel_credentials)
+        self._credentials = file_watch.Watched("client certificates", tls.files, tls.channel_credentials)
         self._address, self._options = address, options
         self._channel = self._open()
         self._looked_at = time.monotonic()
@@ -27,7 +27,7 @@ class RenewingChannel:
         return grpc.aio.secure_channel(self._address, self._credentials.value, self._options)
 
     def _current(self) -> grpc.aio.Channel:
-        due = time.monotonic() - self._looked_at >= reloading.POLL_SECONDS
+        due = time.monotonic() - self._looked_at >= file_watch.POLL_SECONDS
         if due and self._channel.get_state() is grpc.ChannelConnectivity.TRANSIENT_FAILURE:
             self._looked_at = time.monotonic()
             if self._credentials.look():

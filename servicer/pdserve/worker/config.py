@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pdserve.tls import Tls
+from pdserve.transport.tls import Tls
 from pdserve_engine.config import EngineConfig
 
 LEAST_MAX_REQUESTS = 1024

@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from pdserve.probes import SECONDS
+from pdserve.telemetry.probes import SECONDS
 
 
 class Metrics:

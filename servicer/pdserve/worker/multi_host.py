@@ -11,10 +11,11 @@ from multiprocessing.process import BaseProcess
 import psutil
 from prometheus_client import CollectorRegistry
 
-from pdserve import net, probes
+from pdserve.telemetry import probes
+from pdserve.transport import net
 from pdserve.worker.config import WorkerConfig
-from pdserve_engine import followers
 from pdserve_engine.config import is_loopback
+from pdserve_engine.process import followers
 from pdserve_engine.protocol import Engine
 
 logger = logging.getLogger(__name__)

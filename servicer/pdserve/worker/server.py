@@ -6,20 +6,21 @@ import logging
 import time
 from collections.abc import Callable
 
-from pdserve import net, probes, rpc
-from pdserve.worker.common_service import CommonServicer
+from pdserve.telemetry import probes
+from pdserve.transport import net, rpc
 from pdserve.worker.config import WorkerConfig
-from pdserve.worker.decode_service import DecodeServicer
-from pdserve.worker.fetch import Fetcher
-from pdserve.worker.media_hosts import HostPolicy
-from pdserve.worker.prefill_service import PrefillServicer
-from pdserve.worker.prompts import Prompts
-from pdserve.worker.worker_service import WorkerService
+from pdserve.worker.media.fetch import Fetcher
+from pdserve.worker.media.url_policy import HostPolicy
+from pdserve.worker.prompts.prompts import Prompts
+from pdserve.worker.services.common import CommonServicer
+from pdserve.worker.services.decode import DecodeServicer
+from pdserve.worker.services.prefill import PrefillServicer
+from pdserve.worker.state import WorkerService
 from pdserve_engine import limits
 from pdserve_engine.config import is_loopback
 from pdserve_engine.errors import Kind, ServeError
+from pdserve_engine.process.tasks import Background
 from pdserve_engine.protocol import Engine
-from pdserve_engine.tasks import Background
 from pdserve_proto.v1 import worker_pb2_grpc as stubs
 
 logger = logging.getLogger(__name__)

@@ -11,17 +11,17 @@ from importlib import metadata
 
 from msgspec.structs import asdict
 
-from pdserve import rpc
-from pdserve.speeds import Speeds, Work
+from pdserve.contract.speeds import Speeds, Work
+from pdserve.transport import rpc
 from pdserve.worker import kv_path
-from pdserve.worker.activity import NEWS_SECONDS, Activity, Entry, Watcher
+from pdserve.worker.capacity.account import NEWS_SECONDS, Activity, Entry, Watcher
+from pdserve.worker.capacity.lending import Lending
+from pdserve.worker.capacity.meter import Meter
+from pdserve.worker.capacity.room import Room
 from pdserve.worker.config import LEAST_MAX_REQUESTS, WorkerConfig
-from pdserve.worker.directory import Directory
-from pdserve.worker.files import Files
-from pdserve.worker.lending import Lending
-from pdserve.worker.meter import Meter
+from pdserve.worker.media.directory import Directory
+from pdserve.worker.media.files import Files
 from pdserve.worker.metrics import Metrics
-from pdserve.worker.room import Room
 from pdserve_engine import envelope
 from pdserve_engine.errors import Kind, ServeError
 from pdserve_engine.protocol import Engine

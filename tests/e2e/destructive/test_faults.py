@@ -23,7 +23,7 @@ from pdserve_proto.v1 import worker_pb2_grpc as stubs
 from scripts.processes import wait_until
 from scripts.samples import part, picture, user
 from tests.support import dialects, fuzz, http
-from tests.support.real import GREEDY, LEASE_SECONDS, Direct, salt
+from tests.support.engines.real import GREEDY, LEASE_SECONDS, Direct, salt
 
 NUMBERS = {"type": "array", "items": {"enum": [f"word{n}" for n in range(50)]}, "minItems": 500}
 SAMPLINGS = {

@@ -14,9 +14,19 @@ from pdserve_engine.handoff import Handoff
 from scripts import models
 from scripts.processes import Fleet, wait_until
 from scripts.samples import part, picture, user
-from tests.support import async_worker, families, faulty_worker, http
-from tests.support.families import FAMILIES, ON_CPU, PICTURE, PRODUCTION, SAMPLINGS, SHORT, random_ids, same_answer
-from tests.support.real import GREEDY, Direct, Stack, salt
+from tests.support import http
+from tests.support.engines import async_worker, families, faulty_worker
+from tests.support.engines.families import (
+    FAMILIES,
+    ON_CPU,
+    PICTURE,
+    PRODUCTION,
+    SAMPLINGS,
+    SHORT,
+    random_ids,
+    same_answer,
+)
+from tests.support.engines.real import GREEDY, Direct, Stack, salt
 
 WINDOW, BLOCK = 192, 32
 # At this length, the window of the prompt's last position is the last to reach a block that prefill then drops.

@@ -7,13 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from pdserve.cli.children import PDSERVE, Child
-from pdserve_engine import device
+from pdserve.cli.up.children import PDSERVE, Child
+from pdserve_engine.process import device
 from scripts import models
 from scripts.processes import SMALL_ENGINE, wait_until
 from scripts.samples import picture
 from tests.support import certificates
-from tests.support.namespaces import Network
+from tests.support.hosts.namespaces import Network
 
 # These exist only inside the test's own namespaces.
 HOSTS = {"router": "10.77.0.1", "prefill": "10.77.0.2", "decode": "10.77.0.3", "caller": "10.77.0.4"}

@@ -11,13 +11,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from pdserve.cli.children import PDSERVE
-from pdserve.net import free_port
+from pdserve.cli.up.children import PDSERVE
+from pdserve.transport.net import free_port
 from scripts import models
 from scripts.processes import Fleet
 from tests.support import http
-
-ROOT = Path(__file__).parents[2]
+from tests.support.paths import ROOT
 
 
 def _processes_writing_to(folder):

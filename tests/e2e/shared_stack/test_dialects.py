@@ -11,7 +11,7 @@ import pytest
 from scripts.samples import part, picture
 from tests.support import dialects, fuzz, http
 from tests.support.dialects import COUNT, MESSAGES, RESPONSES
-from tests.support.real import assert_close, salt
+from tests.support.engines.real import assert_close, salt
 
 TEXT = "Tell me a story."
 URL = part("image", picture(21), "image/png")["image_url"]["url"]

@@ -13,7 +13,7 @@ from pdserve.client import Client, chat
 from scripts.processes import wait_until
 from scripts.samples import part, picture, user, video
 from tests.support import http
-from tests.support.real import GREEDY, salt
+from tests.support.engines.real import GREEDY, salt
 
 QUESTION = "Describe this."
 WIDE, TALL, CLIP = part("image", picture(1)), part("image", picture(2, 96, 256)), part("video", video(1))

@@ -2,7 +2,7 @@
 
 from scripts.processes import wait_until
 from tests.support import http
-from tests.support.real import GREEDY, salt
+from tests.support.engines.real import GREEDY, salt
 
 
 def test_decode_logs_the_figures_of_its_transfers(stack):

@@ -9,7 +9,7 @@ import pytest
 from pdserve.client import Client, Conversation
 from scripts.samples import part, picture, user, video
 from tests.support import http
-from tests.support.real import GREEDY, MEMORY_BYTES, salt
+from tests.support.engines.real import GREEDY, MEMORY_BYTES, salt
 
 PROCESSED = "pdserve_media_processed_total"
 SEEDS = itertools.count(100_000)

@@ -9,8 +9,8 @@ from pillow_heif import open_heif
 
 from scripts.samples import encoded, part, pattern, picture, user, video
 from tests.support import http
-from tests.support.media import SLIDE, heic, recording
-from tests.support.real import GREEDY, salt
+from tests.support.engines.real import GREEDY, salt
+from tests.support.rendering.media import SLIDE, heic, recording
 
 GREY = pattern(31).convert("L")
 WEBM = {"container": "webm", "codec": "libvpx"}

@@ -13,7 +13,7 @@ from pdserve.client import Client, chat, pb
 from scripts.samples import encoded, part, pattern, picture, user, video
 from tests.support import http
 from tests.support.bodies import BASE, CITY, PICTURE, TEXT, TOOLS
-from tests.support.real import GREEDY, assert_close, salt
+from tests.support.engines.real import GREEDY, assert_close, salt
 
 SEEDED = {"temperature": 1, "seed": 7}
 EOS = 2

@@ -2,7 +2,8 @@
 
 import json
 
-from tests.support import dialects, misread
+from tests.support import dialects
+from tests.support.rendering import misread
 
 
 @misread.rows("hermes")

@@ -10,7 +10,7 @@ from pdserve.client import Client, ServeError, chat
 from scripts.samples import part, picture, user
 from tests.support import dialects, http
 from tests.support.dialects import COUNT, MESSAGES, RESPONSES
-from tests.support.real import salt
+from tests.support.engines.real import salt
 
 CHAT = "/v1/chat/completions"
 USER = {"role": "user", "content": "Tell me a story."}

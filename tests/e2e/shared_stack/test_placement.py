@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from pdserve import errors
 from pdserve.client import Client, Conversation, Kind, chat, pb
+from pdserve.contract import errors
 from pdserve_proto.v1 import worker_pb2 as wb
 from scripts.processes import wait_until
 from scripts.samples import part, picture, user
-from tests.support.real import GREEDY, salt
+from tests.support.engines.real import GREEDY, salt
 
 SEEDS = itertools.count(200_000)
 SAMPLING = {"temperature": 0, "ignore_eos": True}

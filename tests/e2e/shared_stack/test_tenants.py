@@ -6,7 +6,7 @@ from pdserve.client import Client, chat, pb
 from pdserve.router.keys import Keys
 from scripts.samples import part, picture, user
 from tests.support import http
-from tests.support.real import GREEDY, salt
+from tests.support.engines.real import GREEDY, salt
 
 SEEDS = itertools.count(200_000)
 QUESTION = "What is this?" + " And then?" * 60

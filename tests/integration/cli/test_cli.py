@@ -17,8 +17,8 @@ import psutil
 import pytest
 
 from pdserve.cli import options
-from pdserve.cli.children import PDSERVE, Child
-from pdserve.net import free_port
+from pdserve.cli.up.children import PDSERVE, Child
+from pdserve.transport.net import free_port
 from scripts.processes import wait_until
 from tests.support import certificates
 from tests.support.http import file_server
@@ -142,7 +142,7 @@ def test_a_mistake_gets_one_line_that_says_what_to_do(arguments, advice):
 
 
 def test_the_router_loads_no_engine_and_no_tracing_sdk():
-    code = "import sys, pdserve.cli.router; print(*sys.modules)"
+    code = "import sys, pdserve.cli.servers.router; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert not loaded & {"torch", "vllm", "transformers", "tokenizers", "numpy", "opentelemetry.sdk"}
 

@@ -6,8 +6,8 @@ import subprocess
 import httpx
 import pytest
 
-from pdserve import net
-from pdserve.cli.children import PDSERVE
+from pdserve.cli.up.children import PDSERVE
+from pdserve.transport import net
 from scripts.processes import Fleet
 
 

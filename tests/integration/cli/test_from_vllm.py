@@ -1,17 +1,19 @@
 """docs/from-vllm.md lists just what the installed vLLM has and we lack."""
 
 import re
-from pathlib import Path
 
 from vllm.entrypoints.launchers.app import build_app
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 
-from pdserve.cli import handing, launch_line, main
-from pdserve_engine.vllm import denied, flags, refused
+from pdserve.cli import launch_line, main
+from pdserve.cli.up import flag_sharing
+from pdserve_engine.vllm import denied
+from pdserve_engine.vllm.startup import flags, refused
+from tests.support.paths import ROOT
 
-PAGE = (Path(__file__).parents[2] / "docs" / "from-vllm.md").read_text()
+PAGE = (ROOT / "docs" / "from-vllm.md").read_text()
 
 
 def assert_listed(heading, theirs, lacking):
@@ -53,7 +55,7 @@ def test_flags():
     names = {f"--{name.replace('_', '-')}": name for name in vars(flags.read([]).args) if name != "model_tag"}
     ours = {*main.command_parser("router").flags, *main.command_parser("decode").flags, *launch_line.RENAMED}
     lacking = {flag for flag, name in names.items() if flag not in ours and flags.why_refused(name)}
-    assert_listed("Flags that are refused", set(names), lacking | (names.keys() & handing.REFUSED.keys()))
+    assert_listed("Flags that are refused", set(names), lacking | (names.keys() & flag_sharing.REFUSED.keys()))
     assert {names[flag] for flag in lacking} <= refused.REASONS.keys()
     # A worker that is given one of the router's flags says where it belongs, unless it asks for what is so.
     taken = {names[flag] for flag in ours & names.keys()}

@@ -7,10 +7,10 @@ from importlib import metadata
 
 import pytest
 
-from pdserve import net
 from pdserve.cli import main
-from pdserve.cli.children import PDSERVE
+from pdserve.cli.up.children import PDSERVE
 from pdserve.router.router import Router
+from pdserve.transport import net
 from pdserve_engine.errors import Kind, ServeError, SetupError
 from tests.support.cluster import text, until
 

@@ -10,15 +10,15 @@ import openai
 import pytest
 from openai.types.responses import ResponseToolSearchCall
 
-from pdserve import deltas
 from pdserve.client import pb
+from pdserve.contract import deltas
 from pdserve.fronts.http.app import DIALECTS
-from pdserve.router.outbox import Outbox
+from pdserve.router.request.outbox import Outbox
 from pdserve.router.router import Reply
-from pdserve_engine import scripted
 from pdserve_engine.errors import Kind, ServeError, invalid
-from pdserve_engine.outlines import CallForm, MessageOutline, ResponseOutline
-from pdserve_engine.pipeline import Parsed, Pipeline, ToolCallPiece
+from pdserve_engine.requests.outlines import CallForm, MessageOutline, ResponseOutline
+from pdserve_engine.scripted import engine
+from pdserve_engine.text.pipeline import Parsed, Pipeline, ToolCallPiece
 from scripts.samples import part, picture
 from tests.support import dialects
 from tests.support.cluster import until
@@ -50,9 +50,9 @@ class Marks:
 @pytest.fixture(autouse=True)
 def parser(monkeypatch):
     def pipeline(self, prompt, index):
-        return Pipeline(prompt.plan, scripted._Detokenizer(), Marks())
+        return Pipeline(prompt.plan, engine._Detokenizer(), Marks())
 
-    monkeypatch.setattr(scripted.ScriptedEngine, "pipeline", pipeline)
+    monkeypatch.setattr(engine.ScriptedEngine, "pipeline", pipeline)
 
 
 def say(path, words, limit=500, **options):

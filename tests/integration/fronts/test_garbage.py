@@ -4,8 +4,8 @@ import gc
 
 import pytest
 
-from pdserve import garbage
 from pdserve.client import Kind, ServeError, chat
+from pdserve.runtime import gc_policy
 from pdserve_engine import limits
 from pdserve_proto.v1 import worker_pb2 as wb
 from scripts.samples import part, user
@@ -17,7 +17,7 @@ SIZE = limits.MIB // 2
 @pytest.fixture(autouse=True)
 def as_in_a_server(monkeypatch):
     """Only `make_room` collects."""
-    monkeypatch.setattr(garbage, "_BYTES_PER_COLLECTION", 2 * SIZE)
+    monkeypatch.setattr(gc_policy, "_BYTES_PER_COLLECTION", 2 * SIZE)
     gc.collect()
     gc.freeze()
     gc.disable()
@@ -29,7 +29,7 @@ def as_in_a_server(monkeypatch):
 def test_a_busy_server_is_not_paused():
     def collections():
         before = gc.get_stats()[-1]["collections"]
-        garbage.make_room(2 * SIZE)
+        gc_policy.make_room(2 * SIZE)
         return gc.get_stats()[-1]["collections"] - before
 
     streams = [[] for _ in range(100_000)]

@@ -10,9 +10,10 @@ import math
 import pytest
 from aiohttp import web
 
-from pdserve import errors
-from pdserve_engine import limits, scripted
+from pdserve.contract import errors
+from pdserve_engine import limits
 from pdserve_engine.errors import Kind, ServeError, invalid
+from pdserve_engine.scripted import engine
 from pdserve_engine.types import Candidate
 from scripts.samples import part, user
 from tests.support import http
@@ -232,7 +233,7 @@ async def test_echo_has_the_prompts_logprobs_and_running_offsets(pair, mode):
     "row", [(), [Candidate(97, -math.inf, 1), Candidate(98, math.nan, 2)]], ids=["none", "infinite"]
 )
 async def test_missing_rows_and_minus_infinity_stay_valid_json(pair, monkeypatch, mode, row):
-    monkeypatch.setattr(scripted, "_row", lambda *_: row)
+    monkeypatch.setattr(engine, "_row", lambda *_: row)
     body = mode(say("aaa", logprobs=True, top_logprobs=2, max_tokens=3))
     async with pair.post(body) as response:
         raw = await response.text()

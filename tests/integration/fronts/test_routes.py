@@ -6,10 +6,10 @@ import json
 import grpc
 import pytest
 
-from pdserve import errors
 from pdserve.client import Client, Kind, ServeError, chat, pb
-from pdserve.fronts.http import strays
-from pdserve.fronts.http.body import Body, conversation
+from pdserve.contract import errors
+from pdserve.fronts.http import unknown_names
+from pdserve.fronts.http.dialects.body import Body, conversation
 from pdserve_engine.errors import invalid
 from scripts.samples import part, user
 from tests.support import http
@@ -47,7 +47,7 @@ async def test_an_unknown_field_is_ignored_counted_and_logged_once(pair, caplog)
 
 
 async def test_callers_cannot_make_labels_without_end(pair, monkeypatch):
-    monkeypatch.setattr(strays, "_MOST_NAMES", 2)
+    monkeypatch.setattr(unknown_names, "_MOST_NAMES", 2)
     await pair.ask({**HI, 'a"\n': 1, "b" * 500: 1, "c": 1, "d": 1})
     counts = [pair.router.metric("pdserve_ignored_fields_total", field=name) for name in ("a__", "b" * 64, "other")]
     assert counts == [1, 1, 2]

@@ -7,9 +7,10 @@ import pytest
 from google.rpc import error_details_pb2, status_pb2
 from opentelemetry import trace
 
-from pdserve import errors, rpc
 from pdserve.client import AsyncClient, Client, Kind, ServeError
+from pdserve.contract import errors
 from pdserve.router.keys import NOBODY
+from pdserve.transport import rpc
 from pdserve_proto.v1 import inference_pb2_grpc
 from tests.support.cluster import text
 
@@ -45,7 +46,7 @@ async def test_the_largest_error_still_fits_the_trailers(pair, monkeypatch):
     def refuse(_):
         raise ServeError(Kind.MEDIA_UNKNOWN, "é" * 5000, "é" * 5000, media_ids=[f"{n:0100}" for n in range(100)])
 
-    monkeypatch.setattr("pdserve.validation.check", refuse)
+    monkeypatch.setattr("pdserve.contract.validation.check", refuse)
     error, details = await failure(pair, text())
     assert errors.from_rpc(error).message == "é" * 600 and details["ErrorInfo"].reason == "MEDIA_UNKNOWN"
 

@@ -10,10 +10,11 @@ import socket
 import msgspec
 import pytest
 
-from pdserve import json_text, pace
 from pdserve.client import Kind, ServeError, chat
-from pdserve.fronts.http import logprobs
-from pdserve.worker import wire
+from pdserve.contract import json_text
+from pdserve.fronts.http.dialects import logprobs
+from pdserve.runtime import time_slice
+from pdserve.worker.services import wire
 from pdserve_engine import limits
 from tests.support import http
 from tests.support.cluster import text, until
@@ -35,7 +36,7 @@ async def counted(monkeypatch, owner, name, weight=lambda *_: 1):
             if passes[-1]:
                 passes.append(0)
 
-    monkeypatch.setattr(pace, "_SLICE_SECONDS", 0)
+    monkeypatch.setattr(time_slice, "_SLICE_SECONDS", 0)
     monkeypatch.setattr(owner, name, counting)
     task = asyncio.create_task(next_pass())
     yield passes

@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from pdserve.client import AsyncClient, Kind, ServeError, pb
-from pdserve.logs import Formatter
+from pdserve.telemetry.logs import Formatter
 from tests.support import http
 from tests.support.cluster import text, until
 from tests.support.records import recorded
@@ -91,7 +91,7 @@ async def test_a_request_that_needs_no_worker_is_logged_with_its_id(pair, lines)
 
 
 async def test_a_warning_has_the_id_of_its_requests_line(pair, lines):
-    with recorded("pdserve.fronts.http.strays") as warnings:
+    with recorded("pdserve.fronts.http.unknown_names") as warnings:
         (await pair.session.get(pair.router.url + "/none")).release()
         (line,) = await lines(1)
     assert line.request_id and [warning.request_id for warning in warnings] == [line.request_id]
@@ -167,7 +167,7 @@ async def test_each_model_has_its_own_series_even_once_its_workers_are_gone(clus
     ids=["line end in a key", "space before the colon", "long header", "bad chunk"],
 )
 async def test_a_request_that_is_not_valid_http_is_logged_without_its_bytes(pair, rest):
-    with recorded("aiohttp.server") as theirs, recorded("pdserve.probes") as ours:
+    with recorded("aiohttp.server") as theirs, recorded("pdserve.telemetry.probes") as ours:
         reader, writer = await asyncio.open_connection("127.0.0.1", int(pair.router.url.rpartition(":")[2]))
         with contextlib.closing(writer):
             writer.write(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\n" + rest)

@@ -6,9 +6,9 @@ import json
 import pytest
 
 from scripts.processes import wait_until
-from tests.support.manifests import Shape
-from tests.support.picker import HEADERS, VLLM_METRICS, Picker
-from tests.support.pods import Site
+from tests.support.hosts.manifests import Shape
+from tests.support.hosts.picker import HEADERS, VLLM_METRICS, Picker
+from tests.support.hosts.pods import Site
 
 PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,eA=="}}
 WITH_A_PICTURE = {"messages": [{"role": "user", "content": [PICTURE]}], "max_tokens": 2}

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from pdserve import net
-from pdserve.router import pool
+from pdserve.router.fleet import pool
+from pdserve.transport import net
 from tests.support.cluster import until
 
 OLD, NEW = "x-prefiller-host-port", "x-llm-d-prefiller-host-port"

@@ -2,9 +2,9 @@
 
 import pytest
 
-from pdserve import reloading
-from pdserve.cli import handing
+from pdserve.cli.up import flag_sharing
 from pdserve.client import AsyncClient, chat
+from pdserve.transport import file_watch
 from tests.support.cluster import text, until
 from tests.support.ids import body, forget, said
 
@@ -54,7 +54,7 @@ async def test_ids_are_never_shared_nor_revived_by_another_tenant(cluster, share
 
 
 async def test_a_rotation_keeps_a_tenants_ids(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(reloading, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(file_watch, "POLL_SECONDS", 0.02)
     (keys := tmp_path / "keys").write_text("old name=team\n")
     await cluster.start(api_key_file=keys)
     expected, before = (
@@ -81,5 +81,5 @@ async def test_without_keys_the_engine_gets_the_callers_own_salt(pair):
 
 
 def test_up_hands_the_flag_to_its_router():
-    shares = handing.share_out(["--share-caches"])
-    assert handing.router_arguments(shares).share_caches and not shares.workers
+    shares = flag_sharing.share_out(["--share-caches"])
+    assert flag_sharing.router_arguments(shares).share_caches and not shares.workers

@@ -4,21 +4,21 @@ import asyncio
 import itertools
 import json
 import ssl
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
 
-from pdserve import net
-from pdserve.bench import results
-from pdserve.cli import children
 from pdserve.cli.main import parse
+from pdserve.cli.up import children
+from pdserve.tools.bench import results
+from pdserve.transport import net
 from pdserve_engine.errors import SetupError
 from scripts.processes import wait_until
 from tests.support import certificates
+from tests.support.paths import DATA
 
-SAMPLE = Path(__file__).parents[1] / "data/bench/requests.jsonl"
+SAMPLE = DATA / "bench/requests.jsonl"
 
 
 def event(**fields):

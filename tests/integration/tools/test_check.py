@@ -7,10 +7,10 @@ import subprocess
 import pytest
 from msgspec.structs import replace
 
-from pdserve.check import run
-from pdserve.cli.check import _remarks
-from pdserve.cli.children import PDSERVE
+from pdserve.cli.callers.check import _remarks
+from pdserve.cli.up.children import PDSERVE
 from pdserve.client import Client, ServeError
+from pdserve.tools.check import run
 from pdserve_engine.errors import Kind
 from pdserve_proto.v1.router_pb2 import ProbeRequest
 from tests.support.cluster import text

@@ -6,12 +6,12 @@ import random
 
 import pytest
 
-from pdserve.bench.trace import Entry
 from pdserve.cli import main
-from pdserve.plan.engine import Machine
-from pdserve.plan.simulate import Layout, Limits, predict, serve
-from pdserve.plan.workload import Request, Workload
-from pdserve.speeds import Speeds
+from pdserve.contract.speeds import Speeds
+from pdserve.tools.bench.workloads.trace import Entry
+from pdserve.tools.plan.engine import Machine
+from pdserve.tools.plan.simulate import Layout, Limits, predict, serve
+from pdserve.tools.plan.workload import Request, Workload
 from pdserve_engine.errors import SetupError
 from tests.support.cluster import text
 

@@ -8,8 +8,8 @@ from collections import Counter
 import aiohttp
 import pytest
 
-from pdserve import reloading
 from pdserve.client import AsyncClient, Kind, ServeError, Tls
+from pdserve.transport import file_watch
 from tests.support import certificates
 from tests.support.cluster import text, until
 from tests.support.records import recorded
@@ -23,8 +23,8 @@ def logged(monkeypatch):
         await until(lambda: [each.getMessage() for each in records].count(message) >= times)
         records[:] = [each for each in records if each.getMessage() != message]
 
-    monkeypatch.setattr(reloading, "POLL_SECONDS", 0.02)
-    with recorded("pdserve.reloading") as records:
+    monkeypatch.setattr(file_watch, "POLL_SECONDS", 0.02)
+    with recorded("pdserve.transport.file_watch") as records:
         yield wait
 
 

@@ -7,13 +7,14 @@ import socket
 
 import pytest
 
-from pdserve import net
-from pdserve.cli import main, worker
+from pdserve.cli import main
+from pdserve.cli.servers import worker
+from pdserve.transport import net
 from pdserve.worker.config import WorkerConfig
-from pdserve.worker.hosts import lead
-from pdserve_engine import followers
+from pdserve.worker.multi_host import lead
 from pdserve_engine.config import EngineConfig, Hosts
 from pdserve_engine.errors import SetupError
+from pdserve_engine.process import followers
 
 HOST = "127.0.0.1"
 

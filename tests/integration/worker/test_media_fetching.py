@@ -8,10 +8,10 @@ import time
 import pytest
 
 from pdserve.client import ServeError, chat
-from pdserve.worker.fetch_settings import FetchSettings
+from pdserve.worker.media.fetch_settings import FetchSettings
 from pdserve_engine import limits
 from pdserve_engine.errors import SetupError
-from tests.integration.test_media_urls import PICTURE_REPLY, allowing, ask, reply, replying
+from tests.integration.worker.test_media_urls import PICTURE_REPLY, allowing, ask, reply, replying
 from tests.support.http import file_server
 
 PICTURE = b"p" * 800

@@ -5,13 +5,13 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from pdserve.plan.engine import Machine
-from pdserve.plan.simulate import Layout, serve
-from pdserve.plan.workload import Request, Workload
+from pdserve.contract.speeds import Speeds
 from pdserve.router import router
-from pdserve.speeds import Speeds
+from pdserve.tools.plan.engine import Machine
+from pdserve.tools.plan.simulate import Layout, serve
+from pdserve.tools.plan.workload import Request, Workload
 from pdserve_engine.footprint import Footprint, KvGroup
-from pdserve_engine.scripted import ScriptedEngine
+from pdserve_engine.scripted.engine import ScriptedEngine
 from pdserve_engine.types import Load
 from pdserve_proto.v1 import worker_pb2 as wb
 from tests.support.cluster import text, until

@@ -1,7 +1,7 @@
 """A real worker that schedules as it does on a GPU. vLLM's CPU platform would turn that off."""
 
 from pdserve.cli.main import main
-from pdserve_engine.vllm import environment
+from pdserve_engine.vllm.startup import environment
 
 real_prepare = environment.prepare
 

@@ -6,16 +6,16 @@ import random
 import subprocess
 from dataclasses import dataclass, field
 
-from pdserve.cli.children import PDSERVE
+from pdserve.cli.up.children import PDSERVE
 from pdserve.client import Client, pb
-from pdserve_engine import device
+from pdserve_engine.process import device
 from pdserve_proto.v1.router_pb2 import ProbeRequest
 from scripts import models
 from scripts.processes import Fleet
 from scripts.reference import TIE_EPSILON, Expected
 from scripts.samples import part, picture, user, video
 from tests.support import http
-from tests.support.real import GREEDY, Stack, salt
+from tests.support.engines.real import GREEDY, Stack, salt
 
 ON_CPU = device.detect() == "cpu"
 # Small enough for several engines on one machine, and otherwise whatever the worker or vLLM chooses.

@@ -6,12 +6,12 @@ import signal
 import subprocess
 import sys
 
-from pdserve.cli.children import PDSERVE, Child
+from pdserve.cli.up.children import PDSERVE, Child
 from scripts import models
 from scripts.processes import wait_until
-from tests.support import families
-from tests.support.families import ON_CPU
-from tests.support.namespaces import Network
+from tests.support.engines import families
+from tests.support.engines.families import ON_CPU
+from tests.support.hosts.namespaces import Network
 
 # These exist only inside the test's own namespaces.
 HOSTS = {"prefill": "10.78.0.1", "leader": "10.78.0.2", "follower": "10.78.0.3"}

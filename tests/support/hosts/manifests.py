@@ -5,12 +5,13 @@ This is as much of kustomize as they use, so that CI needs no kubectl. `make tes
 
 import copy
 import re
-from pathlib import Path
 from typing import NamedTuple
 
 import yaml
 
-FOLDER = Path(__file__).parents[2] / "deploy/kubernetes"
+from tests.support.paths import ROOT
+
+FOLDER = ROOT / "deploy/kubernetes"
 MONITORING = FOLDER.with_name("monitoring")
 SHAPES = ("fleet", "sidecar", "multi-host", "llm-d", "llm-d-kv-events")
 

@@ -5,8 +5,8 @@ import contextlib
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.hosts.manifests import selects
 from tests.support.http import route
-from tests.support.manifests import selects
 
 # What llm-d reads from a pod whose engine its configuration does not list.
 VLLM_METRICS = {

@@ -5,10 +5,11 @@ import http.client
 import json
 from dataclasses import dataclass
 
-from pdserve.cli.children import PDSERVE, Child
+from pdserve.cli.up.children import PDSERVE, Child
 from scripts.processes import sum_of_samples, wait_until
-from tests.support import certificates, manifests
-from tests.support.namespaces import Network
+from tests.support import certificates
+from tests.support.hosts import manifests
+from tests.support.hosts.namespaces import Network
 
 KEY = "secret-key"
 _START_SECONDS = 400

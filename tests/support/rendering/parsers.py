@@ -12,13 +12,13 @@ import vllm
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.tokenizers.hf import get_cached_tokenizer
 
-from pdserve import deltas
-from pdserve.worker import wire
-from pdserve_engine.pipeline import Pipeline
+from pdserve.contract import deltas
+from pdserve.worker.services import wire
+from pdserve_engine.text.pipeline import Pipeline
 from pdserve_engine.types import Output, Plan, Prompt
-from pdserve_engine.vllm.detokenizer import VllmDetokenizer
-from pdserve_engine.vllm.dialects.chat import ChatReader
-from pdserve_engine.vllm.parsing import ParserInputs, StreamParser, WholeParser
+from pdserve_engine.vllm.rendering.detokenizer import VllmDetokenizer
+from pdserve_engine.vllm.rendering.dialects.chat import ChatReader
+from pdserve_engine.vllm.rendering.parsing import ParserInputs, StreamParser, WholeParser
 from pdserve_proto.v1 import inference_pb2 as pb
 
 _MARKER = re.compile(r"</?[\w|｜▁:/.-]{2,40}>|\[/?[A-Z_]{3,20}\]")  # noqa: RUF001

@@ -5,13 +5,13 @@ from types import SimpleNamespace
 
 from vllm.renderers import renderer_from_config
 
-from pdserve.worker.fetch import _inline
-from pdserve_engine import device
+from pdserve.worker.media.fetch import _inline
 from pdserve_engine.config import EngineConfig
 from pdserve_engine.memory import MediaMemory
+from pdserve_engine.process import device
 from pdserve_engine.types import Request
-from pdserve_engine.vllm import environment, settings
-from pdserve_engine.vllm.rendering import Renderer
+from pdserve_engine.vllm.rendering.renderer import Renderer
+from pdserve_engine.vllm.startup import environment, settings
 from scripts.samples import user
 
 

@@ -8,13 +8,14 @@ from types import SimpleNamespace
 import pytest
 from vllm.renderers import renderer_from_config
 
-from pdserve.worker.fetch import _inline
-from pdserve_engine import device
+from pdserve.worker.media.fetch import _inline
 from pdserve_engine.config import EngineConfig
 from pdserve_engine.memory import MediaMemory
+from pdserve_engine.process import device
 from pdserve_engine.types import Request
-from pdserve_engine.vllm import environment, failures, settings
-from pdserve_engine.vllm.rendering import Renderer
+from pdserve_engine.vllm import failures
+from pdserve_engine.vllm.rendering.renderer import Renderer
+from pdserve_engine.vllm.startup import environment, settings
 
 TOOL_FLAGS = ("--enable-auto-tool-choice", "--tool-call-parser=hermes")
 _NEEDED = {"messages": {"model": "m", "max_tokens": 9}, "count_tokens": {"model": "m"}}

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pdserve.cli import last_words
+from pdserve.cli.up import last_words
 
 CUDA = "torch.OutOfMemoryError: CUDA out of memory."
 

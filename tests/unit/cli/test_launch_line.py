@@ -2,9 +2,11 @@
 
 import pytest
 
-from pdserve.cli import handing, launch_line, main, router
+from pdserve.cli import launch_line, main
+from pdserve.cli.servers import router
+from pdserve.cli.up import flag_sharing
 from pdserve_engine.errors import SetupError
-from pdserve_engine.vllm import flags
+from pdserve_engine.vllm.startup import flags
 from tests.support import certificates
 
 FILE = """# From another server
@@ -90,14 +92,14 @@ def test_vllms_tls_flags_keep_their_meaning(tmp_path, capsys):
 
 
 def test_a_hub_token_reaches_a_worker_off_its_command_line():
-    line = handing.command_line(launch_line.settings(["--hf_token", "SECRET", "-tp", "2"]))
+    line = flag_sharing.command_line(launch_line.settings(["--hf_token", "SECRET", "-tp", "2"]))
     assert "SECRET" not in str(line)
     assert main.parse(["decode", "m", *line]).engine_flags == ["--hf-token", "SECRET", "-tp", "2"]
 
 
 def test_up_takes_every_flag_of_the_router_or_says_why_not():
     for flag in main.command_parser("router").flags:
-        shares = handing.share_out([flag])
+        shares = flag_sharing.share_out([flag])
         assert [each.flag for each in shares.router] == [flag] or flag in shares.refusals[0]
 
 

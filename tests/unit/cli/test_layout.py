@@ -2,9 +2,9 @@
 
 import pytest
 
-from pdserve.cli import layout
+from pdserve.cli.up import layout
 from pdserve_engine.errors import SetupError
-from pdserve_engine.vllm import demand
+from pdserve_engine.vllm.startup import demand
 
 
 def plan(gpus, *flags, model="m"):

@@ -1,7 +1,6 @@
 """The manifests, the Dockerfile and the docs, against the real flags, limits and metric names."""
 
 import re
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,17 +8,17 @@ import yaml
 
 from pdserve.cli import main
 from pdserve.fronts.http.app import DIALECTS
-from pdserve.router.by_model import ModelMetrics
-from pdserve.router.metrics import Metrics as RouterMetrics
-from pdserve.router.picker import PREFILL_HEADERS
+from pdserve.router.llm_d import PREFILL_HEADERS
+from pdserve.router.reporting.by_model import ModelMetrics
+from pdserve.router.reporting.metrics import Metrics as RouterMetrics
 from pdserve.worker.metrics import Metrics as WorkerMetrics
 from pdserve_engine import limits
 from pdserve_engine.config import EngineConfig
-from pdserve_engine.vllm import flags
-from tests.support import manifests
-from tests.support.manifests import MONITORING, Namespace, Shape, selects
+from pdserve_engine.vllm.startup import flags
+from tests.support.hosts import manifests
+from tests.support.hosts.manifests import MONITORING, Namespace, Shape, selects
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 ROLES = ("prefill", "decode")
 CALLER, PROMETHEUS = Namespace({"pdserve/caller": "true"}), Namespace({"pdserve/monitoring": "true"})
 VARIABLES = {"MODEL": "m", "MAX_MODEL_LEN": "4096", "POD_IP": "127.0.0.1"}

@@ -1,15 +1,16 @@
 """The manifests that give KV a fast link: the `rdma` component and the `one-host` shape."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-from pdserve.cli import handing, main
-from tests.support import manifests
-from tests.support.manifests import Namespace, Shape
+from pdserve.cli import main
+from pdserve.cli.up import flag_sharing
+from tests.support.hosts import manifests
+from tests.support.hosts.manifests import Namespace, Shape
+from tests.support.paths import ROOT
 
-DOCKERFILE = (Path(__file__).parents[2] / "deploy/Dockerfile").read_text()
+DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()
 
 
 @pytest.mark.parametrize("name", manifests.SHAPES)
@@ -33,10 +34,10 @@ def test_one_host_gives_both_workers_a_gpu_in_one_container_and_opens_its_ports(
     (pod,) = shape.pods
     (container,) = pod["spec"]["containers"]
     args = main.parse(manifests.arguments(container, {"MODEL": "m", "MAX_MODEL_LEN": "4096"}))
-    shares = handing.share_out(args.engine_flags)
+    shares = flag_sharing.share_out(args.engine_flags)
     router = {each.flag for each in shares.router}
     assert not shares.refusals and {"--metrics-port", "--api-key-file", "--tls-cert", "--tls-key"} <= router
-    assert handing.worker_arguments(shares)[1] == ["--max-model-len=4096"]
+    assert flag_sharing.worker_arguments(shares)[1] == ["--max-model-len=4096"]
     assert (args.command, container["resources"]["limits"]) == ("up", {"nvidia.com/gpu": 2})
     mounts = {mount["mountPath"] for mount in container["volumeMounts"]}
     assert set(re.findall(r"=(/[\w-]+)/", " ".join(container["args"]))) <= mounts

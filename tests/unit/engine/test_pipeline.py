@@ -5,9 +5,9 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pdserve_engine.pipeline import Pipeline
-from pdserve_engine.scripted import EOS, _Detokenizer
-from pdserve_engine.stops import StopFinder
+from pdserve_engine.scripted.engine import EOS, _Detokenizer
+from pdserve_engine.text.pipeline import Pipeline
+from pdserve_engine.text.stops import StopFinder
 from pdserve_engine.types import Candidate, Output, Plan
 
 words = st.text("ab 안🙂", min_size=1, max_size=24)

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from pdserve_engine.tasks import meanwhile
+from pdserve_engine.process.tasks import meanwhile
 
 
 async def test_other_work_starts_only_once_the_first_waits():

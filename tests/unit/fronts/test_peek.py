@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from pdserve.fronts.http.body import Body, conversation
+from pdserve.fronts.http.dialects.body import Body, conversation
 
 LONG = "word " * 2000
 IMAGE = {"type": "image", "source": {"type": "base64", "data": LONG}}

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from pdserve.router import decode_link
+from pdserve.router.fleet import decode_stream
 from pdserve_proto.v1 import worker_pb2 as wb
 
 BEGUN = wb.DecodeManyRequest(reserve=wb.ReserveRequest(reservation_id="begun", begun=True))
@@ -28,7 +28,7 @@ class Stream:
 @pytest.fixture
 async def linked():
     stream = Stream()
-    link = decode_link.DecodeLink(stream, lambda _: None)
+    link = decode_stream.DecodeLink(stream, lambda _: None)
     running = asyncio.create_task(link.run())
     yield link, stream
     running.cancel()
@@ -36,7 +36,7 @@ async def linked():
 
 @pytest.fixture
 def held_for_ever(monkeypatch):
-    monkeypatch.setattr(decode_link, "_HOLD_SECONDS", 3600)
+    monkeypatch.setattr(decode_stream, "_HOLD_SECONDS", 3600)
 
 
 async def test_a_held_reservation_is_sent_by_itself(linked):

@@ -2,8 +2,8 @@
 
 from prometheus_client import CollectorRegistry, Histogram
 
-from pdserve.probes import SECONDS
-from pdserve.router.metrics import Metrics
+from pdserve.router.reporting.metrics import Metrics
+from pdserve.telemetry.probes import SECONDS
 
 NAME = "pdserve_between_tokens_seconds"
 

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import asdict
 
-from pdserve.router.pairing import misfit
+from pdserve.router.fleet.pairing import misfit
 from pdserve_engine.types import KvShape
 from pdserve_proto.v1 import worker_pb2 as wb
 

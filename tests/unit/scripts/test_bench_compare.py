@@ -11,8 +11,8 @@ import av
 import psutil
 import pytest
 
-from pdserve import net
-from pdserve.bench.openai_target import OpenAiTarget
+from pdserve.tools.bench.targets.openai_target import OpenAiTarget
+from pdserve.transport import net
 from pdserve_engine.errors import SetupError
 from scripts.compare import commands, footage, processes, repeats, report, targets
 from scripts.compare.__main__ import parse

@@ -8,8 +8,8 @@ import json
 import psutil
 import pytest
 
-from pdserve.bench.load import Sender
-from pdserve.bench.target import RequestFailed, Trace
+from pdserve.tools.bench.load import Sender
+from pdserve.tools.bench.targets.target import RequestFailed, Trace
 from scripts.compare import commands, follow_up, goodput, mixes, report, targets
 from scripts.compare.__main__ import parse
 from scripts.compare.run import Run

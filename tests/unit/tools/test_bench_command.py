@@ -1,15 +1,15 @@
 import json
 import shlex
 import sys
-from pathlib import Path
 
 import pytest
 
 from pdserve.cli.main import parse
 from pdserve_engine.errors import SetupError
+from tests.support.paths import DATA
 
-DATA = Path(__file__).parents[1] / "data/bench"
-STORED = DATA / "results-v1.json"
+BENCH = DATA / "bench"
+STORED = BENCH / "results-v1.json"
 
 
 def bench(*argv):
@@ -33,16 +33,16 @@ def edited(tmp_path, **changes):
         ("--rate 1 --concurrency 1", "--concurrency has no effect with --rate"),
         ("--rate 1,0", "'0' is not a number"),
         ("--concurrency 8 --requests 4", "raise --requests"),
-        ("--dataset DATA/requests.jsonl --input-tokens 256", "--input-tokens has no effect with --dataset"),
-        ("--dataset DATA/missing.jsonl", "cannot read"),
-        ("--trace t.jsonl --dataset DATA/requests.jsonl", "--dataset has no effect with --trace"),
+        ("--dataset BENCH/requests.jsonl --input-tokens 256", "--input-tokens has no effect with --dataset"),
+        ("--dataset BENCH/missing.jsonl", "cannot read"),
+        ("--trace t.jsonl --dataset BENCH/requests.jsonl", "--dataset has no effect with --trace"),
         ("--trace t.jsonl --concurrency 1", "--concurrency has no effect with --trace"),
         ("--trace t.jsonl --rate 1", "--rate has no effect with --trace"),
         ("--trace t.jsonl --output-tokens 8", "--output-tokens has no effect with --trace"),
         ("--trace t.jsonl --images 1", "--images has no effect with --trace"),
         ("--trace t.jsonl --speed 0", "'0' is not a number"),
         ("--trace t.jsonl --json t.jsonl", "would be overwritten"),
-        ("--trace DATA/requests.jsonl", "line 1: Object missing required field `timestamp`"),
+        ("--trace BENCH/requests.jsonl", "line 1: Object missing required field `timestamp`"),
         ("--speed 1", "--speed needs --trace"),
         ("--too-long cut", "--too-long needs --trace"),
         ("--context-tokens 4096", "--context-tokens needs --trace"),
@@ -53,22 +53,22 @@ def edited(tmp_path, **changes):
         ("--prefixes 2", "--prefixes needs --prefix-tokens"),
         ("--turns 0", "'0' is not a"),
         ("--turns 2 --api completions", "conversations need --api chat"),
-        ("--turns 2 --dataset DATA/requests.jsonl", "--turns has no effect with --dataset"),
+        ("--turns 2 --dataset BENCH/requests.jsonl", "--turns has no effect with --dataset"),
         ("--turns 2 --media-turns 2", "--media-turns needs --images or --videos"),
         ("--turns 2 --media-turns 3 --images 1", "needs --turns of at least 3"),
         ("--extra-body [1]", "JSON object"),
         ("""--extra-body '{"stream": false}'""", "stream is set by the run"),
         ("--max-failure-rate 5", "from 0 to 1"),
-        ("--json DATA/missing/results.json", "cannot write"),
-        ("--dataset DATA/requests.jsonl --json DATA/../bench/requests.jsonl", "would be overwritten"),
+        ("--json BENCH/missing/results.json", "cannot write"),
+        ("--dataset BENCH/requests.jsonl --json BENCH/../bench/requests.jsonl", "would be overwritten"),
         ("--plot results.txt", ".png"),
-        ("--from-json DATA/results-v1.json --rate 2", "--rate has no effect with --from-json"),
-        ("--from-json DATA/requests.jsonl", "cannot read results"),
+        ("--from-json BENCH/results-v1.json --rate 2", "--rate has no effect with --from-json"),
+        ("--from-json BENCH/requests.jsonl", "cannot read results"),
     ],
 )
 def test_flags_that_cannot_be_honoured_are_refused_in_one_line(flags, message):
     with pytest.raises(SetupError) as raised:
-        bench(*(word.replace("DATA", str(DATA)) for word in shlex.split(flags)))
+        bench(*(word.replace("BENCH", str(BENCH)) for word in shlex.split(flags)))
     assert message in str(raised.value)
     assert "\n" not in str(raised.value)
 

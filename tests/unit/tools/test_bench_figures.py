@@ -5,9 +5,9 @@ import statistics
 
 import pytest
 
-from pdserve.bench import figures, load
-from pdserve.bench.results import Limits
-from pdserve.bench.target import RequestFailed, Trace
+from pdserve.tools.bench import figures, load
+from pdserve.tools.bench.results import Limits
+from pdserve.tools.bench.targets.target import RequestFailed, Trace
 
 
 def test_percentiles_are_interpolated():

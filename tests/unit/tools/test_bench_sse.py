@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdserve.bench.sse import Parser
+from pdserve.tools.bench.targets.sse import Parser
 
 
 def parse(*pieces):

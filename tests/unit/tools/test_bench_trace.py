@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from pdserve.bench import trace
-from pdserve.bench.load import Sender
-from pdserve.bench.replay import Replay
-from pdserve.bench.trace import Entry
+from pdserve.tools.bench.load import Sender
+from pdserve.tools.bench.workloads import trace
+from pdserve.tools.bench.workloads.replay import Replay
+from pdserve.tools.bench.workloads.trace import Entry
 from pdserve_engine.errors import SetupError
 
 GOOD = {"timestamp": 7, "input_length": 600, "output_length": 5, "hash_ids": [0, 1]}

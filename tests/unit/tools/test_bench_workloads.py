@@ -4,21 +4,21 @@ import itertools
 import json
 import random
 import sys
-from pathlib import Path
 
 import av
 import pytest
 from PIL import Image
 
-from pdserve import net
-from pdserve.bench import dataset
-from pdserve.bench.grpc_target import GrpcTarget
-from pdserve.bench.synthetic import Synthetic
-from pdserve.bench.typed import to_request
+from pdserve.tools.bench.targets.grpc_target import GrpcTarget
+from pdserve.tools.bench.targets.typed import to_request
+from pdserve.tools.bench.workloads import dataset
+from pdserve.tools.bench.workloads.synthetic import Synthetic
+from pdserve.transport import net
 from pdserve_engine.errors import SetupError
 from pdserve_proto.v1 import inference_pb2 as pb
+from tests.support.paths import DATA
 
-SAMPLE = Path(__file__).parents[1] / "data/bench/requests.jsonl"
+SAMPLE = DATA / "bench/requests.jsonl"
 
 
 def take(workload, count, api="chat", seed=0):

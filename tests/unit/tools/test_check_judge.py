@@ -6,8 +6,8 @@ import math
 import pytest
 from PIL import Image
 
-from pdserve.check import cases, judge
-from pdserve.check.judge import Difference
+from pdserve.tools.check import cases, judge
+from pdserve.tools.check.judge import Difference
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import worker_pb2 as wb
 

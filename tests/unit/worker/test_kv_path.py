@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from pdserve.check import causes
+from pdserve.tools.check import causes
 from pdserve.worker import kv_path
 from pdserve_proto.v1 import worker_pb2 as wb
 

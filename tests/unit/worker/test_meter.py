@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from pdserve.speeds import Work
-from pdserve.worker.meter import Meter
+from pdserve.contract.speeds import Work
+from pdserve.worker.capacity.meter import Meter
 
 
 class Stream(SimpleNamespace):

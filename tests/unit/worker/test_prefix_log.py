@@ -1,6 +1,6 @@
 """What a worker keeps of the prompts that it has seen, for a router that joins later."""
 
-from pdserve.worker.activity import Activity, Watcher
+from pdserve.worker.capacity.account import Activity, Watcher
 from pdserve_proto.v1 import worker_pb2 as wb
 
 

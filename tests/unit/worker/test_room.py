@@ -3,10 +3,10 @@
 import math
 from types import SimpleNamespace
 
-from pdserve.amount import Amount
-from pdserve.router.sizes import Size, Sizes
-from pdserve.worker.link import Link
-from pdserve.worker.outlook import Outlook
+from pdserve.contract.capacity import Amount
+from pdserve.router.scheduling.token_estimate import Size, Sizes
+from pdserve.worker.capacity.bandwidth import Link
+from pdserve.worker.capacity.forecast import Outlook
 
 GIGABYTE = 10**9
 

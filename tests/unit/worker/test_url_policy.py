@@ -2,7 +2,7 @@
 
 import pytest
 
-from pdserve.worker.media_hosts import HostPolicy
+from pdserve.worker.media.url_policy import HostPolicy
 from pdserve_engine.errors import SetupError
 
 INTERNAL = """127.0.0.1 0.0.0.0 10.1.2.3 172.16.0.1 192.168.1.1 169.254.0.1 100.64.0.1 224.0.0.1 255.255.255.255

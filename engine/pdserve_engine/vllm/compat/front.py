@@ -18,7 +18,8 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 from vllm.v1.engine.logprobs import LogprobsProcessor
 
-from pdserve_engine.vllm.compat import decoded, hooks, releases
+from pdserve_engine.vllm.compat import decoded, releases
+from pdserve_engine.vllm.compat.checks import hooks
 
 # Time enough for a first token to pass through a router that shares this machine.
 _AFTERWARDS_SECONDS = 0.006

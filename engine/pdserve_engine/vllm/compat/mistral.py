@@ -14,7 +14,7 @@ from typing import Any
 from PIL import Image
 from vllm.utils.mistral import is_mistral_tokenizer
 
-from pdserve_engine.bodies import MEDIA_SCHEME, read_part
+from pdserve_engine.requests.bodies import MEDIA_SCHEME, read_part
 
 
 def _blank(modality: str, decoded: Any) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 # Their warnings quote an answer that they could not parse, or a grammar that they could not compile.
 _LOGGERS = (
     *("vllm.parser", "vllm.reasoning", "vllm.tool_parsers", "vllm.v1.structured_output"),
-    *("vllm.entrypoints.openai.parser", "vllm.entrypoints.openai.responses", "pdserve_engine.vllm.parsing"),
+    *("vllm.entrypoints.openai.parser", "vllm.entrypoints.openai.responses", "pdserve_engine.vllm.rendering.parsing"),
 )
 TEMPLATE_COMPLAINT = "Chat template rejected the request: %s"
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from functools import cache
 
-from pdserve_engine import device
 from pdserve_engine.errors import SetupError
+from pdserve_engine.process import device
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from vllm import envs
 
 from pdserve_engine import limits
 from pdserve_engine.errors import invalid
-from pdserve_engine.vllm import media_files
-from pdserve_engine.vllm.media_files import Extent, File, open_container
+from pdserve_engine.vllm.media import files
+from pdserve_engine.vllm.media.files import Extent, File, open_container
 
 # Decoders differ in how much of an encoder's padding they keep.
 _PADDING_SECONDS = 0.25
@@ -21,7 +21,7 @@ _LEAST_SHARE = 0.98
 
 
 def read(data: bytes, media_io: Any) -> File:
-    media_files.require_whole(data)
+    files.require_whole(data)
     if most_bytes := media_io.get_max_bytes():
         limits.at_most(len(data), most_bytes, "its size in bytes")
     with open_container(data) as container:
@@ -30,7 +30,7 @@ def read(data: bytes, media_io: Any) -> File:
         stream = container.streams.audio[0]
         # A header's duration may be missing or a guess, so the packets are counted.
         seconds = float(sum(packet.duration or 0 for packet in container.demux(stream)) * stream.time_base)
-        if container.format.name == "flac" and seconds + _PADDING_SECONDS < (whole := media_files.seconds(container)):
+        if container.format.name == "flac" and seconds + _PADDING_SECONDS < (whole := files.seconds(container)):
             raise invalid(f"it is cut short: its header promises {whole:.1f} s, and it has {seconds:.1f}")
         _bound(seconds, int(seconds * stream.rate))
         # vLLM's last resort takes any samples for these. Other kinds decode to the same values with every library.

@@ -14,13 +14,13 @@ from vllm.multimodal.media import AudioMediaIO
 from pdserve_engine import limits
 from pdserve_engine.errors import ServeError, invalid
 from pdserve_engine.types import LoadedMedia
-from pdserve_engine.vllm import media_audio, media_pictures, media_video
 from pdserve_engine.vllm.compat import front
-from pdserve_engine.vllm.media_fit import Fit
+from pdserve_engine.vllm.media import audio, pictures, video
+from pdserve_engine.vllm.media.fit import Fit
 
 logger = logging.getLogger(__name__)
 
-_READERS = {"image": media_pictures.read, "video": media_video.read}
+_READERS = {"image": pictures.read, "video": video.read}
 _ADVICE = "install pdserve with its cuda or cpu extra"
 _PACKAGES = {"pillow_heif": "HEIC pictures", "soundfile": "sound", "scipy": "sound", "soxr": "sound"}
 # Enough to let text go first, and not so much that busy cores starve a video.
@@ -55,9 +55,7 @@ class RequestMedia:
     async def load(self, index: int, media_io: Any) -> Any:
         item, sound = self.items[index], isinstance(media_io, AudioMediaIO)  # Some models also read a video's sound.
         again = (index, sound) in self._counted
-        reader = (
-            media_audio.read if sound else media_pictures.read_frames if item.frame_list else _READERS[item.modality]
-        )
+        reader = audio.read if sound else pictures.read_frames if item.frame_list else _READERS[item.modality]
         file = await self._on_a_thread(index, reader, item.data, media_io)
         self._count(index, sound, file.pixels)
         if self._fit and not again and (item.modality == "audio") == sound:

@@ -15,8 +15,8 @@ import numpy as np
 from PIL import Image
 from vllm.multimodal.video import VideoSourceMetadata, VideoTargetMetadata
 
-from pdserve_engine.overflow import Overflow
-from pdserve_engine.vllm.media_files import Extent
+from pdserve_engine.requests.overflow import Overflow
+from pdserve_engine.vllm.media.files import Extent
 
 logger = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from vllm.multimodal.image import ALLOWED_IMAGE_FORMATS
 
 from pdserve_engine import limits
 from pdserve_engine.errors import invalid
-from pdserve_engine.vllm import media_jpeg
 from pdserve_engine.vllm.compat import decoders
-from pdserve_engine.vllm.media_files import Extent, File
+from pdserve_engine.vllm.media import jpeg
+from pdserve_engine.vllm.media.files import Extent, File
 
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
 _PNG_DEPTH_BYTE = 24
@@ -92,10 +92,10 @@ def _decode_jpeg(data: bytes, media_io: Any) -> Any:
     except ValueError as error:
         if not isinstance(error.__cause__, OSError):  # One of vLLM's limits.
             raise
-        if media_jpeg.is_whole(data):
-            return media_io.load_bytes(data + media_jpeg.END)
+        if jpeg.is_whole(data):
+            return media_io.load_bytes(data + jpeg.END)
     else:
-        if not media_jpeg.may_be_padded(loaded.media) or media_jpeg.is_whole(data):
+        if not jpeg.may_be_padded(loaded.media) or jpeg.is_whole(data):
             return loaded
     raise invalid("it is cut short or damaged, and a part of the picture is missing")
 

@@ -16,15 +16,16 @@ from vllm.multimodal.inputs import MultiModalKwargsItems
 from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY, MediaConnector
 
 from pdserve_engine import cache_names
-from pdserve_engine.bodies import MEDIA_SCHEME
 from pdserve_engine.errors import ServeError, invalid
 from pdserve_engine.memory import MediaMemory, Processed, Sized
-from pdserve_engine.tasks import together
-from pdserve_engine.vllm import failures, identity
+from pdserve_engine.process.tasks import together
+from pdserve_engine.requests.bodies import MEDIA_SCHEME
+from pdserve_engine.vllm import failures
 from pdserve_engine.vllm.compat.processor import Bypassed, Call, Item, Place
-from pdserve_engine.vllm.hearing import Hearing
-from pdserve_engine.vllm.identity import EngineMedia
-from pdserve_engine.vllm.media import RequestMedia, on_a_thread
+from pdserve_engine.vllm.media import identity
+from pdserve_engine.vllm.media.decoding import RequestMedia, on_a_thread
+from pdserve_engine.vllm.media.hearing import Hearing
+from pdserve_engine.vllm.media.identity import EngineMedia
 
 logger = logging.getLogger(__name__)
 

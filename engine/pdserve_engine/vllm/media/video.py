@@ -18,9 +18,9 @@ from vllm.multimodal.video_decoders import incompatible_backend_options
 
 from pdserve_engine import limits
 from pdserve_engine.errors import invalid
-from pdserve_engine.vllm import media_files
 from pdserve_engine.vllm.compat import decoders
-from pdserve_engine.vllm.media_files import Extent, File, open_container
+from pdserve_engine.vllm.media import files
+from pdserve_engine.vllm.media.files import Extent, File, open_container
 
 # The most that vLLM's video loaders sample by default.
 _SAMPLED_PER_SECOND, _FEWEST_SAMPLED, _MOST_SAMPLED = 2, 32, 768
@@ -48,12 +48,12 @@ class _Timeline:
 
 
 def read(data: bytes, media_io: Any) -> File:
-    media_files.require_whole(data)
+    files.require_whole(data)
     with open_container(data) as container:
         if not container.streams.video:
             raise invalid("it has no video stream")
         # A writer that cannot seek back leaves the length out, or leaves a placeholder for it.
-        if not media_files.seconds(container) or container.streams.video[0].frames > len(data):
+        if not files.seconds(container) or container.streams.video[0].frames > len(data):
             data = _with_duration(container)
     with open_container(data) as container:
         stream = container.streams.video[0]
@@ -100,7 +100,7 @@ def _timeline(container: Any) -> _Timeline:
         return _Timeline(len(shown), rate)
     times = np.sort(np.fromiter(ticks, float)) * tick
     start, end = float(times[0]), sum(max(shown)) * tick
-    length = media_files.seconds(container)
+    length = files.seconds(container)
     if len(container.streams) == 1:  # Otherwise the length may be that of the sound.
         end = max(end, length)
     drift = np.append(times, end) - start - np.arange(len(times) + 1) / rate

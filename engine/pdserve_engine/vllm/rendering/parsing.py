@@ -12,8 +12,8 @@ from typing import Any, Literal
 from vllm.tool_parsers.utils import find_tool_name
 
 from pdserve_engine.envelope import digest
-from pdserve_engine.parser_stream import ParserStream
-from pdserve_engine.pipeline import Parsed, ToolCallPiece
+from pdserve_engine.text.parser_stream import ParserStream
+from pdserve_engine.text.pipeline import Parsed, ToolCallPiece
 
 logger = logging.getLogger(__name__)
 

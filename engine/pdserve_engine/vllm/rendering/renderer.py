@@ -17,21 +17,23 @@ from vllm.entrypoints.serve.utils.fingerprint import build_system_fingerprint
 from vllm.renderers.chat_utils import load_chat_template
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from pdserve_engine import bodies, limits
+from pdserve_engine import limits
 from pdserve_engine.errors import invalid
 from pdserve_engine.memory import MediaMemory
-from pdserve_engine.overflow import Overflow
-from pdserve_engine.pipeline import Pipeline
+from pdserve_engine.requests import bodies
+from pdserve_engine.requests.overflow import Overflow
+from pdserve_engine.text.pipeline import Pipeline
 from pdserve_engine.types import Inspected, LoadedMedia, Parsing, Plan, Prompt, Reading, Request
-from pdserve_engine.vllm import processing, sampling
+from pdserve_engine.vllm import sampling
 from pdserve_engine.vllm.compat import mistral, processor, quoting, renderers, tokenizing
-from pdserve_engine.vllm.detokenizer import VllmDetokenizer
-from pdserve_engine.vllm.dialects import READERS
-from pdserve_engine.vllm.dialects.reader import Reader, Rendered, Serving, paced
-from pdserve_engine.vllm.media import RequestMedia
-from pdserve_engine.vllm.media_fit import Fit, MediaTokens
-from pdserve_engine.vllm.parsing import ParserInputs, StreamParser, WholeParser
-from pdserve_engine.vllm.templates import preparing
+from pdserve_engine.vllm.media import processing
+from pdserve_engine.vllm.media.decoding import RequestMedia
+from pdserve_engine.vllm.media.fit import Fit, MediaTokens
+from pdserve_engine.vllm.rendering.detokenizer import VllmDetokenizer
+from pdserve_engine.vllm.rendering.dialects import READERS
+from pdserve_engine.vllm.rendering.dialects.reader import Reader, Rendered, Serving, paced
+from pdserve_engine.vllm.rendering.parsing import ParserInputs, StreamParser, WholeParser
+from pdserve_engine.vllm.rendering.templates import preparing
 
 
 class Renderer:

@@ -6,10 +6,10 @@ from typing import Any
 from vllm.config import KVTransferConfig
 
 from pdserve_engine.config import EngineConfig
-from pdserve_engine.device import Device
 from pdserve_engine.errors import unsupported
+from pdserve_engine.process.device import Device
 
-_MODULE = "pdserve_engine.vllm.compat.connector"
+_MODULE = "pdserve_engine.vllm.compat.core.connector"
 _FLAG = "kv_transfer_config"
 # vLLM's own examples give these, and they allow what the role needs.
 _SYNONYMS = (("kv_role", "kv_both"), ("kv_connector", "NixlPullConnector"))

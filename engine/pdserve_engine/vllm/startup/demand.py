@@ -24,7 +24,7 @@ class Demand:
 
 def read(flags: Sequence[str]) -> Demand:
     """Refuses at once all that either worker would, or that one machine cannot do."""
-    from pdserve_engine.vllm import flags as engine_flags
+    from pdserve_engine.vllm.startup import flags as engine_flags
 
     parsed = engine_flags.read(flags)
     args, given = parsed.args, parsed.given

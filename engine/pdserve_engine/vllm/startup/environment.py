@@ -7,7 +7,7 @@ import psutil
 
 from pdserve_engine import limits
 from pdserve_engine.config import EngineConfig, is_loopback
-from pdserve_engine.device import Device
+from pdserve_engine.process.device import Device
 from pdserve_engine.vllm.compat import kernels
 
 CONV_STATE_LAYOUT = "VLLM_SSM_CONV_STATE_LAYOUT"

@@ -16,12 +16,13 @@ from vllm.tool_parsers import ToolParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from pdserve_engine.config import EngineConfig, Role
-from pdserve_engine.device import Device
 from pdserve_engine.errors import SetupError, flag_of, gathering, refusal, refuse_all
-from pdserve_engine.vllm import cpu, refused
+from pdserve_engine.process.device import Device
+from pdserve_engine.vllm import cpu
 from pdserve_engine.vllm.compat import kernels, releases
 from pdserve_engine.vllm.compat.front import cli_args
-from pdserve_engine.vllm.connector_flags import connector_config
+from pdserve_engine.vllm.startup import refused
+from pdserve_engine.vllm.startup.connector_flags import connector_config
 
 # The flags of `vllm serve` that shape answers. Its others configure its own HTTP server.
 RENDERING_FLAGS = (

@@ -4,9 +4,9 @@ from vllm.renderers.chat_utils import load_chat_template
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from pdserve_engine.errors import gathering, refuse_all
-from pdserve_engine.vllm import flags
 from pdserve_engine.vllm.lora import Adapters
-from pdserve_engine.vllm.settings import Settings
+from pdserve_engine.vllm.startup import flags
+from pdserve_engine.vllm.startup.settings import Settings
 
 
 def check(settings: Settings) -> None:

@@ -14,12 +14,13 @@ from vllm.transformers_utils.utils import maybe_model_redirect
 from vllm.usage.usage_lib import UsageContext
 
 from pdserve_engine.config import EngineConfig, Hosts, is_loopback
-from pdserve_engine.device import Device
 from pdserve_engine.errors import SetupError, unsupported
-from pdserve_engine.vllm import cpu, environment, flags, hub, kv_cost
+from pdserve_engine.process.device import Device
+from pdserve_engine.vllm import cpu
 from pdserve_engine.vllm.compat import releases
+from pdserve_engine.vllm.startup import environment, flags, hub, kv_cost
 
-_GUARD = "pdserve_engine.vllm.compat.guard"
+_GUARD = "pdserve_engine.vllm.compat.core.guard"
 
 
 @dataclass(frozen=True)

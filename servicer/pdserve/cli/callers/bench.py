@@ -12,13 +12,15 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from pdserve.bench import dataset, plot, report, results, trace
-from pdserve.bench.config import BenchConfig, Step
-from pdserve.bench.replay import Replay, TooLong
-from pdserve.bench.synthetic import Synthetic
-from pdserve.bench.target import Body
-from pdserve.cli import options, outputs
+from pdserve.cli import options
+from pdserve.cli.callers import outputs
 from pdserve.cli.options import count, number, several
+from pdserve.tools.bench import plot, report, results
+from pdserve.tools.bench.config import BenchConfig, Step
+from pdserve.tools.bench.targets.target import Body
+from pdserve.tools.bench.workloads import dataset, trace
+from pdserve.tools.bench.workloads.replay import Replay, TooLong
+from pdserve.tools.bench.workloads.synthetic import Synthetic
 from pdserve_engine.errors import SetupError, flag_of
 
 _LEAST_REQUESTS = 32
@@ -271,8 +273,8 @@ def _stored(args: argparse.Namespace) -> results.Results:
 def run(args: argparse.Namespace) -> int:
     import uvloop
 
-    from pdserve.bench.post import post
-    from pdserve.bench.run import measure
+    from pdserve.tools.bench.post import post
+    from pdserve.tools.bench.run import measure
 
     outputs.check(args.json, args.plot, (args.dataset, args.trace, args.from_json))
     found = _stored(args) if args.from_json else uvloop.run(measure(_config(args)))

@@ -7,10 +7,11 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from pdserve.cli import connect, options
+from pdserve.cli import options
+from pdserve.cli.callers import connect
 from pdserve.cli.options import add
 from pdserve.client import Conversation, chat
-from pdserve.text import printable
+from pdserve.runtime.text import printable
 from pdserve_engine.errors import Kind, ServeError, SetupError
 from pdserve_proto.v1 import inference_pb2 as pb
 

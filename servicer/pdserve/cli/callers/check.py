@@ -11,9 +11,10 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from pdserve.check.run import PairReport, check_pairs
-from pdserve.cli import connect, options
-from pdserve.text import line
+from pdserve.cli import options
+from pdserve.cli.callers import connect
+from pdserve.runtime.text import line
+from pdserve.tools.check.run import PairReport, check_pairs
 from pdserve_proto.v1 import router_pb2
 from pdserve_proto.v1 import worker_pb2 as wb
 

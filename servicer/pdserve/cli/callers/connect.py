@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from pdserve.cli import options
 from pdserve.client import Client
-from pdserve.errors import Unreachable
-from pdserve.text import line
+from pdserve.contract.errors import Unreachable
+from pdserve.runtime.text import line
 from pdserve_engine.errors import ServeError, SetupError
 
 

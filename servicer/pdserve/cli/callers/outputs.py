@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from pdserve.bench import extras
-from pdserve.bench.plot import SUFFIXES
+from pdserve.tools.bench import extras
+from pdserve.tools.bench.plot import SUFFIXES
 from pdserve_engine.errors import SetupError
 
 

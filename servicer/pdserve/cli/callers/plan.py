@@ -9,16 +9,17 @@ from typing import Any
 
 import msgspec
 
-from pdserve.amount import footprint_of
-from pdserve.bench import trace
-from pdserve.cli import connect, options, outputs
+from pdserve.cli import options
+from pdserve.cli.callers import connect, outputs
 from pdserve.cli.options import count, number, several
-from pdserve.plan import report, simulate
-from pdserve.plan.engine import Machine
-from pdserve.plan.simulate import Layout, Limits
-from pdserve.plan.workload import Request, Workload
+from pdserve.contract.capacity import footprint_of
+from pdserve.contract.speeds import Speeds
 from pdserve.router.config import RouterConfig
-from pdserve.speeds import Speeds
+from pdserve.tools.bench.workloads import trace
+from pdserve.tools.plan import report, simulate
+from pdserve.tools.plan.engine import Machine
+from pdserve.tools.plan.simulate import Layout, Limits
+from pdserve.tools.plan.workload import Request, Workload
 from pdserve_engine.errors import SetupError, flag_of
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import router_pb2

@@ -10,8 +10,9 @@ from google.protobuf.json_format import MessageToJson
 from rich.console import Console
 from rich.table import Column, Table
 
-from pdserve.cli import connect, options
-from pdserve.text import line
+from pdserve.cli import options
+from pdserve.cli.callers import connect
+from pdserve.runtime.text import line
 from pdserve_engine.errors import SetupError
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import router_pb2

@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from pdserve import net
-from pdserve.text import line
+from pdserve.runtime.text import line
+from pdserve.transport import net
 from pdserve.worker.config import WorkerConfig
 from pdserve_engine.config import Hosts
 

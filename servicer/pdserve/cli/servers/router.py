@@ -7,12 +7,13 @@ from pathlib import Path
 
 import msgspec
 
-from pdserve import net
-from pdserve.cli import options, serving
+from pdserve.cli import options
 from pdserve.cli.options import add, count, port, positive_seconds, seconds
+from pdserve.cli.servers import serving
 from pdserve.fronts.server import RouterServer
 from pdserve.router.config import LEAST_MAX_REQUESTS, RouterConfig
-from pdserve.tls import Tls
+from pdserve.transport import net
+from pdserve.transport.tls import Tls
 from pdserve_engine.errors import SetupError, unsupported
 
 _CORS_LISTS = ("allowed_origins", "allowed_methods", "allowed_headers")

@@ -8,7 +8,9 @@ from collections.abc import Awaitable, Callable
 
 import uvloop
 
-from pdserve import garbage, logs, net, tracing
+from pdserve.runtime import gc_policy
+from pdserve.telemetry import logs, tracing
+from pdserve.transport import net
 from pdserve_engine.errors import SetupError
 
 logger = logging.getLogger(__name__)
@@ -18,7 +20,7 @@ Started = Callable[[], asyncio.Event]
 
 def _started() -> asyncio.Event:
     """Returns the event that the first signal sets, to start a drain. A second ends the process at once."""
-    garbage.set_aside_the_living()
+    gc_policy.set_aside_the_living()
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
 
     def drain() -> None:

@@ -5,19 +5,22 @@ import logging
 import os
 from collections.abc import Mapping
 
-from pdserve import net, tracing
-from pdserve.cli import dry_run, options, serving
+from pdserve.cli import options
 from pdserve.cli.options import add
+from pdserve.cli.servers import dry_run, serving
+from pdserve.telemetry import tracing
+from pdserve.transport import net
 from pdserve.worker.config import LEAST_MAX_REQUESTS, WorkerConfig
-from pdserve.worker.hosts import Follower, follower_host, lead
-from pdserve.worker.media_hosts import HostPolicy
+from pdserve.worker.media.url_policy import HostPolicy
+from pdserve.worker.multi_host import Follower, follower_host, lead
 from pdserve.worker.server import WorkerServer
-from pdserve_engine import device
 from pdserve_engine.config import EngineConfig, Hosts
 from pdserve_engine.errors import SetupError, gathering, refusal, refuse_all
-from pdserve_engine.scripted import ScriptedEngine
-from pdserve_engine.vllm import environment, launch
+from pdserve_engine.process import device
+from pdserve_engine.scripted.engine import ScriptedEngine
+from pdserve_engine.vllm import launch
 from pdserve_engine.vllm.compat import releases
+from pdserve_engine.vllm.startup import environment
 
 logger = logging.getLogger(__name__)
 

@@ -15,16 +15,18 @@ import grpc
 from rich.console import Console
 from rich.text import Text
 
-from pdserve import net, rpc
-from pdserve.cli import children, dry_run, handing, last_words, layout, main, options, worker
-from pdserve.cli.children import PDSERVE, Child
+from pdserve.cli import main, options
 from pdserve.cli.options import add
+from pdserve.cli.servers import dry_run, worker
+from pdserve.cli.up import children, flag_sharing, last_words, layout
+from pdserve.cli.up.children import PDSERVE, Child
 from pdserve.router.config import RouterConfig
-from pdserve.text import line, printable
-from pdserve.worker.media_hosts import HostPolicy
-from pdserve_engine import device
+from pdserve.runtime.text import line, printable
+from pdserve.transport import net, rpc
+from pdserve.worker.media.url_policy import HostPolicy
 from pdserve_engine.errors import SetupError, gathering, refuse_all
-from pdserve_engine.vllm import demand, environment
+from pdserve_engine.process import device
+from pdserve_engine.vllm.startup import demand, environment
 from pdserve_proto.v1 import worker_pb2, worker_pb2_grpc
 
 _DRAIN_SECONDS = 10
@@ -112,7 +114,7 @@ class _Stack:
 class _Launch:
     """A line that has been checked, and what it gives each process."""
 
-    shares: handing.Shares
+    shares: flag_sharing.Shares
     router: argparse.Namespace
     on: str
     layout: layout.Layout
@@ -162,14 +164,14 @@ def _read_demand(engine_flags: Sequence[str], on: device.Device, apart: bool) ->
 
 def _prepare(args: argparse.Namespace) -> _Launch:
     """Every part is checked, whatever the others find, so that all mistakes are reported at once."""
-    shares = handing.share_out(args.engine_flags)
+    shares = flag_sharing.share_out(args.engine_flags)
     problems = [*shares.refusals]
     with gathering(problems):
-        router = handing.router_arguments(shares)
+        router = flag_sharing.router_arguments(shares)
         with gathering(problems):
             _require_ports(args, router.metrics_port)
     with gathering(problems):
-        own, engine_flags = handing.worker_arguments(shares)
+        own, engine_flags = flag_sharing.worker_arguments(shares)
         with gathering(problems):
             HostPolicy(own.allow_media_host, own.allowed_media_domains)
         on = "cpu" if own.engine == "scripted" else device.detect()
@@ -186,9 +188,9 @@ def _require_ports(args: argparse.Namespace, metrics_port: int | None) -> None:
     net.require_free("127.0.0.1", (ports if _dialled(args.host) == "127.0.0.1" else {}) | on_loopback)
 
 
-def _worker_line(plan: layout.Layout, shares: handing.Shares, port: int) -> list[str]:
+def _worker_line(plan: layout.Layout, shares: flag_sharing.Shares, port: int) -> list[str]:
     own = [f"--port={port}", "--kv-host=127.0.0.1", f"--kv-port={net.free_kv_port()}"]
-    return [plan.model, *plan.flags, *handing.command_line(shares.workers), *own]
+    return [plan.model, *plan.flags, *flag_sharing.command_line(shares.workers), *own]
 
 
 def _start(stack: _Stack, args: argparse.Namespace, launch: _Launch) -> str:
@@ -197,7 +199,7 @@ def _start(stack: _Stack, args: argparse.Namespace, launch: _Launch) -> str:
     ports = {role: net.free_port() for role in plan.environments}
     front = [f"--host={args.host}", f"--http-port={args.http_port}", f"--grpc-port={args.grpc_port}"]
     front += [f"--{role}=127.0.0.1:{port}" for role, port in ports.items()]
-    stack.start("router", front + handing.command_line(shares.router), probe=launch.router.metrics_port)
+    stack.start("router", front + flag_sharing.command_line(shares.router), probe=launch.router.metrics_port)
     for role, port in ports.items():
         probe = getattr(args, f"{role}_metrics_port")
         stack.start(role, _worker_line(plan, shares, port), dict(plan.environments[role]), probe)
@@ -214,7 +216,7 @@ def _dry_run(args: argparse.Namespace) -> int:
     problems, plan = list[str](), None
     with gathering(problems):
         plan = _prepare(args).layout
-    shares = handing.share_out(args.engine_flags)
+    shares = flag_sharing.share_out(args.engine_flags)
     front = {"HTTP": net.join(args.host, args.http_port), "gRPC": net.join(args.host, args.grpc_port)}
     reports = [dry_run.Report("router", front)]
     for role in _ROLES:

@@ -6,8 +6,9 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pdserve.cli import launch_line, options, router, worker
+from pdserve.cli import launch_line, options
 from pdserve.cli.launch_line import Setting
+from pdserve.cli.servers import router, worker
 from pdserve_engine.errors import refusal
 
 _BY_HAND = "start `pdserve router`, `pdserve prefill` and `pdserve decode` yourself"

@@ -8,7 +8,7 @@ import signal
 import time
 from pathlib import Path
 
-from pdserve.cli.children import Child
+from pdserve.cli.up.children import Child
 
 _KERNEL_COUNTS = Path("/proc/vmstat")
 # A worker outlives its engine by the time that it takes to notice and to drain.

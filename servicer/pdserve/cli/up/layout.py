@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from pdserve_engine.device import memory_bytes
 from pdserve_engine.errors import SetupError
-from pdserve_engine.vllm.demand import Demand
+from pdserve_engine.process.device import memory_bytes
+from pdserve_engine.vllm.startup.demand import Demand
 
 CPU_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # Takes pictures and video, is openly licensed, and fits twice on one 24 GB card.

@@ -6,10 +6,10 @@ from collections.abc import Set
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from pdserve import logs
-from pdserve.router import access
 from pdserve.router.config import RouterConfig
+from pdserve.router.reporting import access_log
 from pdserve.router.router import request_id
+from pdserve.telemetry import logs
 
 # nginx's status for a caller that has hung up.
 _HUNG_UP = 499
@@ -22,7 +22,7 @@ def middleware(config: RouterConfig, probes: Set[str]) -> Middleware:
         if (route := request.rel_url.raw_path) in probes:
             return await handler(request)
         logs.REQUEST_ID.set(request_id(request.headers))
-        with access.logged(config, request.method, route, request.remote or "") as visit:
+        with access_log.logged(config, request.method, route, request.remote or "") as visit:
             visit.status = 500
             try:
                 response = await handler(request)

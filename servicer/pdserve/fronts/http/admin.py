@@ -4,11 +4,11 @@ import asyncio
 
 from aiohttp import web
 
-from pdserve import errors
-from pdserve.fronts.http.dialect import Json, openai_error
+from pdserve.contract import errors
+from pdserve.fronts.http.dialects.dialect import Json, openai_error
 from pdserve.fronts.http.exchange import json_response, refusal, route_refusal
-from pdserve.router import access
-from pdserve.router.member import Member
+from pdserve.router.fleet.connection import Member
+from pdserve.router.reporting import access_log
 from pdserve.router.router import Router
 from pdserve_engine.errors import ServeError, invalid
 
@@ -28,7 +28,7 @@ class Admin:
             problem = "this route is off: start the router with --admin-key-file"
             return route_refusal(403, "PermissionDeniedError", problem)
         try:
-            access.current().key = keys.check(request.headers)
+            access_log.current().key = keys.check(request.headers)
             for name, value in request.query.items():
                 if name not in ("reset_running_requests", "reset_external") or value.lower() not in _OFF:
                     raise invalid(f"{name!r} is not supported: a reset takes no options, and stops no request", name)

@@ -7,18 +7,18 @@ from importlib import metadata
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from pdserve import errors
+from pdserve.contract import errors
 from pdserve.fronts.http import access
 from pdserve.fronts.http.admin import Admin
-from pdserve.fronts.http.chat import Chat
-from pdserve.fronts.http.completions import Completions
 from pdserve.fronts.http.cors import Cors
-from pdserve.fronts.http.dialect import Dialect, openai_error
+from pdserve.fronts.http.dialects.chat import Chat
+from pdserve.fronts.http.dialects.completions import Completions
+from pdserve.fronts.http.dialects.dialect import Dialect, openai_error
+from pdserve.fronts.http.dialects.messages import CountTokens, Messages
+from pdserve.fronts.http.dialects.responses import Responses
+from pdserve.fronts.http.dialects.tokens import Detokenize, RenderChat, Tokenize
 from pdserve.fronts.http.exchange import Exchange, Shared, json_response, refusal, route_refusal
-from pdserve.fronts.http.messages import CountTokens, Messages
-from pdserve.fronts.http.responses import Responses
-from pdserve.fronts.http.strays import Strays
-from pdserve.fronts.http.tokens import Detokenize, RenderChat, Tokenize
+from pdserve.fronts.http.unknown_names import Strays
 from pdserve.router.router import Router
 from pdserve_engine.errors import Kind, ServeError
 

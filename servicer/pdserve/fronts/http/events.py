@@ -6,9 +6,9 @@ import time
 
 from aiohttp import web
 
-from pdserve.fronts.http.dialect import Writer
+from pdserve.fronts.http.dialects.dialect import Writer
 from pdserve.fronts.http.sending import send
-from pdserve.router.outbox import Batch
+from pdserve.router.request.outbox import Batch
 from pdserve.router.router import Reply
 from pdserve_proto.v1 import inference_pb2 as pb
 

@@ -11,16 +11,18 @@ from aiohttp import web
 from msgspec import Meta
 from msgspec.json import encode
 
-from pdserve import errors, garbage, json_text, logs, tracing, validation
-from pdserve.affinity import KEY_LENGTH
-from pdserve.fronts.http.body import Body
-from pdserve.fronts.http.dialect import Dialect, Json, Writer
+from pdserve.contract import errors, json_text, validation
+from pdserve.contract.affinity import KEY_LENGTH
+from pdserve.fronts.http.dialects.body import Body
+from pdserve.fronts.http.dialects.dialect import Dialect, Json, Writer
 from pdserve.fronts.http.events import Events
 from pdserve.fronts.http.sending import Response, on_socket, send, unread_bytes
-from pdserve.fronts.http.strays import Strays
-from pdserve.router.budget import Share, is_counted
+from pdserve.fronts.http.unknown_names import Strays
+from pdserve.router.request.body_budget import Share, is_counted
 from pdserve.router.router import REQUEST_ID_HEADER, Router, request_id
-from pdserve.router.sizes import Size
+from pdserve.router.scheduling.token_estimate import Size
+from pdserve.runtime import gc_policy
+from pdserve.telemetry import logs, tracing
 from pdserve_engine import limits
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_proto.v1 import inference_pb2 as pb
@@ -159,7 +161,7 @@ class Exchange:
 
     async def _read(self, share: Share, span: tracing.Span) -> tuple[list[pb.GenerateRequest], list[Size]]:
         data = await self._receive(share)
-        garbage.make_room(len(data))
+        gc_policy.make_room(len(data))
         if json_text.is_quick(data):
             return self._peek(data, span)
         async with self._shared.parsing:

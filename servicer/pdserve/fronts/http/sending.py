@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 
 from aiohttp import HttpVersion11, web
 
-from pdserve.errors import CallerGone
-from pdserve.pace import pace
+from pdserve.contract.errors import CallerGone
+from pdserve.runtime.time_slice import pace
 
 _WRITE_BYTES = 1 << 18
 # A reply of fewer pieces is quick to make, and does not wait behind large ones.

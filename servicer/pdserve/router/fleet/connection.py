@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import grpc
 
-from pdserve import net, rpc
 from pdserve.router.config import RouterConfig
-from pdserve.router.view import OVERDUE_SECONDS, Survey
-from pdserve.router.worker import Worker
-from pdserve_engine.tasks import Background
+from pdserve.router.fleet.worker_client import Worker
+from pdserve.router.scheduling.view import OVERDUE_SECONDS, Survey
+from pdserve.transport import net, rpc
+from pdserve_engine.process.tasks import Background
 from pdserve_proto.v1 import worker_pb2 as wb
 from pdserve_proto.v1 import worker_pb2_grpc as stubs
 

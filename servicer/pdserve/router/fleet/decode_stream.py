@@ -8,7 +8,8 @@ from typing import Any
 
 import grpc
 
-from pdserve import errors, tracing
+from pdserve.contract import errors
+from pdserve.telemetry import tracing
 from pdserve_proto.v1 import worker_pb2 as wb
 
 OnEvent = Callable[[wb.DecodeEvent], bool]

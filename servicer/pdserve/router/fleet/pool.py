@@ -6,14 +6,14 @@ import socket
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from pdserve import net
-from pdserve.router import pairing
 from pdserve.router.config import RouterConfig
-from pdserve.router.member import Member
-from pdserve.router.models import Models
-from pdserve.router.view import GroupKey, Survey
-from pdserve.router.worker import Worker
-from pdserve_engine.tasks import Background
+from pdserve.router.fleet import pairing
+from pdserve.router.fleet.connection import Member
+from pdserve.router.fleet.models import Models
+from pdserve.router.fleet.worker_client import Worker
+from pdserve.router.scheduling.view import GroupKey, Survey
+from pdserve.transport import net
+from pdserve_engine.process.tasks import Background
 
 logger = logging.getLogger(__name__)
 

@@ -4,13 +4,13 @@ import asyncio
 import logging
 import secrets
 
-from pdserve import tracing
-from pdserve.router.pool import Pool
-from pdserve.router.worker import Worker
+from pdserve.router.fleet.pool import Pool
+from pdserve.router.fleet.worker_client import Worker
+from pdserve.telemetry import tracing
 from pdserve_engine import limits
 from pdserve_engine.errors import Kind, ServeError
+from pdserve_engine.process.tasks import Background
 from pdserve_engine.protocol import WARM_UP_PROMPT
-from pdserve_engine.tasks import Background
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import worker_pb2 as wb
 

@@ -9,13 +9,14 @@ from typing import Any
 
 import grpc
 
-from pdserve import errors, tracing
-from pdserve.router.decode_link import DecodeLink, OnEvent
-from pdserve.router.prefill_link import PrefillLink
-from pdserve.router.reservations import Reservation, Reservations
-from pdserve.router.view import OVERDUE_SECONDS, Survey, WorkerView
+from pdserve.contract import errors
+from pdserve.router.fleet.decode_stream import DecodeLink, OnEvent
+from pdserve.router.fleet.prefill_streams import PrefillLink
+from pdserve.router.scheduling.reservations import Reservation, Reservations
+from pdserve.router.scheduling.view import OVERDUE_SECONDS, Survey, WorkerView
+from pdserve.telemetry import tracing
 from pdserve_engine.errors import Kind, ServeError
-from pdserve_engine.tasks import Background
+from pdserve_engine.process.tasks import Background
 from pdserve_proto.v1 import worker_pb2 as wb
 from pdserve_proto.v1 import worker_pb2_grpc as stubs
 

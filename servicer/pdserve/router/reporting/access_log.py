@@ -10,7 +10,7 @@ from typing import Any
 
 from pdserve.router.config import RouterConfig
 from pdserve.router.keys import Key
-from pdserve.router.progress import Progress
+from pdserve.router.request.answer import Progress
 from pdserve_proto.v1 import inference_pb2 as pb
 
 logger = logging.getLogger("pdserve.access")

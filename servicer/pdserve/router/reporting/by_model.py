@@ -2,9 +2,9 @@
 
 import time
 
-from pdserve.router.access import Visit
-from pdserve.router.metrics import Metrics
-from pdserve.router.pool import Pool
+from pdserve.router.fleet.pool import Pool
+from pdserve.router.reporting.access_log import Visit
+from pdserve.router.reporting.metrics import Metrics
 
 # Adapters come and go for as long as a router runs.
 _MOST_MODELS = 256

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from pdserve.probes import SECONDS
+from pdserve.telemetry.probes import SECONDS
 
 
 class _TokenHistogram(Collector):

@@ -3,10 +3,10 @@
 import time
 from array import array
 
-from pdserve import validation
-from pdserve.router.metrics import Metrics
-from pdserve.router.outbox import Outbox
-from pdserve.router.sizes import Size
+from pdserve.contract import validation
+from pdserve.router.reporting.metrics import Metrics
+from pdserve.router.request.outbox import Outbox
+from pdserve.router.scheduling.token_estimate import Size
 from pdserve_engine.errors import Kind
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import worker_pb2 as wb

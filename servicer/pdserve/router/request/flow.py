@@ -7,20 +7,20 @@ import secrets
 import time
 from collections.abc import Iterator, Sequence
 
-from pdserve import tracing
-from pdserve.errors import RULES
-from pdserve.router.admission import Admission, Caller, Need
-from pdserve.router.attempts import Attempts, Stage
-from pdserve.router.choose import Route, Want
+from pdserve.contract.errors import RULES
+from pdserve.contract.speeds import Work
 from pdserve.router.config import RouterConfig
-from pdserve.router.grant import Grant
-from pdserve.router.metrics import Metrics
-from pdserve.router.progress import Progress
-from pdserve.router.request_media import RequestMedia
-from pdserve.router.sizes import Size
-from pdserve.router.view import GroupKey
-from pdserve.router.worker import Worker
-from pdserve.speeds import Work
+from pdserve.router.fleet.worker_client import Worker
+from pdserve.router.reporting.metrics import Metrics
+from pdserve.router.request.answer import Progress
+from pdserve.router.request.owned_media import RequestMedia
+from pdserve.router.request.retry import Attempts, Stage
+from pdserve.router.scheduling.admission import Admission, Caller, Need
+from pdserve.router.scheduling.filters import Route, Want
+from pdserve.router.scheduling.grant import Grant
+from pdserve.router.scheduling.token_estimate import Size
+from pdserve.router.scheduling.view import GroupKey
+from pdserve.telemetry import tracing
 from pdserve_engine.errors import Kind, ServeError
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import worker_pb2 as wb

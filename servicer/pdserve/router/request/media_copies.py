@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from cachetools import LRUCache
 
-from pdserve.router.budget import Budget
+from pdserve.router.request.body_budget import Budget
 from pdserve_proto.v1 import worker_pb2 as wb
 
 # What Python spends on a copy besides its bytes.

@@ -9,8 +9,8 @@ import time
 from collections.abc import Iterable, Sequence
 
 from pdserve.router.config import RouterConfig
-from pdserve.router.pool import Pool
-from pdserve.router.worker import Worker
+from pdserve.router.fleet.pool import Pool
+from pdserve.router.fleet.worker_client import Worker
 from pdserve_engine.errors import unknown_media
 from pdserve_proto.v1 import worker_pb2 as wb
 

@@ -5,8 +5,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from pdserve import deltas
-from pdserve.pace import pace
+from pdserve.contract import deltas
+from pdserve.runtime.time_slice import pace
 from pdserve_engine import limits
 from pdserve_engine.errors import invalid
 from pdserve_proto.v1 import inference_pb2 as pb

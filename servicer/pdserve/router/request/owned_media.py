@@ -5,13 +5,13 @@ import contextlib
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping, Sequence
 
-from pdserve.router.copies import Copies, Copy
-from pdserve.router.media_ids import MediaIds
-from pdserve.router.sizes import Ids
-from pdserve.router.worker import Worker
+from pdserve.router.fleet.worker_client import Worker
+from pdserve.router.request.media_copies import Copies, Copy
+from pdserve.router.request.media_ids import MediaIds
+from pdserve.router.scheduling.token_estimate import Ids
 from pdserve_engine import limits
 from pdserve_engine.errors import ServeError, unknown_media
-from pdserve_engine.tasks import Background, together
+from pdserve_engine.process.tasks import Background, together
 from pdserve_proto.v1 import worker_pb2 as wb
 
 

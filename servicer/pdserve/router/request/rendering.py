@@ -4,15 +4,15 @@ import asyncio
 import time
 from collections.abc import Sequence
 
-from pdserve.affinity import affinity_key
-from pdserve.router import choose, score
-from pdserve.router.admission import Caller
-from pdserve.router.attempts import Attempts
-from pdserve.router.choose import Route, Want
+from pdserve.contract.affinity import affinity_key
 from pdserve.router.config import RouterConfig
-from pdserve.router.pool import Pool
-from pdserve.router.request_media import RequestMedia
-from pdserve.router.worker import Worker
+from pdserve.router.fleet.pool import Pool
+from pdserve.router.fleet.worker_client import Worker
+from pdserve.router.request.owned_media import RequestMedia
+from pdserve.router.request.retry import Attempts
+from pdserve.router.scheduling import filters, score
+from pdserve.router.scheduling.admission import Caller
+from pdserve.router.scheduling.filters import Route, Want
 from pdserve_engine.errors import Kind, ServeError
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import worker_pb2 as wb
@@ -51,7 +51,7 @@ async def _workers(want: Want, pool: Pool, seconds: float) -> Sequence[Worker]:
     """Prefill if there is any, since it keeps the media that it has processed."""
     try:
         async with asyncio.timeout(seconds):
-            while isinstance(found := choose.candidates(pool, want, decode_fallback=True), str):
+            while isinstance(found := filters.candidates(pool, want, decode_fallback=True), str):
                 await pool.next_change().wait()
     except TimeoutError:
         problem = f"no worker for this request came within {seconds:g} s (--worker-wait)"

@@ -9,8 +9,8 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 
-from pdserve.errors import RULES
-from pdserve.router.worker import Worker
+from pdserve.contract.errors import RULES
+from pdserve.router.fleet.worker_client import Worker
 from pdserve_engine.errors import Kind, ServeError
 
 _BACK_OFF_SECONDS, _LONGEST_BACK_OFF_SECONDS = 0.05, 2.0

@@ -8,19 +8,19 @@ from collections import Counter, defaultdict, deque
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 
-from pdserve.affinity import affinity_key
-from pdserve.router import choose, placement
-from pdserve.router.charge import Charge
-from pdserve.router.choose import Want
+from pdserve.contract.affinity import affinity_key
 from pdserve.router.config import RouterConfig
-from pdserve.router.grant import Grant
-from pdserve.router.placement import Options, Placement, Wait
-from pdserve.router.pool import Pool
-from pdserve.router.queue import FairQueue
-from pdserve.router.score import Prompt
-from pdserve.router.sizes import Size, Sizes
-from pdserve.router.view import GroupKey
-from pdserve.router.worker import Worker
+from pdserve.router.fleet.pool import Pool
+from pdserve.router.fleet.worker_client import Worker
+from pdserve.router.scheduling import filters, placement
+from pdserve.router.scheduling.assignment import Charge
+from pdserve.router.scheduling.filters import Want
+from pdserve.router.scheduling.grant import Grant
+from pdserve.router.scheduling.placement import Options, Placement, Wait
+from pdserve.router.scheduling.queue import FairQueue
+from pdserve.router.scheduling.score import Prompt
+from pdserve.router.scheduling.token_estimate import Size, Sizes
+from pdserve.router.scheduling.view import GroupKey
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import worker_pb2 as wb
@@ -90,7 +90,7 @@ class Admission:
         """Requests that may kill workers take it in turn, so that the one that does takes no other down with it."""
         self._pool = pool
         self._config = config
-        self._filter = choose.Filter(pool, config.decode_fallback)
+        self._filter = filters.Filter(pool, config.decode_fallback)
         self._gap = config.token_gap_ms / 1000 if config.placement == "auto" else None
         self._wants: Counter[Want] = Counter()
         self._missing: dict[Want, tuple[str, float]] = {}
@@ -231,11 +231,11 @@ class Admission:
         decodes = [worker for worker in _large_enough(found.decodes, need) if worker not in kept]
         prefills = [worker for worker in _large_enough(found.prefills, need) if worker not in kept]
         if found.prefills:
-            roomy = [worker for worker in prefills if choose.takes(worker, need.choices)]
+            roomy = [worker for worker in prefills if filters.takes(worker, need.choices)]
             if not roomy:
                 kept.update(prefills)
             if len(roomy) < len(found.prefills):
-                decodes = choose.partnered(pool, decodes, roomy)
+                decodes = filters.partnered(pool, decodes, roomy)
             prefills = roomy
         sized: dict[tuple[int, bool], wb.ReserveRequest] = {}
 
@@ -308,8 +308,8 @@ def _large_enough(workers: Sequence[Worker], need: Need) -> list[Worker]:
 
 def _has_room(worker: Worker, wanted: wb.ReserveRequest, need: Need, now: float) -> bool:
     if not worker.takes_reservations:
-        return choose.takes(worker, need.choices)
+        return filters.takes(worker, need.choices)
     asked, amount = worker.reservations.asked, worker.reservations.amount(wanted)
     if asked:
-        return asked.granted and choose.covered(worker, asked, amount)
-    return not need.wary and choose.plainly_fits(worker, amount, now)
+        return asked.granted and filters.covered(worker, asked, amount)
+    return not need.wary and filters.plainly_fits(worker, amount, now)

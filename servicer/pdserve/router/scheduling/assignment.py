@@ -2,9 +2,9 @@
 
 from typing import Generic
 
-from pdserve.router.placement import Placement
-from pdserve.router.score import OWN_WEIGHT, Prompt, W
-from pdserve.speeds import Work
+from pdserve.contract.speeds import Work
+from pdserve.router.scheduling.placement import Placement
+from pdserve.router.scheduling.score import OWN_WEIGHT, Prompt, W
 from pdserve_proto.v1 import worker_pb2 as wb
 
 # A prompt stays on its worker if other routers have put no more than this ahead of it, besides what its cache saves.

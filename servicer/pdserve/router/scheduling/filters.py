@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from pdserve.amount import Amount
-from pdserve.router.pool import Pool
-from pdserve.router.reservations import Reservation
-from pdserve.router.view import GroupKey
-from pdserve.router.worker import Worker
+from pdserve.contract.capacity import Amount
+from pdserve.router.fleet.pool import Pool
+from pdserve.router.fleet.worker_client import Worker
+from pdserve.router.scheduling.reservations import Reservation
+from pdserve.router.scheduling.view import GroupKey
 from pdserve_engine.errors import Kind, ServeError
 
 _WANTS_KEPT = 256

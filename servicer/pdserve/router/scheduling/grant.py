@@ -2,10 +2,10 @@
 
 import time
 
-from pdserve.amount import Amount
-from pdserve.router.charge import Charge
-from pdserve.router.reservations import Reservation
-from pdserve.router.worker import Worker
+from pdserve.contract.capacity import Amount
+from pdserve.router.fleet.worker_client import Worker
+from pdserve.router.scheduling.assignment import Charge
+from pdserve.router.scheduling.reservations import Reservation
 from pdserve_proto.v1 import worker_pb2 as wb
 
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, Literal
 
-from pdserve.router import score
-from pdserve.router.score import Prompt, W
-from pdserve.router.view import WorkerView
-from pdserve.speeds import Work
+from pdserve.contract.speeds import Work
+from pdserve.router.scheduling import score
+from pdserve.router.scheduling.score import Prompt, W
+from pdserve.router.scheduling.view import WorkerView
 
 # A prediction may be low, so it has to stay this far within the token gap.
 _GAP_SHARE = 0.8

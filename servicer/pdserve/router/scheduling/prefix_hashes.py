@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pdserve import affinity
+from pdserve.contract import affinity
 from pdserve_proto.v1 import inference_pb2 as pb
 
 # Marks stand this far apart, and later further: each a share of the way from the start.

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from cachetools import LRUCache
 
-from pdserve.router.marks import Mark, Marks
+from pdserve.router.scheduling.prefix_hashes import Mark, Marks
 
 K = TypeVar("K", bound=Hashable)
 

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from pdserve.amount import Amount, footprint_of
+from pdserve.contract.capacity import Amount, footprint_of
 from pdserve_proto.v1 import worker_pb2 as wb
 
 

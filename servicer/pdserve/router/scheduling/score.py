@@ -5,10 +5,10 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import TypeVar
 
-from pdserve.router.caches import Hits
-from pdserve.router.marks import Marks
-from pdserve.router.view import WorkerView
-from pdserve.speeds import Work
+from pdserve.contract.speeds import Work
+from pdserve.router.scheduling.prefix_hashes import Marks
+from pdserve.router.scheduling.prefix_index import Hits
+from pdserve.router.scheduling.view import WorkerView
 
 W = TypeVar("W", bound=WorkerView)
 

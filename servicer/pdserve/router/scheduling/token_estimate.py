@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple, Self
 
-from pdserve import validation
-from pdserve.router import marks
-from pdserve.router.marks import Marks
+from pdserve.contract import validation
+from pdserve.router.scheduling import prefix_hashes as marks
+from pdserve.router.scheduling.prefix_hashes import Marks
 from pdserve_proto.v1 import inference_pb2 as pb
 
 # A guess that is too high costs little, since prefill soon corrects it. So rates rise at once, and fall by this much.

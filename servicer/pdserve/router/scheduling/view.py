@@ -4,9 +4,9 @@ import math
 import random
 import secrets
 
-from pdserve.amount import footprint_of
-from pdserve.router.caches import Caches
-from pdserve.speeds import Speeds, Work
+from pdserve.contract.capacity import footprint_of
+from pdserve.contract.speeds import Speeds, Work
+from pdserve.router.scheduling.prefix_index import Caches
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import worker_pb2 as wb
 

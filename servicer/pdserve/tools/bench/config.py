@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from pdserve.bench.dataset import Dataset
-from pdserve.bench.replay import Replay
-from pdserve.bench.results import Limits
-from pdserve.bench.synthetic import Synthetic
-from pdserve.bench.target import Api, Body
-from pdserve.tls import Tls
+from pdserve.tools.bench.results import Limits
+from pdserve.tools.bench.targets.target import Api, Body
+from pdserve.tools.bench.workloads.dataset import Dataset
+from pdserve.tools.bench.workloads.replay import Replay
+from pdserve.tools.bench.workloads.synthetic import Synthetic
+from pdserve.transport.tls import Tls
 
 
 @dataclass(frozen=True)

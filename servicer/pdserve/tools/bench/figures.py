@@ -4,8 +4,8 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 
-from pdserve.bench.results import Failure, Level, Limits, Spread, Turns
-from pdserve.bench.target import Trace
+from pdserve.tools.bench.results import Failure, Level, Limits, Spread, Turns
+from pdserve.tools.bench.targets.target import Trace
 
 
 def spread(seconds: Iterable[float | None]) -> Spread | None:

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from pdserve import net
-from pdserve.bench.target import RequestFailed, Target, Trace
+from pdserve.tools.bench.targets.target import RequestFailed, Target, Trace
+from pdserve.transport import net
 
 
 @contextlib.contextmanager

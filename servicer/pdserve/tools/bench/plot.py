@@ -5,8 +5,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from pdserve.bench import report
-from pdserve.bench.results import Level, Results
+from pdserve.tools.bench import report
+from pdserve.tools.bench.results import Level, Results
 
 SUFFIXES = (".png", ".svg", ".pdf")
 

@@ -2,7 +2,7 @@
 
 import aiohttp
 
-from pdserve.text import line
+from pdserve.runtime.text import line
 
 _SECONDS = 30
 

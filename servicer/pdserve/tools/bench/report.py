@@ -6,9 +6,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from pdserve.bench.config import Step
-from pdserve.bench.results import Level, Results, Spread
-from pdserve.text import line
+from pdserve.runtime.text import line
+from pdserve.tools.bench.config import Step
+from pdserve.tools.bench.results import Level, Results, Spread
 
 TURNS: dict[str, Callable[[Level], Spread | None]] = {
     "  first turn": lambda level: level.turns.first_turn_ms if level.turns else None,

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from pdserve import text
+from pdserve.runtime import text
 from pdserve_engine.errors import SetupError
 
 FORMAT = "pdserve-bench"

@@ -13,14 +13,15 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from pdserve.bench import dataset, figures, load, report
-from pdserve.bench.config import BenchConfig, Step
-from pdserve.bench.grpc_target import GrpcTarget
-from pdserve.bench.openai_target import OpenAiTarget
-from pdserve.bench.replay import Replay
-from pdserve.bench.results import Level, Results
-from pdserve.bench.synthetic import Synthetic
-from pdserve.bench.target import Body, Target
+from pdserve.tools.bench import figures, load, report
+from pdserve.tools.bench.config import BenchConfig, Step
+from pdserve.tools.bench.results import Level, Results
+from pdserve.tools.bench.targets.grpc_target import GrpcTarget
+from pdserve.tools.bench.targets.openai_target import OpenAiTarget
+from pdserve.tools.bench.targets.target import Body, Target
+from pdserve.tools.bench.workloads import dataset
+from pdserve.tools.bench.workloads.replay import Replay
+from pdserve.tools.bench.workloads.synthetic import Synthetic
 
 
 async def measure(config: BenchConfig) -> Results:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from pdserve.check import cases, causes, judge
-from pdserve.check.cases import Case
 from pdserve.client import Answer, Client
+from pdserve.tools.check import cases, causes, judge
+from pdserve.tools.check.cases import Case
 from pdserve_engine.errors import Kind, ServeError
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import router_pb2

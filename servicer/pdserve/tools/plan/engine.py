@@ -6,10 +6,10 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from pdserve.bench.trace import BLOCK_TOKENS
-from pdserve.plan.clock import Clock
-from pdserve.plan.workload import Request
-from pdserve.speeds import Speeds, Work
+from pdserve.contract.speeds import Speeds, Work
+from pdserve.tools.bench.workloads.trace import BLOCK_TOKENS
+from pdserve.tools.plan.clock import Clock
+from pdserve.tools.plan.workload import Request
 from pdserve_engine.footprint import Footprint, KvGroup
 
 _FULL_ATTENTION = Footprint((KvGroup(16),))

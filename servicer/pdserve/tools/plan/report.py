@@ -6,9 +6,9 @@ from pathlib import Path
 from msgspec import Struct
 from rich.console import Console
 
-from pdserve.bench.report import new_table, number
-from pdserve.plan.engine import Machine
-from pdserve.plan.simulate import Limits, Prediction
+from pdserve.tools.bench.report import new_table, number
+from pdserve.tools.plan.engine import Machine
+from pdserve.tools.plan.simulate import Limits, Prediction
 
 _NOTE = "These figures are predictions from a simulation. Check the layout that you choose with `pdserve bench`."
 

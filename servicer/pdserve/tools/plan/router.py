@@ -5,18 +5,18 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from random import Random
 
-from pdserve.plan.clock import Clock
-from pdserve.plan.engine import Served
-from pdserve.plan.worker import ROUND_TRIP_SECONDS, View, Worker
-from pdserve.router import placement
-from pdserve.router.charge import Charge
+from pdserve.contract.speeds import Work
 from pdserve.router.config import RouterConfig
-from pdserve.router.placement import Options, Placement, Wait
-from pdserve.router.score import Prompt
-from pdserve.router.view import Survey
-from pdserve.speeds import Work
-from pdserve.worker.activity import Entry
-from pdserve.worker.lending import HEAD_START_SECONDS
+from pdserve.router.scheduling import placement
+from pdserve.router.scheduling.assignment import Charge
+from pdserve.router.scheduling.placement import Options, Placement, Wait
+from pdserve.router.scheduling.score import Prompt
+from pdserve.router.scheduling.view import Survey
+from pdserve.tools.plan.clock import Clock
+from pdserve.tools.plan.engine import Served
+from pdserve.tools.plan.worker import ROUND_TRIP_SECONDS, View, Worker
+from pdserve.worker.capacity.account import Entry
+from pdserve.worker.capacity.lending import HEAD_START_SECONDS
 
 
 def _blocks(answer: Served, view: View) -> int:

@@ -9,13 +9,13 @@ from typing import Literal
 
 from msgspec import Struct
 
-from pdserve.bench import figures
-from pdserve.bench.results import Spread
-from pdserve.plan.clock import Clock
-from pdserve.plan.engine import Machine, Served
-from pdserve.plan.router import Router
-from pdserve.plan.worker import Worker
-from pdserve.plan.workload import Request, Workload
+from pdserve.tools.bench import figures
+from pdserve.tools.bench.results import Spread
+from pdserve.tools.plan.clock import Clock
+from pdserve.tools.plan.engine import Machine, Served
+from pdserve.tools.plan.router import Router
+from pdserve.tools.plan.worker import Worker
+from pdserve.tools.plan.workload import Request, Workload
 from pdserve_proto.v1 import inference_pb2 as pb
 
 # Predictions this close are a tie, which goes to the layout that is simplest to run.

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from msgspec.structs import asdict
 
-from pdserve.plan.clock import Clock
-from pdserve.plan.engine import Engine, Machine, Served
-from pdserve.router.view import Survey, WorkerView
-from pdserve.worker.activity import NEWS_SECONDS, Activity, Watcher
+from pdserve.router.scheduling.view import Survey, WorkerView
+from pdserve.tools.plan.clock import Clock
+from pdserve.tools.plan.engine import Engine, Machine, Served
+from pdserve.worker.capacity.account import NEWS_SECONDS, Activity, Watcher
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import worker_pb2 as wb
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from pdserve.bench.trace import BLOCK_TOKENS, Entry
-from pdserve.router.marks import Mark, Marker, Marks
+from pdserve.router.scheduling.prefix_hashes import Mark, Marker, Marks
+from pdserve.tools.bench.workloads.trace import BLOCK_TOKENS, Entry
 
 _BYTES_PER_TOKEN = 4
 

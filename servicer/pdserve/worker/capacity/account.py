@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from pdserve.speeds import Work
+from pdserve.contract.speeds import Work
 from pdserve_proto.v1 import worker_pb2 as wb
 
 # Changes that come this close together are reported as one.

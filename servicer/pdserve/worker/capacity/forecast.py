@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Collection
 from typing import Protocol
 
-from pdserve.amount import Amount
+from pdserve.contract.capacity import Amount
 
 # The share of a hand-off's life that the outlook spans at most. A wrong guess must not let a hand-off expire.
 _SPAN_SHARE = 1 / 6

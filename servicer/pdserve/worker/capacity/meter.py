@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Protocol
 
-from pdserve.speeds import Work
+from pdserve.contract.speeds import Work
 from pdserve_proto.v1 import worker_pb2 as wb
 
 _FOLLOW = 0.3

@@ -4,8 +4,8 @@ import math
 import time
 from collections.abc import Callable
 
-from pdserve.amount import GROWTH_TOKENS, Amount
-from pdserve.worker.outlook import Outlook
+from pdserve.contract.capacity import GROWTH_TOKENS, Amount
+from pdserve.worker.capacity.forecast import Outlook
 from pdserve_engine.footprint import Footprint
 from pdserve_engine.types import Load
 

@@ -13,9 +13,9 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from pdserve.amount import Amount
-from pdserve.worker.link import Link
-from pdserve.worker.rank import Rank, Seat
+from pdserve.contract.capacity import Amount
+from pdserve.worker.capacity.bandwidth import Link
+from pdserve.worker.capacity.rank import Rank, Seat
 from pdserve_engine import limits
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_engine.protocol import Engine

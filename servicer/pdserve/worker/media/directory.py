@@ -9,7 +9,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 
-from pdserve.worker.files import Files, Name, Scope
+from pdserve.worker.media.files import Files, Name, Scope
 from pdserve_proto.v1 import worker_pb2 as wb
 
 # A status takes some time to reach its router, so the worker expects to be given up on this much sooner.

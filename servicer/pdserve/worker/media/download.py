@@ -14,10 +14,10 @@ from urllib.parse import quote, urlsplit
 import aiohttp
 from yarl import URL
 
-from pdserve import net
-from pdserve.worker import http_cache
-from pdserve.worker.fetch_settings import FetchSettings, warn_of_unused
-from pdserve.worker.media_hosts import HostPolicy
+from pdserve.transport import net
+from pdserve.worker.media import http_cache
+from pdserve.worker.media.fetch_settings import FetchSettings, warn_of_unused
+from pdserve.worker.media.url_policy import HostPolicy
 from pdserve_engine import limits
 from pdserve_engine.errors import invalid
 from pdserve_engine.types import LoadedMedia, Modality

@@ -6,14 +6,15 @@ import functools
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import TypeGuard
 
-from pdserve import garbage
-from pdserve.worker.download import Downloader, Fetched
-from pdserve.worker.fetch_settings import FetchSettings
-from pdserve.worker.files import Files, Scope, loaded
-from pdserve.worker.media_hosts import HostPolicy
-from pdserve_engine import data_urls, limits
+from pdserve.runtime import gc_policy
+from pdserve.worker.media.download import Downloader, Fetched
+from pdserve.worker.media.fetch_settings import FetchSettings
+from pdserve.worker.media.files import Files, Scope, loaded
+from pdserve.worker.media.url_policy import HostPolicy
+from pdserve_engine import limits
 from pdserve_engine.errors import Kind, ServeError, invalid, unknown_media
-from pdserve_engine.tasks import together
+from pdserve_engine.process.tasks import together
+from pdserve_engine.requests import data_urls
 from pdserve_engine.types import LoadedMedia, Media, Modality
 
 
@@ -132,7 +133,7 @@ class Fetcher:
         async with budget.connections:
             cached = functools.partial(self._cached, scope, modality)
             fetched = await self._downloader.get(address, modality, budget, cached)
-        garbage.make_room(0 if fetched.file else len(fetched.data))
+        gc_policy.make_room(0 if fetched.file else len(fetched.data))
         file = fetched.file or await asyncio.to_thread(_inline, modality, fetched.data)
         self._files.give_url(scope, fetched.url, file, fetched.terms)
         return file

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from pdserve.worker.http_cache import Terms
+from pdserve.worker.media.http_cache import Terms
 from pdserve_engine.memory import Shelf, Sized
 from pdserve_engine.types import LoadedMedia, Modality
 

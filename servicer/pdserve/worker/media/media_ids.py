@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Sequence
 from typing import cast, get_args
 
-from pdserve.worker.directory import Directory
-from pdserve.worker.fetch import is_url
-from pdserve.worker.files import Files, Scope, loaded
+from pdserve.worker.media.directory import Directory
+from pdserve.worker.media.fetch import is_url
+from pdserve.worker.media.files import Files, Scope, loaded
 from pdserve_engine import limits
 from pdserve_engine.errors import invalid, unknown_media
 from pdserve_engine.types import LoadedMedia, Media, Modality

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from yarl import URL
 
-from pdserve import net
+from pdserve.transport import net
 from pdserve_engine.errors import SetupError
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address

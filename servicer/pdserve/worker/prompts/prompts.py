@@ -10,19 +10,20 @@ from msgspec import Struct
 from msgspec.structs import replace
 from prometheus_client import Counter
 
-from pdserve import logs, tracing, validation
-from pdserve.affinity import affinity_key
-from pdserve.pace import pace
-from pdserve.worker import media_ids
-from pdserve.worker.fetch import Fetcher
-from pdserve.worker.files import Scope
-from pdserve.worker.reading import Readings, callers_names, with_options
-from pdserve.worker.worker_service import WorkerService
+from pdserve.contract import validation
+from pdserve.contract.affinity import affinity_key
+from pdserve.runtime.time_slice import pace
+from pdserve.telemetry import logs, tracing
+from pdserve.worker.media import media_ids
+from pdserve.worker.media.fetch import Fetcher
+from pdserve.worker.media.files import Scope
+from pdserve.worker.prompts.reading import Readings, callers_names, with_options
+from pdserve.worker.state import WorkerService
 from pdserve_engine import cache_names, limits
 from pdserve_engine.envelope import Unreadable, digest, pack, unpack
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_engine.handoff import pairing_digest
-from pdserve_engine.pipeline import Pipeline
+from pdserve_engine.text.pipeline import Pipeline
 from pdserve_engine.types import Job, LoadedMedia, Plan, Prompt, Reading
 from pdserve_proto.v1 import worker_pb2 as wb
 

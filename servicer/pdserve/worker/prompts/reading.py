@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from pdserve import json_text, validation
-from pdserve.worker import typed
+from pdserve.contract import json_text, validation
+from pdserve.worker.prompts import typed
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_engine.protocol import Engine
 from pdserve_engine.types import Adapter, LoadedMedia, Reading, Request

@@ -5,7 +5,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from pdserve import json_text
+from pdserve.contract import json_text
 from pdserve_engine.types import Request
 from pdserve_proto.v1 import inference_pb2 as pb
 

@@ -1,9 +1,10 @@
 """All of `WorkerService`: the worker's reports, rendering, and its media ids."""
 
-from pdserve import logs, rpc, tracing
-from pdserve.worker import media_ids
-from pdserve.worker.prompts import Prompts
-from pdserve.worker.worker_service import WorkerService
+from pdserve.telemetry import logs, tracing
+from pdserve.transport import rpc
+from pdserve.worker.media import media_ids
+from pdserve.worker.prompts.prompts import Prompts
+from pdserve.worker.state import WorkerService
 from pdserve_proto.v1 import worker_pb2 as wb
 
 

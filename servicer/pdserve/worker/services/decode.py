@@ -6,14 +6,16 @@ import functools
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
-from pdserve import errors, logs, rpc, tracing
-from pdserve.worker.decode import DecodeCall
-from pdserve.worker.prompts import Prompts
-from pdserve.worker.room import Room
-from pdserve.worker.worker_service import WorkerService
+from pdserve.contract import errors
+from pdserve.telemetry import logs, tracing
+from pdserve.transport import rpc
+from pdserve.worker.capacity.room import Room
+from pdserve.worker.prompts.prompts import Prompts
+from pdserve.worker.services.decode_call import DecodeCall
+from pdserve.worker.state import WorkerService
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_engine.handoff import Ledger
-from pdserve_engine.tasks import Background
+from pdserve_engine.process.tasks import Background
 from pdserve_proto.v1 import worker_pb2 as wb
 
 _WRITE_SECONDS = 60

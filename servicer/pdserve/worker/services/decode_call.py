@@ -6,17 +6,18 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, c
 
 from msgspec.structs import replace
 
-from pdserve import tracing, validation
-from pdserve.worker import wire
-from pdserve.worker.activity import Entry
-from pdserve.worker.prompts import Prompts, Tally, engine_priority, make_job
-from pdserve.worker.rank import Seat
-from pdserve.worker.worker_service import WorkerService
+from pdserve.contract import validation
+from pdserve.telemetry import tracing
+from pdserve.worker.capacity.account import Entry
+from pdserve.worker.capacity.rank import Seat
+from pdserve.worker.prompts.prompts import Prompts, Tally, engine_priority, make_job
+from pdserve.worker.services import wire
+from pdserve.worker.state import WorkerService
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_engine.handoff import Claims, Handoff, Ledger, check_fit
-from pdserve_engine.pipeline import Pipeline
+from pdserve_engine.process.tasks import together
 from pdserve_engine.protocol import Stream
-from pdserve_engine.tasks import together
+from pdserve_engine.text.pipeline import Pipeline
 from pdserve_engine.types import Output, Prompt
 from pdserve_proto.v1 import worker_pb2 as wb
 

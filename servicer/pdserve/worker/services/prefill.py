@@ -7,10 +7,12 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from pdserve import logs, rpc, tracing, validation
-from pdserve.worker.prefill import PrefillCall
-from pdserve.worker.prompts import Prompts
-from pdserve.worker.worker_service import WorkerService
+from pdserve.contract import validation
+from pdserve.telemetry import logs, tracing
+from pdserve.transport import rpc
+from pdserve.worker.prompts.prompts import Prompts
+from pdserve.worker.services.prefill_call import PrefillCall
+from pdserve.worker.state import WorkerService
 from pdserve_engine.errors import invalid
 from pdserve_engine.types import Transfer
 from pdserve_proto.v1 import worker_pb2 as wb

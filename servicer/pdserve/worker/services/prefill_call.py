@@ -4,14 +4,14 @@ import contextlib
 import secrets
 import time
 
-from pdserve.worker import wire
-from pdserve.worker.activity import Entry
-from pdserve.worker.prompts import Prompts, Tally, make_job, without_prompt_logprobs
-from pdserve.worker.worker_service import WorkerService
+from pdserve.worker.capacity.account import Entry
+from pdserve.worker.prompts.prompts import Prompts, Tally, make_job, without_prompt_logprobs
+from pdserve.worker.services import wire
+from pdserve.worker.state import WorkerService
 from pdserve_engine.envelope import pack
 from pdserve_engine.handoff import Handoff
-from pdserve_engine.pipeline import Pipeline
-from pdserve_engine.tasks import meanwhile, together
+from pdserve_engine.process.tasks import meanwhile, together
+from pdserve_engine.text.pipeline import Pipeline
 from pdserve_engine.types import Job, Prefilled, Prompt, Transfer
 from pdserve_proto.v1 import worker_pb2 as wb
 

@@ -1,7 +1,7 @@
 """Writes the engine's values as the contract's messages."""
 
-from pdserve.pace import pace
-from pdserve_engine.pipeline import Delta, Logprobs, Pipeline
+from pdserve.runtime.time_slice import pace
+from pdserve_engine.text.pipeline import Delta, Logprobs, Pipeline
 from pdserve_engine.types import Output, Prompt
 from pdserve_proto.v1 import inference_pb2 as pb
 

@@ -8,8 +8,9 @@ import socket
 import pytest
 
 from pdserve.client import Client, chat, pb
-from pdserve.net import free_port
-from pdserve.router import models, pool, score
+from pdserve.router.fleet import models, pool
+from pdserve.router.scheduling import score
+from pdserve.transport.net import free_port
 from tests.support.cluster import text, until
 
 SYSTEM = "You are a careful assistant. " * 20

@@ -7,10 +7,11 @@ import time
 import grpc
 import pytest
 
-from pdserve import errors, rpc
 from pdserve.client import Kind, ServeError
-from pdserve.router import prefill_link
-from pdserve.worker.prefill_service import PrefillServicer
+from pdserve.contract import errors
+from pdserve.router.fleet import prefill_streams
+from pdserve.transport import rpc
+from pdserve.worker.services.prefill import PrefillServicer
 from pdserve_proto.v1 import worker_pb2 as wb
 from tests.support.cluster import text, until
 
@@ -81,7 +82,7 @@ async def test_a_refusal_is_the_callers_alone_and_a_new_stream_follows(calls, pa
 
 
 async def test_an_old_stream_is_replaced_but_not_under_a_request(calls, pair, monkeypatch):
-    monkeypatch.setattr(prefill_link, "_LIFE_SECONDS", 0)
+    monkeypatch.setattr(prefill_streams, "_LIFE_SECONDS", 0)
     pair.prefill.at("prefill", lambda: asyncio.sleep(1.2))
     await say(pair, "slow")
     await until(lambda: calls[0].done() and link(pair).free)

@@ -10,7 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from pdserve.client import Client, Kind, ServeError, chat, pb
-from pdserve.net import free_port
+from pdserve.transport.net import free_port
 from pdserve_proto.v1 import worker_pb2 as wb
 from tests.support.cluster import text, until
 

@@ -5,9 +5,9 @@ import signal
 
 import pytest
 
-from pdserve import net, rpc
 from pdserve.client import Kind, ServeError, chat, pb
-from pdserve.worker import media_ids
+from pdserve.transport import net, rpc
+from pdserve.worker.media import media_ids
 from pdserve_engine import limits
 from pdserve_proto.v1 import worker_pb2 as wb
 from pdserve_proto.v1 import worker_pb2_grpc as stubs

@@ -7,12 +7,12 @@ import time
 import grpc
 import pytest
 
-from pdserve import net, rpc
 from pdserve.client import AsyncClient, Kind, ServeError, chat
-from pdserve.net import free_port
-from pdserve.router import attempts
-from pdserve.worker.prefill_service import PrefillServicer
-from pdserve.worker.worker_service import WorkerService
+from pdserve.router.request import retry
+from pdserve.transport import net, rpc
+from pdserve.transport.net import free_port
+from pdserve.worker.services.prefill import PrefillServicer
+from pdserve.worker.state import WorkerService
 from scripts.processes import Fleet, wait_until
 from tests.support import http
 from tests.support.cluster import text, until
@@ -111,7 +111,7 @@ async def test_a_request_goes_to_no_third_worker_until_one_of_its_two_is_back(cl
 
 @pytest.mark.parametrize("end", ["stay stalled", "die", "are replaced"])
 async def test_a_request_stops_if_neither_of_its_two_workers_comes_back(cluster, monkeypatch, end):
-    monkeypatch.setattr(attempts, "_COMEBACK_SECONDS", 0.5 if end == "stay stalled" else 600)
+    monkeypatch.setattr(retry, "_COMEBACK_SECONDS", 0.5 if end == "stay stalled" else 600)
     asking, stalled = await stall_two(cluster, "prefill", "prefill")
     for worker in stalled:
         if end == "die":
@@ -124,7 +124,7 @@ async def test_a_request_stops_if_neither_of_its_two_workers_comes_back(cluster,
 
 
 async def test_freezes_that_an_answer_has_outlived_do_not_add_up(cluster, monkeypatch):
-    monkeypatch.setattr(attempts, "_DEATHS_IN_ALL", 2)
+    monkeypatch.setattr(retry, "_DEATHS_IN_ALL", 2)
     await cluster.start(decodes=2)
     stalled = []
 

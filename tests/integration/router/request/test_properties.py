@@ -8,8 +8,8 @@ import random
 import grpc
 import pytest
 
-from pdserve import errors
 from pdserve.client import Kind, ServeError, chat
+from pdserve.contract import errors
 from pdserve_engine.errors import invalid
 from pdserve_proto.v1 import worker_pb2 as wb
 from scripts.samples import part, user

@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 from pdserve.client import Kind, ServeError, chat
-from pdserve.net import free_port
+from pdserve.transport.net import free_port
 from scripts.samples import part, user
 from tests.support import http
 from tests.support.cluster import text, until

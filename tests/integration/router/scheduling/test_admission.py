@@ -7,9 +7,9 @@ import grpc
 import pytest
 
 from examples import own_router
-from pdserve import errors
 from pdserve.client import AsyncClient, Kind, ServeError, chat, pb
-from pdserve.router.queue import FairQueue
+from pdserve.contract import errors
+from pdserve.router.scheduling.queue import FairQueue
 from pdserve_proto.v1 import worker_pb2 as wb
 from tests.support import http
 from tests.support.cluster import text, until

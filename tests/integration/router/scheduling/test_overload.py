@@ -6,8 +6,8 @@ import socket
 
 import pytest
 
-from pdserve import rpc
 from pdserve.client import Kind, ServeError, chat
+from pdserve.transport import rpc
 from pdserve_engine import limits
 from tests.support import http
 from tests.support.cluster import text, until

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from pdserve.client import Kind, ServeError, chat, pb
-from pdserve.router import placement
+from pdserve.router.scheduling import placement
 from pdserve_proto.v1 import worker_pb2 as wb
 from tests.support.cluster import text, until
 from tests.support.records import recorded
@@ -32,8 +32,8 @@ def views(cluster):
 @pytest.fixture(autouse=True)
 def steady_speeds(monkeypatch):
     """A busy machine must not change a decision, so workers report no speeds and are never overdue."""
-    monkeypatch.setattr("pdserve.worker.meter.Meter.speeds", lambda *_: wb.Speeds())
-    monkeypatch.setattr("pdserve.router.view.OVERDUE_SECONDS", 60)
+    monkeypatch.setattr("pdserve.worker.capacity.meter.Meter.speeds", lambda *_: wb.Speeds())
+    monkeypatch.setattr("pdserve.router.scheduling.view.OVERDUE_SECONDS", 60)
 
 
 async def held(cluster, request, client=None):
@@ -105,7 +105,7 @@ async def test_routers_that_choose_at_the_same_moment_do_not_herd(cluster, monke
         await cluster.joined(*cluster.prefills, cluster.decode)
         clients.append(cluster.client)
     # No report tells a router of the others' prompts, and all prefer the same worker.
-    monkeypatch.setattr("pdserve.worker.activity.Activity.report", lambda *_: None)
+    monkeypatch.setattr("pdserve.worker.capacity.account.Activity.report", lambda *_: None)
     monkeypatch.setattr(placement.score, "cheapest", lambda workers, *_: min(workers, key=lambda w: w.others.tokens))
     go = asyncio.Event()
     for worker in cluster.prefills:
@@ -177,7 +177,7 @@ async def test_decode_takes_no_prompt_that_would_hold_its_streams_past_the_gap(c
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(placement, "_LEND_SHARE", 0)
         patch.setattr(placement, "_DEEP_PROMPTS", 99)
-        patch.setattr("pdserve.router.view._LEAST_WAIT_SHARE", 1)
+        patch.setattr("pdserve.router.scheduling.view._LEAST_WAIT_SHARE", 1)
         blocking, _ = await held(cluster, tokens(4000))
         asking = asyncio.create_task(cluster.client.complete(tokens(3000, 1)))
         await until(lambda: cluster.router.metric("pdserve_placements_total") == 3)

@@ -7,7 +7,8 @@ import pytest
 from pdserve_engine.config import EngineConfig
 from pdserve_engine.errors import ServeError, SetupError
 from pdserve_engine.types import Plan, Prompt
-from pdserve_engine.vllm import cpu, flags
+from pdserve_engine.vllm import cpu
+from pdserve_engine.vllm.startup import flags
 
 
 def model(hybrid=False, mla=False, **settings):

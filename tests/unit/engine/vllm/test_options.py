@@ -18,8 +18,10 @@ from pdserve.fronts.http import exchange
 from pdserve_engine.envelope import pack, unpack
 from pdserve_engine.errors import ServeError
 from pdserve_engine.types import Job, Plan, Prompt, Request
-from pdserve_engine.vllm import denied, failures, parsing, rendering, sampling
-from pdserve_engine.vllm.dialects import chat, completions, responses, shape
+from pdserve_engine.vllm import denied, failures, sampling
+from pdserve_engine.vllm.rendering import parsing
+from pdserve_engine.vllm.rendering import renderer as rendering
+from pdserve_engine.vllm.rendering.dialects import chat, completions, responses, shape
 
 # `vllm serve` does nothing with these either when it generates one answer at a time.
 WITHOUT_EFFECT = {"user", "length_penalty", "mm_payload", "return_mm_kwargs"}

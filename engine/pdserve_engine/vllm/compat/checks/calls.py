@@ -14,7 +14,7 @@ from typing import Any
 
 from pdserve_engine.vllm.compat.releases import Release
 
-SOURCE = Path(__file__).parent.parent
+SOURCE = Path(__file__).parents[2]
 
 # The names by which our code holds vLLM's main objects, with or without an underscore or an owner in front.
 _INSTANCES = {

@@ -5,7 +5,8 @@ import pkgutil
 from collections.abc import Iterator
 from typing import Any
 
-from pdserve_engine.vllm.compat import calls, decoded
+from pdserve_engine.vllm.compat import decoded
+from pdserve_engine.vllm.compat.checks import calls
 from pdserve_engine.vllm.compat.releases import Release
 
 

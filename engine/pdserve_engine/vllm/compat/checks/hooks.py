@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-from pdserve_engine.device import Device
 from pdserve_engine.errors import SetupError, refuse_all
-from pdserve_engine.vllm.compat import fit
+from pdserve_engine.process.device import Device
+from pdserve_engine.vllm.compat.checks import fit
 from pdserve_engine.vllm.compat.quoting import TEMPLATE_COMPLAINT
 from pdserve_engine.vllm.compat.releases import SPAN, installed
 

@@ -9,7 +9,7 @@ from typing import Any
 from vllm.distributed.kv_transfer.kv_connector.v1 import nixl
 from vllm.platforms import current_platform
 
-from pdserve_engine.vllm.compat import continuing
+from pdserve_engine.vllm.compat.core import continuing
 
 _PROGRESS_DELAY_MICROS = 100_000
 # In place of a lease's deadline, on its way from the scheduler to the ranks. From 0.35 on, one in the past

@@ -10,8 +10,9 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
 from pdserve_engine.errors import Kind
-from pdserve_engine.tasks import exit_with_parent
-from pdserve_engine.vllm.compat import clocks, continuing, events, quoting
+from pdserve_engine.process.tasks import exit_with_parent
+from pdserve_engine.vllm.compat import quoting
+from pdserve_engine.vllm.compat.core import clocks, continuing, events
 
 # The adapter adds this to a request's kv_transfer_params.
 GOOD_FOR = "pdserve_good_for"

@@ -1,11 +1,11 @@
 """Reads each dialect's requests with vLLM's own request class for it."""
 
-from pdserve_engine.vllm.dialects.chat import ChatReader
-from pdserve_engine.vllm.dialects.completions import CompletionReader
-from pdserve_engine.vllm.dialects.messages import CountTokensReader, MessagesReader
-from pdserve_engine.vllm.dialects.reader import Reader
-from pdserve_engine.vllm.dialects.responses import ResponsesReader
-from pdserve_engine.vllm.dialects.tokens import ChatRenderReader, DetokenizeReader, TokenizeReader
+from pdserve_engine.vllm.rendering.dialects.chat import ChatReader
+from pdserve_engine.vllm.rendering.dialects.completions import CompletionReader
+from pdserve_engine.vllm.rendering.dialects.messages import CountTokensReader, MessagesReader
+from pdserve_engine.vllm.rendering.dialects.reader import Reader
+from pdserve_engine.vllm.rendering.dialects.responses import ResponsesReader
+from pdserve_engine.vllm.rendering.dialects.tokens import ChatRenderReader, DetokenizeReader, TokenizeReader
 
 READERS: dict[str, type[Reader]] = {
     "chat": ChatReader,

@@ -7,14 +7,15 @@ import msgspec
 from vllm.entrypoints.openai.chat_completion import protocol
 from vllm.parser.utils import count_history_tool_calls
 
-from pdserve_engine.bodies import take_media, unknown_fields
 from pdserve_engine.errors import invalid
+from pdserve_engine.requests.bodies import take_media, unknown_fields
 from pdserve_engine.types import Inspected, Reading, Request
 from pdserve_engine.vllm.compat import front
-from pdserve_engine.vllm.dialects import harmony, parts
-from pdserve_engine.vllm.dialects.parts import Json, objects, refused
-from pdserve_engine.vllm.dialects.reader import AnyLength, Reader, Rendered, paced, unwrap, validate
-from pdserve_engine.vllm.dialects.shape import reply_shape
+from pdserve_engine.vllm.rendering.dialects import harmony
+from pdserve_engine.vllm.rendering.dialects.content import parts
+from pdserve_engine.vllm.rendering.dialects.content.parts import Json, objects, refused
+from pdserve_engine.vllm.rendering.dialects.reader import AnyLength, Reader, Rendered, paced, unwrap, validate
+from pdserve_engine.vllm.rendering.dialects.shape import reply_shape
 
 # Parsers count the earlier tool calls, and get the constraint from the plan.
 _NOT_FOR_PARSERS = {"messages", "structured_outputs", "response_format", "documents", "chat_template"}

@@ -5,11 +5,11 @@ from typing import Any
 
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 
-from pdserve_engine.bodies import unknown_fields
 from pdserve_engine.errors import invalid
+from pdserve_engine.requests.bodies import unknown_fields
 from pdserve_engine.types import Inspected, Reading, Request
-from pdserve_engine.vllm.dialects.reader import AnyLength, Reader, Rendered, paced, unwrap, validate
-from pdserve_engine.vllm.dialects.shape import reply_shape
+from pdserve_engine.vllm.rendering.dialects.reader import AnyLength, Reader, Rendered, paced, unwrap, validate
+from pdserve_engine.vllm.rendering.dialects.shape import reply_shape
 
 # A tokenizer overflows on any other, before the engine has compared it with the vocabulary.
 _TOKEN_IDS = 2**32

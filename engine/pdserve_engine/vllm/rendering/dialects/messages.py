@@ -6,15 +6,15 @@ from typing import Any
 import msgspec
 from vllm.entrypoints.anthropic import protocol
 
-from pdserve_engine.bodies import take_media, unknown_fields
 from pdserve_engine.errors import invalid
-from pdserve_engine.outlines import MessageOutline
+from pdserve_engine.requests.bodies import take_media, unknown_fields
+from pdserve_engine.requests.outlines import MessageOutline
 from pdserve_engine.types import Inspected, Reading, Request
 from pdserve_engine.vllm.compat import releases
 from pdserve_engine.vllm.compat.anthropic import Converter
-from pdserve_engine.vllm.dialects import blocks
-from pdserve_engine.vllm.dialects.chat import ChatReader
-from pdserve_engine.vllm.dialects.reader import Reader, Rendered, Serving, paced, validate
+from pdserve_engine.vllm.rendering.dialects.chat import ChatReader
+from pdserve_engine.vllm.rendering.dialects.content import blocks
+from pdserve_engine.vllm.rendering.dialects.reader import Reader, Rendered, Serving, paced, validate
 
 _NAMES = {
     "max_completion_tokens": "max_tokens",

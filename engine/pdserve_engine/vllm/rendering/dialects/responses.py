@@ -9,16 +9,17 @@ from vllm.entrypoints.openai.responses.utils import should_continue_final_messag
 from vllm.parser.utils import count_history_tool_calls
 from vllm.tool_parsers.utils import build_responses_tool_call_name_map
 
-from pdserve_engine.bodies import take_media, unknown_fields
 from pdserve_engine.errors import ServeError, invalid
-from pdserve_engine.outlines import CallForm, ResponseOutline
+from pdserve_engine.requests.bodies import take_media, unknown_fields
+from pdserve_engine.requests.outlines import CallForm, ResponseOutline
 from pdserve_engine.types import Reading, Request
 from pdserve_engine.vllm import denied
 from pdserve_engine.vllm.compat import front, releases
-from pdserve_engine.vllm.dialects import harmony, items
-from pdserve_engine.vllm.dialects.parts import Json
-from pdserve_engine.vllm.dialects.reader import Reader, Rendered, paced, unwrap, validate
-from pdserve_engine.vllm.dialects.response_tools import Tools
+from pdserve_engine.vllm.rendering.dialects import harmony
+from pdserve_engine.vllm.rendering.dialects.content import items
+from pdserve_engine.vllm.rendering.dialects.content.parts import Json
+from pdserve_engine.vllm.rendering.dialects.content.response_tools import Tools
+from pdserve_engine.vllm.rendering.dialects.reader import Reader, Rendered, paced, unwrap, validate
 
 _KNOWN = protocol.ResponsesRequest.model_fields
 _NAMES = {"max_tokens": "max_output_tokens", "logprobs": "top_logprobs", "messages": "input"}

@@ -4,8 +4,8 @@ from typing import Any
 
 from vllm.entrypoints.serve.utils.api_utils import should_include_usage
 
-from pdserve_engine.bodies import ReplyShape
-from pdserve_engine.vllm.dialects.reader import Serving
+from pdserve_engine.requests.bodies import ReplyShape
+from pdserve_engine.vllm.rendering.dialects.reader import Serving
 
 
 def reply_shape(serving: Serving, body: Any, **own: Any) -> ReplyShape:

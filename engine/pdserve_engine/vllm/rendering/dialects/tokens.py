@@ -9,12 +9,12 @@ from vllm.entrypoints.openai.models.serving import OpenAIModelRegistry
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 from vllm.entrypoints.serve.tokenize import protocol
 
-from pdserve_engine.bodies import unknown_fields
+from pdserve_engine.requests.bodies import unknown_fields
 from pdserve_engine.types import Inspected, Reading, Request
 from pdserve_engine.vllm.compat import renderers
-from pdserve_engine.vllm.dialects.chat import ChatReader, read_messages
-from pdserve_engine.vllm.dialects.completions import validate_with_tokens
-from pdserve_engine.vllm.dialects.reader import Reader, Rendered, Serving, paced, unwrap
+from pdserve_engine.vllm.rendering.dialects.chat import ChatReader, read_messages
+from pdserve_engine.vllm.rendering.dialects.completions import validate_with_tokens
+from pdserve_engine.vllm.rendering.dialects.reader import Reader, Rendered, Serving, paced, unwrap
 
 _QUICK_TOKENS = 4096
 

@@ -10,8 +10,8 @@ from dataclasses import replace
 from typing import Any
 
 from pdserve_engine.errors import invalid
-from pdserve_engine.vllm.templates import mends
-from pdserve_engine.vllm.templates.mends import Message, parts_of, text_of
+from pdserve_engine.vllm.rendering.templates import mends
+from pdserve_engine.vllm.rendering.templates.mends import Message, parts_of, text_of
 
 # Callers choose roles, and so could make up shapes without end.
 _MOST_SHAPES, _ROLE_LENGTH = 4096, 64

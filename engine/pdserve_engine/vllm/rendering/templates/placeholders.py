@@ -16,7 +16,7 @@ from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.multimodal.processing.processor import iter_token_matches
 
 from pdserve_engine.errors import invalid
-from pdserve_engine.vllm.templates.mends import Message, parts_of, text_of
+from pdserve_engine.vllm.rendering.templates.mends import Message, parts_of, text_of
 
 T = TypeVar("T")
 

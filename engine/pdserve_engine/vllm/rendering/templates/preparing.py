@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 from vllm.utils.mistral import is_mistral_tokenizer
 
-from pdserve_engine.vllm.templates.coverage import Coverage
-from pdserve_engine.vllm.templates.mends import Message
-from pdserve_engine.vllm.templates.placeholders import Placeholders
+from pdserve_engine.vllm.rendering.templates.coverage import Coverage
+from pdserve_engine.vllm.rendering.templates.mends import Message
+from pdserve_engine.vllm.rendering.templates.placeholders import Placeholders
 
 
 def _read_arguments(message: Message) -> None:

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from msgspec import Raw
 
-from pdserve import affinity, json_text
-from pdserve.router.marks import Marker
-from pdserve.router.sizes import Ids, Size
-from pdserve_engine import bodies, limits
+from pdserve.contract import affinity, json_text
+from pdserve.router.scheduling.prefix_hashes import Marker
+from pdserve.router.scheduling.token_estimate import Ids, Size
+from pdserve_engine import limits
 from pdserve_engine.errors import invalid
+from pdserve_engine.requests import bodies
 
 T = TypeVar("T")
 

@@ -1,9 +1,9 @@
 """`/v1/chat/completions`."""
 
-from pdserve.fronts.http import logprobs, pieces
-from pdserve.fronts.http.body import Body, Peek, conversation
-from pdserve.fronts.http.dialect import Json
-from pdserve.fronts.http.replies import ChoicesDialect, ChoicesWriter, prompt_logprobs
+from pdserve.fronts.http.dialects import logprobs, pieces
+from pdserve.fronts.http.dialects.body import Body, Peek, conversation
+from pdserve.fronts.http.dialects.dialect import Json
+from pdserve.fronts.http.dialects.replies import ChoicesDialect, ChoicesWriter, prompt_logprobs
 from pdserve_proto.v1 import inference_pb2 as pb
 
 _MESSAGE_NULLS = dict.fromkeys(("content", "refusal", "annotations", "audio", "function_call", "reasoning"))

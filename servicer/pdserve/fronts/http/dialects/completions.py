@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from msgspec import Raw
 from msgspec.json import encode
 
-from pdserve import affinity, json_text
-from pdserve.fronts.http import logprobs, pieces
-from pdserve.fronts.http.body import Body, Peek
-from pdserve.fronts.http.dialect import Dialect, Json
-from pdserve.fronts.http.replies import ChoicesDialect, ChoicesWriter, prompt_logprobs
-from pdserve.router.marks import Marker
+from pdserve.contract import affinity, json_text
+from pdserve.fronts.http.dialects import logprobs, pieces
+from pdserve.fronts.http.dialects.body import Body, Peek
+from pdserve.fronts.http.dialects.dialect import Dialect, Json
+from pdserve.fronts.http.dialects.replies import ChoicesDialect, ChoicesWriter, prompt_logprobs
 from pdserve.router.router import Reply
-from pdserve.router.sizes import Size
+from pdserve.router.scheduling.prefix_hashes import Marker
+from pdserve.router.scheduling.token_estimate import Size
 from pdserve_engine import limits
 from pdserve_engine.errors import invalid
 from pdserve_proto.v1 import inference_pb2 as pb

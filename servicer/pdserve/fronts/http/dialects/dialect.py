@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec.json import encode
 
-from pdserve import errors
-from pdserve.fronts.http.body import Body, Peek
-from pdserve.router.outbox import Batch
+from pdserve.contract import errors
+from pdserve.fronts.http.dialects.body import Body, Peek
+from pdserve.router.request.outbox import Batch
 from pdserve.router.router import Reply
 from pdserve_engine.errors import ServeError
 from pdserve_proto.v1 import inference_pb2 as pb

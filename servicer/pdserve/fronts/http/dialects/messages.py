@@ -7,14 +7,14 @@ from typing import Any
 import msgspec
 from msgspec.json import encode
 
-from pdserve import errors
-from pdserve.fronts.http.body import Body, Peek, conversation
-from pdserve.fronts.http.dialect import Dialect, Json, Writer
-from pdserve.fronts.http.parts import Part, PartWriter, named_event, parts_of
-from pdserve.router.outbox import Batch
+from pdserve.contract import errors
+from pdserve.fronts.http.dialects.body import Body, Peek, conversation
+from pdserve.fronts.http.dialects.dialect import Dialect, Json, Writer
+from pdserve.fronts.http.dialects.parts import Part, PartWriter, named_event, parts_of
+from pdserve.router.request.outbox import Batch
 from pdserve_engine.errors import ServeError
-from pdserve_engine.outlines import MessageOutline
-from pdserve_engine.overflow import Overflow
+from pdserve_engine.requests.outlines import MessageOutline
+from pdserve_engine.requests.overflow import Overflow
 from pdserve_proto.v1 import inference_pb2 as pb
 
 _ERROR_TYPES = {

@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from msgspec.json import encode
 
-from pdserve.fronts.http.dialect import Json, Writer
-from pdserve.router.outbox import Batch
+from pdserve.fronts.http.dialects.dialect import Json, Writer
+from pdserve.router.request.outbox import Batch
 from pdserve_proto.v1 import inference_pb2 as pb
 
 PartKind = Literal["reasoning", "text", "call"]

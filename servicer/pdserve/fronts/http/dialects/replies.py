@@ -8,13 +8,13 @@ from typing import Annotated, Any
 import msgspec
 from msgspec.json import encode
 
-from pdserve import validation
-from pdserve.fronts.http import logprobs, pieces
-from pdserve.fronts.http.body import Body
-from pdserve.fronts.http.dialect import Dialect, Json, Writer, event
-from pdserve.router.outbox import Batch
+from pdserve.contract import validation
+from pdserve.fronts.http.dialects import logprobs, pieces
+from pdserve.fronts.http.dialects.body import Body
+from pdserve.fronts.http.dialects.dialect import Dialect, Json, Writer, event
+from pdserve.router.request.outbox import Batch
 from pdserve.router.router import Reply
-from pdserve_engine.bodies import ReplyShape
+from pdserve_engine.requests.bodies import ReplyShape
 from pdserve_proto.v1 import inference_pb2 as pb
 
 _FINISH = {

@@ -8,10 +8,10 @@ from typing import Any
 
 import msgspec
 
-from pdserve.fronts.http import logprobs, pieces
-from pdserve.fronts.http.dialect import Json
-from pdserve.fronts.http.parts import Part
-from pdserve_engine.outlines import CallForm, ResponseOutline
+from pdserve.fronts.http.dialects import logprobs, pieces
+from pdserve.fronts.http.dialects.dialect import Json
+from pdserve.fronts.http.dialects.parts import Part
+from pdserve_engine.requests.outlines import CallForm, ResponseOutline
 from pdserve_proto.v1 import inference_pb2 as pb
 
 Events = Iterator[tuple[str, Json]]

@@ -7,15 +7,15 @@ from typing import Any
 import msgspec
 from msgspec.json import encode
 
-from pdserve.fronts.http import pieces
-from pdserve.fronts.http.body import Body, Peek, conversation
-from pdserve.fronts.http.dialect import Dialect, Json
-from pdserve.fronts.http.parts import Part, PartWriter, named_event, parts_of
-from pdserve.fronts.http.response_items import Events, Item, Message, Reasoning, item_for
-from pdserve.router.outbox import Batch
+from pdserve.fronts.http.dialects import pieces
+from pdserve.fronts.http.dialects.body import Body, Peek, conversation
+from pdserve.fronts.http.dialects.dialect import Dialect, Json
+from pdserve.fronts.http.dialects.parts import Part, PartWriter, named_event, parts_of
+from pdserve.fronts.http.dialects.response_items import Events, Item, Message, Reasoning, item_for
+from pdserve.router.request.outbox import Batch
 from pdserve_engine.errors import ServeError
-from pdserve_engine.outlines import ResponseOutline
-from pdserve_engine.overflow import Overflow
+from pdserve_engine.requests.outlines import ResponseOutline
+from pdserve_engine.requests.overflow import Overflow
 from pdserve_proto.v1 import inference_pb2 as pb
 
 

@@ -1,9 +1,9 @@
 """The routes that generate nothing: `/tokenize`, `/detokenize` and `/v1/chat/completions/render`."""
 
-from pdserve import affinity
-from pdserve.fronts.http.body import Body, Peek, conversation
-from pdserve.fronts.http.dialect import Dialect
-from pdserve.router.sizes import Size
+from pdserve.contract import affinity
+from pdserve.fronts.http.dialects.body import Body, Peek, conversation
+from pdserve.fronts.http.dialects.dialect import Dialect
+from pdserve.router.scheduling.token_estimate import Size
 
 
 class Tokenize(Dialect):

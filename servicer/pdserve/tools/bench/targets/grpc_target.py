@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from pdserve import errors, rpc
-from pdserve.bench.target import Body, RequestFailed, Trace
-from pdserve.bench.typed import to_request
-from pdserve.text import line
-from pdserve.tls import Tls
+from pdserve.contract import errors
+from pdserve.runtime.text import line
+from pdserve.tools.bench.targets.target import Body, RequestFailed, Trace
+from pdserve.tools.bench.targets.typed import to_request
+from pdserve.transport import rpc
+from pdserve.transport.tls import Tls
 from pdserve_engine.errors import SetupError
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import inference_pb2_grpc

@@ -9,10 +9,10 @@ import aiohttp
 import msgspec
 from msgspec import Struct
 
-from pdserve.bench import sse
-from pdserve.bench.target import Api, Body, RequestFailed, Trace
-from pdserve.text import line
-from pdserve.tls import Tls
+from pdserve.runtime.text import line
+from pdserve.tools.bench.targets import sse
+from pdserve.tools.bench.targets.target import Api, Body, RequestFailed, Trace
+from pdserve.transport.tls import Tls
 from pdserve_engine.errors import SetupError
 
 _PATHS = {"chat": "/chat/completions", "completions": "/completions"}

@@ -6,8 +6,8 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from pdserve.bench.target import Body
-from pdserve.text import line
+from pdserve.runtime.text import line
+from pdserve.tools.bench.targets.target import Body
 from pdserve_engine.errors import SetupError
 from pdserve_proto.v1 import inference_pb2 as pb
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
-from pdserve.bench import jsonl
-from pdserve.bench.target import Api, Body
+from pdserve.tools.bench.targets.target import Api, Body
+from pdserve.tools.bench.workloads import jsonl
 
 SET_BY_THE_RUN = ("model", "stream", "stream_options")
 LENGTH_FIELDS = ("max_tokens", "max_completion_tokens")

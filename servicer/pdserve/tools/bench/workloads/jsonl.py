@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pdserve import text
+from pdserve.runtime import text
 from pdserve_engine.errors import SetupError
 
 T = TypeVar("T")

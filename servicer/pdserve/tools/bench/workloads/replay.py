@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from pdserve.bench.synthetic import words
-from pdserve.bench.target import Api, Body
-from pdserve.bench.trace import BLOCK_TOKENS, Entry
+from pdserve.tools.bench.targets.target import Api, Body
+from pdserve.tools.bench.workloads.synthetic import words
+from pdserve.tools.bench.workloads.trace import BLOCK_TOKENS, Entry
 from pdserve_engine.errors import SetupError
 
 TooLong = Literal["refuse", "cut", "skip"]

@@ -5,8 +5,9 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pdserve.bench import extras, media
-from pdserve.bench.target import Api, Body
+from pdserve.tools.bench import extras
+from pdserve.tools.bench.targets.target import Api, Body
+from pdserve.tools.bench.workloads import media
 
 # Common enough to be one token each, after a space, in the usual vocabularies. So no tokenizer is needed.
 _WORDS = """

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from pdserve.bench import jsonl
+from pdserve.tools.bench.workloads import jsonl
 
 BLOCK_TOKENS = 512
 

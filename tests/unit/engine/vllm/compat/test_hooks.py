@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from pdserve_engine.errors import SetupError
-from pdserve_engine.vllm.compat import hooks
-from pdserve_engine.vllm.compat.hooks import Symbol, Use
+from pdserve_engine.vllm.compat.checks import hooks
+from pdserve_engine.vllm.compat.checks.hooks import Symbol, Use
 
 
 class Theirs:
@@ -63,7 +63,7 @@ def test_a_module_that_does_not_load_stops_the_start_with_its_cause(monkeypatch,
 def test_every_private_name_that_we_take_from_them_is_listed():
     """ruff keeps such names out of the rest of the source."""
     taken = set()
-    for path in Path(hooks.__file__).parent.glob("*.py"):
+    for path in Path(hooks.__file__).parents[1].rglob("*.py"):
         nodes = list(ast.walk(ast.parse(path.read_text())))
         private = [n for n in nodes if isinstance(n, ast.Attribute) and n.attr[0] == "_" and n.attr[1] != "_"]
         ours = {n.attr for n in private if isinstance(n.ctx, ast.Store) and ast.unparse(n.value) == "self"}

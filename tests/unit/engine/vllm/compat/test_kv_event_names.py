@@ -9,10 +9,13 @@ from vllm.distributed.kv_events import BlockStored
 from vllm.renderers import ChatParams, renderer_from_config
 
 from pdserve_engine import cache_names
-from pdserve_engine.vllm.compat import events
+from pdserve_engine.vllm.compat.core import events
 from scripts import models
 from scripts.samples import encoded, part, pattern, picture, user
-from tests.support.prompts import Prompts, worker_environment  # noqa: F401
+from tests.support.rendering.prompts import (
+    Prompts,
+    worker_environment,  # noqa: F401
+)
 
 EVENTS = '--kv-events-config={"enable_kv_cache_events": true}'
 PICTURES = {

@@ -7,7 +7,8 @@ import pytest
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import NixlAgentMetadata
 
 from pdserve_engine.errors import SetupError
-from pdserve_engine.vllm.compat import calls, decoded, fit, hooks, releases
+from pdserve_engine.vllm.compat import decoded, releases
+from pdserve_engine.vllm.compat.checks import calls, fit, hooks
 
 RELEASE = releases.installed()
 

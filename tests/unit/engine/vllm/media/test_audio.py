@@ -10,9 +10,9 @@ from vllm.multimodal.media import AudioMediaIO, audio
 from vllm.utils.import_utils import PlaceholderModule
 
 from pdserve_engine.errors import ServeError
-from pdserve_engine.vllm import media
-from tests.support.media import RATE, TONE, saved
-from tests.unit.test_media import decode
+from pdserve_engine.vllm.media import decoding
+from tests.support.rendering.media import RATE, TONE, saved
+from tests.unit.engine.vllm.media.test_decoding import decode
 
 FORMATS = [
     *(("wav", f"pcm_{depth}") for depth in ("u8", "s16le", "s24le", "s32le", "f32le", "f64le", "mulaw")),
@@ -85,8 +85,8 @@ def test_vllms_limits_on_a_recording_hold(monkeypatch):
 
 
 def test_a_worker_names_the_packages_that_it_lacks(monkeypatch, caplog):
-    media.warn_of_missing_packages()
+    decoding.warn_of_missing_packages()
     assert not caplog.text
     monkeypatch.setitem(sys.modules, "soundfile", None)
-    media.warn_of_missing_packages()
+    decoding.warn_of_missing_packages()
     assert "soundfile is missing" in caplog.text

@@ -13,7 +13,7 @@ from vllm.multimodal.media import AudioMediaIO, ImageMediaIO, VideoMediaIO
 from pdserve_engine import limits
 from pdserve_engine.errors import ServeError
 from pdserve_engine.types import LoadedMedia
-from pdserve_engine.vllm.media import RequestMedia
+from pdserve_engine.vllm.media.decoding import RequestMedia
 from scripts import samples
 
 READERS = {"image": ImageMediaIO(), "video": VideoMediaIO(ImageMediaIO()), "audio": AudioMediaIO()}

@@ -10,8 +10,8 @@ from vllm.renderers import renderer_from_config
 
 from pdserve_engine.errors import ServeError
 from pdserve_engine.types import LoadedMedia
-from pdserve_engine.vllm.media import RequestMedia
-from pdserve_engine.vllm.media_fit import Fit, MediaTokens
+from pdserve_engine.vllm.media.decoding import RequestMedia
+from pdserve_engine.vllm.media.fit import Fit, MediaTokens
 from scripts import models, samples
 
 

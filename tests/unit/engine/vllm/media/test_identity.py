@@ -6,7 +6,7 @@ import pytest
 import torch
 from vllm.multimodal.inputs import MultiModalBatchedField, MultiModalFieldElem, MultiModalKwargsItem, PlaceholderRange
 
-from pdserve_engine.vllm import identity
+from pdserve_engine.vllm.media import identity
 
 TOKENS = list(range(20))
 

@@ -13,10 +13,10 @@ from vllm.multimodal.media import ImageMediaIO, VideoMediaIO
 
 from pdserve_engine.errors import ServeError
 from pdserve_engine.types import LoadedMedia
-from pdserve_engine.vllm import media, media_pictures
+from pdserve_engine.vllm.media import decoding, pictures
 from scripts.samples import encoded, pattern
-from tests.support.media import heic
-from tests.unit.test_media import decode
+from tests.support.rendering.media import heic
+from tests.unit.engine.vllm.media.test_decoding import decode
 
 PICTURE = pattern(1)
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (96, 128, 3), dtype=np.uint8))
@@ -39,8 +39,8 @@ def test_heic_is_read_upright_and_with_its_transparency():
 def test_a_worker_that_cannot_read_heic_says_so(monkeypatch, caplog):
     data = heic(pattern(1, 64, 64))
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
-    media_pictures._register_heif.cache_clear()
-    media.warn_of_missing_packages()
+    pictures._register_heif.cache_clear()
+    decoding.warn_of_missing_packages()
     assert "pillow_heif is missing" in caplog.text
     with pytest.raises(ServeError, match=r"lacks a package .*pillow_heif"):
         pixels(data)
@@ -120,7 +120,7 @@ def test_every_kind_of_transparency_is_white(kind):
 
 async def listed(*frames):
     item = LoadedMedia("video", b",".join(map(base64.b64encode, frames)), "", True)
-    return (await media.RequestMedia([item]).load(0, VideoMediaIO(ImageMediaIO()))).media
+    return (await decoding.RequestMedia([item]).load(0, VideoMediaIO(ImageMediaIO()))).media
 
 
 async def test_a_long_list_of_frames_is_sampled_to_its_end():

@@ -16,7 +16,7 @@ from pdserve_engine.vllm.compat.processor import Call
 from scripts import models
 from scripts.models import parts
 from scripts.samples import part, picture, tone, video
-from tests.support.processors import render, renderer_for
+from tests.support.rendering.processors import render, renderer_for
 
 
 def kimi(folder):

@@ -10,9 +10,9 @@ from vllm.multimodal.media import ImageMediaIO, VideoMediaIO
 
 from pdserve_engine.errors import ServeError
 from pdserve_engine.types import LoadedMedia
-from pdserve_engine.vllm.media import RequestMedia
+from pdserve_engine.vllm.media.decoding import RequestMedia
 from scripts import samples
-from tests.support.media import SLIDE, recording
+from tests.support.rendering.media import SLIDE, recording
 
 LOADERS = ["opencv", "qwen3_vl", "qwen2_vl", "opencv_dynamic", "glm46v", "molmo2", "nemotron_vl"]
 FORMATS = {

@@ -9,8 +9,8 @@ from vllm.entrypoints.openai.parser.harmony_utils import get_encoding
 from vllm.parser import ParserManager
 
 from pdserve_proto.v1 import inference_pb2 as pb
-from tests.support.misread import TOOLS
-from tests.support.parsers import gist, reply, request
+from tests.support.rendering.misread import TOOLS
+from tests.support.rendering.parsers import gist, reply, request
 
 THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 WORDS = "<|channel|>commentary<|message|>Let me look.<|end|><|start|>assistant"

@@ -12,7 +12,10 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from PIL import Image
 
 from scripts.samples import part, pattern, picture, user
-from tests.support.prompts import Prompts, worker_environment  # noqa: F401
+from tests.support.rendering.prompts import (
+    Prompts,
+    worker_environment,  # noqa: F401
+)
 
 TOKENIZER = files("mistral_common") / "data" / "mistral_instruct_tokenizer_241114.model.v7m1"
 FLAGS = ("--tokenizer-mode=mistral", "--config-format=mistral", "--load-format=dummy", "--dtype=float32")

@@ -10,9 +10,9 @@ from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 
 from pdserve_proto.v1 import inference_pb2 as pb
-from tests.support import parsers
-from tests.support.misread import MISREAD, TOOLS
-from tests.support.parsers import FORMATS, call, gist, reply, request, written
+from tests.support.rendering import parsers
+from tests.support.rendering.misread import MISREAD, TOOLS
+from tests.support.rendering.parsers import FORMATS, call, gist, reply, request, written
 
 # `hf` is made from a template in its model's files. gpt-oss's parsers read token ids, and have tests of their own.
 ELSEWHERE = {"hf", "openai", "openai_gptoss"}

@@ -7,11 +7,15 @@ import pytest
 from vllm.entrypoints.openai.parser.harmony_utils import parse_chat_inputs_to_harmony_messages
 
 from pdserve_engine.errors import ServeError
-from pdserve_engine.outlines import CallForm, ResponseOutline
-from pdserve_engine.vllm.dialects import harmony
+from pdserve_engine.requests.outlines import CallForm, ResponseOutline
+from pdserve_engine.vllm.rendering.dialects import harmony
 from scripts import models
 from scripts.samples import part, picture, tone
-from tests.support.prompts import TOOL_FLAGS, Prompts, worker_environment  # noqa: F401
+from tests.support.rendering.prompts import (
+    TOOL_FLAGS,
+    Prompts,
+    worker_environment,  # noqa: F401
+)
 
 USER = {"role": "user", "content": "Hi"}
 NOTE = "The key is under the mat. Grüße!"

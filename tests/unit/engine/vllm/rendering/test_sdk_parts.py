@@ -15,8 +15,12 @@ from openai.types.responses.response_create_params import ResponseCreateParamsBa
 from pdserve_engine.errors import Kind, ServeError
 from pdserve_engine.vllm.compat import releases
 from scripts import models
-from tests.support.prompts import TOOL_FLAGS, Prompts, worker_environment  # noqa: F401
-from tests.support.sdk_samples import samples
+from tests.support.rendering.prompts import (
+    TOOL_FLAGS,
+    Prompts,
+    worker_environment,  # noqa: F401
+)
+from tests.support.rendering.sdk_samples import samples
 
 USER = {"role": "user", "content": "Hi"}
 ROLES = ("system", "developer", "user", "assistant", "tool")

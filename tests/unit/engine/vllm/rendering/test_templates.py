@@ -9,7 +9,11 @@ from pdserve_engine.errors import ServeError
 from scripts import models
 from scripts.samples import part, picture, tone, video
 from tests.support.bodies import TOOLS
-from tests.support.prompts import TOOL_FLAGS, Prompts, worker_environment  # noqa: F401
+from tests.support.rendering.prompts import (
+    TOOL_FLAGS,
+    Prompts,
+    worker_environment,  # noqa: F401
+)
 
 PLACEHOLDER = "<|vision_start|><|image_pad|><|vision_end|>"
 PICTURE = part("image", picture(1, 64, 64))

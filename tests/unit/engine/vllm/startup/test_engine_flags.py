@@ -5,11 +5,12 @@ import json
 import pytest
 
 from pdserve.cli import main
-from pdserve_engine import device
 from pdserve_engine.config import EngineConfig
 from pdserve_engine.errors import SetupError
-from pdserve_engine.vllm import flags, launch
+from pdserve_engine.process import device
+from pdserve_engine.vllm import launch
 from pdserve_engine.vllm.compat import releases
+from pdserve_engine.vllm.startup import flags
 
 
 def config(role, *given):

@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import constants
 
 from pdserve_engine.errors import SetupError
-from pdserve_engine.vllm import hub
+from pdserve_engine.vllm.startup import hub
 from tests.support import http
 
 COMMIT = "a" * 40

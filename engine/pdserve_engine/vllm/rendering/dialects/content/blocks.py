@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from pdserve_engine.errors import invalid
-from pdserve_engine.vllm.dialects import parts, tools
-from pdserve_engine.vllm.dialects.parts import Json, objects, refused, string
+from pdserve_engine.vllm.rendering.dialects.content import parts, tools
+from pdserve_engine.vllm.rendering.dialects.content.parts import Json, objects, refused, string
 
 # Claude Code's line differs in every request, so it would spoil the prefix cache. vLLM drops its whole block.
 _BILLING_LINES = re.compile(r"\A(?:x-anthropic-billing-header[^\n]*\n?)+")

@@ -6,8 +6,8 @@ from vllm.entrypoints.openai.responses.utils import encode_custom_tool_input
 
 from pdserve_engine.errors import invalid
 from pdserve_engine.vllm import denied
-from pdserve_engine.vllm.dialects import parts
-from pdserve_engine.vllm.dialects.parts import Json, objects, refused, string
+from pdserve_engine.vllm.rendering.dialects.content import parts
+from pdserve_engine.vllm.rendering.dialects.content.parts import Json, objects, refused, string
 
 # The caller ran these tools, so the model sees a call and its output.
 _CALLS = ("local_shell_call", "shell_call", "apply_patch_call", "computer_call", "clock_call")

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from pdserve_engine import data_urls
 from pdserve_engine.errors import ServeError, invalid
+from pdserve_engine.requests import data_urls
 
 Json = dict[str, Any]
 

@@ -1,0 +1,1 @@
+"""An engine's processes and tasks, the device that they run on, and the link between their hosts."""

@@ -1,0 +1,1 @@
+"""An engine with no model, for tests and for timing the data path."""

@@ -1,0 +1,1 @@
+"""The commands that run one server: `router`, `prefill` and `decode`."""

@@ -1,0 +1,1 @@
+"""`pdserve up`, which runs a router and both workers on one machine."""

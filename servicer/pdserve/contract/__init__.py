@@ -1,0 +1,1 @@
+"""What routers and workers have to understand in the same way."""

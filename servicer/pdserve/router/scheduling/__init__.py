@@ -1,0 +1,1 @@
+"""The queue, and the choice of workers for each request: filter, score, place, reserve."""

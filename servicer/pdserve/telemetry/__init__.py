@@ -1,0 +1,1 @@
+"""Logs, traces, and the probes that every process serves."""

@@ -1,0 +1,1 @@
+"""The programs that measure, check and plan a fleet from outside."""

@@ -1,0 +1,1 @@
+"""The endpoints that the load generator can call."""
