@@ -13,19 +13,13 @@ from pdserve_engine.errors import SetupError
 
 # Each module has `add_arguments(parser, command)` and `run(args) -> int`, and is loaded only when it is needed.
 COMMANDS = {
-    "up": (
-        "up.command",
-        "Run a router and a worker of each role on this machine, with the flags of all three.",
-    ),
+    "up": ("up.command", "Run a router and a worker of each role on this machine, with the flags of all three."),
     "prefill": ("servers.worker", "Run a prefill worker."),
     "decode": ("servers.worker", "Run a decode worker."),
     "router": ("servers.router", "Run a router."),
     "chat": ("callers.chat", "Ask a running router a question, and stream the answer."),
     "status": ("callers.status", "Show a router's workers."),
-    "check": (
-        "callers.check",
-        "Test that each pair of workers answers as one engine does, and time its link.",
-    ),
+    "check": ("callers.check", "Test that each pair of workers answers as one engine does, and time its link."),
     "bench": ("callers.bench", "Measure an OpenAI endpoint or a router's gRPC under load."),
     "plan": ("callers.plan", "Predict latency and goodput for each split of some workers, and for plain servers."),
 }
