@@ -86,11 +86,8 @@ class _ProtoFile:
 
 def _grpc_reference(descriptors: bytes) -> str:
     files = [_ProtoFile(file) for file in descriptor_pb2.FileDescriptorSet.FromString(descriptors).file]
-    rules = [
-        [f"`{kind.label}`", rule.code.name, str(rule.http_status), "yes" if rule.resume else "no"]
-        for kind, rule in RULES.items()
-    ]
-    parts = ["## Statuses", _table(("[Kind](#errorkind)", "gRPC", "HTTP", "Resumed if a worker reports it"), rules)]
+    rules = [[f"`{kind.label}`", rule.code.name, str(rule.http_status)] for kind, rule in RULES.items()]
+    parts = ["## Statuses", _table(("[Kind](#errorkind)", "gRPC", "HTTP"), rules)]
     parts += ["## Services", *(text for file in files for text in file.services())]
     return "\n\n".join([*parts, "## Types", *(text for file in files for text in file.types())])
 
@@ -129,7 +126,7 @@ def _from_contract() -> dict[Path, str]:
         stubs = [path for path in Path(scratch).rglob("*") if re.search(r"_pb2.*\.pyi?$", path.name)]
         files = {source / path.relative_to(scratch): path.read_text() for path in stubs}
         reference = _grpc_reference(Path(scratch, "set").read_bytes())
-    return files | dict([_page("grpc.md", reference)])
+    return files | dict([_page("grpc-reference.md", reference)])
 
 
 def _update(wanted: dict[Path, str], check: bool) -> None:

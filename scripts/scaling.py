@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 
 from pdserve.contract.speeds import Speeds
 from pdserve.tools.plan.engine import Machine
-from pdserve.tools.plan.simulate import Layout, Limits, Prediction, predict
-from pdserve.tools.plan.workload import Request, Workload
+from pdserve.tools.plan.simulate import FleetLayout, GoodputLimits, Prediction, predict
+from pdserve.tools.plan.workload import PlannedRequest, Workload
 
 _WORKERS = (8, 16, 32, 64, 128, 256)
 _MACHINE = Machine(Speeds(0.005, 4e-5, 0, 0.01, 1e-4, 0.03, 0))
@@ -27,13 +27,13 @@ _PANELS: dict[str, Callable[[Prediction], float]] = {
 def _predictions(workers: int) -> dict[str, Prediction]:
     rate, prefill = _RATE_PER_WORKER * workers, workers * 5 // 8
     numbers = range(max(_LEAST_REQUESTS, rate * _SECONDS))
-    requests = [Request.unique(n, _PROMPTS[n % len(_PROMPTS)], _OUTPUT_TOKENS, 0) for n in numbers]
+    requests = [PlannedRequest.unique(n, _PROMPTS[n % len(_PROMPTS)], _OUTPUT_TOKENS, 0) for n in numbers]
     layouts = {
-        "plain servers": (Layout(0, workers, "plain"), _PLAIN),
-        "split": (Layout(prefill, workers - prefill, "split"), _MACHINE),
-        "auto": (Layout(prefill, workers - prefill, "auto"), _MACHINE),
+        "plain servers": (FleetLayout(0, workers, "plain"), _PLAIN),
+        "split": (FleetLayout(prefill, workers - prefill, "split"), _MACHINE),
+        "auto": (FleetLayout(prefill, workers - prefill, "auto"), _MACHINE),
     }
-    workload, limits = Workload.at_rate(requests, rate), Limits(2000, 100)
+    workload, limits = Workload.at_rate(requests, rate), GoodputLimits(2000, 100)
     return {name: predict(workload, layout, machine, limits) for name, (layout, machine) in layouts.items()}
 
 

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+_MOST_SPARE_TOKENS = 128
+
 
 class KvGroup(Struct, frozen=True):
     """Mirrors `KvGroup` in the contract, which describes each field."""
@@ -43,6 +45,14 @@ class Footprint(Struct, frozen=True):
     """What loading one block moves."""
     in_flight_tokens: int = 0
     """The most tokens of a prompt that the engine computes before it frees the blocks that have left a window."""
+
+    @property
+    def spare_tokens(self) -> int:
+        """The room that each sequence is given to grow into, so that a new one is not preempted at once.
+
+        It is one block, unless blocks are so large that this would leave much of the cache empty.
+        """
+        return min(_MOST_SPARE_TOKENS, max(group.block_size for group in self.groups))
 
     def held(self, tokens: int, more: int = 0) -> int:
         """The blocks that a sequence holds once its KV is there, with room for `more` tokens."""

@@ -1,14 +1,15 @@
 """Hand-offs: who may load a prompt's KV, once, and until when."""
 
-import time
+import math
 from collections.abc import Callable
 
+from cachetools import TLRUCache
 from msgspec import Struct
 
 from pdserve_engine.envelope import Unreadable, digest, unpack
 from pdserve_engine.errors import Kind, ServeError
-from pdserve_engine.protocol import Engine
-from pdserve_engine.types import Job, Transfer
+from pdserve_engine.protocol import Generator
+from pdserve_engine.types import Job, ModelFacts, Transfer
 
 # How long after it must have expired a hand-off is still known to have been used.
 _REMEMBER_SECONDS = 120
@@ -25,8 +26,8 @@ class Handoff(Struct, frozen=True):
     transfer: Transfer
 
 
-def pairing_digest(engine: Engine) -> str:
-    return digest(repr(sorted(engine.facts.pairing.items())).encode())
+def pairing_digest(facts: ModelFacts) -> str:
+    return digest(repr(sorted(facts.pairing.items())).encode())
 
 
 def refused(reason: str) -> ServeError:
@@ -39,11 +40,11 @@ class Ledger:
     The engine must see none twice: it would silently read blocks that now belong to another request.
     """
 
-    def __init__(self, worker_id: str, engine: Engine) -> None:
+    def __init__(self, worker_id: str, engine: Generator) -> None:
         self._worker_id = worker_id
         self._engine = engine
-        self._pairing = pairing_digest(engine)
-        self._seen: dict[str, float] = {}
+        self._pairing = pairing_digest(engine.facts)
+        self._seen: TLRUCache[str, float] = TLRUCache(math.inf, lambda _, seconds, now: now + seconds)
 
     def read(self, data: bytes) -> Handoff:
         try:
@@ -62,19 +63,16 @@ class Ledger:
 
     def claim(self, handoff: Handoff) -> bool:
         """Whether this is its first use. If so, the caller must consume or release it."""
-        now = time.monotonic()
-        while self._seen and self._seen[oldest := next(iter(self._seen))] < now:
-            del self._seen[oldest]
         if handoff.id in self._seen:
             return False
-        self._seen[handoff.id] = now + handoff.transfer.seconds + _REMEMBER_SECONDS
+        self._seen[handoff.id] = handoff.transfer.seconds + _REMEMBER_SECONDS
         return True
 
 
 class Claims:
     """The hand-offs of one decode call. Leaving the block releases each that the engine did not take."""
 
-    def __init__(self, ledger: Ledger, engine: Engine, on_release: Callable[[], None]) -> None:
+    def __init__(self, ledger: Ledger, engine: Generator, on_release: Callable[[], None]) -> None:
         self._ledger = ledger
         self._on_release = on_release
         self._engine = engine

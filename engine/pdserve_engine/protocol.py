@@ -6,10 +6,10 @@ from typing import Any, Literal, Protocol
 from pdserve_engine.memory import MediaMemory
 from pdserve_engine.text.pipeline import Pipeline
 from pdserve_engine.types import (
+    EngineLoad,
     Facts,
     Inspected,
     Job,
-    Load,
     LoadedMedia,
     Output,
     Prefilled,
@@ -38,14 +38,13 @@ class Stream(Protocol):
         """Stops the job, and settles its transfer if it has not been read."""
 
 
-class Engine(Protocol):
-    """Renders prompts, computes them, and generates. vLLM and the scripted engine both fit it."""
+class Renderer(Protocol):
+    """Turns requests into prompts, and tokens into text. It needs the model's files, but no weights and no KV cache."""
 
-    facts: Facts
     memory: MediaMemory
 
     async def read(self, request: Request) -> Reading:
-        """Checks a request in one of `facts.dialects`, and lists its media."""
+        """Checks a request in one of `ModelFacts.dialects`, and lists its media."""
 
     async def render(self, reading: Reading, media: Sequence[LoadedMedia], on_processed: Callable[[], None]) -> Prompt:
         """Applies the template, tokenizes, processes the media and resolves the options.
@@ -66,6 +65,12 @@ class Engine(Protocol):
 
     def pipeline(self, prompt: Prompt, index: int) -> Pipeline:
         """A new text pipeline for one choice."""
+
+
+class Generator(Protocol):
+    """Computes prompts, moves their KV, and generates tokens."""
+
+    facts: Facts
 
     async def prefill(self, job: Job) -> Prefilled:
         """Computes the job's KV and holds it. If it raises or is cancelled, nothing is held."""
@@ -91,7 +96,7 @@ class Engine(Protocol):
     async def ping(self) -> None:
         """Returns once the engine has answered. A frozen one never does."""
 
-    def load(self) -> Load: ...
+    def load(self) -> EngineLoad: ...
 
     def health(self) -> Health: ...
 
@@ -99,3 +104,10 @@ class Engine(Protocol):
         """Makes it report itself dead. Any thread may call this."""
 
     async def close(self) -> None: ...
+
+
+class Engine(Generator, Protocol):
+    """Both halves, as prefill and decode workers have them. vLLM and the scripted engine fit it."""
+
+    @property
+    def renderer(self) -> Renderer: ...

@@ -234,29 +234,35 @@ class KvShape(Struct, frozen=True):
     recurrent: bool = False
 
 
-class Facts(Struct, frozen=True):
-    """What holds for the life of an engine."""
+class ModelFacts(Struct, frozen=True, kw_only=True):
+    """What rendering needs to know of the model."""
 
     model_names: Sequence[str]
     max_model_len: int
     vocab_size: int
+    pairing: Mapping[str, str]
+    """What two workers have to agree on to serve a request together."""
+    takes_pictures: bool = True
+    dialects: Sequence[str] = ()
+    adapters: Mapping[str, str] = {}
+    """The digest of each LoRA adapter's weights, by its name."""
+
+
+class Facts(ModelFacts, frozen=True, kw_only=True):
+    """What holds for the life of an engine that generates."""
+
     block_size: int
     blocks: int
     """Over all ranks."""
-    pairing: Mapping[str, str]
     footprint: Footprint
     shares_prefixes: bool = True
     """Whether a request's choices share their prompt's full blocks."""
     kv_shape: KvShape = KvShape()
     attention_windows: Sequence[int] = ()
-    takes_pictures: bool = True
     sequences: int = 1 << 20
     """How many jobs it runs at once, over all ranks."""
     watermark: float = 0
     """The share of its blocks that it keeps free when it starts a job."""
-    dialects: Sequence[str] = ()
-    adapters: Mapping[str, str] = {}
-    """The digest of each LoRA adapter's weights, by its name."""
     ranks: int = 1
     step_tokens: int = 0
     """The most prompt tokens that one step computes. 0: whole prompts."""
@@ -268,7 +274,7 @@ class Facts(Struct, frozen=True):
         return self.blocks // self.ranks
 
 
-class Load(Struct, frozen=True):
+class EngineLoad(Struct, frozen=True):
     """How busy an engine is."""
 
     running: int = 0
@@ -276,5 +282,5 @@ class Load(Struct, frozen=True):
     blocks_used: int = 0
     silent_seconds: float = 0
     """How long the engine has left a question unanswered, if it can tell."""
-    ranks: Sequence["Load"] = ()
+    ranks: Sequence["EngineLoad"] = ()
     """Each data-parallel rank's part. An engine with one rank may leave this empty."""

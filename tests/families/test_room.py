@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 from pdserve.client import pb
-from pdserve.contract.capacity import GROWTH_TOKENS, footprint_of
+from pdserve.contract.capacity import footprint_of
 from scripts import models
 from scripts.processes import Fleet, wait_until
 from tests.support.engines.families import FAMILIES, SMALL, random_ids
@@ -38,7 +38,7 @@ def test_a_choice_is_charged_what_the_engines_hold_and_move(name, ranks, tmp_pat
             while wait([answer], timeout=0.1).not_done:
                 seen.append(decode.metric(USED))
             assert len(answer.result()) == ANSWER
-            most = max(footprint.held(tokens, GROWTH_TOKENS) for tokens in range(length, length + ANSWER))
+            most = max(footprint.held(tokens, footprint.spare_tokens) for tokens in range(length, length + ANSWER))
             assert held <= max(seen) <= most
 
             wait_until(lambda: not (prefill.metric(USED) or decode.metric(USED)), 10, "the blocks to be freed")

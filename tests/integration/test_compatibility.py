@@ -1,64 +1,38 @@
-"""What was written against the first release keeps working."""
+"""What was written against an earlier release keeps working."""
 
-import os
-import subprocess
+import asyncio
 import sys
-from pathlib import Path
 
-import pytest
-
-from scripts.first_release import path_to, unpack
-from scripts.processes import Fleet
-from tests.support import http, surface
-from tests.support.paths import ROOT
-
-CLIENT = """
-import sys
+from pdserve.contract.revision import REVISION
+from tests.support import surface
+from tests.support.cluster import text, until
 from tests.support.paths import DATA, ROOT
-from pdserve.client import Client, chat
-print(Client(sys.argv[1]).complete(chat("say: hi", images=[b"picture"])).text)
-"""
+
+NAMES = DATA / "public-names.txt"
 
 
-@pytest.fixture(scope="module")
-def old(tmp_path_factory):
-    """The folder that has its files."""
-    unpack(folder := tmp_path_factory.mktemp("first_release"))
-    return folder
+async def test_the_list_of_public_names_is_todays():
+    released, current = set(NAMES.read_text().splitlines()), set(await surface.names())
+    assert not released - current, "users may depend on these names"
+    assert not current - released, "add these to the list: python -m tests.support.surface >> " + str(NAMES)
 
 
-def python(tree, *arguments):
-    done = subprocess.run(
-        [sys.executable, "-P", *arguments], env=os.environ | path_to(tree), capture_output=True, text=True
+async def test_the_example_router_works_as_a_program(pair):
+    line = (ROOT / "examples/own_router.py", pair.prefill.address, pair.decode.address, "say: hi")
+    program = await asyncio.create_subprocess_exec(sys.executable, *line, stdout=asyncio.subprocess.PIPE)
+    assert (await program.communicate())[0].split() == [b"hi"]
+
+
+async def test_a_router_leaves_out_a_worker_that_is_too_old_and_says_why(cluster):
+    old, new = await cluster.worker("prefill"), await cluster.worker("prefill")
+    old.state.info.contract_revision, old.state.info.version = REVISION - 1, "0.1.0"
+    await cluster.worker("decode")
+    pool = (await cluster.add_router()).router.pool
+    await cluster.joined(new, cluster.decode)
+    await until(lambda: "too old" in pool.connections[0].problem)
+    assert (
+        pool.left_out(pool.connections[0])
+        == "its release, 0.1.0, is too old for this router: upgrade workers before routers"
     )
-    assert done.returncode == 0, done.stderr
-    return done.stdout.splitlines()
-
-
-def test_no_released_field_flag_route_metric_or_client_name_has_gone(old):
-    (old_file, *released), (_, *current) = (python(tree, surface.__file__) for tree in (old, ROOT))
-    assert Path(old_file).is_relative_to(old)
-    assert {item.split()[0] for item in released} == {"field", "value", "call", "flag", "route", "metric", "client"}
-    assert not set(released) - set(current)
-
-
-def test_its_router_client_and_example_work_with_todays_processes(old, tmp_path):
-    with Fleet(tmp_path, path_to(ROOT)) as today, Fleet(tmp_path, path_to(old)) as then:
-        prefill, decode = (
-            today.worker(role, "m", "--engine=scripted", "--max-num-seqs=2") for role in ("prefill", "decode")
-        )
-        routers = [fleet.router([prefill], [decode]) for fleet in (today, then)]
-        for router in routers:
-            reply = http.ask(router.wait_ready(), http.streamed({"prompt": [f"say: {n}" for n in range(8)]}))
-            assert [choice["text"] for choice in reply["choices"]] == list("01234567")
-        assert python(old, "-c", CLIENT, routers[0].address) == ["hi"]
-        assert python(old, old / "examples/own_router.py", prefill.address, decode.address, "say: hi") == ["hi"]
-
-
-def test_todays_router_serves_grpc_with_its_workers_and_says_why_it_cannot_serve_http(old, tmp_path):
-    with Fleet(tmp_path, path_to(ROOT)) as today, Fleet(tmp_path, path_to(old)) as then:
-        workers = [[then.worker(role, "m", "--engine=scripted")] for role in ("prefill", "decode")]
-        router = today.router(*workers).wait_ready()
-        assert python(ROOT, "-c", CLIENT, router.address) == ["hi"]
-        response = http.post(router, {"prompt": "say: hi"})
-        assert response.status_code == 503 and "upgrade workers before routers" in response.text
+    for _ in range(4):
+        assert (await cluster.client.complete(text())).summary.legs[0].worker_id == new.id

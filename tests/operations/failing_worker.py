@@ -27,7 +27,7 @@ async def start(config):
     if config.role == "prefill":
         engine.load = lambda: replace(real_load(), blocks_used=engine.facts.blocks)
     else:
-        engine.hook, engine.restore = fail_some_loads, fail_to_restore
+        engine.hook, engine.renderer.restore = fail_some_loads, fail_to_restore
     return engine
 
 

@@ -13,19 +13,21 @@ import random
 import statistics
 import time
 from types import SimpleNamespace
-from unittest.mock import MagicMock
 
+from pdserve.contract.load import Load
 from pdserve.router.config import RouterConfig
 from pdserve.router.fleet.pool import Pool
-from pdserve.router.fleet.worker_client import Worker
-from pdserve.router.scheduling.admission import Admission, Caller, Need
-from pdserve.router.scheduling.filters import Want
-from pdserve.router.scheduling.token_estimate import Size
+from pdserve.router.scheduling.admission import Admission, Caller, SchedulingRequest
+from pdserve.router.scheduling.filters import Criteria
+from pdserve.router.scheduling.token_estimate import PromptSummary
+from pdserve.tools.plan.channel import LocalChannel
 from pdserve.worker.config import WorkerConfig
-from pdserve.worker.services.decode import DecodeServicer, _Outlet
-from pdserve.worker.state import WorkerService
+from pdserve.worker.media.directory import Directory
+from pdserve.worker.media.files import Files
+from pdserve.worker.services.decode import DecodeServicer
+from pdserve.worker.services.status import StatusServicer
+from pdserve.worker.state import Worker
 from pdserve_engine.errors import ServeError
-from pdserve_engine.memory import MediaMemory
 from pdserve_engine.process.tasks import Background
 from pdserve_engine.types import Facts
 from pdserve_engine.vllm.compat.core import guard
@@ -147,18 +149,17 @@ class Fleet:
             watermark=first.config.scheduler_config.watermark,
             ranks=ranks,
         )
-        engine = SimpleNamespace(
-            facts=facts, memory=MediaMemory(1), load=lambda: monitor.load(first.blocks), health=monitor.health
-        )
-        self._service = WorkerService(WorkerConfig(engine=settings.config, port=0), engine)
+        engine = SimpleNamespace(facts=facts, load=lambda: monitor.load(first.blocks), health=monitor.health)
+        self._config = WorkerConfig(engine=settings.config, port=0)
+        self._worker = Worker(self._config, engine)
         self._requests = traffic.requests(facts.max_model_len)
         self._prefills = asyncio.Semaphore(PREFILLS_PER_RANK * ranks)
         self._unloaded = set()
 
     async def run(self):
         async with Background() as tasks:
-            self._connect(tasks)
-            tasks.spawn(self._service.room.run())
+            pool = self._connect()
+            tasks.spawn(self._worker.room.run())
             callers = [tasks.spawn(self._caller()) for _ in range(100 * len(self._ranks))]
             samples = []
             for _ in range(self._traffic.steps):
@@ -169,32 +170,23 @@ class Fleet:
                 await self._step()
             for caller in filter(asyncio.Task.done, callers):
                 caller.result()
+        await pool.close()
         return Fill.of(samples)
 
-    def _connect(self, tasks):
-        pool, outlet, loop = Pool(config := RouterConfig()), _Outlet(), asyncio.get_running_loop()
-        self._admission, servicer = Admission(pool, config), DecodeServicer(self._service, None)
-        prefill_info = copy.deepcopy(info := self._service.info)
-        prefill_info.role, prefill_info.worker_id = pb.ROLE_PREFILL, "prefill"
-        prefill, decode = (Worker("", MagicMock(), i, pool.survey, tasks, pool.on_room) for i in (prefill_info, info))
+    def _connect(self):
+        config = RouterConfig(prefill=["127.0.0.1:1"], decode=["127.0.0.1:2"], warm_up=False)
+        engine_config = dataclasses.replace(self._config.engine, role="prefill")
+        prefill = Worker(dataclasses.replace(self._config, engine=engine_config), self._worker.engine)
 
-        async def write(message):
-            loop.call_later(HOP_SECONDS, servicer._about_room, message, outlet)
+        def open_channel(address, *_):
+            worker = prefill if address in config.prefill else self._worker
+            status = StatusServicer(worker, Directory(Files(0)))
+            return LocalChannel(status.GetInfo, status.WatchStatus, DecodeServicer(worker, None).DecodeMany)
 
-        async def read():
-            async for message in outlet.messages():
-                loop.call_later(HOP_SECONDS, decode._on_message, message)
-
-        def beat():
-            prefill.update(wb.WorkerStatus(state=wb.WORKER_STATE_SERVING), time.monotonic())
-            decode.update(self._service._status(), time.monotonic())
-            loop.call_later(0.5, beat)
-
-        beat()
-        tasks.spawn(read())
-        tasks.spawn(decode.link._write(SimpleNamespace(write=write)))
-        pool.members = [SimpleNamespace(worker=worker) for worker in (prefill, decode)]
-        pool._regroup()
+        pool = Pool(config, open_channel)
+        self._admission = Admission(pool, config)
+        pool.start()
+        return pool
 
     async def _step(self):
         await asyncio.sleep(STEP_SECONDS)
@@ -206,16 +198,18 @@ class Fleet:
 
     async def _caller(self):
         for request in self._requests:
-            size, tokens = Size(0, request.text_bytes), len(request.token_ids)
-            async with self._admission.admit(Need(Want(), pb.GenerateRequest(), Caller(), 1, size)) as grant:
+            size, tokens = PromptSummary(0, request.text_bytes), len(request.token_ids)
+            async with self._admission.admit(
+                SchedulingRequest(Criteria(), pb.GenerateRequest(), Caller(), 1, size)
+            ) as assignment:
                 async with self._prefills:
                     await asyncio.sleep(PREFILL_SECONDS + tokens / PREFILL_TOKENS_PER_SECOND)
-                grant.charge.computed(tokens, 0, time.monotonic())
-                grant.charge.leave(grant.prefill)
-                self._admission.sizes[grant.decode.group].learn(size, tokens)
+                assignment.computed(tokens, 0)
+                assignment.handed_over()
+                assignment.decode.fleet.estimators[assignment.decode.group].learn(size, tokens)
                 self._unloaded.add(request.number)
                 try:
-                    await self._decode(request, grant.reservation.id)
+                    await self._decode(request, assignment.reservation.id)
                 except ServeError as error:
                     self.expired.append(str(error))
                 self._unloaded.discard(request.number)
@@ -224,8 +218,8 @@ class Fleet:
         name, tokens, held_since = str(request.number), len(request.token_ids), time.monotonic()
         await asyncio.sleep(HOP_SECONDS)
         async with contextlib.AsyncExitStack() as holding:
-            holding.enter_context(self._service.admit(1, under_way=True))
-            seated = self._service.room.seated(reservation_id, [(tokens + 1, True)], request.number, request.affinity)
+            holding.enter_context(self._worker.call(wb.Hint(), Load(1), under_way=True))
+            seated = self._worker.room.seated(reservation_id, [(tokens + 1, True)], request.number, request.affinity)
             (seat,) = await holding.enter_async_context(seated)
             holding.enter_context(seat)
             rank, ended = self._ranks[seat.rank], asyncio.Event()

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from pdserve.contract.capacity import Amount
+from pdserve.contract.capacity import Capacity
 from tests.simulated import backlog, virtual_time
 from tests.simulated.engine import TOKEN, Engine, resolve
 from tests.simulated.prefill import handoff, holders_clock  # noqa: F401
@@ -51,9 +51,9 @@ def test_a_choice_is_charged_what_the_scheduler_allocates_and_loads(model):
     for length in (5, 527, 528, 1023, 1039, 1040, 2047, 2048, 5000, 16000):
         loaded = peak(f"loaded {length}", [length] * length + [TOKEN], handoff(length))
         assert sum(map(len, engine.loads[f"loaded {length}"])) == footprint.load_bytes(length), length
-        assert 0 <= Amount.needed(footprint, 1, length, loads=True).blocks - loaded <= len(layers), length
+        assert 0 <= Capacity.needed(footprint, 1, length, loads=True).blocks - loaded <= len(layers), length
         computed = peak(f"computed {length}", [length + 20000] * length, None)
-        charged = Amount.needed(footprint, 1, length, loads=False).blocks
+        charged = Capacity.needed(footprint, 1, length, loads=False).blocks
         assert computed <= charged <= 1.3 * computed + 2 * len(layers), length
 
 

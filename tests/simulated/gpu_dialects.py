@@ -12,7 +12,7 @@ from pdserve_engine.memory import MediaMemory
 from pdserve_engine.requests.outlines import CallForm, ResponseOutline
 from pdserve_engine.types import Output, Plan, Prompt, Request
 from pdserve_engine.vllm.compat import releases
-from pdserve_engine.vllm.rendering.renderer import Renderer
+from pdserve_engine.vllm.rendering.renderer import VllmRenderer
 from scripts.samples import part, picture, user, video
 from tests.simulated.engine import resolve
 
@@ -26,7 +26,7 @@ def renderer():
     settings = resolve("prefill", "--enable-auto-tool-choice", "--tool-call-parser=hermes", "--reasoning-parser=qwen3")
     config = settings.resolved
     llm = SimpleNamespace(vllm_config=config, model_config=config.model_config, renderer=renderer_from_config(config))
-    return Renderer(llm, settings.args, MediaMemory(1 << 30))
+    return VllmRenderer(llm, settings.args, MediaMemory(1 << 30))
 
 
 async def rendered(renderer, dialect, **fields):

@@ -8,7 +8,7 @@ from vllm.renderers import renderer_from_config
 from pdserve_engine.memory import MediaMemory
 from pdserve_engine.types import Request
 from pdserve_engine.vllm.compat import renderers
-from pdserve_engine.vllm.rendering.renderer import Renderer
+from pdserve_engine.vllm.rendering.renderer import VllmRenderer
 from tests.simulated.engine import resolve
 
 TEMPLATE = "{{ greeting }} {{ messages[0].content }}"
@@ -31,7 +31,7 @@ def parts():
 
 @pytest.fixture(scope="module")
 def renderer(parts):
-    return Renderer(*parts, MediaMemory(1 << 20))
+    return VllmRenderer(*parts, MediaMemory(1 << 20))
 
 
 @pytest.mark.parametrize(

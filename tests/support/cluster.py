@@ -8,7 +8,8 @@ import aiohttp
 from prometheus_client import generate_latest
 
 from pdserve.client import AsyncClient, pb
-from pdserve.contract.capacity import Amount
+from pdserve.contract.capacity import Capacity
+from pdserve.contract.load import Load
 from pdserve.fronts.server import RouterServer
 from pdserve.router.config import RouterConfig
 from pdserve.transport import net, rpc
@@ -57,11 +58,11 @@ class Node:
 class WorkerNode(Node):
     def __init__(self, config, engine):
         super().__init__(WorkerServer(config, engine))
-        self.config, self.engine, self.service = config, engine, self.server.service
-        self.address, self.id = net.join(config.host, config.port), self.service.info.worker_id
+        self.config, self.engine, self.state = config, engine, self.server.worker
+        self.address, self.id = net.join(config.host, config.port), self.state.info.worker_id
 
     def metric(self, name, **labels):
-        return _metric(self.service.metrics.registry, name, labels)
+        return _metric(self.state.metrics.registry, name, labels)
 
     def at(self, point, action, *, skip=0, times=1):
         """At the engine's `point`, after `skip` visits, raises `action` or calls it. Returns an event set then."""
@@ -147,8 +148,8 @@ class Cluster:
 
     async def joined(self, *workers):
         await until(lambda: {worker.id for worker in workers} <= self.router.serving())
-        decodes = [worker for group in self.router.router.pool.groups.values() for worker in group.decode]
-        await until(lambda: all(worker.reservations.watchers for worker in decodes if worker.takes_reservations))
+        decodes = list(self.router.router.pool.decodes())
+        await until(lambda: all(worker.room.watchers for worker in decodes))
 
     @property
     def prefill(self):
@@ -159,7 +160,7 @@ class Cluster:
         return self.decodes[0]
 
     def busy_decode(self):
-        return next(worker for worker in self.decodes if worker.service.requests)
+        return next(worker for worker in self.decodes if worker.state.requests)
 
     def post(self, body, **options):
         return self.session.post(self.router.url + http.route(body), json=body, **options)
@@ -188,12 +189,10 @@ class Cluster:
     async def settled(self):
         """Waits until nothing runs or is held, and checks that each hand-off was settled exactly once."""
         alive = [worker for worker in (*self.prefills, *self.decodes) if not worker.task.done()]
-        await until(lambda: not any(w.service.requests or w.engine.load().blocks_used for w in alive), 10)
-        await until(
-            lambda: all(w.service.room.promised == Amount() and not w.service.room._reservations for w in alive)
-        )
+        await until(lambda: not any(w.state.account.load != Load() or w.engine.load().blocks_used for w in alive), 10)
+        await until(lambda: all(w.state.room.promised == Capacity() and not w.state.room._reservations for w in alive))
         pool = self.router.router.pool
-        await until(lambda: not any(member.worker and member.worker.reserved for member in pool.members))
+        await until(lambda: all(worker.own == Load() for worker in pool.workers()))
         for worker in alive:
             outcomes = worker.engine.cache.outcomes
             assert not outcomes["again"] and not outcomes["expire"], outcomes

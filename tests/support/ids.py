@@ -18,4 +18,4 @@ def on(worker):
 
 def forget(*workers):
     for worker in workers:
-        worker.service.files.files.clear()
+        worker.server.prompts.files.files.clear()

@@ -1,21 +1,18 @@
-"""Prints all that users of the importable pdserve may depend on by name, one item to a line."""
+"""All that users may depend on by name. Run as a program, it prints the names that the committed list lacks."""
 
 import asyncio
-from importlib import import_module
-from importlib.util import find_spec
 
 from google.protobuf import descriptor_pb2
 
 from pdserve import client
 from pdserve.cli import main
+from pdserve.fronts.http.app import make_app
 from pdserve.router.config import RouterConfig
 from pdserve.router.router import Router
 from pdserve.telemetry.probes import routes
-from pdserve.worker.metrics import Metrics
+from pdserve.worker.metrics import WorkerMetrics
 from pdserve_proto.v1 import inference_pb2, router_pb2, worker_pb2
-
-# The first release had the HTTP front in another place.
-make_app = import_module("pdserve.fronts.http.app" if find_spec("pdserve.fronts") else "pdserve.openai.app").make_app
+from tests.support.paths import DATA
 
 
 def contract():
@@ -32,24 +29,23 @@ def contract():
                 yield "call", service.name, call.name, call.input_type, call.output_type, streams
 
 
-async def surface():
+async def names():
     items = list(contract())
     router = Router(RouterConfig())
     for command in main.COMMANDS:
         items += [("flag", command, flag) for flag in main.command_parser(command)._option_string_actions]
     for route in make_app(router, routes(router.metrics.registry, str, str)).router.routes():
         items.append(("route", route.method, route.resource.canonical))
-    for metrics in (router.metrics, Metrics()):
+    for metrics in (router.metrics, WorkerMetrics()):
         for metric in metrics.registry._collector_to_names:
             items += [("metric", each.name, each.type, getattr(metric, "_labelnames", ())) for each in metric.collect()]
     for name in client.__all__:
         found = getattr(client, name)
         members = [each for each in vars(found) if each[0] != "_"] if isinstance(found, type) else []
         items += [("client", name, member) for member in ("", *members)]
-    return items
+    return [" ".join(map(str, item)).strip() for item in items]
 
 
 if __name__ == "__main__":
-    print(client.__file__)
-    for item in asyncio.run(surface()):
-        print(*item)
+    for name in sorted(set(asyncio.run(names())) - set((DATA / "public-names.txt").read_text().splitlines())):
+        print(name)

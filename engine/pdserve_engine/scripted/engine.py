@@ -1,79 +1,38 @@
 """An engine with no model, for tests and for timing the data path.
 
-Tokens are bytes. After a prompt that ends in "say: TEXT" the answer is TEXT. Otherwise it is letters that depend
+After a prompt that ends in "say: TEXT" the answer is TEXT. Otherwise it is letters that depend
 on every earlier token, on the media and, with a seed, on how many were drawn, so that a wrong resume shows.
 """
 
 import argparse
 import asyncio
-import codecs
 import math
 import secrets
 import time
 import zlib
 from array import array
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import Any
-
-from msgspec.json import encode
+from collections.abc import Awaitable, Callable, Iterator
 
 from pdserve_engine.config import EngineConfig
-from pdserve_engine.errors import Kind, ServeError, SetupError, invalid
+from pdserve_engine.errors import Kind, ServeError, SetupError
 from pdserve_engine.footprint import Footprint, KvGroup
 from pdserve_engine.handoff import refused
-from pdserve_engine.memory import MediaMemory, Processed, Sized
-from pdserve_engine.process.tasks import Background, together
+from pdserve_engine.memory import MediaMemory
+from pdserve_engine.process.tasks import Background
 from pdserve_engine.protocol import Health, Stream
 from pdserve_engine.scripted.batch import Batch, Link
 from pdserve_engine.scripted.cache import BLOCK_SIZE, HELD, LATE, ScriptedCache, ask
-from pdserve_engine.scripted.readers import CONTEXT, READERS, Script
-from pdserve_engine.text.pipeline import Pipeline
-from pdserve_engine.types import (
-    Candidate,
-    Facts,
-    Inspected,
-    Job,
-    KvShape,
-    Load,
-    LoadedMedia,
-    Output,
-    Plan,
-    Prefilled,
-    Prompt,
-    Reading,
-    Request,
-    Row,
-    Transfer,
-)
+from pdserve_engine.scripted.readers import CONTEXT, READERS
+from pdserve_engine.scripted.renderer import EOS, MEDIA_TOKEN, Identity, ScriptedRenderer
+from pdserve_engine.types import Candidate, EngineLoad, Facts, Job, KvShape, Output, Prefilled, Row, Transfer
 
-EOS, MEDIA_TOKEN = 256, 257
 _BLOCKS = 1 << 20
 _SEQUENCES = 1 << 20
 _KV_HEADS = 4
-_MOST_LOGPROBS = 20
 _BYTES_PER_TOKEN = 1024
 _MEMORY_GB = 0.25
 
 Hook = Callable[[str, Job | None], Awaitable[None]]
-
-
-class _Identity(bytes):
-    """Media that a worker has not rendered itself."""
-
-
-class _Detokenizer:
-    def __init__(self) -> None:
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-
-    def step(self, token_id: int) -> str:
-        return self._decoder.decode(bytes([token_id])) if token_id < EOS else ""
-
-    def spell(self, token_ids: Sequence[int], context: Sequence[int]) -> list[str]:
-        def after_context(token_id: int) -> str:
-            fresh = _Detokenizer()
-            return [fresh.step(each) for each in (*context, token_id)][-1]
-
-        return [after_context(token_id) for token_id in token_ids]
 
 
 def _row(token_id: int, alternatives: int) -> Row:
@@ -143,7 +102,7 @@ class _Stream:
             if not (reading.done() and reading.result() == HELD):
                 raise ServeError(Kind.KV_LOAD_FAILED, "the KV is gone")
             return engine.cache.remember(job)
-        if isinstance(job.prompt.media, _Identity) and not engine.cache.has_media(job):
+        if isinstance(job.prompt.media, Identity) and not engine.cache.has_media(job):
             raise ServeError(Kind.MEDIA_NEEDED, "the media's KV is not cached")
         return await engine.compute(job)
 
@@ -199,7 +158,7 @@ class ScriptedEngine:
         self.bytes_per_token: int = args.kv_bytes_per_token
         self.batch = Batch(self.facts.sequences, self.facts.blocks)
         self.link = Link(args.link_bytes_per_second)
-        self.memory = MediaMemory(int(args.mm_processor_cache_gb * (1 << 30)))
+        self.renderer = ScriptedRenderer(MediaMemory(int(args.mm_processor_cache_gb * (1 << 30))), self.pause)
         self.cache = ScriptedCache(config, self.facts.blocks)
         self.background = Background()
         self.tokens_generated = 0
@@ -245,70 +204,6 @@ class ScriptedEngine:
             if not waiter.done():
                 waiter.set_result(None)
 
-    async def read(self, request: Request) -> Reading:
-        return READERS[request.dialect](request)
-
-    async def _process(self, item: LoadedMedia, on_processed: Callable[[], None]) -> None:
-        async def process() -> Processed:
-            await self.pause("media")
-            on_processed()
-            return Processed(Sized(None, _BYTES_PER_TOKEN), Sized(None, len(item.data)))
-
-        await self.memory.get(item.digest, False, process)
-
-    async def inspect(
-        self, reading: Reading, media: Sequence[LoadedMedia], on_processed: Callable[[], None]
-    ) -> Inspected:
-        await self.pause("render")
-        await together([self._process(item, on_processed) for item in media])
-        script: Script = reading.body
-        prompt = script.prompt
-        token_ids = [MEDIA_TOKEN] * (8 * len(media)) + (prompt if isinstance(prompt, list) else [*prompt.encode()])
-        if max(token_ids, default=0) > MEDIA_TOKEN:
-            raise invalid("the prompt has a token that is not in the vocabulary", "prompt")
-        return Inspected(token_ids, b"" if reading.request.typed else encode(script.reply(token_ids)))
-
-    async def render(self, reading: Reading, media: Sequence[LoadedMedia], on_processed: Callable[[], None]) -> Prompt:
-        inspected = await self.inspect(reading, media, on_processed)
-        options, prompt, token_ids = reading.body.options, reading.body.prompt, list(inspected.token_ids)
-        if not 0 < len(token_ids) < CONTEXT:
-            raise invalid(f"the prompt must be 1 to {CONTEXT - 1} tokens of the vocabulary", "prompt")
-        text = prompt if isinstance(prompt, str) else bytes(i % 128 for i in prompt).decode()
-        echo, stop = options.get("echo", False), options.get("stop", ())
-        if options.get("max_tokens") == 0 and not echo:
-            raise invalid("max_tokens must be at least 1", "max_tokens")
-        if max(options.get("logprobs", 0), options.get("prompt_logprobs", 0)) > _MOST_LOGPROBS:
-            raise invalid(f"at most {_MOST_LOGPROBS} logprobs are allowed", "logprobs")
-        plan = Plan(
-            n=options.get("n", 1),
-            max_tokens=min(max(1, options.get("max_tokens", 32)), CONTEXT - len(token_ids)),
-            min_tokens=options.get("min_tokens", 0),
-            seed=options.get("seed"),
-            stateful="seed" in options,
-            logprobs=options.get("logprobs"),
-            prompt_logprobs=options.get("prompt_logprobs", options.get("logprobs") if echo else None),
-            stop=[stop] if isinstance(stop, str) else stop,
-            include_stop=options.get("include_stop_str_in_output", False),
-            echo_only=options.get("max_tokens") == 0,
-            cache_salt=options.get("cache_salt"),
-            sampling={
-                "say": text.partition("say: ")[2],
-                "ignore_eos": options.get("ignore_eos", False),
-                "stop_token_ids": options.get("stop_token_ids", []),
-            },
-        )
-        digests = "".join(item.digest for item in media).encode()
-        return Prompt(plan, token_ids, digests or None, text if echo else "", inspected.reply)
-
-    def identify(self, prompt: Prompt) -> bytes:
-        return bytes(prompt.media)
-
-    def restore(self, identity: bytes, token_ids: Sequence[int], /) -> Any:
-        return _Identity(identity)
-
-    def pipeline(self, prompt: Prompt, index: int) -> Pipeline:
-        return Pipeline(prompt.plan, _Detokenizer())
-
     async def prefill(self, job: Job) -> Prefilled:
         await self.pause("prefill", job)
         cached = await self.compute(job)
@@ -344,9 +239,9 @@ class ScriptedEngine:
     async def ping(self) -> None:
         await self.pause("ping")
 
-    def load(self) -> Load:
+    def load(self) -> EngineLoad:
         batch = self.batch
-        return Load(len(batch.running), len(batch.waiting), self.cache.blocks_held + batch.blocks_used)
+        return EngineLoad(len(batch.running), len(batch.waiting), self.cache.blocks_held + batch.blocks_used)
 
     def health(self) -> Health:
         return self.state

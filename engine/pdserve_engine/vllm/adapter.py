@@ -1,4 +1,4 @@
-"""The engine protocol on vLLM's AsyncLLM, with KV moved by NIXL."""
+"""The generating half of the engine, on vLLM's AsyncLLM, with KV moved by NIXL."""
 
 import contextlib
 import uuid
@@ -18,28 +18,14 @@ from pdserve_engine.memory import MediaMemory
 from pdserve_engine.process.tasks import Background
 from pdserve_engine.protocol import WARM_UP_PROMPT, Health
 from pdserve_engine.ranks import choose_rank
-from pdserve_engine.text.pipeline import Pipeline
-from pdserve_engine.types import (
-    Facts,
-    Inspected,
-    Job,
-    Load,
-    LoadedMedia,
-    Parsing,
-    Prefilled,
-    Prompt,
-    Reading,
-    Request,
-    Transfer,
-)
+from pdserve_engine.types import EngineLoad, Facts, Job, Parsing, Prefilled, Request, Transfer
 from pdserve_engine.vllm import cpu, failures, pairing, sampling
 from pdserve_engine.vllm.compat import front
 from pdserve_engine.vllm.compat.core import continuing, guard
 from pdserve_engine.vllm.kv_cache import KvCache, rank_sequences
 from pdserve_engine.vllm.lora import Adapters
-from pdserve_engine.vllm.media import identity
 from pdserve_engine.vllm.monitor import Monitor, log_stats
-from pdserve_engine.vllm.rendering.renderer import Renderer
+from pdserve_engine.vllm.rendering.renderer import VllmRenderer
 from pdserve_engine.vllm.startup import flags
 from pdserve_engine.vllm.startup.settings import Settings
 from pdserve_engine.vllm.stream import MediaMissed, VllmStream
@@ -103,9 +89,8 @@ class VllmEngine:
         self._adapters = adapters.requests
         self._failed = False
         self._background = Background()
-        self.memory = MediaMemory(settings.media_memory_bytes)
-        self._renderer = Renderer(llm, args, self.memory)
-        self._cpu_requests = cpu.Requests(resolved) if settings.on == "cpu" else None
+        self._check_request = cpu.Requests(resolved).check if settings.on == "cpu" else lambda prompt: None
+        self.renderer = VllmRenderer(llm, args, MediaMemory(settings.media_memory_bytes), self._check_request)
         ranks = front.rank_count(llm)
         self._rank_jobs = [0] * ranks
         self.cache = cache
@@ -129,7 +114,7 @@ class VllmEngine:
             takes_pictures=_takes_pictures(llm),
             sequences=rank_sequences(resolved) * ranks,
             watermark=scheduler.watermark,
-            dialects=sorted(self._renderer.readers),
+            dialects=sorted(self.renderer.readers),
             adapters=adapters.weights,
             ranks=ranks,
             generates=not (settings.on == "cpu" and scheduler.enable_chunked_prefill),
@@ -172,10 +157,10 @@ class VllmEngine:
         return engine
 
     async def warm_up(self) -> None:
-        self._renderer.online.warmup()
+        self.renderer.online.warmup()
         options = {"max_tokens": 2, "temperature": 0, "ignore_eos": True, "logprobs": 0, "cache_salt": uuid.uuid4().hex}
-        reading = await self.read(Request("completions", {"prompt": WARM_UP_PROMPT, **options}))
-        prompt = await self.render(reading, (), lambda: None)
+        reading = await self.renderer.read(Request("completions", {"prompt": WARM_UP_PROMPT, **options}))
+        prompt = await self.renderer.render(reading, (), lambda: None)
         with contextlib.closing(await self.submit(Job(prompt), None)) as stream:
             while not stream.finished:
                 await stream.next()
@@ -183,35 +168,6 @@ class VllmEngine:
         envs.enable_envs_cache()
         self._background.spawn(self._monitor.watch(self._llm))
         self._background.spawn(log_stats(self._llm))
-
-    async def read(self, request: Request) -> Reading:
-        with failures.typed():
-            return await self._renderer.read(request)
-
-    async def inspect(
-        self, reading: Reading, media: Sequence[LoadedMedia], on_processed: Callable[[], None]
-    ) -> Inspected:
-        with failures.typed():
-            return await self._renderer.inspect(reading, media, on_processed)
-
-    async def render(self, reading: Reading, media: Sequence[LoadedMedia], on_processed: Callable[[], None]) -> Prompt:
-        with failures.typed():
-            prompt = await self._renderer.render(reading, media, on_processed)
-        self._check_request(prompt)
-        return prompt
-
-    def _check_request(self, prompt: Prompt) -> None:
-        if self._cpu_requests:
-            self._cpu_requests.check(prompt)
-
-    def identify(self, prompt: Prompt) -> bytes:
-        return identity.build(prompt.media, prompt.token_ids, self._renderer.metadata_fields)
-
-    def restore(self, data: bytes, token_ids: Sequence[int], /) -> Any:
-        return identity.restore(data, token_ids, self._llm.model_config.uses_mrope)
-
-    def pipeline(self, prompt: Prompt, index: int) -> Pipeline:
-        return self._renderer.pipeline(prompt, index)
 
     async def prefill(self, job: Job) -> Prefilled:
         plan = job.prompt.plan
@@ -247,7 +203,7 @@ class VllmEngine:
         self.cache.check(transfer.params, tokens)
 
     async def submit(self, job: Job, transfer: Transfer | None) -> VllmStream:
-        self._check_request(job.prompt)  # Prefill may not speculate.
+        self._check_request(job.prompt)  # Prefill has checked it, but under its own flags.
         plan, length = job.prompt.plan, None
         extra: dict[str, Any] = {}
         overrides: dict[str, Any] = {"extra_args": extra}
@@ -344,7 +300,7 @@ class VllmEngine:
         with failures.typed():
             await self._llm.is_sleeping()
 
-    def load(self) -> Load:
+    def load(self) -> EngineLoad:
         return self._monitor.load(self.facts.rank_blocks)
 
     def health(self) -> Health:

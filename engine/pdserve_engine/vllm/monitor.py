@@ -13,7 +13,7 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 from vllm.v1.metrics.stats import SchedulerStats
 
 from pdserve_engine.protocol import Health
-from pdserve_engine.types import Load
+from pdserve_engine.types import EngineLoad
 
 _PING_SECONDS = 1.0
 _SUSPECT_SECONDS = 3.0
@@ -46,17 +46,17 @@ class Monitor:
         self._latest[engine_index] = SchedulerStats()  # A rank reports nothing until it has had work.
         return _Recorder(self._latest, engine_index)
 
-    def load(self, blocks: int) -> Load:
+    def load(self, blocks: int) -> EngineLoad:
         """`blocks` is the size of one rank's cache."""
         ranks = [
-            Load(
+            EngineLoad(
                 stats.num_running_reqs,
                 stats.num_waiting_reqs + stats.num_skipped_waiting_reqs,
                 round(stats.kv_cache_usage * blocks),
             )
             for stats in self._latest.values()
         ]
-        return Load(
+        return EngineLoad(
             running=sum(rank.running for rank in ranks),
             waiting=sum(rank.waiting for rank in ranks),
             blocks_used=sum(rank.blocks_used for rank in ranks),

@@ -184,7 +184,14 @@ class OpenChoice(_message.Message):
     def __init__(self, index: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., handoff: _Optional[bytes] = ...) -> None: ...
 
 class PrefillRequest(_message.Message):
-    __slots__ = ("request", "decode_worker_id", "resume", "prefill_id", "arrival_micros", "caller", "named_media", "hint", "may_only_render", "private_caches")
+    __slots__ = ("request", "decode_worker_id", "resume", "prefill_id", "arrival_micros", "caller", "named_media", "hint", "may_only_render", "private_caches", "trace_context")
+    class TraceContextEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     DECODE_WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     RESUME_FIELD_NUMBER: _ClassVar[int]
@@ -195,6 +202,7 @@ class PrefillRequest(_message.Message):
     HINT_FIELD_NUMBER: _ClassVar[int]
     MAY_ONLY_RENDER_FIELD_NUMBER: _ClassVar[int]
     PRIVATE_CACHES_FIELD_NUMBER: _ClassVar[int]
+    TRACE_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     request: _inference_pb2.GenerateRequest
     decode_worker_id: str
     resume: Continuation
@@ -205,7 +213,8 @@ class PrefillRequest(_message.Message):
     hint: Hint
     may_only_render: bool
     private_caches: bool
-    def __init__(self, request: _Optional[_Union[_inference_pb2.GenerateRequest, _Mapping]] = ..., decode_worker_id: _Optional[str] = ..., resume: _Optional[_Union[Continuation, _Mapping]] = ..., prefill_id: _Optional[str] = ..., arrival_micros: _Optional[int] = ..., caller: _Optional[str] = ..., named_media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ..., hint: _Optional[_Union[Hint, _Mapping]] = ..., may_only_render: _Optional[bool] = ..., private_caches: _Optional[bool] = ...) -> None: ...
+    trace_context: _containers.ScalarMap[str, str]
+    def __init__(self, request: _Optional[_Union[_inference_pb2.GenerateRequest, _Mapping]] = ..., decode_worker_id: _Optional[str] = ..., resume: _Optional[_Union[Continuation, _Mapping]] = ..., prefill_id: _Optional[str] = ..., arrival_micros: _Optional[int] = ..., caller: _Optional[str] = ..., named_media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ..., hint: _Optional[_Union[Hint, _Mapping]] = ..., may_only_render: _Optional[bool] = ..., private_caches: _Optional[bool] = ..., trace_context: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class PrefillResponse(_message.Message):
     __slots__ = ("prompt", "deltas", "continuation", "media_needed", "media_processed", "kv_bytes", "only_rendered", "declined", "media")
@@ -336,7 +345,7 @@ class Accepted(_message.Message):
     def __init__(self, media_processed: _Optional[int] = ..., prompt: _Optional[_Union[_inference_pb2.PromptInfo, _Mapping]] = ..., plan: _Optional[bytes] = ..., media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ...) -> None: ...
 
 class DecodeManyRequest(_message.Message):
-    __slots__ = ("call_id", "start", "cancel", "reserve", "unreserve", "watch_room", "trace_context")
+    __slots__ = ("call_id", "start", "cancel", "reserve", "unreserve", "watch_room", "start_part", "trace_context")
     class TraceContextEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -350,6 +359,7 @@ class DecodeManyRequest(_message.Message):
     RESERVE_FIELD_NUMBER: _ClassVar[int]
     UNRESERVE_FIELD_NUMBER: _ClassVar[int]
     WATCH_ROOM_FIELD_NUMBER: _ClassVar[int]
+    START_PART_FIELD_NUMBER: _ClassVar[int]
     TRACE_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     call_id: int
     start: DecodeRequest
@@ -357,8 +367,9 @@ class DecodeManyRequest(_message.Message):
     reserve: ReserveRequest
     unreserve: str
     watch_room: bool
+    start_part: bytes
     trace_context: _containers.ScalarMap[str, str]
-    def __init__(self, call_id: _Optional[int] = ..., start: _Optional[_Union[DecodeRequest, _Mapping]] = ..., cancel: _Optional[bool] = ..., reserve: _Optional[_Union[ReserveRequest, _Mapping]] = ..., unreserve: _Optional[str] = ..., watch_room: _Optional[bool] = ..., trace_context: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    def __init__(self, call_id: _Optional[int] = ..., start: _Optional[_Union[DecodeRequest, _Mapping]] = ..., cancel: _Optional[bool] = ..., reserve: _Optional[_Union[ReserveRequest, _Mapping]] = ..., unreserve: _Optional[str] = ..., watch_room: _Optional[bool] = ..., start_part: _Optional[bytes] = ..., trace_context: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class DecodeManyResponse(_message.Message):
     __slots__ = ("events", "granted", "room")
@@ -387,7 +398,7 @@ class GetInfoRequest(_message.Message):
     def __init__(self, ask_engine: _Optional[bool] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("worker_id", "role", "model_names", "max_model_len", "pairing", "max_requests", "kv_block_size", "kv_blocks", "version", "kv_shape", "attention_windows", "takes_pictures", "max_sequences", "kv_block_bytes", "kv_tokens", "dialects", "adapters", "ranks", "step_tokens", "lends", "prefills_in_turn", "kv_groups", "in_flight_tokens", "kv_path")
+    __slots__ = ("worker_id", "role", "model_names", "max_model_len", "pairing", "max_requests", "kv_block_size", "kv_blocks", "version", "kv_shape", "attention_windows", "takes_pictures", "max_sequences", "kv_block_bytes", "kv_tokens", "dialects", "adapters", "ranks", "step_tokens", "lends", "prefills_in_turn", "kv_groups", "in_flight_tokens", "kv_path", "contract_revision")
     class PairingEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -426,6 +437,7 @@ class WorkerInfo(_message.Message):
     KV_GROUPS_FIELD_NUMBER: _ClassVar[int]
     IN_FLIGHT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     KV_PATH_FIELD_NUMBER: _ClassVar[int]
+    CONTRACT_REVISION_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     role: _inference_pb2.Role
     model_names: _containers.RepeatedScalarFieldContainer[str]
@@ -450,7 +462,8 @@ class WorkerInfo(_message.Message):
     kv_groups: _containers.RepeatedCompositeFieldContainer[KvGroup]
     in_flight_tokens: int
     kv_path: KvPath
-    def __init__(self, worker_id: _Optional[str] = ..., role: _Optional[_Union[_inference_pb2.Role, str]] = ..., model_names: _Optional[_Iterable[str]] = ..., max_model_len: _Optional[int] = ..., pairing: _Optional[_Mapping[str, str]] = ..., max_requests: _Optional[int] = ..., kv_block_size: _Optional[int] = ..., kv_blocks: _Optional[int] = ..., version: _Optional[str] = ..., kv_shape: _Optional[_Union[KvShape, _Mapping]] = ..., attention_windows: _Optional[_Iterable[int]] = ..., takes_pictures: _Optional[bool] = ..., max_sequences: _Optional[int] = ..., kv_block_bytes: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., dialects: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Mapping[str, str]] = ..., ranks: _Optional[int] = ..., step_tokens: _Optional[int] = ..., lends: _Optional[bool] = ..., prefills_in_turn: _Optional[bool] = ..., kv_groups: _Optional[_Iterable[_Union[KvGroup, _Mapping]]] = ..., in_flight_tokens: _Optional[int] = ..., kv_path: _Optional[_Union[KvPath, _Mapping]] = ...) -> None: ...
+    contract_revision: int
+    def __init__(self, worker_id: _Optional[str] = ..., role: _Optional[_Union[_inference_pb2.Role, str]] = ..., model_names: _Optional[_Iterable[str]] = ..., max_model_len: _Optional[int] = ..., pairing: _Optional[_Mapping[str, str]] = ..., max_requests: _Optional[int] = ..., kv_block_size: _Optional[int] = ..., kv_blocks: _Optional[int] = ..., version: _Optional[str] = ..., kv_shape: _Optional[_Union[KvShape, _Mapping]] = ..., attention_windows: _Optional[_Iterable[int]] = ..., takes_pictures: _Optional[bool] = ..., max_sequences: _Optional[int] = ..., kv_block_bytes: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., dialects: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Mapping[str, str]] = ..., ranks: _Optional[int] = ..., step_tokens: _Optional[int] = ..., lends: _Optional[bool] = ..., prefills_in_turn: _Optional[bool] = ..., kv_groups: _Optional[_Iterable[_Union[KvGroup, _Mapping]]] = ..., in_flight_tokens: _Optional[int] = ..., kv_path: _Optional[_Union[KvPath, _Mapping]] = ..., contract_revision: _Optional[int] = ...) -> None: ...
 
 class KvPath(_message.Message):
     __slots__ = ("host_id", "pid_namespace", "gpus", "cuda_ipc", "rdma_networks", "rdma_problems")

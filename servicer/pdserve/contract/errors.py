@@ -39,18 +39,16 @@ _MEDIA_IDS_BYTES = 2500
 
 @dataclass(frozen=True)
 class Rule:
-    """What one kind of failure means to each front, to the log and to the router."""
+    """What one kind of failure means to each front and to the log."""
 
     code: StatusCode
     http_status: int
     openai_type: str
     log_level: int
-    resume: bool = False
-    """Whether the router tries again when a worker reports it."""
 
 
-def _resumable(code: StatusCode, log_level: int) -> Rule:
-    return Rule(code, 503, "ServiceUnavailableError", log_level, resume=True)
+def _unavailable(code: StatusCode, log_level: int) -> Rule:
+    return Rule(code, 503, "ServiceUnavailableError", log_level)
 
 
 RULES = {
@@ -58,18 +56,18 @@ RULES = {
     Kind.MODEL_NOT_FOUND: Rule(StatusCode.NOT_FOUND, 404, "NotFoundError", logging.INFO),
     Kind.UNAUTHENTICATED: Rule(StatusCode.UNAUTHENTICATED, 401, "AuthenticationError", logging.INFO),
     Kind.TOO_LARGE: Rule(StatusCode.INVALID_ARGUMENT, 413, "BadRequestError", logging.INFO),
-    Kind.OVERLOADED: Rule(StatusCode.RESOURCE_EXHAUSTED, 429, "RateLimitError", logging.INFO, resume=True),
-    Kind.UNAVAILABLE: Rule(StatusCode.UNAVAILABLE, 503, "ServiceUnavailableError", logging.WARNING),
+    Kind.OVERLOADED: Rule(StatusCode.RESOURCE_EXHAUSTED, 429, "RateLimitError", logging.INFO),
+    Kind.UNAVAILABLE: _unavailable(StatusCode.UNAVAILABLE, logging.WARNING),
     Kind.DEADLINE_EXCEEDED: Rule(StatusCode.DEADLINE_EXCEEDED, 504, "TimeoutError", logging.INFO),
     Kind.SLOW_CALLER: Rule(StatusCode.CANCELLED, 408, "TimeoutError", logging.INFO),
-    Kind.DIVERGED: Rule(StatusCode.ABORTED, 503, "ServiceUnavailableError", logging.WARNING),
+    Kind.DIVERGED: _unavailable(StatusCode.ABORTED, logging.WARNING),
     Kind.INTERNAL: Rule(StatusCode.INTERNAL, 500, "InternalServerError", logging.ERROR),
-    Kind.PREEMPTED: _resumable(StatusCode.ABORTED, logging.INFO),
-    Kind.HANDOFF_REFUSED: _resumable(StatusCode.FAILED_PRECONDITION, logging.WARNING),
-    Kind.KV_LOAD_FAILED: _resumable(StatusCode.ABORTED, logging.WARNING),
-    Kind.MEDIA_NEEDED: _resumable(StatusCode.FAILED_PRECONDITION, logging.INFO),
-    Kind.DRAINING: _resumable(StatusCode.UNAVAILABLE, logging.INFO),
-    Kind.WORKER_LOST: _resumable(StatusCode.UNAVAILABLE, logging.WARNING),
+    Kind.PREEMPTED: _unavailable(StatusCode.ABORTED, logging.INFO),
+    Kind.HANDOFF_REFUSED: _unavailable(StatusCode.FAILED_PRECONDITION, logging.WARNING),
+    Kind.KV_LOAD_FAILED: _unavailable(StatusCode.ABORTED, logging.WARNING),
+    Kind.MEDIA_NEEDED: _unavailable(StatusCode.FAILED_PRECONDITION, logging.INFO),
+    Kind.DRAINING: _unavailable(StatusCode.UNAVAILABLE, logging.INFO),
+    Kind.WORKER_LOST: _unavailable(StatusCode.UNAVAILABLE, logging.WARNING),
     Kind.MEDIA_UNKNOWN: Rule(StatusCode.FAILED_PRECONDITION, 400, "MediaUnknownError", logging.INFO),
 }
 

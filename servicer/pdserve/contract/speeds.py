@@ -5,28 +5,8 @@ from typing import Self
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from pdserve.contract.load import Work
 from pdserve_proto.v1 import worker_pb2 as wb
-
-
-class Work(Struct, frozen=True, gc=False):
-    """Prompts that have yet to be computed. Mirrors `Work` in the contract."""
-
-    prompts: int = 0
-    tokens: int = 0
-    media: int = 0
-
-    @classmethod
-    def from_proto(cls, work: wb.Work) -> Self:
-        return cls(work.prompts, work.tokens, work.media)
-
-    def to_proto(self) -> wb.Work:
-        return wb.Work(prompts=self.prompts, tokens=self.tokens, media=self.media)
-
-    def __add__(self, other: "Work") -> "Work":
-        return Work(self.prompts + other.prompts, self.tokens + other.tokens, self.media + other.media)
-
-    def __sub__(self, other: "Work") -> "Work":
-        return Work(self.prompts - other.prompts, self.tokens - other.tokens, self.media - other.media)
 
 
 class Speeds(Struct, frozen=True, gc=False):
@@ -60,7 +40,7 @@ class Speeds(Struct, frozen=True, gc=False):
         return self.step_seconds + sequences * self.step_sequence_seconds
 
     def hold_up(self, work: Work, step_tokens: int) -> float:
-        """The longest gap that this work makes in a running stream. Waiting prompts share a step."""
+        """The longest gap that this work makes in a running stream, when a step computes up to `step_tokens` of it."""
         share = min(1.0, step_tokens / work.tokens) if step_tokens and work.tokens else 1.0
         media = max(work.media * share, min(1, work.media))
         varying = work.tokens * share * self.prompt_token_seconds + media * self.media_seconds

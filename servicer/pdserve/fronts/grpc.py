@@ -81,16 +81,16 @@ class GrpcFront:
         """Gives a call its line in the access log, and a failed one its status."""
         peer = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
         async with rpc.boundary(context):
-            with access_log.logged(self._router.config, "gRPC", method, peer) as visit:
+            with access_log.logged(self._router.config, "gRPC", method, peer) as record:
                 try:
                     yield
-                    visit.outcome = visit.outcome or "ok"
+                    record.outcome = record.outcome or "ok"
                 except Exception as error:
                     kind = error.kind if isinstance(error, ServeError) else Kind.INTERNAL
-                    visit.outcome = visit.outcome or kind.label
+                    record.outcome = record.outcome or kind.label
                     raise
                 finally:
-                    visit.status = _STATUSES[visit.outcome or "cancelled"]
+                    record.status = _STATUSES[record.outcome or "cancelled"]
 
     @contextlib.asynccontextmanager
     async def _admitted(
@@ -100,7 +100,7 @@ class GrpcFront:
         request.request_id = request.request_id or request_id(headers)
         async with self._call(method, context):
             with (
-                self._router.admit(headers, operation, request.request_id, _deadline_check(context)) as span,
+                self._router.serving(headers, operation, request.request_id, _deadline_check(context)) as span,
                 self._router.budget.share() as share,
             ):
                 validation.check_size(size := size or request.ByteSize())
@@ -109,7 +109,7 @@ class GrpcFront:
 
     def _probe_route(self, probe: router_pb2.ProbeRequest) -> Route:
         pool, prefill_id, decode_id = self._router.pool, probe.prefill_worker_id, probe.decode_worker_id
-        decode = next((w for group in pool.groups.values() for w in group.decode if w.id == decode_id), None)
+        decode = next((worker for worker in pool.decodes() if worker.id == decode_id), None)
         if decode is None:
             raise invalid("no serving decode worker has this id", "decode_worker_id")
         if prefill_id and prefill_id not in [worker.id for worker in pool.partners(decode)]:
@@ -129,7 +129,7 @@ class GrpcFront:
                 open_requests=router.open_requests,
                 queued=len(router.admission.queue),
             )
-            for member in sorted(pool.members, key=lambda member: (member.role != "prefill", member.address)):
+            for member in sorted(pool.connections, key=lambda member: (member.role != "prefill", member.address)):
                 worker = member.worker
                 response.members.add(
                     address=member.address,

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from pdserve.router.fleet.connection import Member
+from pdserve.router.fleet.connection import Connection
 from pdserve.router.fleet.pool import Pool
 from pdserve.router.scheduling.filters import Route
 from pdserve.transport import net
@@ -21,7 +21,7 @@ PREFILL_HEADERS = ("x-prefiller-host-port", "x-llm-d-prefiller-host-port")
 
 
 def route(headers: Mapping[str, Any], pool: Pool) -> Route:
-    """The first entry of the header's list that is a serving member. An address outside the pool is never called."""
+    """The first entry of the header's list that is a serving worker. An address outside the pool is never called."""
     header = next((name for name in PREFILL_HEADERS if name in headers), None)
     if header is None or not (entries := headers[header].replace(",", " ").split()):
         return Route()
@@ -29,12 +29,14 @@ def route(headers: Mapping[str, Any], pool: Pool) -> Route:
         addresses = [_parse(entry.removeprefix("http://")) for entry in entries]
     except ValueError:
         raise invalid(f"{header} must be HOST:PORT, or several of those with commas", header) from None
-    hosts = _by_host(pool.members)
-    named = [members for host, port in addresses if (members := _prefill_at(hosts.get(host, {}), port))]
+    hosts = _by_host(pool.connections)
+    named = [connections for host, port in addresses if (connections := _prefill_at(hosts.get(host, {}), port))]
     if not named:
         raise _refusal(header, pool, [host for host, _ in addresses if host not in hosts])
-    chosen = next((members for members in named if any(m.worker and m.worker.serving for m in members)), named[0])
-    return Route(frozenset(member.address for member in chosen))
+    chosen = next(
+        (connections for connections in named if any(m.worker and m.worker.serving for m in connections)), named[0]
+    )
+    return Route(frozenset(connection.address for connection in chosen))
 
 
 def _parse(address: str) -> tuple[str, int]:
@@ -46,24 +48,24 @@ def _parse(address: str) -> tuple[str, int]:
     return host.lower(), port
 
 
-def _by_host(members: Sequence[Member]) -> dict[str, dict[int, list[Member]]]:
-    hosts: dict[str, dict[int, list[Member]]] = {}
-    for member in members:
-        for host, port in map(_parse, member.aliases):
-            hosts.setdefault(host, {}).setdefault(port, []).append(member)
+def _by_host(connections: Sequence[Connection]) -> dict[str, dict[int, list[Connection]]]:
+    hosts: dict[str, dict[int, list[Connection]]] = {}
+    for connection in connections:
+        for host, port in map(_parse, connection.aliases):
+            hosts.setdefault(host, {}).setdefault(port, []).append(connection)
     return hosts
 
 
-def _prefill_at(ports: Mapping[int, Sequence[Member]], port: int) -> list[Member]:
+def _prefill_at(ports: Mapping[int, Sequence[Connection]], port: int) -> list[Connection]:
     """llm-d names a pod by its pool's HTTP port, so on a host with one worker any port stands for that worker."""
-    members = next(iter(ports.values())) if len(ports) == 1 else ports.get(port, ())
-    return [member for member in members if member.role == "prefill"]
+    connections = next(iter(ports.values())) if len(ports) == 1 else ports.get(port, ())
+    return [connection for connection in connections if connection.role == "prefill"]
 
 
 def _refusal(header: str, pool: Pool, unknown_hosts: Sequence[str]) -> ServeError:
     """A picker hears of a new pod before DNS does. That is no mistake of the caller's, and a retry will succeed."""
-    prefills = [member for member in pool.members if member.role == "prefill"]
-    may_grow = not prefills or any(member.aliases != {member.address} for member in prefills)
+    prefills = [connection for connection in pool.connections if connection.role == "prefill"]
+    may_grow = not prefills or any(connection.aliases != {connection.address} for connection in prefills)
     if may_grow and any(map(net.is_address, unknown_hosts)):
         problem = f"{header} names a host that this router's --prefill has not resolved to; if it is new, try again"
         return ServeError(Kind.UNAVAILABLE, problem, header)
@@ -78,8 +80,7 @@ class _Load(Collector):
         self._queued = queued
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        # A name may lead to one worker by several addresses.
-        workers = [*{m.worker.id: m.worker for m in self._pool.members if m.worker and m.role == "decode"}.values()]
+        workers = [worker for worker in self._pool.workers() if worker.role == "decode"]
         if not workers:
             return  # Zeros would make this the idlest pod of the pool.
         first, blocks = workers[0].info, sum(worker.info.kv_blocks for worker in workers)

@@ -1,4 +1,4 @@
-"""What the fronts call: admits a request, runs a flow per prompt, and hands back their deltas."""
+"""What the fronts call: takes a request in, runs a flow per prompt, and hands back their deltas."""
 
 import asyncio
 import contextlib
@@ -10,25 +10,28 @@ from typing import Any
 from pdserve.contract import errors, validation
 from pdserve.router import llm_d
 from pdserve.router.config import LEAST_MAX_REQUESTS, RouterConfig
-from pdserve.router.fleet.pool import Pool
+from pdserve.router.fleet.pool import OpenChannel, Pool
 from pdserve.router.fleet.warm_up import WarmUp
 from pdserve.router.keys import Key, Keys
 from pdserve.router.reporting import access_log
 from pdserve.router.reporting.by_model import ModelMetrics
-from pdserve.router.reporting.metrics import Metrics
+from pdserve.router.reporting.metrics import RouterMetrics
 from pdserve.router.request import rendering
-from pdserve.router.request.answer import Progress
+from pdserve.router.request.answer import AnswerState
 from pdserve.router.request.body_budget import Budget
+from pdserve.router.request.calls import Calls
 from pdserve.router.request.flow import Flow
 from pdserve.router.request.media_copies import Copies
 from pdserve.router.request.media_ids import MediaIds
 from pdserve.router.request.outbox import Outbox
-from pdserve.router.request.owned_media import RequestMedia
+from pdserve.router.request.owned_media import OwnedMedia
+from pdserve.router.request.retry import Retry
 from pdserve.router.scheduling.admission import Admission, Caller
 from pdserve.router.scheduling.filters import Route
-from pdserve.router.scheduling.token_estimate import Size
+from pdserve.router.scheduling.token_estimate import PromptSummary
 from pdserve.runtime.time_slice import pace
 from pdserve.telemetry import logs, tracing
+from pdserve.transport import rpc
 from pdserve_engine import limits
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_engine.process.tasks import Background
@@ -61,7 +64,7 @@ def _priority(headers: Mapping[str, Any]) -> int | None:
 class Reply:
     """A request's answers as they grow. `take` waits for the next batch of their deltas."""
 
-    def __init__(self, answers: Sequence[Progress], outbox: Outbox) -> None:
+    def __init__(self, answers: Sequence[AnswerState], outbox: Outbox) -> None:
         self.answers = answers
         self.outbox = outbox
         self.take = outbox.take
@@ -69,8 +72,8 @@ class Reply:
     def note_first_token(self) -> None:
         """The front calls it once, when it has taken the first batch."""
         if self.outbox.streamed:
-            visit = access_log.current()
-            visit.first_token_seconds = time.monotonic() - visit.began
+            record = access_log.current()
+            record.first_token_seconds = time.monotonic() - record.began
 
     def usage(self) -> pb.Usage:
         total = pb.Usage()
@@ -83,16 +86,16 @@ class Reply:
 class Router:
     """One router's state, and the way in for both fronts."""
 
-    def __init__(self, config: RouterConfig) -> None:
+    def __init__(self, config: RouterConfig, open_channel: OpenChannel = rpc.channel) -> None:
         self.config = config
-        self.metrics = Metrics()
-        self.pool = Pool(config)
+        self.metrics = RouterMetrics()
+        self.pool = Pool(config, open_channel)
         self.keys = Keys("API key", config.api_keys, config.key_names, config.api_key_file)
         self.admin_keys = Keys("admin key", (), {}, config.admin_key_file)
-        self._by_model = ModelMetrics(self.metrics, self.pool)
+        self._by_model = ModelMetrics(self.metrics, self.pool.own_name)
         self.warm_up = WarmUp(self.pool)
         self._open: set[asyncio.Task[Any]] = set()
-        self._ended: set[asyncio.Task[Any]] = set()
+        self._grace_over = False
         self.draining = False
         self.admission = Admission(self.pool, config)
         self.budget = Budget(config.body_budget_mib * limits.MIB)
@@ -118,12 +121,14 @@ class Router:
             return self.config.max_requests
         if self.open_requests <= LEAST_MAX_REQUESTS:  # This spares most requests a walk through the pool.
             return LEAST_MAX_REQUESTS
-        running = sum(member.worker.info.max_sequences for member in self.pool.members if member.worker)
+        running = sum(worker.info.max_sequences for worker in self.pool.workers())
         return max(LEAST_MAX_REQUESTS, running + self.config.max_queued)
 
     def end_requests(self) -> None:
         """Fails those that are open, wherever they wait, so that their callers are told why."""
-        self._ended = {task for task in self._open if task.cancel()}
+        self._grace_over = True
+        for task in self._open:
+            task.cancel()
 
     def unready(self) -> str:
         if self.draining:
@@ -135,24 +140,24 @@ class Router:
 
     def authorize(self, headers: Mapping[str, Any]) -> Key:
         """A request is checked once, so a key that is withdrawn meanwhile does not fail it."""
-        visit = access_log.current()
-        visit.key = visit.key or self.keys.check(headers)
-        return visit.key
+        record = access_log.current()
+        record.key = record.key or self.keys.check(headers)
+        return record.key
 
     @contextlib.contextmanager
-    def admit(
+    def serving(
         self, headers: Mapping[str, Any], operation: str, caller_id: str, expired: Callable[[], bool] = lambda: False
     ) -> Iterator[tracing.Span]:
         """Spans a whole request, from before its body is read. `expired` tells a deadline from a hang-up."""
         logs.REQUEST_ID.set(caller_id)
-        visit, outcome = access_log.current(), "cancelled"
+        record, outcome = access_log.current(), "cancelled"
         task = asyncio.current_task()
         assert task
         self._open.add(task)
         try:
             with tracing.span(operation, headers) as span:
                 span.set_attributes({"gen_ai.operation.name": operation, "gen_ai.response.id": caller_id})
-                visit.trace_id = tracing.trace_id()
+                record.trace_id = tracing.trace_id()
                 self.authorize(headers)
                 if self.draining:
                     raise ServeError(Kind.UNAVAILABLE, "the router is shutting down")
@@ -162,7 +167,7 @@ class Router:
                 yield span
             outcome = "ok"
         except asyncio.CancelledError:
-            if task not in self._ended or task.uncancel():
+            if not self._grace_over or task.uncancel():
                 raise
             outcome = Kind.UNAVAILABLE.label
             problem = f"the router has shut down: its grace of {self.config.grace_seconds:g} s is over (--grace)"
@@ -175,10 +180,10 @@ class Router:
         finally:
             self._open.remove(task)
             late = outcome == "cancelled" and expired()
-            visit.outcome = Kind.DEADLINE_EXCEEDED.label if late else outcome
-            self.metrics.requests.labels(visit.outcome).inc()
-            self._by_model.count(visit, model := self._by_model.own_name(visit))
-            visit.model = model or visit.model
+            record.outcome = Kind.DEADLINE_EXCEEDED.label if late else outcome
+            self.metrics.requests.labels(record.outcome).inc()
+            self._by_model.count(record, model := self._by_model.own_name(record))
+            record.model = model or record.model
 
     @contextlib.asynccontextmanager
     async def generate(
@@ -188,11 +193,11 @@ class Router:
         streamed: bool,
         span: tracing.Span,
         route: Route | None = None,
-        sizes: Sequence[Size] = (),
+        summaries: Sequence[PromptSummary] = (),
     ) -> AsyncIterator[Reply]:
-        """Leaving the block cancels whatever is still running. Requests that have a body need their `sizes`."""
-        visit = access_log.current()
-        visit.model = requests[0].model
+        """Leaving the block cancels whatever is still running. Requests that have a body need their `summaries`."""
+        record = access_log.current()
+        record.model = requests[0].model
         route, priority = route or llm_d.route(headers, self.pool), _priority(headers)
         caller = self._caller(headers, self.pool.models.default() if len(requests) > 1 else "")
         for number, request in enumerate(requests):
@@ -204,14 +209,14 @@ class Router:
             validation.check(request)
         limits.at_most(sum(map(validation.choice_count, requests)), limits.CHOICES, "prompts times n", "n")
         outbox = Outbox(len(requests), streamed)
-        sizes = sizes or [Size.of(request) for request in requests]
+        summaries = summaries or [PromptSummary.of(request) for request in requests]
         if caller.private_caches:
-            sizes = [size._replace(marks=size.marks.private_to(caller.tenant)) for size in sizes]
-        sized = enumerate(zip(requests, sizes, strict=True))
-        answers = [Progress(number, request, size, outbox, self.metrics) for number, (request, size) in sized]
-        reply, visit.answers = Reply(answers, outbox), answers
+            summaries = [summary._replace(hashes=summary.hashes.private_to(caller.tenant)) for summary in summaries]
+        summed = enumerate(zip(requests, summaries, strict=True))
+        answers = [AnswerState(number, request, summary, outbox, self.metrics) for number, (request, summary) in summed]
+        reply, record.answers = Reply(answers, outbox), answers
         async with Background() as flows, self._dropping_slow_caller(outbox):
-            turns = asyncio.Semaphore(self._prompts_at_once(requests))
+            turns = asyncio.Semaphore(self._prompts_at_once(requests) if len(requests) > 1 else 1)
             for number, answer in enumerate(answers):
                 if number % _FLOWS_AT_ONCE == _FLOWS_AT_ONCE - 1:
                     await asyncio.sleep(0)
@@ -223,19 +228,19 @@ class Router:
                     _describe(span, requests[0], reply.usage())
 
     async def render(
-        self, request: pb.GenerateRequest, headers: Mapping[str, Any], size: Size | None = None
+        self, request: pb.GenerateRequest, headers: Mapping[str, Any], summary: PromptSummary | None = None
     ) -> wb.RenderResponse:
         access_log.current().model = request.model
         validation.check_size(request.ByteSize())
         validation.check(request)
         caller, route = self._caller(headers), llm_d.route(headers, self.pool)
-        media = self._media(caller, size or Size.of(request), streamed=False)
+        media = self._media(caller, summary or PromptSummary.of(request), streamed=False)
         async with media.owned(self.config.queue_timeout_seconds):
             return await rendering.render(request, route, caller, media, self.pool, self.config)
 
-    def _media(self, caller: Caller, size: Size, streamed: bool) -> RequestMedia:
-        fleet = MediaIds(self.pool, self.config, caller.name, size.ids.cache_salt)
-        return RequestMedia(size.ids, fleet, self.copies, streamed)
+    def _media(self, caller: Caller, summary: PromptSummary, streamed: bool) -> OwnedMedia:
+        fleet = MediaIds(self.pool, self.config, caller.name, summary.ids.cache_salt)
+        return OwnedMedia(summary.ids, fleet, self.copies, streamed)
 
     def _caller(self, headers: Mapping[str, Any], model: str = "") -> Caller:
         key = self.authorize(headers)
@@ -243,16 +248,17 @@ class Router:
 
     def _prompts_at_once(self, requests: Sequence[pb.GenerateRequest]) -> int:
         """A batch takes half of a worker and half of the queue at most, which leaves room for other callers."""
-        room = min((m.worker.info.max_requests for m in self.pool.members if m.worker), default=limits.CHOICES)
+        room = min((worker.info.max_requests for worker in self.pool.workers()), default=limits.CHOICES)
         return max(1, min(room // validation.choice_count(requests[0]), self.config.max_queued) // 2)
 
     async def _run(
-        self, answer: Progress, route: Route, caller: Caller, outbox: Outbox, turns: asyncio.Semaphore
+        self, answer: AnswerState, route: Route, caller: Caller, outbox: Outbox, turns: asyncio.Semaphore
     ) -> None:
         try:
-            media = self._media(caller, answer.size, outbox.streamed)
+            media = self._media(caller, answer.summary, outbox.streamed)
             async with turns, media.owned(self.config.queue_timeout_seconds):
-                await Flow(answer, route, caller, media, self.admission, self.config, self.metrics).run()
+                retry = Retry(self.config, len(answer.open))
+                await Flow(answer, Calls(answer, route, caller, media, retry, self.config), retry, self.admission).run()
         except Exception as error:  # noqa: BLE001  Raised again in the front.
             outbox.finish(error)
             return

@@ -27,7 +27,7 @@ Refuse = Callable[[str, Context, ServeError], Awaitable[None]]
 _POLL_SECONDS = 0.5
 
 # Room for a request at the limit to be refused by name, and for a continuation beside one.
-_MESSAGE_BYTES = limits.BODY_BYTES + 32 * limits.MIB
+MESSAGE_BYTES = limits.BODY_BYTES + 32 * limits.MIB
 
 # Pings find a peer that vanished. Neither side may object to them, however long a stream is silent.
 _KEEPALIVE: Options = [
@@ -146,7 +146,7 @@ class Server:
 
     def __init__(self, host: str, port: int, tls: Tls | None, services: Sequence[str], media_bytes: int = 0) -> None:
         """`media_bytes` is the room in a message for copies of media files, beside the request."""
-        largest = ("grpc.max_receive_message_length", _MESSAGE_BYTES + media_bytes)
+        largest = ("grpc.max_receive_message_length", MESSAGE_BYTES + media_bytes)
         self.grpc = grpc.aio.server(options=[*_SERVER, largest])
         self._names = [f"pdserve.v1.{service}" for service in services]
         self._health = health.aio.HealthServicer()

@@ -5,7 +5,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from pdserve.telemetry.probes import SECONDS
 
 
-class Metrics:
+class WorkerMetrics:
     """One worker's series."""
 
     def __init__(self) -> None:

@@ -10,12 +10,15 @@ from pdserve.telemetry import probes
 from pdserve.transport import net, rpc
 from pdserve.worker.config import WorkerConfig
 from pdserve.worker.media.fetch import Fetcher
+from pdserve.worker.media.files import Files
 from pdserve.worker.media.url_policy import HostPolicy
 from pdserve.worker.prompts.prompts import Prompts
-from pdserve.worker.services.common import CommonServicer
+from pdserve.worker.services.common import WorkerServicer
 from pdserve.worker.services.decode import DecodeServicer
+from pdserve.worker.services.decode_call import DecodeCall
 from pdserve.worker.services.prefill import PrefillServicer
-from pdserve.worker.state import WorkerService
+from pdserve.worker.services.prefill_call import PrefillCall
+from pdserve.worker.state import Worker
 from pdserve_engine import limits
 from pdserve_engine.config import is_loopback
 from pdserve_engine.errors import Kind, ServeError
@@ -36,74 +39,75 @@ class WorkerServer:
     """Joins an engine to the gRPC services of its role."""
 
     def __init__(self, config: WorkerConfig, engine: Engine) -> None:
-        self.service = WorkerService(config, engine)
+        self.worker = worker = Worker(config, engine)
         self._config = config
         policy = HostPolicy(config.allowed_media_hosts, config.allowed_media_domains, config.media_redirects)
-        self._fetcher = Fetcher(policy, self.service.files)
-        prompts = Prompts(self.service, self._fetcher)
+        self._fetcher = Fetcher(policy, Files(engine.renderer.memory.size))
+        self.prompts = prompts = Prompts(engine.renderer, engine.facts, self._fetcher, worker.metrics, worker.meter)
         role = config.engine.role
         services = [f"{role.title()}Service", "WorkerService"]
         self.rpc = rpc.Server(config.host, config.port, config.tls, services, limits.MEDIA_BYTES)
-        self.rpc.add(stubs.add_WorkerServiceServicer_to_server, CommonServicer(self.service, prompts))
+        self.rpc.add(stubs.add_WorkerServiceServicer_to_server, WorkerServicer(worker, prompts))
         if role == "prefill":
-            servicer = PrefillServicer(self.service, prompts, config.engine.lease_seconds)
-            self.rpc.add(stubs.add_PrefillServiceServicer_to_server, servicer)
-        self._decode = DecodeServicer(self.service, prompts)
-        self._generates = role == "decode" or self.service.info.lends
+            lease = config.engine.lease_seconds
+            prefill = PrefillServicer(worker, lambda *call: PrefillCall(worker, prompts, *call).run(), lease)
+            self.rpc.add(stubs.add_PrefillServiceServicer_to_server, prefill)
+        self._decode = DecodeServicer(worker, lambda *call: DecodeCall(worker, prompts, *call).run())
+        self._generates = role == "decode" or self.worker.info.lends
         if self._generates:
             self.rpc.add(stubs.add_DecodeServiceServicer_to_server, self._decode)
 
     async def run(self, stop: asyncio.Event) -> bool:
         """Serves until `stop` is set or the engine dies. Returns whether the engine was alive at the end."""
-        config, service = self._config, self.service
+        config, worker = self._config, self.worker
         async with contextlib.AsyncExitStack() as stack:
-            stack.push_async_callback(service.engine.close)
+            stack.push_async_callback(worker.engine.close)
             stack.push_async_callback(self._fetcher.close)
             if self._generates:
-                (await stack.enter_async_context(Background())).spawn(service.room.run())
+                (await stack.enter_async_context(Background())).spawn(worker.room.run())
             await self.rpc.grpc.start()
             stack.push_async_callback(self.rpc.grpc.stop, None)
-            routes = probes.routes(service.metrics.registry, service.unhealthy, service.unready)
+            routes = probes.routes(worker.metrics.registry, worker.unhealthy, worker.unready)
             # Manifests that were written for vLLM's supervisor of ranks probe this path.
-            routes.append(probes.probe("/readyz", service.unready))
+            routes.append(probes.probe("/readyz", worker.unready))
             for port in filter(None, (config.supervisor_port, config.metrics_port)):
                 stack.push_async_callback((await probes.listen_alone(routes, config.host, port)).cleanup)
             if not is_loopback(config.host) and not (config.tls and config.tls.ca):
                 logger.warning("anyone who can reach this port can use the worker; set --tls-client-ca to stop that")
             address = net.join(config.host, self.rpc.port)
-            logger.info("worker ready", extra={"worker": service.info.worker_id, "address": address})
+            logger.info("worker ready", extra={"worker": worker.info.worker_id, "address": address})
 
-            await self.rpc.serve_until(stop, service.unready, dead=self._dead)
+            await self.rpc.serve_until(stop, worker.unready, dead=self._dead)
             await self._drain()
-            return service.engine.health() != "dead"
+            return worker.engine.health() != "dead"
 
     def _dead(self) -> bool:
-        self.service.check_state()
-        return self.service.engine.health() == "dead"
+        self.worker.check_state()
+        return self.worker.engine.health() == "dead"
 
     async def _drain(self) -> None:
-        service, config = self.service, self._config
-        service.drain()
-        dead = service.engine.health() == "dead"
+        worker, config = self.worker, self._config
+        worker.drain()
+        dead = worker.engine.health() == "dead"
         logger.log(logging.ERROR if dead else logging.INFO, "the engine has died; exiting" if dead else "draining")
         busy_at = time.monotonic()
 
         def finished() -> bool:
             nonlocal busy_at
-            if service.requests or service.room.promised.sequences:
+            if worker.requests or worker.room.promised.sequences:
                 busy_at = time.monotonic()
             return time.monotonic() - busy_at > _RESUME_SECONDS
 
         decodes = config.engine.role == "decode"
-        await self._wait(finished if decodes else lambda: not service.requests, config.grace_seconds)
-        service.close()
-        self._decode.interrupt(ServeError(Kind.WORKER_LOST if dead else Kind.DRAINING, service.unready()))
+        await self._wait(finished if decodes else lambda: not worker.requests, config.grace_seconds)
+        worker.close()
+        self._decode.interrupt(ServeError(Kind.WORKER_LOST if dead else Kind.DRAINING, worker.unready()))
         if not decodes:
             await asyncio.sleep(_LOAD_LAG_SECONDS)  # The engine's load lags by a step.
-            await self._wait(lambda: not service.engine.load().blocks_used, config.engine.lease_seconds)
+            await self._wait(lambda: not worker.engine.load().blocks_used, config.engine.lease_seconds)
         await asyncio.sleep(_LINGER_SECONDS)
 
     async def _wait(self, done: Callable[[], bool], seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while not done() and time.monotonic() < deadline and self.service.engine.health() == "ok":
+        while not done() and time.monotonic() < deadline and self.worker.engine.health() == "ok":
             await asyncio.sleep(0.02)

@@ -1,35 +1,33 @@
-"""Whether a worker takes work, how much it has, and `WorkerService`, which reports both."""
+"""Whether a worker takes work and how much it has, which all of its calls share."""
 
-import asyncio
 import contextlib
-import functools
 import math
 import secrets
-import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from importlib import metadata
 
 from msgspec.structs import asdict
 
-from pdserve.contract.speeds import Speeds, Work
-from pdserve.transport import rpc
+from pdserve.contract import validation
+from pdserve.contract.load import Load, Work
+from pdserve.contract.revision import REVISION
+from pdserve.contract.speeds import Speeds
+from pdserve.runtime import clock
 from pdserve.worker import kv_path
-from pdserve.worker.capacity.account import NEWS_SECONDS, Activity, Entry, Watcher
+from pdserve.worker.capacity.account import Account, AccountEntry, Watcher
 from pdserve.worker.capacity.lending import Lending
 from pdserve.worker.capacity.meter import Meter
 from pdserve.worker.capacity.room import Room
 from pdserve.worker.config import LEAST_MAX_REQUESTS, WorkerConfig
-from pdserve.worker.media.directory import Directory
-from pdserve.worker.media.files import Files
-from pdserve.worker.metrics import Metrics
+from pdserve.worker.metrics import WorkerMetrics
 from pdserve_engine import envelope
-from pdserve_engine.errors import Kind, ServeError
-from pdserve_engine.protocol import Engine
-from pdserve_engine.types import Job, Output
+from pdserve_engine.errors import Kind, ServeError, invalid
+from pdserve_engine.handoff import Ledger
+from pdserve_engine.protocol import Generator
+from pdserve_engine.types import Output
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import worker_pb2 as wb
 
-_HEARTBEAT_SECONDS = 0.5
 # Lent answers are ended before prompts would find less than this share of the KV cache free.
 _KV_FOR_PROMPTS = 0.25
 
@@ -40,13 +38,12 @@ _REFUSALS = {
 }
 
 
-class WorkerService:
-    """The state that all of a worker's calls share."""
+class Worker:
+    """One worker's state: its engine, its room, and its account of the calls that it has taken."""
 
-    def __init__(self, config: WorkerConfig, engine: Engine) -> None:
+    def __init__(self, config: WorkerConfig, engine: Generator) -> None:
         facts = engine.facts
         self.engine = engine
-        self.requests = 0
         footprint, max_requests = facts.footprint, config.max_requests or max(LEAST_MAX_REQUESTS, facts.sequences)
         self.info = wb.WorkerInfo(
             worker_id=f"{config.engine.role}-{secrets.token_hex(6)}",
@@ -72,26 +69,29 @@ class WorkerService:
             step_tokens=facts.step_tokens,
             lends=config.engine.role == "prefill" and facts.generates,
             prefills_in_turn=config.engine.role == "prefill",
+            contract_revision=REVISION,
             kv_path=kv_path.survey(on_gpu=facts.pairing.get("device") == "cuda"),
         )
         self.room = Room(engine, self.info, config.engine.handoff_seconds)
         self.closing = False
         """A drain is over: not even what is under way is taken."""
-        self.metrics = metrics = Metrics()
+        self.metrics = metrics = WorkerMetrics()
         metrics.requests.set_function(lambda: self.requests)
         metrics.reserved.set_function(lambda: self.room.promised.sequences)
         metrics.kv_blocks_used.set_function(lambda: engine.load().blocks_used)
         metrics.kv_usage.set_function(lambda: engine.load().blocks_used / facts.blocks)
-        self.files = files = Files(engine.memory.size)
-        self.directory = Directory(files)
-        for shelf in (engine.memory.tensors, engine.memory.identities, files.files, files.names):
-            metrics.memory_bytes.labels(shelf.kind).set_function(functools.partial(getattr, shelf, "currsize"))
-        self.activity = Activity(facts.ranks * self.info.kv_tokens)
-        self.meter = Meter(facts.ranks, time.monotonic())
+        self.account = Account(facts.ranks * self.info.kv_tokens)
+        self.ledger = Ledger(self.info.worker_id, engine)
+        self.meter = Meter(facts.ranks, clock.now())
         self.lending = Lending(metrics.taken_back)
         self._prompt_tokens = self._cached_tokens = 0
         self._draining = False
         self._announced = self.state
+
+    @property
+    def requests(self) -> int:
+        """The choices that it has taken and not finished."""
+        return self.account.load.choices
 
     def drain(self) -> None:
         self._draining = self.room.draining = True
@@ -103,7 +103,7 @@ class WorkerService:
 
     def _announce(self) -> None:
         self._announced = self.state
-        for watcher in self.activity.watchers:
+        for watcher in self.account.watchers:
             watcher.on_news()
 
     def check_state(self) -> None:
@@ -112,9 +112,8 @@ class WorkerService:
             self._announce()
 
     async def reset_cache(self) -> bool:
-        self.engine.memory.clear()
         if emptied := await self.engine.reset_cache():
-            self.activity.reset()
+            self.account.prefixes.reset()
             self._announce()
         return emptied
 
@@ -139,81 +138,87 @@ class WorkerService:
             raise ServeError(*_REFUSALS[state], failed_earlier=state != wb.WORKER_STATE_DRAINING)
 
     @contextlib.contextmanager
-    def admit(self, choices: int, under_way: bool) -> Iterator[None]:
-        """What is `under_way` has a reservation, tokens at its caller or KV on prefill. It gets extra room."""
+    def call(self, hint: wb.Hint, load: Load, under_way: bool) -> Iterator[AccountEntry]:
+        """Takes a call on, and counts its load until the block ends.
+
+        A call that is `under_way` has a reservation, tokens at its caller or KV on prefill, and may exceed the limit.
+        """
         self.require_open(under_way)
         limit = self.info.max_requests
-        if self.requests + choices > (2 * limit if under_way else limit):
+        if self.requests + load.choices > (2 * limit if under_way else limit):
             raise ServeError(Kind.OVERLOADED, f"the worker is at its limit of {limit} requests (--max-requests)")
-        self.requests += choices
+        entry = AccountEntry(self.account, hint)
+        entry.set(load)
         try:
-            yield
+            yield entry
         finally:
-            self.requests -= choices
+            entry.set(Load())
+
+    def prefill_call(self, request: wb.PrefillRequest) -> contextlib.AbstractContextManager[AccountEntry]:
+        resumes, hint = request.HasField("resume"), request.hint
+        choices = max(1, len(request.resume.choices) if resumes else validation.choice_count(request.request))
+        return self.call(hint, Load(choices, 0, Work() if request.may_only_render else _expected(hint)), resumes)
+
+    @contextlib.contextmanager
+    def decode_call(self, request: wb.DecodeRequest) -> Iterator[AccountEntry]:
+        resumes, hint, given = request.HasField("continuation"), request.hint, request.continuation.choices
+        if self.info.lends and resumes:
+            raise invalid("a prefill worker takes only requests with no continuation", "continuation")
+        choices = max(1, len(given) or validation.choice_count(request.request))
+        load = Load(choices, choices, Work() if given and all(each.handoff for each in given) else _expected(hint))
+        with (
+            self.call(hint, load, resumes or self.room.has_granted(request.reservation_id)) as entry,
+            self.lending.call(hint.token_gap_seconds) if self.info.lends else contextlib.nullcontext(),
+        ):
+            yield entry
 
     @contextlib.asynccontextmanager
-    async def computing(self, entry: Entry, job: Job, new_media: int) -> AsyncIterator[Callable[[Output], None]]:
+    async def computing(
+        self, entry: AccountEntry, tokens: int, new_media: int
+    ) -> AsyncIterator[Callable[[Output], None]]:
         """Spans the engine's work on a prompt. The block passes on the first output."""
-        if entry.work.prompts and not entry.hint.HasField("work"):
-            entry.set(Work(1, job.length, new_media), entry.streams)
-        if self.lending and not entry.streams:
-            await self.lending.make_way(self._hold_up(job))
+        if entry.load.backlog.prompts and not entry.hint.HasField("work"):
+            entry.set_backlog(Work(1, tokens, new_media))
+        if self.lending and not entry.load.streams:
+            await self.lending.make_way(self._hold_up(tokens))
         done: Work | None = None
 
         def finish(first: Output) -> None:
             nonlocal done
-            done = Work(1, max(1, job.length - first.cached_tokens), new_media)
-            self._prompt_tokens += job.length
+            done = Work(1, max(1, tokens - first.cached_tokens), new_media)
+            self._prompt_tokens += tokens
             self._cached_tokens += first.cached_tokens
             entry.has_kv(done.tokens)
 
-        self.meter.begin_prompt(time.monotonic())
+        self.meter.begin_prompt(clock.now())
         try:
             yield finish
         finally:
-            self.meter.end_prompt(done, time.monotonic())
+            self.meter.end_prompt(done, clock.now())
 
-    def _hold_up(self, job: Job) -> float:
+    def _hold_up(self, tokens: int) -> float:
+        """The gap that the backlog would make in a lent stream. Infinite if this prompt needs the stream's blocks."""
         facts = self.engine.facts
-        free = 1 - self.engine.load().blocks_used / facts.blocks - facts.footprint.peak(job.length) / facts.rank_blocks
-        speeds = Speeds().updated(self.meter.speeds(time.monotonic()))
-        return speeds.hold_up(self.activity.backlog, facts.step_tokens) if free >= _KV_FOR_PROMPTS else math.inf
+        free = 1 - self.engine.load().blocks_used / facts.blocks - facts.footprint.peak(tokens) / facts.rank_blocks
+        speeds = Speeds().updated(self.meter.speeds(clock.now()))
+        return speeds.hold_up(self.account.load.backlog, facts.step_tokens) if free >= _KV_FOR_PROMPTS else math.inf
 
-    async def GetInfo(self, request: wb.GetInfoRequest, context: rpc.Context) -> wb.WorkerInfo:
-        if request.ask_engine:
-            async with rpc.boundary(context):
-                await self.engine.ping()
-        return self.info
-
-    async def WatchStatus(self, request: wb.WatchStatusRequest, context: rpc.Context) -> None:
-        changed = asyncio.Event()
-        watcher = Watcher(request.router_id, changed.set)
-        async with rpc.boundary(context):
-            with self.activity.watched(watcher), self.directory.watched(request) as beat:
-                while True:
-                    changed.clear()
-                    beat()
-                    if self.unhealthy():  # The router leaves it out when it reads this status.
-                        self.directory.forget()
-                    self.activity.report(watcher, status := self._status())
-                    await context.write(status)
-                    await asyncio.sleep(NEWS_SECONDS)
-                    with contextlib.suppress(TimeoutError):
-                        async with asyncio.timeout(_HEARTBEAT_SECONDS - NEWS_SECONDS):
-                            await changed.wait()
-
-    def _status(self) -> wb.WorkerStatus:
+    def status(self, watcher: Watcher) -> wb.WorkerStatus:
         load = self.engine.load()
-        return wb.WorkerStatus(
+        status = wb.WorkerStatus(
             state=self.state,
             closing=self.closing,
-            requests=self.requests,
             running=load.running,
             waiting=load.waiting,
             kv_blocks_used=load.blocks_used,
             engine_silent_seconds=max(load.silent_seconds, self.room.silent_seconds()),
-            speeds=self.meter.speeds(time.monotonic()),
+            speeds=self.meter.speeds(clock.now()),
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached_tokens,
-            holders_seconds=self.directory.seconds,
         )
+        self.account.report(watcher, status)
+        return status
+
+
+def _expected(hint: wb.Hint) -> Work:
+    return Work(1, hint.work.tokens, hint.work.media)

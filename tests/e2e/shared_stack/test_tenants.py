@@ -8,7 +8,7 @@ from scripts.samples import part, picture, user
 from tests.support import http
 from tests.support.engines.real import GREEDY, salt
 
-SEEDS = itertools.count(200_000)
+SEEDS = itertools.count(300_000)
 QUESTION = "What is this?" + " And then?" * 60
 
 

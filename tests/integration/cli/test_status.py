@@ -46,7 +46,7 @@ async def test_check_fails_only_while_nothing_can_be_served(cluster, status):
 
 async def test_cache_hits_are_the_share_of_prompt_tokens(pair, status):
     answers = [await pair.client.complete(text("x" * 200, max_tokens=2)) for _ in range(2)]
-    cached, members = answers[1].summary.usage.cached_tokens, pair.router.router.pool.members
+    cached, members = answers[1].summary.usage.cached_tokens, pair.router.router.pool.connections
     await until(lambda: any(member.worker.status.cached_tokens for member in members if member.role == "prefill"))
     _, (_, prefill, decode, _) = await status()
     assert cached and (prefill.split()[7], decode.split()[7]) == (f"{cached / 400:.0%}", "-")

@@ -37,7 +37,7 @@ async def test_a_reset_reaches_every_worker(cluster, keys):
 async def test_it_names_the_workers_that_kept_their_cache_and_stops_no_request(cluster, keys):
     await cluster.start(decodes=2, **keys)
     await cluster.decodes[1].kill()
-    await until(lambda: sum(bool(member.worker) for member in cluster.router.router.pool.members) == 2)
+    await until(lambda: sum(bool(member.worker) for member in cluster.router.router.pool.connections) == 2)
     release = asyncio.Event()
     reached = cluster.decode.at("step", release.wait, skip=1)
     running = asyncio.create_task(cluster.client.complete(text("say: hello")))

@@ -17,7 +17,7 @@ from pdserve.router.request.outbox import Outbox
 from pdserve.router.router import Reply
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_engine.requests.outlines import CallForm, MessageOutline, ResponseOutline
-from pdserve_engine.scripted import engine
+from pdserve_engine.scripted import renderer
 from pdserve_engine.text.pipeline import Parsed, Pipeline, ToolCallPiece
 from scripts.samples import part, picture
 from tests.support import dialects
@@ -28,7 +28,7 @@ either_route = pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
 
 
 class Marks:
-    """A parser that marks switch: ~ to reasoning, | to text, @ to a new call, ^ to the last, < to the first."""
+    """A parser that hashes switch: ~ to reasoning, | to text, @ to a new call, ^ to the last, < to the first."""
 
     reports_tool_calls = True
 
@@ -50,9 +50,9 @@ class Marks:
 @pytest.fixture(autouse=True)
 def parser(monkeypatch):
     def pipeline(self, prompt, index):
-        return Pipeline(prompt.plan, engine._Detokenizer(), Marks())
+        return Pipeline(prompt.plan, renderer._Detokenizer(), Marks())
 
-    monkeypatch.setattr(engine.ScriptedEngine, "pipeline", pipeline)
+    monkeypatch.setattr(renderer.ScriptedRenderer, "pipeline", pipeline)
 
 
 def say(path, words, limit=500, **options):

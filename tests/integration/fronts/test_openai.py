@@ -145,7 +145,7 @@ async def test_one_prompts_error_cancels_the_rest_of_its_batch(pair):
 async def test_a_stream_reaches_its_error_however_busy_its_other_prompts_are(pair):
     router = pair.router.router
     pair.decode.at("step", invalid("late"), skip=6)
-    with router.admit({}, "text_completion", "id") as span:
+    with router.serving({}, "text_completion", "id") as span:
         async with router.generate([text(max_tokens=60000)] * 2, {}, True, span) as reply:
             await reply.take()
             with pytest.raises(ServeError, match="late"):
@@ -337,7 +337,7 @@ async def test_what_is_open_when_a_routers_grace_ends_is_told_why(cluster, role,
     calls += [over_grpc(cluster.client.tokenize("a"))] if point == "render" else []
     asking = asyncio.gather(*calls)
     await until(lambda: cluster.router.router.open_requests == len(calls))
-    await until(lambda: getattr(cluster, role).service.requests >= 3)
+    await until(lambda: getattr(cluster, role).state.requests >= 3)
     await cluster.router.drain()
     assert await asking == [(503, "the router has shut down: its grace of 0.05 s is over (--grace)")] * len(calls)
     assert cluster.router.metric("pdserve_requests_total", outcome="unavailable") == len(calls)

@@ -26,8 +26,10 @@ async def call(cluster, path, body=None, method="POST", **options):
 
 def spy(monkeypatch, worker):
     """The fields of each request that its engine reads."""
-    seen, read = [], worker.engine.read
-    monkeypatch.setattr(worker.engine, "read", lambda request: seen.append(dict(request.fields)) or read(request))
+    seen, read = [], worker.engine.renderer.read
+    monkeypatch.setattr(
+        worker.engine.renderer, "read", lambda request: seen.append(dict(request.fields)) or read(request)
+    )
     return seen
 
 

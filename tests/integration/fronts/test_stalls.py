@@ -60,7 +60,7 @@ async def test_a_batch_of_scored_prompts_is_formatted_a_little_at_a_time(pair, m
 
 
 async def test_the_parsers_of_many_choices_are_made_in_turn(pair, monkeypatch):
-    async with counted(monkeypatch, pair.decode.engine, "pipeline") as passes:
+    async with counted(monkeypatch, pair.decode.engine.renderer, "pipeline") as passes:
         await pair.client.complete(text(n=32))
     assert sum(passes) == 32 and max(passes) <= 2
 
@@ -204,9 +204,9 @@ async def test_a_stream_that_is_far_behind_pauses_and_then_goes_on(pair, monkeyp
     expected = await pair.client.complete(text(max_tokens=600, n=2))
     monkeypatch.setattr(limits, "UNSENT_BYTES", 2000)
     router, texts = pair.router.router, ["", ""]
-    with router.admit({}, "text_completion", "id") as span:
+    with router.serving({}, "text_completion", "id") as span:
         async with router.generate([text(max_tokens=600, n=2)], {}, True, span) as reply:
-            await until(lambda: not reply.outbox.has_room.is_set() and not pair.decode.service.requests)
+            await until(lambda: not reply.outbox.has_room.is_set() and not pair.decode.state.requests)
             assert reply.answers[0].open
             while batch := await reply.take():
                 for _, delta in batch:

@@ -62,7 +62,7 @@ async def test_a_decode_worker_that_dies_during_prefill_is_lost_and_not_draining
     release = asyncio.Event()
     reached, asking = cluster.prefill.at("prefill", release.wait), asyncio.create_task(cluster.ask({"prompt": "x"}))
     await until(reached.is_set)
-    reserved = {member.address for member in cluster.router.router.pool.members if member.worker.reserved}
+    reserved = {member.address for member in cluster.router.router.pool.connections if member.worker.own.choices}
     (chosen,) = (each for each in cluster.decodes if each.address in reserved)
     await chosen.kill()
     await until(lambda: chosen.id not in cluster.router.serving())

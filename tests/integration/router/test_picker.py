@@ -91,7 +91,7 @@ async def test_a_pod_that_dns_does_not_list_yet_gets_a_retryable_refusal_and_the
 
 async def test_a_sidecar_reports_its_queue_and_its_decode_workers_load(cluster):
     await cluster.start(sidecar=True, engine=["--max-num-seqs=1", "--num-gpu-blocks-override=100"])
-    (worker,) = (member.worker for member in cluster.router.router.pool.members if member.role == "decode")
+    (worker,) = (member.worker for member in cluster.router.router.pool.connections if member.role == "decode")
     go_on = asyncio.Event()
     cluster.decode.at("step", go_on.wait)
     requests = asyncio.gather(*(cluster.ask({"prompt": "x", "max_tokens": 1000}) for _ in range(3)))

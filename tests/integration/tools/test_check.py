@@ -82,7 +82,7 @@ async def test_a_slow_link_gets_its_likely_cause(cluster, monkeypatch, device, p
 
 async def test_no_prompt_takes_over_a_quarter_of_a_cache(cluster):
     decode = await cluster.worker("decode")
-    decode.service.info.kv_tokens = 80
+    decode.state.info.kv_tokens = 80
     await cluster.start(decodes=0)
     (pair,) = json.loads((await check(cluster, "--json")).stdout)["pairs"]
     verdicts = {result["case"]: result["verdict"] for result in pair["results"]}

@@ -10,18 +10,18 @@ from pdserve.cli import main
 from pdserve.contract.speeds import Speeds
 from pdserve.tools.bench.workloads.trace import Entry
 from pdserve.tools.plan.engine import Machine
-from pdserve.tools.plan.simulate import Layout, Limits, predict, serve
-from pdserve.tools.plan.workload import Request, Workload
+from pdserve.tools.plan.simulate import FleetLayout, GoodputLimits, predict, serve
+from pdserve.tools.plan.workload import PlannedRequest, Workload
 from pdserve_engine.errors import SetupError
 from tests.support.cluster import text
 
 MACHINE = Machine(Speeds(0, 1e-4, 0.2, 0.01, 0.001, 0.01, 0), step_tokens=0)
-LIMITS = Limits(2000, 250)
+LIMITS = GoodputLimits(2000, 250)
 STATED = "--prompt-token-ms=0.1 --step-ms=10 --step-sequence-ms=1"
 
 
 def mix(count, *kinds):
-    return [Request.unique(number, *kinds[number % len(kinds)]) for number in range(count)]
+    return [PlannedRequest.unique(number, *kinds[number % len(kinds)]) for number in range(count)]
 
 
 def rate(layout, *kinds):
@@ -35,8 +35,10 @@ def plan(tmp_path, line):
 
 
 def test_one_request_takes_its_prompt_its_media_and_its_steps():
-    (answer,) = serve(Workload(mix(1, (1000, 11, 1)), [0]), Layout(1, 1, "split"), MACHINE, 1)
-    assert (answer.first_at, answer.last_at, answer.tokens) == pytest.approx((0.3, 0.3 + 10 * 0.011, 11))
+    (answer,) = serve(Workload(mix(1, (1000, 11, 1)), [0]), FleetLayout(1, 1, "split"), MACHINE, 1)
+    times = (answer.first_at - answer.sent, answer.last_at - answer.sent)
+    # Each message between the router and a worker adds half a millisecond.
+    assert answer.tokens == 11 and times == pytest.approx((0.3 + 2 * 0.0005, 0.3 + 10 * 0.011 + 4 * 0.0005), abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -45,19 +47,23 @@ def test_one_request_takes_its_prompt_its_media_and_its_steps():
     ids=["prompts", "answers"],
 )
 def test_where_one_role_is_the_queue_auto_does_as_well_as_plain_servers(kind, split, plain):
-    assert rate(Layout(1, 1, "split"), kind) == pytest.approx(split, rel=0.05)
-    assert rate(Layout(0, 2, "plain"), kind) == pytest.approx(plain, rel=0.05)
-    assert rate(Layout(1, 1, "auto"), kind) >= 0.95 * plain
+    assert rate(FleetLayout(1, 1, "split"), kind) == pytest.approx(split, rel=0.05)
+    assert rate(FleetLayout(0, 2, "plain"), kind) == pytest.approx(plain, rel=0.05)
+    assert rate(FleetLayout(1, 1, "auto"), kind) >= 0.95 * plain
 
 
 def test_long_prompts_hold_up_the_streams_of_plain_servers_and_not_those_of_auto():
     workload = Workload.at_rate(mix(300, (5000, 20, 0), (20, 200, 0)), 2)
-    plain, auto = (predict(workload, each, MACHINE, LIMITS) for each in (Layout(0, 2, "plain"), Layout(1, 1, "auto")))
+    plain, auto = (
+        predict(workload, each, MACHINE, LIMITS) for each in (FleetLayout(0, 2, "plain"), FleetLayout(1, 1, "auto"))
+    )
     assert plain.longest_gap_ms.p90 > 500 and auto.longest_gap_ms.p90 < 250
 
 
 @pytest.mark.parametrize("routers", [1, 3])
-@pytest.mark.parametrize("layout", [Layout(0, 4, "plain"), Layout(2, 2, "split"), Layout(3, 1, "auto")], ids=str)
+@pytest.mark.parametrize(
+    "layout", [FleetLayout(0, 4, "plain"), FleetLayout(2, 2, "split"), FleetLayout(3, 1, "auto")], ids=str
+)
 def test_every_request_gets_all_of_its_tokens_under_overload(layout, routers):
     rng = random.Random(1)
     kinds = [(rng.choice([1, 50, 9000]), rng.choice([1, 2, 300]), rng.choice([0, 0, 2])) for _ in range(200)]
@@ -74,7 +80,7 @@ def test_routers_share_bursts_of_conversations_as_well_as_one_router_does():
             fresh = [rng.getrandbits(40) for _ in range(rng.choice([1, 20]))]
             entries.append(Entry(burst * 1500, 512 * len(blocks + fresh), 2, blocks + fresh))
     workload = Workload.replaying(entries, 1)
-    one, four = (predict(workload, Layout(8, 2, "split"), MACHINE, LIMITS, routers) for routers in (1, 4))
+    one, four = (predict(workload, FleetLayout(8, 2, "split"), MACHINE, LIMITS, routers) for routers in (1, 4))
     assert one.cached_share > 0.4
     assert four.first_token_ms.mean <= 1.15 * one.first_token_ms.mean
 
@@ -107,7 +113,7 @@ async def test_it_takes_speeds_and_sizes_from_a_running_fleet(cluster, tmp_path)
     line = f"--router={cluster.router.address} --workers=2 --prompt-tokens=9 --output-tokens=9 --callers=2 --requests=9"
     with pytest.raises(SetupError, match="--prompt-token-ms, or first send the fleet traffic"):
         await asyncio.to_thread(plan, tmp_path, line)
-    members = cluster.router.router.pool.members
+    members = cluster.router.router.pool.connections
     while not (members[0].worker.status.speeds.prompt_token_seconds and members[1].worker.status.speeds.step_seconds):
         await cluster.client.complete(text(random.randbytes(1000).hex(), max_tokens=150, ignore_eos=True))
     worker = (await asyncio.to_thread(plan, tmp_path, f"{line} --handoff-ms=70"))["worker"]

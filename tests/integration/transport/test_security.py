@@ -47,7 +47,7 @@ async def test_mutual_tls_on_every_hop(cluster, files, tmp_path):
 async def test_a_worker_with_the_wrong_name_is_left_out(cluster, files):
     await cluster.worker("decode", tls=mutual(files))
     await cluster.add_router(worker_tls=Tls(files.cert, files.key, files.ca, "other.test"))
-    (member,) = cluster.router.router.pool.members
+    (member,) = cluster.router.router.pool.connections
     await until(lambda: "other.test" in member.problem or "verif" in member.problem.lower())
     assert not cluster.router.serving()
 

@@ -27,7 +27,7 @@ async def failure_of(call):
 @pytest.mark.parametrize(("role", "point"), STAGES)
 async def test_a_disconnect_at_any_stage_frees_everything(pair, monkeypatch, role, point, send_media, stream):
     if send_media:
-        monkeypatch.setattr(pair.prefill.engine, "identify", None)
+        monkeypatch.setattr(pair.prefill.engine.renderer, "identify", None)
     reached = getattr(pair, role).hang(point, skip=point != "render", times=99)
     body = {"messages": user("Hi", part("image", b"picture")), "n": 3, "stream": stream, "max_tokens": 9999}
     asking = asyncio.create_task(pair.ask(body))
@@ -55,7 +55,7 @@ async def test_a_cancel_while_prefills_response_is_on_its_way_frees_its_kv(pair,
 
 
 async def test_a_call_that_never_reaches_decode_is_released_there(pair, monkeypatch):
-    link = next(iter(pair.router.router.pool.groups.values())).decode[0].link
+    link = next(iter(pair.router.router.pool.groups.values())).decode[0].decode_stream
     reached = asyncio.Event()
     monkeypatch.setattr(link, "start", lambda *_: reached.set() or asyncio.Future())
     asking = asyncio.create_task(pair.client.complete(text()))
@@ -107,9 +107,9 @@ async def test_a_dead_routers_requests_are_dropped(pair):
     reached = pair.decode.hang("load")
     asking = asyncio.create_task(pair.client.complete(text()))
     await reached.wait()
-    for member in pair.router.router.pool.members:
+    for member in pair.router.router.pool.connections:
         await member._channel.close()
-    await until(lambda: not pair.decode.service.requests and not pair.prefill.engine.cache.blocks_held)
+    await until(lambda: not pair.decode.state.requests and not pair.prefill.engine.cache.blocks_held)
     asking.cancel()
     with contextlib.suppress(asyncio.CancelledError, ServeError):
         await asking
@@ -173,3 +173,17 @@ async def test_a_damaged_continuation_is_refused_and_its_kv_released(pair, damag
     damage(continuation)
     error = await failure_of(decode.Decode(wb.DecodeRequest(continuation=continuation)))
     assert error.kind is Kind.INVALID_REQUEST and cause in error.message
+
+
+async def test_calls_in_parts_are_put_together_and_a_bad_one_fails_alone(pair):
+    _, decode = await pair.direct()
+    data = wb.DecodeRequest(request=text("say: hi")).SerializeToString()
+    messages = [
+        wb.DecodeManyRequest(call_id=1, start_part=data[:5]),
+        wb.DecodeManyRequest(call_id=2, start_part=b"\xff\xff"),
+        wb.DecodeManyRequest(call_id=1, start_part=data[5:]),
+        *(wb.DecodeManyRequest(call_id=call_id, start={}) for call_id in (2, 1)),
+    ]
+    events = [event async for step in decode.DecodeMany(iter(messages)) for event in step.events]
+    assert "".join(event.delta.text for event in events if event.call_id == 1) == "hi"
+    assert [event.error.param for event in events if event.call_id == 2] == ["start_part"]

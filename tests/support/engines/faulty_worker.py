@@ -17,7 +17,7 @@ real_start = launch.start
 
 async def start(settings):
     engine = await real_start(settings)
-    real_identify, real_restore = engine.identify, engine.restore
+    real_identify, real_restore = engine.renderer.identify, engine.renderer.restore
 
     def identify(prompt):
         salt = prompt.plan.cache_salt or ""
@@ -34,9 +34,9 @@ async def start(settings):
         engine.cache.keeps_every_position = not engine.cache.keeps_every_position
 
     signal.signal(SWITCH_WINDOW_FIX, switch_window_fix)
-    engine.identify = identify
+    engine.renderer.identify = identify
     # With no media at all, decode takes the prompt for plain text and numbers its positions so.
-    engine.restore = lambda data, token_ids: None if data == WITHHELD else real_restore(data, token_ids)
+    engine.renderer.restore = lambda data, token_ids: None if data == WITHHELD else real_restore(data, token_ids)
     return engine
 
 

@@ -10,7 +10,7 @@ from pdserve_engine.config import EngineConfig
 from pdserve_engine.memory import MediaMemory
 from pdserve_engine.process import device
 from pdserve_engine.types import Request
-from pdserve_engine.vllm.rendering.renderer import Renderer
+from pdserve_engine.vllm.rendering.renderer import VllmRenderer
 from pdserve_engine.vllm.startup import environment, settings
 from scripts.samples import user
 
@@ -22,7 +22,7 @@ def renderer_for(model, monkeypatch):
     found = settings.resolve(EngineConfig(role="prefill", model=str(model), kv_port=1, flags=flags), device.detect())
     config = found.resolved
     llm = SimpleNamespace(vllm_config=config, model_config=config.model_config, renderer=renderer_from_config(config))
-    return Renderer(llm, found.args, MediaMemory(1 << 30))
+    return VllmRenderer(llm, found.args, MediaMemory(1 << 30))
 
 
 async def render(renderer, parts):

@@ -14,7 +14,7 @@ from pdserve_engine.memory import MediaMemory
 from pdserve_engine.process import device
 from pdserve_engine.types import Request
 from pdserve_engine.vllm import failures
-from pdserve_engine.vllm.rendering.renderer import Renderer
+from pdserve_engine.vllm.rendering.renderer import VllmRenderer
 from pdserve_engine.vllm.startup import environment, settings
 
 TOOL_FLAGS = ("--enable-auto-tool-choice", "--tool-call-parser=hermes")
@@ -42,7 +42,7 @@ class Prompts:
         args.chat_template = template
         self.config, renderer = config, renderer_from_config(config)
         llm = SimpleNamespace(vllm_config=config, model_config=config.model_config, renderer=renderer)
-        self.renderer, self.tokenizer = Renderer(llm, args, MediaMemory(1 << 28)), renderer.get_tokenizer()
+        self.renderer, self.tokenizer = VllmRenderer(llm, args, MediaMemory(1 << 28)), renderer.get_tokenizer()
 
     async def read(self, dialect, **fields):
         with failures.typed():

@@ -10,8 +10,8 @@ from pdserve.cli import main
 from pdserve.fronts.http.app import DIALECTS
 from pdserve.router.llm_d import PREFILL_HEADERS
 from pdserve.router.reporting.by_model import ModelMetrics
-from pdserve.router.reporting.metrics import Metrics as RouterMetrics
-from pdserve.worker.metrics import Metrics as WorkerMetrics
+from pdserve.router.reporting.metrics import RouterMetrics
+from pdserve.worker.metrics import WorkerMetrics
 from pdserve_engine import limits
 from pdserve_engine.config import EngineConfig
 from pdserve_engine.vllm.startup import flags
@@ -38,7 +38,7 @@ def _containers():
 CONTAINERS = list(_containers())
 every_container = pytest.mark.parametrize("container", CONTAINERS, ids=lambda each: f"{each.name}-{each.args.command}")
 REGISTRIES = {"router": RouterMetrics().registry, "worker": WorkerMetrics().registry}
-ModelMetrics(REGISTRIES["router"], pool=None)
+ModelMetrics(REGISTRIES["router"], look_up=None)
 METRICS = {
     kind: {family.name + "_total" * (family.type == "counter") for family in registry.collect()}
     for kind, registry in REGISTRIES.items()

@@ -32,7 +32,7 @@ TEXTS = {
 def test_a_document_is_text_that_tells_prompts_apart(part):
     found = size(part(LONG))
     assert not found.media_items and found.text_bytes > len(LONG)
-    assert found.marks != size(part(LONG.upper())).marks
+    assert found.hashes != size(part(LONG.upper())).hashes
 
 
 @pytest.mark.parametrize(

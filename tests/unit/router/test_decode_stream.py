@@ -28,7 +28,7 @@ class Stream:
 @pytest.fixture
 async def linked():
     stream = Stream()
-    link = decode_stream.DecodeLink(stream, lambda _: None)
+    link = decode_stream.DecodeStream(stream, lambda _: None)
     running = asyncio.create_task(link.run())
     yield link, stream
     running.cancel()
@@ -61,3 +61,27 @@ async def test_nothing_is_held_while_a_call_runs(linked, held_for_ever):
     assert (await stream.next()).HasField("start")
     link.send(BEGUN)
     assert await stream.next() == BEGUN
+
+
+async def test_a_large_call_goes_in_parts_and_holds_up_no_other(linked):
+    link, stream = linked
+    large = wb.DecodeRequest(request={"text": "x" * (5 << 19)})
+    link.start(large, lambda _: False)
+    link.start(wb.DecodeRequest(request_id="small"), lambda _: False)
+    small, *parts, start = [await stream.next() for _ in range(5)]
+    assert (small.start.request_id, start.call_id, start.WhichOneof("action")) == ("small", 1, "start")
+    assert wb.DecodeRequest.FromString(b"".join(part.start_part for part in parts)) == large
+
+
+async def test_the_rest_of_a_cancelled_call_is_not_sent(linked):
+    link, stream = linked
+    stream.written._maxsize = 1
+    call = link.start(wb.DecodeRequest(request={"text": "x" * (9 << 20)}), lambda _: False)
+    await stream.next()
+    call.cancel()
+    while not (await stream.next()).cancel:
+        pass
+    link.send(ASKED)
+    assert await stream.next() == ASKED
+    await asyncio.sleep(0.01)
+    assert stream.written.empty()

@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Histogram
 
-from pdserve.router.reporting.metrics import Metrics
+from pdserve.router.reporting.metrics import RouterMetrics
 from pdserve.telemetry.probes import SECONDS
 
 NAME = "pdserve_between_tokens_seconds"
@@ -16,7 +16,7 @@ def samples(registry):
 
 
 def test_the_gaps_between_tokens_are_exposed_as_the_library_would():
-    ours, registry = Metrics(), CollectorRegistry()
+    ours, registry = RouterMetrics(), CollectorRegistry()
     library = Histogram(NAME, "", buckets=SECONDS, registry=registry)
     for seconds in (0, 0.0011, 0.02, *SECONDS, 1000):
         ours.between_tokens.observe(seconds)

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pdserve.contract.speeds import Work
+from pdserve.contract.load import Work
 from pdserve.worker.capacity.meter import Meter
 
 

@@ -3,10 +3,10 @@
 import math
 from types import SimpleNamespace
 
-from pdserve.contract.capacity import Amount
-from pdserve.router.scheduling.token_estimate import Size, Sizes
-from pdserve.worker.capacity.bandwidth import Link
-from pdserve.worker.capacity.forecast import Outlook
+from pdserve.contract.capacity import Capacity
+from pdserve.router.scheduling.token_estimate import PromptSummary, TokenEstimator
+from pdserve.worker.capacity.bandwidth import Bandwidth
+from pdserve.worker.capacity.forecast import Forecast
 
 GIGABYTE = 10**9
 
@@ -18,32 +18,32 @@ def running(seconds_left, generated=0):
 
 
 def test_room_is_granted_ahead_for_answers_that_end_before_a_prefill_would():
-    outlook = Outlook(handoff_seconds=18)
-    outlook.arrived(0.5)
-    assert outlook.freed([running(0.4), running(0.6), running(math.inf)], now=0) == Amount(1, 10)
+    forecast = Forecast(handoff_seconds=18)
+    forecast.arrived(0.5)
+    assert forecast.freed([running(0.4), running(0.6), running(math.inf)], now=0) == Capacity(1, 10)
 
 
 def test_what_running_answers_grow_by_during_a_prefill_is_not_granted():
-    outlook = Outlook(handoff_seconds=18)
-    outlook.arrived(0.5)
-    assert outlook.freed([running(math.inf, generated=641)] * 3, now=0) == Amount(0, -6)
+    forecast = Forecast(handoff_seconds=18)
+    forecast.arrived(0.5)
+    assert forecast.freed([running(math.inf, generated=641)] * 3, now=0) == Capacity(0, -6)
 
 
 def test_ends_that_nobody_saw_coming_count_only_while_they_are_frequent():
-    outlook, answers = Outlook(handoff_seconds=18), [running(math.inf)] * 50
-    outlook.arrived(0.5)
-    outlook.ended(running(0), 0, at_length=False)
+    forecast, answers = Forecast(handoff_seconds=18), [running(math.inf)] * 50
+    forecast.arrived(0.5)
+    forecast.ended(running(0), 0, at_length=False)
     for _ in range(100):
-        outlook.ended(running(0), 0, at_length=True)
-    assert outlook.freed(answers, now=0) == Amount()
+        forecast.ended(running(0), 0, at_length=True)
+    assert forecast.freed(answers, now=0) == Capacity()
     for tenth in range(1, 30):
-        outlook.ended(running(0), tenth / 10, at_length=False)
-    assert outlook.freed(answers, now=3) == Amount(5, 50)
-    assert outlook.freed(answers, now=6) == Amount()
+        forecast.ended(running(0), tenth / 10, at_length=False)
+    assert forecast.freed(answers, now=3) == Capacity(5, 50)
+    assert forecast.freed(answers, now=6) == Capacity()
 
 
 def test_a_link_follows_its_speed_down_and_up_and_small_loads_leave_it_alone():
-    link, now = Link(handoff_seconds=21), 0
+    link, now = Bandwidth(handoff_seconds=21), 0
 
     def load(size, seconds):
         nonlocal now
@@ -59,7 +59,7 @@ def test_a_link_follows_its_speed_down_and_up_and_small_loads_leave_it_alone():
 
 
 def test_a_guess_starts_high_falls_slowly_and_rises_at_once():
-    sizes, text, picture = Sizes(), Size(0, text_bytes=4000), Size(0, media_items=1)
+    sizes, text, picture = TokenEstimator(), PromptSummary(0, text_bytes=4000), PromptSummary(0, media_items=1)
     assert [sizes.tokens(each, context=8192) for each in (text, picture)] == [4000, 4096]
     sizes.learn(text, 1000)
     sizes.learn(picture, 300)

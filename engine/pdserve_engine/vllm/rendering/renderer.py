@@ -24,9 +24,9 @@ from pdserve_engine.requests import bodies
 from pdserve_engine.requests.overflow import Overflow
 from pdserve_engine.text.pipeline import Pipeline
 from pdserve_engine.types import Inspected, LoadedMedia, Parsing, Plan, Prompt, Reading, Request
-from pdserve_engine.vllm import sampling
+from pdserve_engine.vllm import failures, sampling
 from pdserve_engine.vllm.compat import mistral, processor, quoting, renderers, tokenizing
-from pdserve_engine.vllm.media import processing
+from pdserve_engine.vllm.media import identity, processing
 from pdserve_engine.vllm.media.decoding import RequestMedia
 from pdserve_engine.vllm.media.fit import Fit, MediaTokens
 from pdserve_engine.vllm.rendering.detokenizer import VllmDetokenizer
@@ -36,11 +36,19 @@ from pdserve_engine.vllm.rendering.parsing import ParserInputs, StreamParser, Wh
 from pdserve_engine.vllm.rendering.templates import preparing
 
 
-class Renderer:
+class VllmRenderer:
     """Holds a reader for each dialect, and runs vLLM's renderer for them."""
 
-    def __init__(self, llm: AsyncLLM, args: argparse.Namespace, memory: MediaMemory) -> None:
-        self._memory = memory
+    def __init__(
+        self,
+        llm: AsyncLLM,
+        args: argparse.Namespace,
+        memory: MediaMemory,
+        check: Callable[[Prompt], None] | None = None,
+    ) -> None:
+        """`check` refuses the prompts that this worker's engine cannot run."""
+        self.memory = memory
+        self._check = check
         quoting.withhold()
         processor.take_over(llm.renderer, processing.process)
         mistral.take_over(llm.renderer, processing.decode_early)
@@ -69,7 +77,8 @@ class Renderer:
         self._parser_requests: weakref.WeakKeyDictionary[Parsing, Any] = weakref.WeakKeyDictionary()
 
     async def read(self, request: Request) -> Reading:
-        return await self.readers[request.dialect].read(request)
+        with failures.typed():
+            return await self.readers[request.dialect].read(request)
 
     @contextlib.asynccontextmanager
     async def _processing(
@@ -77,7 +86,7 @@ class Renderer:
     ) -> AsyncIterator[processing.Processing]:
         reader = self.readers[reading.request.dialect]
         await paced(reading.request.fields, lambda: bodies.name_media(reader.messages(reading.body), files.items))
-        media = processing.Processing(files, self._memory, self.metadata_fields, on_processed, whole, self._eager)
+        media = processing.Processing(files, self.memory, self.metadata_fields, on_processed, whole, self._eager)
         if self._publishes:
             media.publish_as([item.uuid for item in reading.media])
         token = processing.CURRENT.set(media)
@@ -90,10 +99,18 @@ class Renderer:
         self, reading: Reading, items: Sequence[LoadedMedia], on_processed: Callable[[], None]
     ) -> Inspected:
         reader = self.readers[reading.request.dialect]
-        async with self._processing(reading, RequestMedia(items), on_processed, reader.shows_tensors):
-            return await reader.inspect(reading)
+        with failures.typed():
+            async with self._processing(reading, RequestMedia(items), on_processed, reader.shows_tensors):
+                return await reader.inspect(reading)
 
     async def render(self, reading: Reading, items: Sequence[LoadedMedia], on_processed: Callable[[], None]) -> Prompt:
+        with failures.typed():
+            prompt = await self._render(reading, items, on_processed)
+        if self._check:
+            self._check(prompt)
+        return prompt
+
+    async def _render(self, reading: Reading, items: Sequence[LoadedMedia], on_processed: Callable[[], None]) -> Prompt:
         body, reader = reading.body, self.readers[reading.request.dialect]
         # An item's tokens can be told from its headers only under the worker's own processor settings.
         fit = Fit(self._media_tokens) if items and not getattr(body, "mm_processor_kwargs", None) else None
@@ -161,6 +178,12 @@ class Renderer:
     def metadata_fields(self, modality: str) -> Set[str]:
         fields: Set[str] = self._renderer.get_mm_processor().info.data_parser.placeholder_metadata_fields(modality)
         return fields
+
+    def identify(self, prompt: Prompt) -> bytes:
+        return identity.build(prompt.media, prompt.token_ids, self.metadata_fields)
+
+    def restore(self, data: bytes, token_ids: Sequence[int], /) -> Any:
+        return identity.restore(data, token_ids, self._model.uses_mrope)
 
     def pipeline(self, prompt: Prompt, index: int) -> Pipeline:
         plan, parser = prompt.plan, None

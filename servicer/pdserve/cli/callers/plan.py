@@ -2,6 +2,10 @@
 
 import argparse
 import dataclasses
+import functools
+import multiprocessing
+import os
+import signal
 import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,8 +22,8 @@ from pdserve.router.config import RouterConfig
 from pdserve.tools.bench.workloads import trace
 from pdserve.tools.plan import report, simulate
 from pdserve.tools.plan.engine import Machine
-from pdserve.tools.plan.simulate import Layout, Limits
-from pdserve.tools.plan.workload import Request, Workload
+from pdserve.tools.plan.simulate import FleetLayout, GoodputLimits
+from pdserve.tools.plan.workload import PlannedRequest, Workload
 from pdserve_engine.errors import SetupError, flag_of
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import router_pb2
@@ -104,7 +108,9 @@ def _mix(args: argparse.Namespace) -> Workload:
         raise SetupError("--prompt-tokens, --output-tokens and --media take one value each, or equally many")
     enough = _REQUESTS_PER_CALLER * args.callers if args.callers else round(_SECONDS_AT_A_RATE * args.rate)
     total = args.requests or min(max(_LEAST_REQUESTS, enough), _MOST_REQUESTS)
-    requests = [Request.unique(place, *(column[place % len(column)] for column in columns)) for place in range(total)]
+    requests = [
+        PlannedRequest.unique(place, *(column[place % len(column)] for column in columns)) for place in range(total)
+    ]
     if args.rate:
         return Workload.at_rate(requests, args.rate)
     if total < 3 * args.callers:
@@ -151,36 +157,38 @@ def _machine(args: argparse.Namespace, workload: Workload) -> Machine:
     machine = Machine(Speeds(**seconds))
     if members:
         info = max(members, key=lambda member: member.role == pb.ROLE_DECODE).info
-        ranks = max(1, info.ranks)
         machine = Machine(
             machine.speeds,
             info.kv_tokens,
-            info.max_sequences // ranks,
+            info.max_sequences // info.ranks,
             info.step_tokens,
             info.kv_block_size,
-            footprint_of(info),
+            msgspec.structs.replace(footprint_of(info), block_bytes=0),  # The hand-off's time stands for the link.
         )
     return dataclasses.replace(machine, **{n: getattr(args, n) for n in _SIZES if getattr(args, n) is not None})
 
 
-def _layouts(args: argparse.Namespace) -> list[Layout]:
+def _layouts(args: argparse.Namespace) -> list[FleetLayout]:
     total = args.workers
     spread = [max(1, total * place // (_MOST_SPLITS + 1)) for place in range(1, _MOST_SPLITS + 1)]
     if (splits := sorted(set(args.prefill or spread)))[-1] >= total:
         raise SetupError(f"--prefill {splits[-1]} leaves none of {total} workers for decode")
-    ours = [Layout(prefill, total - prefill, placement) for prefill in splits for placement in ("split", "auto")]
-    return [Layout(0, total, "plain"), *ours]
+    ours = [FleetLayout(prefill, total - prefill, placement) for prefill in splits for placement in ("split", "auto")]
+    return [FleetLayout(0, total, "plain"), *ours]
 
 
 def run(args: argparse.Namespace) -> int:
     outputs.check(args.json, args.plot, [args.trace])
     layouts, workload = _layouts(args), _workload(args)
-    machine, limits = _machine(args, workload), Limits(args.goodput_first_token_ms, args.token_gap_ms)
+    machine, limits = _machine(args, workload), GoodputLimits(args.goodput_first_token_ms, args.token_gap_ms)
     longest = max(request.prompt_tokens + request.output_tokens for request in workload.requests)
     if machine.footprint.held(longest) > machine.blocks:
         raise SetupError(f"a request of {longest:,} tokens does not fit in {machine.kv_tokens:,} (--kv-tokens)")
-    found = [simulate.predict(workload, layout, machine, limits, args.routers) for layout in layouts]
-    plan = report.Forecast(worker=machine, limits=limits, layouts=found, recommended=simulate.recommend(found))
+    predict = functools.partial(simulate.predict, workload, machine=machine, limits=limits, routers=args.routers)
+    processes = min(len(layouts), len(os.sched_getaffinity(0)))
+    with multiprocessing.get_context("spawn").Pool(processes, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
+        found = pool.map(predict, layouts, chunksize=1)
+    plan = report.PlanReport(worker=machine, limits=limits, layouts=found, recommended=simulate.recommend(found))
     report.show(plan)
     with outputs.writing():
         if args.json:

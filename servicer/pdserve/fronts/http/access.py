@@ -22,17 +22,17 @@ def middleware(config: RouterConfig, probes: Set[str]) -> Middleware:
         if (route := request.rel_url.raw_path) in probes:
             return await handler(request)
         logs.REQUEST_ID.set(request_id(request.headers))
-        with access_log.logged(config, request.method, route, request.remote or "") as visit:
-            visit.status = 500
+        with access_log.logged(config, request.method, route, request.remote or "") as record:
+            record.status = 500
             try:
                 response = await handler(request)
             except web.HTTPException as error:
-                visit.status = error.status
+                record.status = error.status
                 raise
             except asyncio.CancelledError:
-                visit.status = _HUNG_UP
+                record.status = _HUNG_UP
                 raise
-            visit.status = _HUNG_UP if visit.outcome == "cancelled" else response.status
+            record.status = _HUNG_UP if record.outcome == "cancelled" else response.status
             return response
 
     return log

@@ -7,7 +7,7 @@ from aiohttp import web
 from pdserve.contract import errors
 from pdserve.fronts.http.dialects.dialect import Json, openai_error
 from pdserve.fronts.http.exchange import json_response, refusal, route_refusal
-from pdserve.router.fleet.connection import Member
+from pdserve.router.fleet.connection import Connection
 from pdserve.router.reporting import access_log
 from pdserve.router.router import Router
 from pdserve_engine.errors import ServeError, invalid
@@ -34,18 +34,20 @@ class Admin:
                     raise invalid(f"{name!r} is not supported: a reset takes no options, and stops no request", name)
         except ServeError as error:
             return refusal(failure := errors.report(error), openai_error(failure), {})
-        members = sorted(self._router.pool.members, key=lambda member: (member.role != "prefill", member.address))
-        results = await asyncio.gather(*map(_reset, members))
+        connections = sorted(
+            self._router.pool.connections, key=lambda connection: (connection.role != "prefill", connection.address)
+        )
+        results = await asyncio.gather(*map(_reset, connections))
         success = bool(results) and all(each["result"] == "emptied" for each in results)
         return json_response({"success": success, "workers": results})
 
 
-async def _reset(member: Member) -> Json:
-    result, detail = "unreachable", member.problem
-    if member.worker:
+async def _reset(connection: Connection) -> Json:
+    result, detail = "unreachable", connection.problem
+    if connection.worker:
         try:
-            emptied = await member.worker.reset_cache(_RESET_SECONDS)
+            emptied = await connection.worker.reset_cache(_RESET_SECONDS)
             result, detail = ("emptied", "") if emptied else ("busy", "requests hold KV blocks; try again when idle")
         except ServeError as error:
             result, detail = "failed", error.message
-    return {"address": member.address, "role": member.role, "result": result, "detail": detail}
+    return {"address": connection.address, "role": connection.role, "result": result, "detail": detail}

@@ -18,7 +18,7 @@ from pdserve.fronts.http.dialects.messages import CountTokens, Messages
 from pdserve.fronts.http.dialects.responses import Responses
 from pdserve.fronts.http.dialects.tokens import Detokenize, RenderChat, Tokenize
 from pdserve.fronts.http.exchange import Exchange, Shared, json_response, refusal, route_refusal
-from pdserve.fronts.http.unknown_names import Strays
+from pdserve.fronts.http.unknown_names import UnknownNames
 from pdserve.router.router import Router
 from pdserve_engine.errors import Kind, ServeError
 
@@ -42,9 +42,11 @@ class Front:
         self._router = router
         self._started = int(time.time())
         self._version = metadata.version("pdserve")
-        ignored = Strays(router.metrics.ignored_fields, "a request field is unknown, and ignored", "field")
+        ignored = UnknownNames(router.metrics.ignored_fields, "a request field is unknown, and ignored", "field")
         self._shared = Shared(router, ignored, asyncio.Lock())
-        self._unknown_routes = Strays(router.metrics.unknown_routes, "a route that does not exist was called", "route")
+        self._unknown_routes = UnknownNames(
+            router.metrics.unknown_routes, "a route that does not exist was called", "route"
+        )
 
     def route(self, dialect: Dialect) -> web.RouteDef:
         async def handle(request: web.Request) -> web.StreamResponse:

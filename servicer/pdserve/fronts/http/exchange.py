@@ -17,10 +17,10 @@ from pdserve.fronts.http.dialects.body import Body
 from pdserve.fronts.http.dialects.dialect import Dialect, Json, Writer
 from pdserve.fronts.http.events import Events
 from pdserve.fronts.http.sending import Response, on_socket, send, unread_bytes
-from pdserve.fronts.http.unknown_names import Strays
+from pdserve.fronts.http.unknown_names import UnknownNames
 from pdserve.router.request.body_budget import Share, is_counted
 from pdserve.router.router import REQUEST_ID_HEADER, Router, request_id
-from pdserve.router.scheduling.token_estimate import Size
+from pdserve.router.scheduling.token_estimate import PromptSummary
 from pdserve.runtime import gc_policy
 from pdserve.telemetry import logs, tracing
 from pdserve_engine import limits
@@ -52,7 +52,7 @@ class Shared:
     """What all of a router's exchanges have in common."""
 
     router: Router
-    ignored: Strays
+    ignored: UnknownNames
     parsing: asyncio.Lock
     """Each further thread would take turns of the interpreter from the event loop."""
 
@@ -77,13 +77,13 @@ class Exchange:
     async def run(self) -> web.StreamResponse:
         router, headers = self._router, self._request.headers
         try:
-            with router.admit(headers, self._dialect.operation, self._id) as span, router.budget.share() as share:
-                prompts, sizes = await self._read(share, span)
+            with router.serving(headers, self._dialect.operation, self._id) as span, router.budget.share() as share:
+                prompts, summaries = await self._read(share, span)
                 logs.REQUEST_ID.set(self._id)
                 if self._dialect.writer:
-                    await self._generate(self._dialect.writer, prompts, sizes, span)
+                    await self._generate(self._dialect.writer, prompts, summaries, span)
                 else:
-                    await self._render(prompts[0], sizes[0])
+                    await self._render(prompts[0], summaries[0])
         except errors.CALLER_GONE:
             pass
         except Exception as error:  # noqa: BLE001  `report` logs the traceback.
@@ -97,10 +97,14 @@ class Exchange:
         return self._response
 
     async def _generate(
-        self, writer_class: type[Writer], prompts: list[pb.GenerateRequest], sizes: list[Size], span: tracing.Span
+        self,
+        writer_class: type[Writer],
+        prompts: list[pb.GenerateRequest],
+        summaries: list[PromptSummary],
+        span: tracing.Span,
     ) -> None:
         request, response, config = self._request, self._response, self._router.config
-        async with self._router.generate(prompts, request.headers, self._streamed, span, sizes=sizes) as reply:
+        async with self._router.generate(prompts, request.headers, self._streamed, span, summaries=summaries) as reply:
             reply.outbox.unread_bytes = lambda: unread_bytes(request)
             events = Events(request, response, reply, config.keep_alive_seconds) if self._streamed else None
             # Only a keep-alive is sent before the first token, so an earlier failure gets its own status.
@@ -115,8 +119,8 @@ class Exchange:
                 response.content_type = "application/json"
                 await send(request, response, writer.whole(batch), last=True)
 
-    async def _render(self, prompt: pb.GenerateRequest, size: Size) -> None:
-        rendered = await self._router.render(prompt, self._request.headers, size)
+    async def _render(self, prompt: pb.GenerateRequest, summary: PromptSummary) -> None:
+        rendered = await self._router.render(prompt, self._request.headers, summary)
         self._count_ignored(rendered.ignored_fields)
         self._response.content_type = "application/json"
         data, patience = rendered.reply_json, self._router.config.caller_timeout_seconds
@@ -159,7 +163,7 @@ class Exchange:
         share.shrink(len(data))
         return data
 
-    async def _read(self, share: Share, span: tracing.Span) -> tuple[list[pb.GenerateRequest], list[Size]]:
+    async def _read(self, share: Share, span: tracing.Span) -> tuple[list[pb.GenerateRequest], list[PromptSummary]]:
         data = await self._receive(share)
         gc_policy.make_room(len(data))
         if json_text.is_quick(data):
@@ -167,7 +171,7 @@ class Exchange:
         async with self._shared.parsing:
             return await asyncio.to_thread(self._peek, data, span)
 
-    def _peek(self, data: bytearray, span: tracing.Span) -> tuple[list[pb.GenerateRequest], list[Size]]:
+    def _peek(self, data: bytearray, span: tracing.Span) -> tuple[list[pb.GenerateRequest], list[PromptSummary]]:
         body = Body(data, self._request.charset)
         data.clear()
         self._dialect = dialect = self._choose(body) if self._choose else self._dialect
@@ -193,7 +197,7 @@ class Exchange:
         for peek in peeks:
             prompts.append(prompt := pb.GenerateRequest(**routing, prompt_cache_key=key[:KEY_LENGTH] or peek.key.hex()))
             prompt.body.dialect, prompt.body.json, prompt.body.strict_fields = dialect.name, peek.data, strict
-        return prompts, [peek.size._replace(keyed=bool(key)) for peek in peeks]
+        return prompts, [peek.summary._replace(keyed=bool(key)) for peek in peeks]
 
     async def _fail_stream(self, error: ServeError) -> None:
         if error.kind is not Kind.SLOW_CALLER and self._response.content_type != "application/json":

@@ -10,7 +10,7 @@ logger = logging.getLogger(__name__)
 _MOST_NAMES, _NAME_LENGTH = 64, 64
 
 
-class Strays:
+class UnknownNames:
     """Logs each name once. Callers choose the names, so only the first of them become labels."""
 
     def __init__(self, counter: Counter, message: str, field: str) -> None:

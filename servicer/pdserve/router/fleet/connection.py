@@ -2,16 +2,17 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import grpc
 
+from pdserve.contract.revision import REVISION
 from pdserve.router.config import RouterConfig
-from pdserve.router.fleet.worker_client import Worker
-from pdserve.router.scheduling.view import OVERDUE_SECONDS, Survey
-from pdserve.transport import net, rpc
+from pdserve.router.fleet.worker_client import WorkerClient
+from pdserve.router.scheduling.view import OVERDUE_SECONDS, FleetView
+from pdserve.runtime import text
+from pdserve.transport import net
 from pdserve_engine.process.tasks import Background
 from pdserve_proto.v1 import worker_pb2 as wb
 from pdserve_proto.v1 import worker_pb2_grpc as stubs
@@ -20,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.1
 _LOOK_SECONDS = 0.1
-# One can be a connection that broke under a freeze.
+# A worker counts as dead after this many refused connections in a row. A single one can follow a freeze.
 _REFUSALS_OF_THE_DEAD = 2
 _ALIVE = (wb.WORKER_STATE_SERVING, wb.WORKER_STATE_DRAINING)
 
@@ -43,7 +44,7 @@ def _unreachable(detail: str | None) -> _Problem:
     return _Problem("unreachable", detail or "", _RETRY_SECONDS)
 
 
-class Member:
+class Connection:
     """One address, and the worker that is there now, if any."""
 
     def __init__(
@@ -51,28 +52,29 @@ class Member:
         role: str,
         address: str,
         name: str | None,
+        channel: grpc.aio.Channel,
         config: RouterConfig,
-        survey: Survey,
+        fleet: FleetView[WorkerClient],
         on_change: Callable[[], None],
-        on_room: Callable[[], None],
     ) -> None:
         """`name` is the DNS name that the address came from."""
         self.role = role
         self.address = address
         self.aliases = {address, net.join(name, net.split(address)[1]) if name else address}
-        self.worker: Worker | None = None
-        self._missing: Worker | None = None
-        self._watched: Worker | None = None
+        self.worker: WorkerClient | None = None
+        self._missing: WorkerClient | None = None
+        self._watched: WorkerClient | None = None
         """The last worker that was asked for its statuses, even if none has come yet."""
         self._problem: _Problem | None = _Problem("not reached yet")
         self.leaving = False
+        self.missed_holders = False
+        """The router has told its workers of a media id, which a worker that joins later has missed."""
         self._timeout = config.worker_timeout_seconds
         self._warms_up = config.warm_up
         self._borrows = config.placement == "auto"
-        self._survey = survey
+        self._fleet = fleet
         self._on_change = on_change
-        self._on_room = on_room
-        self._channel = rpc.channel(address, config.worker_tls, name)
+        self._channel = channel
         self._stub = stubs.WorkerServiceStub(self._channel)
         self._clean_up = Background()
 
@@ -81,7 +83,7 @@ class Member:
         return str(self._problem or "")
 
     def set_leaving(self, leaving: bool) -> None:
-        """A member that is leaving gets no new requests, and keeps the ones that it has."""
+        """A worker that is leaving gets no new requests, and keeps the ones that it has."""
         self.leaving = leaving
         if self.worker and self.worker.leaving != leaving:
             self.worker.leaving = leaving
@@ -89,7 +91,7 @@ class Member:
 
     def tell_holders(self, request: wb.ForgetMediaRequest) -> asyncio.Task[None] | None:
         """The task ends when the worker has been told, or is lost and so will forget all that it was told."""
-        worker = self._watched
+        worker, self.missed_holders = self._watched, True
         return self._clean_up.spawn(worker.forget_media(request)) if worker and not worker.lost.is_set() else None
 
     async def run(self) -> None:
@@ -122,9 +124,13 @@ class Member:
         self._problem = problem
 
     async def _connect(self) -> _Problem:
-        """Returns, once the worker is lost, why."""
+        """Follows the worker at this address until it is lost, and returns why it was."""
         info = await self._stub.GetInfo(wb.GetInfoRequest(), timeout=self._timeout)
-        worker = Worker(self.address, self._channel, info, self._survey, self._clean_up, self._on_room)
+        if info.contract_revision < REVISION:
+            self._settle(came_back=False)
+            release = text.line(info.version[:40])
+            return _Problem(f"its release, {release}, is too old for this router: upgrade workers before routers")
+        worker = WorkerClient(self.address, self._channel, info, self._fleet, self._clean_up)
         worker.warming = self._warms_up
         if self._missing and self._missing.id != worker.id:
             self._settle(came_back=False)
@@ -134,14 +140,14 @@ class Member:
             statuses, silence = tasks.spawn(self._watch(worker)), tasks.spawn(self._until_silent(worker))
             ends: list[asyncio.Task[Any]] = [statuses, silence, tasks.spawn(worker.lost.wait())]
             if self.role == "decode" or (self._borrows and info.lends):
-                ends.append(tasks.spawn(worker.link.run()))
+                ends.append(tasks.spawn(worker.decode_stream.run()))
             try:
                 await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
                 if worker.gave_notice:
                     statuses.cancel()
                     self._remove(worker)
                     self._record(_ENGINE_LOST)
-                    # Its refusals are still on their way, and they clear the calls that came too late to be the cause.
+                    # The worker is still refusing calls that came after the loss. That shows they did not cause it.
                     await asyncio.sleep(OVERDUE_SECONDS)
                     return _ENGINE_LOST
             finally:
@@ -150,12 +156,12 @@ class Member:
             ended = (each.result() for each in (statuses, silence) if each.done())
             return next(ended, _unreachable("the connection broke"))
 
-    def _remove(self, worker: Worker) -> None:
-        self._survey.caches.remove(worker)
+    def _remove(self, worker: WorkerClient) -> None:
+        self._fleet.prefixes.remove(worker)
         self._missing, self.worker = self.worker or self._missing, None
         self._on_change()
 
-    async def _until_silent(self, worker: Worker) -> _Problem:
+    async def _until_silent(self, worker: WorkerClient) -> _Problem:
         """Counts its own looks and not the clock, so that a stall of the router does not pass for the worker's."""
         silent, heard_at = 0.0, worker.heard_at
         while silent < self._timeout:
@@ -165,19 +171,19 @@ class Member:
             heard_at = worker.heard_at
         return _unreachable(f"silent for {self._timeout:g} s")
 
-    async def _watch(self, worker: Worker) -> _Problem:
+    async def _watch(self, worker: WorkerClient) -> _Problem:
         """gRPC answers pings for a frozen process, so only these heartbeats show that a worker is alive."""
-        # While this router was out of touch, others may have been too.
+        # A worker that joins again may have missed news of media ids, from any router.
         again, self._watched = self._watched is not None and self._watched.id == worker.id, worker
-        request = wb.WatchStatusRequest(router_id=self._survey.router_id, timeout_seconds=self._timeout)
-        request.forget_holders = again or self._survey.has_told_holders
+        request = wb.WatchStatusRequest(router_id=self._fleet.router_id, timeout_seconds=self._timeout)
+        request.forget_holders = again or self.missed_holders
         call = self._stub.WatchStatus(request)
         try:
             while True:
                 if (status := await call.read()) is grpc.aio.EOF:
                     return _unreachable("it hung up")
                 if status.state not in _ALIVE:
-                    worker.update(status, time.monotonic())
+                    worker.update(status)
                     worker.take_notice()
                     if status.state == wb.WORKER_STATE_DEAD:
                         self._settle(came_back=False)
@@ -188,9 +194,9 @@ class Member:
         finally:
             call.cancel()
 
-    def _update(self, worker: Worker, status: wb.WorkerStatus) -> None:
+    def _update(self, worker: WorkerClient, status: wb.WorkerStatus) -> None:
         changed = (status.state, status.closing) != (worker.status.state, worker.status.closing)
-        worker.update(status, time.monotonic())
+        worker.update(status)
         if self.worker is None:
             self.worker, self._problem, worker.leaving = worker, None, self.leaving
             self._settle(came_back=True)

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import grpc
@@ -17,9 +17,18 @@ OnEvent = Callable[[wb.DecodeEvent], bool]
 
 # Longer than the prefill of a short prompt, to which a millisecond matters.
 _HOLD_SECONDS = 0.05
+# A larger call is sent in parts of this size, with other calls' messages between them.
+_PART_BYTES = 1 << 20
 
 
-class DecodeLink:
+def _in_parts(call_id: int, request: wb.DecodeRequest, trace: dict[str, str]) -> Iterator[wb.DecodeManyRequest]:
+    data = request.SerializeToString()
+    for start in range(0, len(data), _PART_BYTES):
+        yield wb.DecodeManyRequest(call_id=call_id, start_part=data[start : start + _PART_BYTES])
+    yield wb.DecodeManyRequest(call_id=call_id, start={}, trace_context=trace)
+
+
+class DecodeStream:
     """Sends calls down a `DecodeMany` stream, and gives each its own events."""
 
     def __init__(self, stub: Any, on_message: Callable[[wb.DecodeManyResponse], None]) -> None:
@@ -28,6 +37,8 @@ class DecodeLink:
         self._ids = itertools.count(1)
         self._calls: dict[int, tuple[OnEvent, asyncio.Future[None]]] = {}
         self._outgoing: deque[wb.DecodeManyRequest] = deque()
+        self._large: dict[int, Iterator[wb.DecodeManyRequest]] = {}
+        """The unsent parts of each large call."""
         self._due = asyncio.Event()
 
     async def run(self) -> None:
@@ -50,13 +61,22 @@ class DecodeLink:
         try:
             while True:
                 await self._due.wait()
-                while self._outgoing:
-                    if (message := self._outgoing.popleft()).reserve.begun:  # The call to prefill goes out first.
+                while message := self._next_message():
+                    if message.reserve.begun:  # The call to prefill goes out first.
                         await asyncio.sleep(0)
                     await stream.write(message)
                 self._due.clear()
         except (grpc.RpcError, asyncio.InvalidStateError):
             pass  # The reader sees the same failure.
+
+    def _next_message(self) -> wb.DecodeManyRequest | None:
+        """Small messages go first, and large calls take turns."""
+        if self._outgoing or not self._large:
+            return self._outgoing.popleft() if self._outgoing else None
+        parts = self._large.pop(call_id := next(iter(self._large)))
+        if (message := next(parts)).start_part:
+            self._large[call_id] = parts
+        return message
 
     def _deliver(self, event: wb.DecodeEvent, on_event: OnEvent, done: asyncio.Future[None]) -> None:
         if done.done():
@@ -70,8 +90,8 @@ class DecodeLink:
             done.set_exception(error)
 
     def send(self, message: wb.DecodeManyRequest) -> None:
-        """Nothing waits for a reservation that has begun. On an idle link it is held for the next message, so that
-        waking the worker takes no time from the first token."""
+        """A reservation that is marked `begun` only informs the worker, and needs no answer. On an idle stream it is
+        held back for a moment, since waking the decode worker now could slow down the prompt's prefill."""
         if message.reserve.begun and not (self._outgoing or self._calls):
             asyncio.get_running_loop().call_later(_HOLD_SECONDS, self._due.set)
         else:
@@ -82,10 +102,15 @@ class DecodeLink:
         """The future ends with the call. Cancelling it cancels the call."""
         call_id, done = next(self._ids), asyncio.get_running_loop().create_future()
         self._calls[call_id] = (on_event, done)
-        self.send(wb.DecodeManyRequest(call_id=call_id, start=request, trace_context=tracing.headers()))
+        if request.ByteSize() > _PART_BYTES:
+            self._large[call_id] = _in_parts(call_id, request, tracing.headers())
+            self._due.set()
+        else:
+            self.send(wb.DecodeManyRequest(call_id=call_id, start=request, trace_context=tracing.headers()))
 
         def end(_: object) -> None:
             del self._calls[call_id]
+            self._large.pop(call_id, None)
             if done.cancelled() or done.exception():
                 self.send(wb.DecodeManyRequest(call_id=call_id, cancel=True))
 

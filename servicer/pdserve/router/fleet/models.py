@@ -1,9 +1,9 @@
 """The model names that a router answers to."""
 
 import math
-import time
 from collections.abc import Iterable, Sequence
 
+from pdserve.runtime import clock
 from pdserve_proto.v1 import worker_pb2 as wb
 
 # A model whose workers are restarting is no 404. One that has had none for this long is retired.
@@ -34,18 +34,18 @@ class Models:
 
     def may_exist(self, name: str) -> bool:
         """With no worker at all, nothing can be ruled out."""
-        now = time.monotonic()
+        now = clock.now()
         known = {name for name, until in self._seen_until.items() if now - until < RETIRED_SECONDS}
         return name in known or not known
 
     def default(self) -> str:
         """The same on every router, and through a short absence of its workers. Empty if none can be served."""
-        now = time.monotonic()
+        now = clock.now()
         return min((name for name, until in self._own_until.items() if now - until <= self._wait_seconds), default="")
 
 
 def _until(earlier: dict[str, float], present: set[str], keep_seconds: float) -> dict[str, float]:
     """When each name was last present. For those that still are, it is infinity."""
-    now = time.monotonic()
+    now = clock.now()
     gone = {name: min(until, now) for name, until in earlier.items() if now - until <= keep_seconds}
     return gone | dict.fromkeys(present, math.inf)

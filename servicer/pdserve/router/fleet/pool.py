@@ -3,30 +3,36 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+
+import grpc
 
 from pdserve.router.config import RouterConfig
 from pdserve.router.fleet import pairing
-from pdserve.router.fleet.connection import Member
+from pdserve.router.fleet.connection import Connection
 from pdserve.router.fleet.models import Models
-from pdserve.router.fleet.worker_client import Worker
-from pdserve.router.scheduling.view import GroupKey, Survey
-from pdserve.transport import net
+from pdserve.router.fleet.worker_client import WorkerClient
+from pdserve.router.scheduling.view import FleetView, GroupKey
+from pdserve.transport import net, rpc
+from pdserve.transport.tls import Tls
 from pdserve_engine.process.tasks import Background
+from pdserve_proto.v1 import worker_pb2 as wb
 
 logger = logging.getLogger(__name__)
+
+OpenChannel = Callable[[str, Tls | None, str | None], grpc.aio.Channel]
 
 
 @dataclass
 class Group:
     """Serving workers that agree on every pairing fact."""
 
-    prefill: list[Worker] = field(default_factory=list)
-    decode: list[Worker] = field(default_factory=list)
-    _partners: dict[tuple[str, bytes], list[Worker]] = field(default_factory=dict)
+    prefill: list[WorkerClient] = field(default_factory=list)
+    decode: list[WorkerClient] = field(default_factory=list)
+    _partners: dict[tuple[str, bytes], list[WorkerClient]] = field(default_factory=dict)
 
-    def partners(self, worker: Worker) -> list[Worker]:
+    def partners(self, worker: WorkerClient) -> list[WorkerClient]:
         """Those of the other role whose KV shape fits. Workers of one role and shape get the same list."""
         key = (worker.role, worker.shape)
         if key not in self._partners:
@@ -35,7 +41,7 @@ class Group:
         return self._partners[key]
 
 
-def _misfit(one: Worker, other: Worker) -> str:
+def _misfit(one: WorkerClient, other: WorkerClient) -> str:
     prefill, decode = (one, other) if one.role == "prefill" else (other, one)
     return pairing.misfit(prefill.info.kv_shape, decode.info.kv_shape)
 
@@ -45,20 +51,16 @@ async def resolve(host: str, port: int) -> set[str]:
     return {net.join(str(address[0]), port) for *_, address in found}
 
 
-class Pool:
-    """Every member, and the groups of those that serve."""
+class Pool(FleetView[WorkerClient]):
+    """A connection for every address, and the groups of the workers that serve."""
 
-    def __init__(self, config: RouterConfig) -> None:
-        self.members: list[Member] = []
+    def __init__(self, config: RouterConfig, open_channel: OpenChannel = rpc.channel) -> None:
+        super().__init__()
+        self.connections: list[Connection] = []
         self.groups: dict[GroupKey, Group] = {}
-        self.draining: list[Worker] = []
-        """Decode workers that take only what is under way."""
         self.models = Models(config.worker_wait_seconds)
-        self.on_room: Callable[[], None] = lambda: None
-        """Called when there may be room for a request that had none."""
-        self.survey = Survey()
-        self.version = 0
-        """Grows whenever it may have changed which workers can serve a request."""
+        self._open_channel = open_channel
+        self._told_holders = False
         self._config = config
         self._changed = asyncio.Event()
         self._explained: dict[str, str] = {}
@@ -76,44 +78,74 @@ class Pool:
     async def close(self) -> None:
         await self._tasks.close()
 
+    def workers(self) -> list[WorkerClient]:
+        """Those that the router is in touch with. Each comes once, although it may have several addresses."""
+        present = (connection.worker for connection in self.connections)
+        return [*{worker.id: worker for worker in present if worker and not worker.lost.is_set()}.values()]
+
+    def decodes(self, group: GroupKey | None = None) -> Iterable[WorkerClient]:
+        return (worker for key, each in self.groups.items() if group in (None, key) for worker in each.decode)
+
+    def default_model(self) -> str:
+        return self.models.default()
+
+    def may_serve(self, model: str) -> bool:
+        return self.models.may_exist(model)
+
+    def own_name(self, model: str) -> str:
+        """The first name of the model that has this name, or of the default for "". Empty if there is no such model."""
+        for info in (worker.info for worker in self.workers() if model):
+            if model in info.model_names:
+                return info.model_names[0]
+            if model in info.adapters:
+                return model
+        return "" if model else self.models.default()
+
+    def tell_holders(self, request: wb.ForgetMediaRequest) -> list[asyncio.Task[None]]:
+        """Each task ends when one worker has been told, or is sure to forget all that it was told."""
+        self._told_holders = True
+        return [task for connection in self.connections if (task := connection.tell_holders(request))]
+
     def next_change(self) -> asyncio.Event:
         return self._changed
 
-    def _add(self, role: str, address: str, name: str | None) -> tuple[Member, asyncio.Task[None]]:
-        member = Member(role, address, name, self._config, self.survey, self._regroup, lambda: self.on_room())
-        self.members.append(member)
-        return member, self._tasks.spawn(member.run())
+    def _add(self, role: str, address: str, name: str | None) -> tuple[Connection, asyncio.Task[None]]:
+        channel = self._open_channel(address, self._config.worker_tls, name)
+        connection = Connection(role, address, name, channel, self._config, self, self._regroup)
+        connection.missed_holders = self._told_holders
+        self.connections.append(connection)
+        return connection, self._tasks.spawn(connection.run())
 
     async def _follow(self, role: str, host: str, port: int) -> None:
-        known: dict[str, tuple[Member, asyncio.Task[None]]] = {}
+        known: dict[str, tuple[Connection, asyncio.Task[None]]] = {}
         failing = False
         while True:
             try:
                 addresses, failing = await resolve(host, port), False
             except (OSError, UnicodeError) as error:
                 # An outage of DNS must not empty the pool.
-                addresses = {address for address, (member, _) in known.items() if member.worker}
+                addresses = {address for address, (connection, _) in known.items() if connection.worker}
                 if not failing:
                     logger.warning("cannot resolve workers", extra={"host": host, "cause": str(error)})
                 failing = True
             for address in addresses - known.keys():
                 known[address] = self._add(role, address, host)
-            for address, (member, task) in list(known.items()):
-                member.set_leaving(address not in addresses)
-                if member.leaving and not (member.worker and member.worker.reserved):
+            for address, (connection, task) in list(known.items()):
+                connection.set_leaving(address not in addresses)
+                if connection.leaving and not (connection.worker and connection.worker.own.choices):
                     del known[address]
-                    self.members.remove(member)
+                    self.connections.remove(connection)
                     task.cancel()
             await asyncio.sleep(self._config.dns_seconds)
 
     def _regroup(self) -> None:
         # A name may lead to one worker by several addresses.
-        serving = {m.worker.id: m.worker for m in self.members if m.worker and m.worker.serving}
+        serving = {m.worker.id: m.worker for m in self.connections if m.worker and m.worker.serving}
         self.groups = {}
         for worker in serving.values():
             getattr(self.groups.setdefault(worker.group, Group()), worker.role).append(worker)
-        present = [member.worker for member in self.members if member.worker]
-        self.draining = [w for w in present if w.takes_reservations and not (w.serving or w.status.closing)]
+        present = [connection.worker for connection in self.connections if connection.worker]
+        self.draining = [w for w in present if w.role == "decode" and not (w.serving or w.status.closing)]
         alone = self._config.sidecar or self._config.decode_fallback
         decodes = [w for w in serving.values() if w.role == "decode" and (alone or self.partners(w))]
         complete = [(w.info, sorted(w.info.adapters if alone else self._shared_adapters(w))) for w in decodes]
@@ -128,26 +160,25 @@ class Pool:
         self._changed = asyncio.Event()
         self.on_room()
 
-    def _shared_adapters(self, worker: Worker) -> set[str]:
+    def _shared_adapters(self, worker: WorkerClient) -> set[str]:
         own = worker.info.adapters.items()
         return {name for partner in self.partners(worker) for name, weights in own if partner.weights(name) == weights}
 
-    def _others(self, worker: Worker) -> list[Worker]:
+    def _others(self, worker: WorkerClient) -> list[WorkerClient]:
         role = "decode" if worker.role == "prefill" else "prefill"
         return [other for group in self.groups.values() for other in getattr(group, role)]
 
-    def partners(self, worker: Worker) -> list[Worker]:
-        """The serving workers that it can serve a request with."""
+    def partners(self, worker: WorkerClient) -> list[WorkerClient]:
         return self.groups[worker.group].partners(worker) if worker.group in self.groups else []
 
-    def pair(self, prefill: Worker, decode: Worker) -> bool:
+    def pair(self, prefill: WorkerClient, decode: WorkerClient) -> bool:
         return prefill.kind == decode.kind or (prefill.group == decode.group and not _misfit(prefill, decode))
 
-    def pairs(self) -> Iterator[tuple[Worker, Worker]]:
+    def pairs(self) -> Iterator[tuple[WorkerClient, WorkerClient]]:
         for group in self.groups.values():
             yield from ((prefill, decode) for prefill in group.prefill for decode in group.partners(prefill))
 
-    def mismatches(self, worker: Worker) -> dict[str, str]:
+    def mismatches(self, worker: WorkerClient) -> dict[str, str]:
         """Why each other serving worker of the other role is no partner, by its address."""
         reasons = {
             other.address: ", ".join(pairing.differences(worker.info.pairing, other.info.pairing))
@@ -156,7 +187,7 @@ class Pool:
         }
         return {address: reason for address, reason in reasons.items() if reason}
 
-    def _mismatch(self, worker: Worker) -> str:
+    def _mismatch(self, worker: WorkerClient) -> str:
         """If workers of the other role exist and none is a partner: how the nearest differs."""
         if self.partners(worker) or not (others := self._others(worker)):
             return ""
@@ -175,10 +206,10 @@ class Pool:
             return ""
         return "no prefill worker that pairs with a decode worker"
 
-    def left_out(self, member: Member) -> str:
-        """Why a member gets no requests, if so."""
-        if member.worker is None:
-            return member.problem
-        if not member.worker.serving:
-            return "its name no longer resolves to it" if member.leaving else "it is draining"
-        return self._explained.get(member.worker.id, "")
+    def left_out(self, connection: Connection) -> str:
+        """Why an address gets no requests, if so."""
+        if connection.worker is None:
+            return connection.problem
+        if not connection.worker.serving:
+            return "its name no longer resolves to it" if connection.leaving else "it is draining"
+        return self._explained.get(connection.worker.id, "")

@@ -1,64 +1,64 @@
-"""A stream that stands open to a prefill worker. Starting a call for each prompt takes gRPC most of a millisecond."""
+"""The streams that stand open to a prefill worker. Starting a call for each prompt takes gRPC most of a millisecond."""
 
 import asyncio
-import contextlib
+from collections import deque
 from typing import Any
 
 import grpc
 
+from pdserve.runtime import clock
 from pdserve_proto.v1 import worker_pb2 as wb
 
 # Less than proxies commonly allow an idle stream, so that none ends it just as a request sets out.
 _LIFE_SECONDS = 30
+_MOST_IDLE = 64
 
 
-async def _until_open(stream: Any) -> None:
-    with contextlib.suppress(grpc.RpcError):  # The stream is then done.
-        await stream.wait_for_connection()
-
-
-class PrefillLink:
-    """Carries one call at a time, so that no prompt waits behind another."""
+class PrefillStreams:
+    """Each stream carries one call at a time, so that no prompt waits behind another."""
 
     def __init__(self, stub: Any) -> None:
         self._stub = stub
-        self._stream: Any = None
-        self._opening: asyncio.Task[None] | None = None
-        self._opened_at = 0.0
-        self._busy = False
+        self._idle: deque[tuple[Any, float]] = deque()
+        """Each stream, and when it was opened."""
 
-    @property
-    def free(self) -> bool:
-        """Not while it opens: gRPC never ends a write that waits for that, if the stream is cancelled meanwhile."""
-        return bool(self._opening and self._opening.done()) and not (self._busy or self._stream.done())
+    def _open(self) -> tuple[Any, float]:
+        return self._stub.PrefillInTurn(), clock.now()
 
-    def keep_open(self, now: float) -> None:
-        """Call it often. It replaces a stream that has ended or is old."""
-        if not self._busy and (self._stream is None or self._stream.done() or now - self._opened_at > _LIFE_SECONDS):
-            self.close()
-            self._stream, self._opened_at = self._stub.PrefillInTurn(), now
-            self._opening = asyncio.create_task(_until_open(self._stream))
+    def keep_one_open(self) -> None:
+        """Call it often. It also closes idle streams that are old."""
+        for _ in range(len(self._idle)):
+            self._put_back(*self._idle.popleft())
+        if not self._idle:
+            self._idle.append(self._open())
 
-    async def ask(self, request: wb.PrefillRequest) -> wb.PrefillResponse | None:
-        """Only while it is `free`. Returns None if the stream ended before the worker had the request."""
-        self._busy = True
+    def _put_back(self, stream: Any, opened_at: float) -> None:
+        if stream.done() or clock.now() - opened_at > _LIFE_SECONDS or len(self._idle) >= _MOST_IDLE:
+            stream.cancel()
+        else:
+            self._idle.append((stream, opened_at))
+
+    async def call(self, request: wb.PrefillRequest) -> wb.PrefillResponse | None:
+        """None if not even a new stream could carry the request. Cancelling this cancels the worker's call."""
+        while self._idle:
+            if response := await self._call_on(*self._idle.pop(), request):
+                return response
+        return await self._call_on(*self._open(), request)
+
+    async def _call_on(self, stream: Any, opened_at: float, request: wb.PrefillRequest) -> wb.PrefillResponse | None:
+        """None if the stream ended before the worker had the request."""
         try:
             try:
-                await self._stream.write(request)
+                await stream.write(request)
             except (grpc.RpcError, asyncio.InvalidStateError):
                 return None  # gRPC calls a failed write INTERNAL, whatever its cause.
-            response = await self._stream.read()
-            return None if response is grpc.aio.EOF else response
-        except BaseException as error:
-            self.close()
-            if isinstance(error, grpc.aio.AioRpcError) and error.code() is grpc.StatusCode.UNIMPLEMENTED:
-                return None  # A proxy passes on only the calls that it knows.
+            response = await stream.read()
+        except BaseException:
+            stream.cancel()
             raise
-        finally:
-            self._busy = False
+        self._put_back(stream, opened_at)
+        return None if response is grpc.aio.EOF else response
 
     def close(self) -> None:
-        """Cancels the call that is running, if any."""
-        if self._opening:
-            self._opening.cancel()
-            self._stream.cancel()
+        while self._idle:
+            self._idle.pop()[0].cancel()

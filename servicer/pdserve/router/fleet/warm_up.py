@@ -5,7 +5,7 @@ import logging
 import secrets
 
 from pdserve.router.fleet.pool import Pool
-from pdserve.router.fleet.worker_client import Worker
+from pdserve.router.fleet.worker_client import WorkerClient
 from pdserve.telemetry import tracing
 from pdserve_engine import limits
 from pdserve_engine.errors import Kind, ServeError
@@ -20,7 +20,7 @@ _SECONDS = 30
 _AT_ONCE = 64
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 15
 
-Pair = tuple[Worker, Worker]
+Pair = tuple[WorkerClient, WorkerClient]
 """A prefill worker and a decode worker."""
 
 
@@ -54,7 +54,7 @@ class WarmUp:
                 untried = {worker for pair in self._tasks if pair not in self._failures for worker in pair}
                 failed = {worker for pair, failure in self._failures.items() if failure for worker in pair}
                 working = {worker for pair, failure in self._failures.items() if not failure for worker in pair}
-                for worker in (member.worker for member in pool.members if member.worker):
+                for worker in pool.workers():
                     # A worker that is warm stays so when it gets a new partner.
                     if worker not in untried and (worker in working or worker not in failed):
                         worker.warming = False
@@ -104,7 +104,7 @@ def _log(pair: Pair, failure: str) -> None:
         logger.info("a pair of workers has warmed up after all", extra=fields)
 
 
-async def _warm(prefill: Worker, decode: Worker) -> ServeError | None:
+async def _warm(prefill: WorkerClient, decode: WorkerClient) -> ServeError | None:
     # The salt keeps the prompt out of decode's cache, so that the KV really moves.
     request = pb.GenerateRequest(
         request_id="warm-up",

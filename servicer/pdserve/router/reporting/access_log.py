@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import time
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from typing import Any
 
 from pdserve.router.config import RouterConfig
 from pdserve.router.keys import Key
-from pdserve.router.request.answer import Progress
+from pdserve_engine.errors import Kind
 from pdserve_proto.v1 import inference_pb2 as pb
 
 logger = logging.getLogger("pdserve.access")
@@ -18,8 +19,21 @@ logger = logging.getLogger("pdserve.access")
 _CALLERS_TEXT = 200
 
 
+@dataclass(eq=False)
+class PromptRecord:
+    """What is reported of one prompt of a request."""
+
+    model: str = ""
+    usage: pb.Usage = field(default_factory=pb.Usage)
+    open: "dict[int, array[int]]" = field(default_factory=dict)
+    """The tokens of each choice that has not finished."""
+    legs: list[pb.Leg] = field(default_factory=list)
+    resume_causes: list[Kind] = field(default_factory=list)
+    queue_seconds: float = 0
+
+
 @dataclass(slots=True)
-class Visit:
+class RequestRecord:
     """One request, as the access log and the metrics by model see it."""
 
     began: float = field(default_factory=time.monotonic)
@@ -31,46 +45,46 @@ class Visit:
     """None until the request has been read, and empty if it names none."""
     trace_id: str = ""
     first_token_seconds: float | None = None
-    answers: Sequence[Progress] = ()
+    answers: Sequence[PromptRecord] = ()
 
 
-_VISIT: ContextVar[Visit | None] = ContextVar("visit", default=None)
+_RECORD: ContextVar[RequestRecord | None] = ContextVar("request_record", default=None)
 
 
-def current() -> Visit:
-    """That of the request which this task serves. Outside a front, one that nobody reads."""
-    return _VISIT.get() or Visit()
+def current() -> RequestRecord:
+    """The record of the request that this task serves. Outside a front, it is one that nobody reads."""
+    return _RECORD.get() or RequestRecord()
 
 
 @contextlib.contextmanager
-def logged(config: RouterConfig, method: str, route: str, peer: str) -> Iterator[Visit]:
-    token = _VISIT.set(visit := Visit())
+def logged(config: RouterConfig, method: str, route: str, peer: str) -> Iterator[RequestRecord]:
+    token = _RECORD.set(record := RequestRecord())
     try:
-        yield visit
+        yield record
     finally:
-        _VISIT.reset(token)
+        _RECORD.reset(token)
         if config.access_log and route not in config.unlogged_routes and logger.isEnabledFor(logging.INFO):
-            logger.info("request", extra={"method": method, "route": route[:_CALLERS_TEXT], **_fields(visit, peer)})
+            logger.info("request", extra={"method": method, "route": route[:_CALLERS_TEXT], **_fields(record, peer)})
         # A connection may keep a copy of this context, which must not keep the request's body.
-        visit.answers = ()
+        record.answers = ()
 
 
-def _fields(visit: Visit, peer: str) -> dict[str, Any]:
+def _fields(record: RequestRecord, peer: str) -> dict[str, Any]:
     fields: dict[str, Any] = {
-        "status": visit.status,
-        "outcome": visit.outcome,
+        "status": record.status,
+        "outcome": record.outcome,
         "peer": peer,
-        "key": visit.key.name if visit.key else "",
-        "model": (visit.model or "")[:_CALLERS_TEXT],
-        "trace_id": visit.trace_id,
-        "seconds": round(time.monotonic() - visit.began, 4),
+        "key": record.key.name if record.key else "",
+        "model": (record.model or "")[:_CALLERS_TEXT],
+        "trace_id": record.trace_id,
+        "seconds": round(time.monotonic() - record.began, 4),
     }
-    if visit.first_token_seconds is not None:
-        fields["first_token_seconds"] = round(visit.first_token_seconds, 4)
-    return fields | _work(visit.answers) if visit.answers else fields
+    if record.first_token_seconds is not None:
+        fields["first_token_seconds"] = round(record.first_token_seconds, 4)
+    return fields | _work(record.answers) if record.answers else fields
 
 
-def _work(answers: Sequence[Progress]) -> dict[str, Any]:
+def _work(answers: Sequence[PromptRecord]) -> dict[str, Any]:
     """A batch's prompts run side by side, so its counts are sums and its times are the longest."""
     legs = [leg for answer in answers for leg in answer.legs]
     resumed = [cause.label for answer in answers for cause in answer.resume_causes]

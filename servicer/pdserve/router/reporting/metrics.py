@@ -13,7 +13,7 @@ from pdserve.telemetry.probes import SECONDS
 
 
 class _TokenHistogram(Collector):
-    """Is fed for every token, where the locks of `Histogram` would take a twentieth of the router's time."""
+    """A histogram without locks. Fed for every token, those of `Histogram` take a twentieth of the router's time."""
 
     def __init__(self, name: str, text: str, registry: CollectorRegistry) -> None:
         self._name, self._text, self._created = name, text, time.time()
@@ -32,7 +32,7 @@ class _TokenHistogram(Collector):
         yield family
 
 
-class Metrics:
+class RouterMetrics:
     """The router's series, and their registry."""
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ class Metrics:
         )
         self.placements = counter(
             "pdserve_placements_total",
-            "Attempts, by where they ran and why: split, or both legs on decode or on prefill.",
+            "Retry, by where they ran and why: split, or both legs on decode or on prefill.",
             "placement",
             "reason",
         )

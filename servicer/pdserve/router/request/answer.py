@@ -1,36 +1,51 @@
 """What the router knows of one prompt's answer, which is all that a resume needs."""
 
-import time
+import logging
 from array import array
+from typing import Any
 
 from pdserve.contract import validation
-from pdserve.router.reporting.metrics import Metrics
+from pdserve.contract.errors import RULES
+from pdserve.router.reporting.access_log import PromptRecord
+from pdserve.router.reporting.metrics import RouterMetrics
 from pdserve.router.request.outbox import Outbox
-from pdserve.router.scheduling.token_estimate import Size
-from pdserve_engine.errors import Kind
+from pdserve.router.request.retry import Outcome
+from pdserve.router.scheduling.assignment import Assignment
+from pdserve.router.scheduling.token_estimate import PromptSummary
+from pdserve.router.scheduling.view import GroupKey, WorkerView
+from pdserve.runtime import clock
+from pdserve.telemetry import tracing
+from pdserve_engine.errors import ServeError
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import worker_pb2 as wb
 
+logger = logging.getLogger(__name__)
 
-class Progress:
+
+class AnswerState(PromptRecord):
     """One prompt's plan, its open choices' tokens and its legs."""
 
-    def __init__(self, number: int, request: pb.GenerateRequest, size: Size, outbox: Outbox, metrics: Metrics) -> None:
+    def __init__(
+        self, number: int, request: pb.GenerateRequest, summary: PromptSummary, outbox: Outbox, metrics: RouterMetrics
+    ) -> None:
+        super().__init__()
         self.request = request
-        self.size = size
-        self.model = ""
-        self.legs: list[pb.Leg] = []
-        self.resume_causes: list[Kind] = []
-        self.queue_seconds = 0.0
-        self._number = number
+        self.summary = summary
         self.outbox = outbox
-        self._metrics = metrics
-        self._arrived: float | None = time.monotonic()
-        self.start_over()
+        self.metrics = metrics
+        self.paused = False
+        """A probe has had the pause that it asked for."""
+        self._number = number
+        self._arrived: float | None = clock.now()
+        self._start_over()
 
-    def start_over(self) -> None:
+    def _start_over(self) -> None:
         self.prompt = pb.PromptInfo()
         self.plan = b""
+        self.group: GroupKey | None = None
+        """That of the workers which can go on with the plan."""
+        self.weights = ""
+        """The digest of the adapter that the answer began with, if its model is one."""
         self.usage = pb.Usage()
         self.open = {index: array("I") for index in range(validation.choice_count(self.request))}
         self._last_delta: dict[int, float] = {}
@@ -43,7 +58,7 @@ class Progress:
 
     @property
     def length(self) -> int:
-        """Of the longest open choice, with its prompt."""
+        """The tokens of the prompt and of the longest open choice."""
         return len(self.prompt.token_ids) + self.answered
 
     @property
@@ -58,20 +73,39 @@ class Progress:
         """Whether a choice that had one of these `lengths` has finished since, or has gained that many tokens."""
         return any(index not in self.open or len(self.open[index]) >= length + by for index, length in lengths.items())
 
-    def begin(self, model: str, prompt: pb.PromptInfo, plan: bytes) -> None:
-        self.model = model
+    def assigned(self, assignment: Assignment[Any], queue_seconds: float, span: tracing.Span) -> None:
+        """An attempt begins. If it has had to leave the answer's group of workers, the answer starts over."""
+        name, reason, decode = assignment.placement.name, assignment.placement.reason, assignment.decode
+        if self.group and (decode.group, decode.weights(self.request.model)) != (self.group, self.weights):
+            self._start_over()
+        self.queue_seconds += queue_seconds
+        self.metrics.queue.observe(queue_seconds)
+        self.metrics.placements.labels(name, reason).inc()
+        if name == "decode":
+            self.metrics.local.labels(reason).inc()
+        if span.is_recording():
+            span.set_attributes({"pdserve.placement": name, "pdserve.placement.reason": reason})
+            span.set_attribute("pdserve.placement.first_token_seconds", assignment.first_token_seconds)
+            if self.resume_causes:
+                span.set_attribute("pdserve.resume.cause", self.resume_causes[-1].label)
+
+    def begin(self, worker: WorkerView, prompt: pb.PromptInfo, plan: bytes) -> None:
+        """A worker has rendered the prompt."""
+        self.group, self.weights = worker.group, worker.weights(self.request.model)
+        self.model = self.request.model if self.weights else worker.info.model_names[0]
+        worker.fleet.estimators[worker.group].learn(self.summary, len(prompt.token_ids))
         self.prompt.CopyFrom(prompt)
         self.plan = plan
         self.usage.prompt_tokens, self.usage.cached_tokens = len(prompt.token_ids), prompt.cached_tokens
         self.usage.created_cache_tokens = prompt.created_cache_tokens
 
     def add(self, delta: pb.ChoiceDelta) -> None:
-        index, now = delta.index, time.monotonic()
+        index, now = delta.index, clock.now()
         self.open[index].fromlist(delta.token_ids[:])  # Iterating over a repeated field is slow.
         if last := self._last_delta.get(index):
-            self._metrics.between_tokens.observe(now - last)
+            self.metrics.between_tokens.observe(now - last)
         elif self._arrived is not None:
-            self._metrics.first_token.observe(now - self._arrived)
+            self.metrics.first_token.observe(now - self._arrived)
             self._arrived = None
         self._last_delta[index] = now
         if delta.finish_reason:
@@ -82,9 +116,13 @@ class Progress:
                 self.usage.reasoning_tokens += delta.usage.reasoning_tokens
         self.outbox.put(self._number, index, delta)
 
-    def resumed(self, cause: Kind) -> None:
-        self.resume_causes.append(cause)
-        self._metrics.resumes.labels(cause.label).inc()
+    def resumed(self, outcome: Outcome, start_over: bool) -> None:
+        assert isinstance(outcome.cause, ServeError)
+        self.resume_causes.append(kind := outcome.cause.kind)
+        self.metrics.resumes.labels(kind.label).inc()
+        logger.log(RULES[kind].log_level, "resuming", extra={"cause": kind.label, "worker": outcome.worker.id})
+        if start_over:
+            self._start_over()
 
     def continuation(self) -> wb.Continuation | None:
         if not self.plan:

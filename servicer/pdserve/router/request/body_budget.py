@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pdserve_engine import limits
 from pdserve_engine.errors import Kind, ServeError
 
-# `--max-requests` bounds these well enough, and they never wait behind large ones.
+# Smaller requests are not counted, so they never wait behind large ones. `--max-requests` bounds their sum.
 _UNCOUNTED_BYTES = 64 * 1024
 
 
@@ -27,7 +27,7 @@ class Share:
             return
         budget.waiting.append(turn := (self, size, asyncio.Event()))
         try:
-            budget.admit()
+            budget.grant_waiting()
             if not turn[2].is_set():
                 async with asyncio.timeout(seconds):
                     await turn[2].wait()
@@ -37,13 +37,13 @@ class Share:
         finally:
             if not turn[2].is_set():
                 budget.waiting.remove(turn)
-                budget.admit()
+                budget.grant_waiting()
 
     def shrink(self, size: int) -> None:
         if size < self.size:
             self._budget.held -= self.size - size
             self.size = size
-            self._budget.admit()
+            self._budget.grant_waiting()
 
 
 def is_counted(size: int) -> bool:
@@ -66,7 +66,7 @@ class Budget:
         finally:
             share.shrink(0)
 
-    def admit(self) -> None:
+    def grant_waiting(self) -> None:
         while self.waiting and (self.held + self.waiting[0][1] <= self.size or not self.held):
             share, size, admitted = self.waiting.popleft()
             share.size = size

@@ -70,4 +70,4 @@ class Copies:
                 if copy.file and self._unowned.getsizeof(copy) <= self._unowned.maxsize:
                     self._unowned[key] = copy
                 self.budget.held -= copy.size
-                self.budget.admit()
+                self.budget.grant_waiting()

@@ -1,7 +1,7 @@
 """Asks the workers which files a caller's media ids name, and tells them when an id has a new file.
 
-Every worker is told, so a lookup asks only two, however large the fleet is. `worker/directory.py` says why what they
-know is never out of date.
+Every worker is told, so a lookup asks only two, however large the fleet is. `worker/media/directory.py` says why
+what they know is never out of date.
 """
 
 import asyncio
@@ -10,11 +10,11 @@ from collections.abc import Iterable, Sequence
 
 from pdserve.router.config import RouterConfig
 from pdserve.router.fleet.pool import Pool
-from pdserve.router.fleet.worker_client import Worker
+from pdserve.router.fleet.worker_client import WorkerClient
 from pdserve_engine.errors import unknown_media
 from pdserve_proto.v1 import worker_pb2 as wb
 
-# After this long, the answer of one worker does without that of the other.
+# If one of the two workers has not answered after this long, the other's answer is used alone.
 _SECOND_OPINION_SECONDS = 1
 
 
@@ -22,24 +22,23 @@ class MediaIds:
     """The ids of one caller and salt."""
 
     def __init__(self, pool: Pool, config: RouterConfig, caller: str, cache_salt: str) -> None:
-        self._pool = pool
+        self.pool = pool
         self.caller = caller
         self._cache_salt = cache_salt
         # A sidecar's decode worker hears nothing from the other sidecars, which all tell the prefill workers.
         self._roles = ("prefill",) if config.sidecar and config.prefill else ("prefill", "decode")
 
-    def workers(self) -> list[Worker]:
-        """Each once, although a name may lead to one worker by several addresses."""
-        present = (member.worker for member in self._pool.members)
-        return [*{worker.id: worker for worker in present if worker and not worker.lost.is_set()}.values()]
-
-    def _best_informed(self, workers: Sequence[Worker]) -> list[Worker]:
+    def _best_informed(self, workers: Sequence[WorkerClient]) -> list[WorkerClient]:
         """Of each role, the worker that has been told of ids for the longest. It knows all that the others know."""
         by_role = ([worker for worker in workers if worker.role == role] for role in self._roles)
         return [min(each, key=lambda worker: worker.told_since) for each in by_role if each]
 
     async def ask(
-        self, worker: Worker, media: Iterable[wb.NamedMedia], with_data: bool = False, seconds: float | None = None
+        self,
+        worker: WorkerClient,
+        media: Iterable[wb.NamedMedia],
+        with_data: bool = False,
+        seconds: float | None = None,
     ) -> wb.FindMediaResponse | None:
         question = wb.FindMediaRequest(
             caller=self.caller, cache_salt=self._cache_salt, media=media, with_data=with_data
@@ -50,7 +49,7 @@ class MediaIds:
         """Each id's digest, size and holder. A silent worker is waited for only if the others do not know them all."""
         wanted, patient = [wb.NamedMedia(uuid=uuid) for uuid in uuids], False
         while True:
-            workers, now = self.workers(), time.monotonic()
+            workers, now = self.pool.workers(), time.monotonic()
             asked = self._best_informed([worker for worker in workers if patient or not worker.overdue(now)])
             seconds = None if patient else _SECOND_OPINION_SECONDS
             replies = await asyncio.gather(*(self.ask(worker, wanted, seconds=seconds) for worker in asked))
@@ -64,7 +63,5 @@ class MediaIds:
             patient = True
 
     def announce(self, media: Iterable[wb.NamedMedia]) -> list[asyncio.Task[None]]:
-        """Each task ends when one worker has been told, or is sure to forget all that it was told."""
-        self._pool.survey.has_told_holders = True
         request = wb.ForgetMediaRequest(caller=self.caller, cache_salt=self._cache_salt, media=media)
-        return [task for member in self._pool.members if (task := member.tell_holders(request))]
+        return self.pool.tell_holders(request)

@@ -5,20 +5,20 @@ import contextlib
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping, Sequence
 
-from pdserve.router.fleet.worker_client import Worker
+from pdserve.router.fleet.worker_client import WorkerClient
 from pdserve.router.request.media_copies import Copies, Copy
 from pdserve.router.request.media_ids import MediaIds
-from pdserve.router.scheduling.token_estimate import Ids
+from pdserve.router.scheduling.token_estimate import PromptMediaIds
 from pdserve_engine import limits
-from pdserve_engine.errors import ServeError, unknown_media
+from pdserve_engine.errors import unknown_media
 from pdserve_engine.process.tasks import Background, together
 from pdserve_proto.v1 import worker_pb2 as wb
 
 
-class RequestMedia:
+class OwnedMedia:
     """Within `owned`, a request has a copy of each file that it names by id, and so cannot fail for an id."""
 
-    def __init__(self, ids: Ids, fleet: MediaIds, copies: Copies, streamed: bool) -> None:
+    def __init__(self, ids: PromptMediaIds, fleet: MediaIds, copies: Copies, streamed: bool) -> None:
         self.holders: frozenset[str] = frozenset()
         """The worker that has the most of the files, if there is one."""
         self._ids = ids
@@ -58,7 +58,7 @@ class RequestMedia:
         limits.at_most(held.total(), limits.MEDIA_BYTES, "the size in bytes of the media named by id", "messages")
         sizes = {each.digest: each.size for each in named}
         self._owned = await self._copies.wait_and_own(self._fleet.caller, sizes, self._owning, wait_seconds)
-        holders = [worker for worker in self._fleet.workers() if worker.id in held]
+        holders = [worker for worker in self._fleet.pool.workers() if worker.id in held]
         found = await together([self._copy(w, [each for each in named if each.holder == w.id]) for w in holders])
         current = {each.uuid for media in found for each in media if each.current and self._owned[each.digest].file}
         if missing := [uuid for uuid in self._ids.named if uuid not in current]:
@@ -66,7 +66,7 @@ class RequestMedia:
         self._was_evicted = any(not each.size for media in found for each in media)
         self.holders = frozenset(holder for holder, _ in held.most_common(1))
 
-    async def _copy(self, holder: Worker, wanted: Sequence[wb.NamedMedia]) -> Sequence[wb.NamedMedia]:
+    async def _copy(self, holder: WorkerClient, wanted: Sequence[wb.NamedMedia]) -> Sequence[wb.NamedMedia]:
         """Fetches the files that the router lacks, and returns what the holder says of them all.
 
         It waits for a silent worker until that is lost.
@@ -83,24 +83,18 @@ class RequestMedia:
                 self._owned[each.digest].fill(each)
         return found
 
-    def for_worker(self, worker: Worker) -> list[wb.NamedMedia]:
-        """The request's files, with a copy of each that the worker may lack."""
+    def for_worker(self, worker: WorkerClient, all_copies: bool) -> list[wb.NamedMedia]:
+        """The request's files, with a copy of each that the worker may lack, or with `all_copies` of every one."""
         self._reached_a_worker = True
         media = []
         for each in (*self._named, *self._fetched):
             if file := self._owned[each.digest].file:
                 media.append(sent := wb.NamedMedia(uuid=each.uuid, digest=each.digest))
-                if each.holder != worker.id or self._was_evicted:
+                if each.holder != worker.id or self._was_evicted or all_copies:
                     sent.MergeFrom(file)
         return media
 
-    def missed(self, error: ServeError) -> None:
-        """A holder has evicted a file. Returns if the next attempt can mend that, by bringing the copies."""
-        if self._was_evicted or not self._named:
-            raise error
-        self._was_evicted = True
-
-    def rendered(self, worker: Worker, media: Sequence[wb.NamedMedia]) -> None:
+    def rendered(self, worker: WorkerClient, media: Sequence[wb.NamedMedia]) -> None:
         """Takes a worker's report of the files that it has given ids, and of those that it has fetched."""
         if given := {each.uuid: each for each in media if each.uuid}:
             for each in given.values():

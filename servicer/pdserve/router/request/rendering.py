@@ -1,57 +1,53 @@
 """Has a worker render a prompt. That takes no room in an engine, so it does not pass the queue."""
 
 import asyncio
-import time
 from collections.abc import Sequence
 
 from pdserve.contract.affinity import affinity_key
+from pdserve.contract.load import Load
 from pdserve.router.config import RouterConfig
 from pdserve.router.fleet.pool import Pool
-from pdserve.router.fleet.worker_client import Worker
-from pdserve.router.request.owned_media import RequestMedia
-from pdserve.router.request.retry import Attempts
+from pdserve.router.fleet.worker_client import WorkerClient
+from pdserve.router.request.owned_media import OwnedMedia
+from pdserve.router.request.retry import Outcome, Retry
 from pdserve.router.scheduling import filters, score
 from pdserve.router.scheduling.admission import Caller
-from pdserve.router.scheduling.filters import Route, Want
+from pdserve.router.scheduling.filters import Criteria, Route
+from pdserve.runtime import clock
 from pdserve_engine.errors import Kind, ServeError
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import worker_pb2 as wb
 
 
 async def render(
-    request: pb.GenerateRequest, route: Route, caller: Caller, media: RequestMedia, pool: Pool, config: RouterConfig
+    request: pb.GenerateRequest, route: Route, caller: Caller, media: OwnedMedia, pool: Pool, config: RouterConfig
 ) -> wb.RenderResponse:
-    attempts, key = Attempts(config.max_attempts, config.queue_timeout_seconds), affinity_key(request)
+    retry, key = Retry(config), affinity_key(request)
     while True:
-        dialect = request.body.dialect or "tokenize"
-        want = Want(model=request.model, dialect=dialect, route=route, avoid=frozenset(attempts.avoid))
-        worker = score.by_affinity(
-            score.holding(await _workers(want, pool, config.worker_wait_seconds), media.holders), key, time.monotonic()
-        )
-        worker.hold(1, time.monotonic())
+        criteria = Criteria(model=request.model, route=route, avoid=frozenset(retry.avoid))
+        able = await _workers(criteria, pool, config.worker_wait_seconds)
+        worker = score.by_affinity(score.holding(able, media.holders), key, clock.now())
+        worker.change_own(Load(), Load(choices=1))
         try:
-            if attempts.lost_a_worker:
+            if retry.lost_a_worker:
                 await worker.confirm()
             call = wb.RenderRequest(request=request, caller=caller.name, private_caches=caller.private_caches)
-            call.named_media.extend(media.for_worker(worker))
+            call.named_media.extend(media.for_worker(worker, retry.send_copies))
             response = await worker.render(call)
             media.rendered(worker, response.media)
             return response
         except ServeError as error:
-            failure = error
+            outcome = Outcome(error, worker, names_media=bool(media.holders))
         finally:
-            worker.let_go(1)
-        if failure.kind is Kind.MEDIA_UNKNOWN:
-            media.missed(failure)
-        else:
-            await attempts.after(failure, [worker], restartable=True)
+            worker.change_own(Load(choices=1), Load())
+        await retry.after(outcome)
 
 
-async def _workers(want: Want, pool: Pool, seconds: float) -> Sequence[Worker]:
-    """Prefill if there is any, since it keeps the media that it has processed."""
+async def _workers(criteria: Criteria, pool: Pool, seconds: float) -> Sequence[WorkerClient]:
+    """Prefill workers if there are any, since they keep the media that they have processed."""
     try:
         async with asyncio.timeout(seconds):
-            while isinstance(found := filters.candidates(pool, want, decode_fallback=True), str):
+            while isinstance(found := filters.candidates(pool, criteria, decode_fallback=True), str):
                 await pool.next_change().wait()
     except TimeoutError:
         problem = f"no worker for this request came within {seconds:g} s (--worker-wait)"

@@ -1,26 +1,29 @@
-"""Whether a request that failed on a worker may try again."""
+"""What happens after an attempt that has not finished its answer. `Retry.after` is the one place that decides."""
 
 import asyncio
 import contextlib
 import enum
 import math
 import random
-import time
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 
-from pdserve.contract.errors import RULES
-from pdserve.router.fleet.worker_client import Worker
+from pdserve.router.config import RouterConfig
+from pdserve.router.fleet.worker_client import Declined, WorkerClient
+from pdserve.runtime import clock
 from pdserve_engine.errors import Kind, ServeError
 
 _BACK_OFF_SECONDS, _LONGEST_BACK_OFF_SECONDS = 0.05, 2.0
-# These are no sign of trouble: the oldest request is never preempted, and a draining worker is not chosen again.
-_FREE = (Kind.PREEMPTED, Kind.DRAINING)
-# A request that was on this many workers as they died may be what kills them. A prompt that kills never gets to its
-# answer, so a row is of one stage. If other requests were there too, it gets one more attempt, apart from them.
+# A request that was on this many workers as they died may be what kills them. A row counts deaths at one stage,
+# since a prompt that kills never gets to its answer.
 _DEATHS_IN_A_ROW, _DEATHS_IN_ALL = 2, 4
 # A worker that stays frozen for longer than this counts as dead.
 _COMEBACK_SECONDS = 30
+
+
+class Paused(Exception):
+    """The router has stopped the answer itself: a probe has asked for that, or the caller is far behind."""
 
 
 class Stage(enum.Flag):
@@ -30,97 +33,150 @@ class Stage(enum.Flag):
     ANSWER = enum.auto()
 
 
-def _back_off(failures: int) -> float:
-    return float(min(_BACK_OFF_SECONDS * 2 ** min(failures - 1, 16), _LONGEST_BACK_OFF_SECONDS) * random.uniform(1, 2))
+@dataclass(frozen=True)
+class Outcome:
+    """How an attempt ended early."""
+
+    cause: ServeError | Declined | Paused
+    worker: WorkerClient
+    """The worker that failed."""
+    prefill: WorkerClient | None = None
+    stage: Stage = Stage.PROMPT
+    progressed: bool = False
+    """Decode added tokens before the end."""
+    restartable: bool = True
+    """The caller has seen none of the answer."""
+    begun: bool = False
+    """A worker has taken on a prompt of the request."""
+    names_media: bool = False
+    """The request names media by id, so the router has copies of those files."""
+    assumed_media_cached: bool = False
+    """Decode was sent no media, because it was thought to have that media's KV."""
 
 
-def _still_lost(workers: dict[str, Worker]) -> dict[str, Worker]:
-    return {name: each for name, each in workers.items() if not (each.comes_back.done() and each.comes_back.result())}
+class Next(enum.Enum):
+    """What the flow does now."""
+
+    PLACE_AGAIN = enum.auto()
+    """Nothing has gone wrong, so this does not count as a resume."""
+    RESUME = enum.auto()
+    START_OVER = enum.auto()
 
 
-async def _one_comes_back(workers: Iterable[Worker]) -> bool:
-    with contextlib.suppress(TimeoutError):
-        for known in asyncio.as_completed([each.comes_back for each in workers], timeout=_COMEBACK_SECONDS):
-            if await known:
-                return True
-    return False
+class Retry:
+    """One prompt's failures so far, and what its next attempt has to do differently."""
 
-
-class Attempts:
-    """One prompt's failures so far, and the workers that it avoids."""
-
-    def __init__(self, limit: int, queue_seconds: float, choices: int = 1) -> None:
+    def __init__(self, config: RouterConfig, choices: int = 1) -> None:
         self.avoid: set[str] = set()
+        self.declines = 0
+        self.send_media = False
+        """Decode gets the media itself, in place of its identity."""
+        self.send_copies = False
+        """Every worker gets the router's copies of the files that are named by id."""
         self.lost_a_worker = False
         self.suspected = False
-        """It may be what kills workers, so its next attempt must not overlap another suspect's."""
+        """The request may be what kills workers, so its next attempt must not overlap another suspect's."""
         self._choices = choices
-        self.stage = Stage.PROMPT
-        """Of the leg that is running."""
-        self._limit = limit
-        self._refused_until = time.monotonic() + queue_seconds
+        self._most_failures = config.max_attempts
+        self._refused_until = clock.now() + config.queue_timeout_seconds
         self._failures = self._refusals = 0
-        self._media_was_needed = False
-        self._deaths: dict[str, Worker] = {}
-        self._in_a_row: defaultdict[Stage, dict[str, Worker]] = defaultdict(dict)
+        self._deaths: dict[str, WorkerClient] = {}
+        self._in_a_row: defaultdict[Stage, dict[str, WorkerClient]] = defaultdict(dict)
 
-    def progressed(self) -> None:
-        """Decode added tokens. The one that a prompt gives is no progress: it comes with every attempt."""
+    async def after(self, outcome: Outcome) -> Next:
+        """Returns when the next attempt may start, or raises the error that the caller gets."""
+        error, worker = outcome.cause, outcome.worker
+        kind = error.kind if isinstance(error, ServeError) else None
+        # An answer that starts over loses its progress.
+        if isinstance(error, Paused) or (outcome.progressed and kind is not Kind.DIVERGED):
+            self._forgive()
+        if not isinstance(error, ServeError):
+            self.declines += isinstance(error, Declined)
+            return Next.PLACE_AGAIN
+        if outcome.begun or kind is not Kind.OVERLOADED:
+            self._refused_until = math.inf
+
+        match kind:
+            case Kind.MEDIA_UNKNOWN if outcome.names_media and not self.send_copies:
+                self.send_copies = True
+                return Next.PLACE_AGAIN
+            case Kind.MEDIA_NEEDED if outcome.assumed_media_cached:
+                return Next.PLACE_AGAIN
+            case Kind.MEDIA_NEEDED if not self.send_media:
+                self.send_media = True
+            case Kind.OVERLOADED if clock.now() < self._refused_until:  # A full worker is waited for, as the queue is.
+                self._refusals += 1
+                await _back_off(self._refusals)
+            case Kind.PREEMPTED:  # This cannot go on for ever, since the oldest request is never preempted.
+                await asyncio.sleep(0)
+            case Kind.DRAINING:
+                self.avoid.add(worker.id)
+                await asyncio.sleep(_BACK_OFF_SECONDS)
+            case Kind.WORKER_LOST if error.failed_earlier and worker.id not in self.avoid:
+                self.lost_a_worker = True
+                self.avoid.add(worker.id)
+                await asyncio.sleep(0)
+            case Kind.WORKER_LOST:
+                self.lost_a_worker = True
+                if not error.failed_earlier:
+                    await self._blame(worker, outcome.stage)
+                await self._count_failure(error, worker)
+            case Kind.KV_LOAD_FAILED:
+                await self._count_failure(error, worker, outcome.prefill)
+            case Kind.HANDOFF_REFUSED | Kind.MEDIA_NEEDED:
+                await self._count_failure(error, worker)
+            case Kind.DIVERGED if outcome.restartable and self._failures + 1 < self._most_failures:
+                await self._count_failure(error, worker)
+                return Next.START_OVER
+            case _:
+                raise error
+        return Next.RESUME
+
+    def _forgive(self) -> None:
+        """The counts start again once decode has produced a token."""
         self._failures = self._refusals = 0
         self._deaths = _still_lost(self._deaths)
         self._in_a_row.clear()
         self.suspected = False
         self.avoid.clear()
 
-    async def after(self, error: ServeError, workers: list[Worker], restartable: bool, begun: bool = False) -> None:
-        """Returns when the next attempt may start, or raises what the caller gets.
-
-        The last of `workers` is the worker that failed. `begun`: a worker has taken on a prompt of the request.
-        """
-        kind = error.kind
-        if not (RULES[kind].resume or (restartable and kind is Kind.DIVERGED)):
-            raise error
-        if begun or kind is not Kind.OVERLOADED:
-            self._refused_until = math.inf
-        if kind is Kind.MEDIA_NEEDED and not self._media_was_needed:
-            self._media_was_needed = True
-            return
-        if kind is Kind.OVERLOADED:
-            await self._after_refusal(error)
-            return
-        if kind is Kind.WORKER_LOST:
-            self.lost_a_worker = True
-            if not error.failed_earlier:
-                await self._blame(workers[-1])
-        found_dead = kind is Kind.WORKER_LOST and error.failed_earlier and workers[-1].id not in self.avoid
-        if kind is not Kind.PREEMPTED:
-            self.avoid.update(each.id for each in (workers if kind is Kind.KV_LOAD_FAILED else workers[-1:]))
-        if kind in _FREE or found_dead:
-            await asyncio.sleep(_BACK_OFF_SECONDS if kind is Kind.DRAINING else 0)
-            return
+    async def _count_failure(self, error: ServeError, *workers: WorkerClient | None) -> None:
+        self.avoid.update(worker.id for worker in workers if worker)
         self._failures += 1
-        if self._failures >= self._limit:
-            if kind is Kind.DIVERGED:
-                raise error
+        if self._failures >= self._most_failures:
             raise ServeError(Kind.UNAVAILABLE, f"{self._failures} attempts failed, the last because {error.message}")
-        await asyncio.sleep(_back_off(self._failures))
+        await _back_off(self._failures)
 
-    async def _after_refusal(self, error: ServeError) -> None:
-        """A full worker is waited for like a full queue, which turns away only requests that are new."""
-        if time.monotonic() >= self._refused_until:
-            raise error
-        self._refusals += 1
-        await asyncio.sleep(_back_off(self._refusals))
+    async def _blame(self, worker: WorkerClient, stages: Stage) -> None:
+        """Stops a request that kills workers.
 
-    async def _blame(self, worker: Worker) -> None:
-        """A worker that comes back was not killed. Until one does, the request must not put a third at risk."""
+        After two deaths in a row, it waits to see whether either worker comes back, and so was not killed. If neither
+        does and other requests were on them too, it gets one more attempt, apart from those.
+        """
         self._deaths[worker.id] = worker
         deaths = len(self._deaths)
-        for stage in self.stage:
+        for stage in stages:
             row = self._in_a_row[stage] = _still_lost(self._in_a_row[stage] | {worker.id: worker})
             suspected = deaths < _DEATHS_IN_ALL and len(row) >= _DEATHS_IN_A_ROW
             suspected = suspected and not await _one_comes_back(row.values())
-            alone = all(each.load_when_lost <= self._choices for each in row.values())
+            alone = all(each.choices_when_lost <= self._choices for each in row.values())
             self.suspected |= suspected
             if deaths >= _DEATHS_IN_ALL or (suspected and (alone or len(row) > _DEATHS_IN_A_ROW)):
                 raise ServeError(Kind.UNAVAILABLE, f"{deaths} workers died while serving this request; it stops here")
+
+
+async def _back_off(failures: int) -> None:
+    seconds = min(_BACK_OFF_SECONDS * 2 ** min(failures - 1, 16), _LONGEST_BACK_OFF_SECONDS)
+    await asyncio.sleep(seconds * random.uniform(1, 2))
+
+
+def _still_lost(workers: dict[str, WorkerClient]) -> dict[str, WorkerClient]:
+    return {name: each for name, each in workers.items() if not (each.comes_back.done() and each.comes_back.result())}
+
+
+async def _one_comes_back(workers: Iterable[WorkerClient]) -> bool:
+    with contextlib.suppress(TimeoutError):
+        for known in asyncio.as_completed([each.comes_back for each in workers], timeout=_COMEBACK_SECONDS):
+            if await known:
+                return True
+    return False

@@ -1,114 +1,122 @@
-"""What a placed request adds to its workers' views, from the decision until it is over."""
+"""One attempt's place on its workers, and its part in the router's accounts of their load and their caches."""
 
+import asyncio
 from typing import Generic
 
-from pdserve.contract.speeds import Work
+from pdserve.contract.capacity import Capacity
+from pdserve.contract.load import Load, Work
 from pdserve.router.scheduling.placement import Placement
-from pdserve.router.scheduling.score import OWN_WEIGHT, Prompt, W
+from pdserve.router.scheduling.score import OWN_WEIGHT, PromptEstimate
+from pdserve.router.scheduling.view import W
+from pdserve.runtime import clock
 from pdserve_proto.v1 import worker_pb2 as wb
 
-# A prompt stays on its worker if other routers have put no more than this ahead of it, besides what its cache saves.
+# A prefill worker declines a prompt if other routers have put this much more ahead of it than its cache would save.
 _BEARABLE_SECONDS = 0.05
 
 
-class Charge(Generic[W]):
-    """Counts at once, so that the next request sees this one before any worker has reported it."""
+class Assignment(Generic[W]):
+    """It counts from the moment of the decision, so the next request sees it before any worker has reported it."""
 
-    def __init__(self, placement: Placement[W], prompt: Prompt, gap: float | None, now: float) -> None:
+    def __init__(self, placement: Placement[W], prompt: PromptEstimate, room: wb.ReserveRequest, gap: float | None):
         """`gap` is the token gap under `--placement auto`, and otherwise None."""
         self.placement = placement
+        self.prefill, self.decode = prefill, decode = placement.prefill, placement.decode
+        self._computes = worker = placement.computes
+        self.first_token_seconds = prompt.first_token(worker, clock.now())
+        """As predicted."""
+        self._waited_for_room = bool(decode.room.asked and decode.room.asked.granted)
+        self.reservation = decode.room.take(room) if decode.role == "decode" else None
+        self.in_quarantine: asyncio.Lock | None = None
+        """The lock that it holds, while its request is suspected of killing workers."""
         self._prompt = prompt
         self._gap = gap
-        self._computes = worker = placement.computes
-        self._caches = worker.survey.caches
-        self.first_token_seconds = prompt.first_token(worker, now)
-        """As predicted."""
         self._work = prompt.work(worker)
-        self._marks = prompt.marks.values(with_media=not placement.only_render)
-        self._computing, self._streaming = True, False
-        self._holding = [each for each in (placement.prefill, placement.decode) if each]
-        for each in self._holding:
-            each.hold(prompt.choices, now)
-        worker.set_backlog(worker.backlog + self._work, now)
-        self._others = worker.others
-        self._new_marks = self._caches.lacking(worker, self._marks)
-        self._caches.note(worker, self._marks, 0)
-        if worker.role == "prefill" and (mark := prompt.hits.longest.get(worker)):
-            self._caches.used(mark)
-        if worker is placement.decode:
-            self._stream()
+        self._others_ahead = worker.others.backlog.tokens
+        self._loads: dict[W, Load] = {}
+        for each in filter(None, (prefill, decode)):
+            computes = each is worker
+            self._count(each, streams=computes and each is decode, backlog=self._work if computes else None)
+        self._prefixes = worker.fleet.prefixes
+        self._hashes = prompt.hashes.values(with_media=not placement.only_render)
+        self._new_hashes = self._prefixes.lacking(worker, self._hashes)
+        self._prefixes.note(worker, self._hashes, 0)
+        if worker.role == "prefill" and (prefix := prompt.hits.longest.get(worker)):
+            self._prefixes.used(prefix)
 
-    def _stream(self) -> None:
-        if not self._streaming:
-            self._streaming = True
-            self.placement.decode.streams += self._prompt.choices
+    def _count(self, worker: W, streams: bool = False, backlog: Work | None = None) -> None:
+        choices = self._prompt.choices
+        load = Load(choices, choices * streams, backlog or Work())
+        worker.change_own(self._loads.get(worker, Load()), load)
+        self._loads[worker] = load
+
+    def _leave(self, worker: W) -> None:
+        worker.change_own(self._loads.pop(worker), Load())
+
+    @property
+    def _computing(self) -> bool:
+        return bool(self._loads.get(self._computes, Load()).backlog.prompts)
 
     def hint(self, worker: W) -> wb.Hint:
-        """For the call to that worker."""
-        hint = wb.Hint(router_id=worker.survey.router_id)
+        """What the call tells that worker, for it to pass on to the other routers."""
+        hint = wb.Hint(router_id=worker.fleet.router_id)
         if worker is self._computes:
-            hint.MergeFrom(wb.Hint(work=self._work.to_proto(), marks=self._marks, token_gap_seconds=self._gap))
+            hint.MergeFrom(wb.Hint(work=self._work.to_proto(), marks=self._hashes, token_gap_seconds=self._gap))
             if self.placement.tentative:
                 bearable = _BEARABLE_SECONDS / max(worker.speeds.prompt_token_seconds, 1e-9)
                 saved = OWN_WEIGHT * (self._prompt.tokens - self._work.tokens)
-                hint.most_tokens_ahead = self._others.tokens + int(worker.ranks * (bearable + saved))
-        elif worker is self.placement.decode and self._gap is not None:
-            hint.marks.extend(self._prompt.marks.values(with_media=False))
+                hint.most_tokens_ahead = self._others_ahead + int(worker.ranks * (bearable + saved))
+        elif worker is self.decode and self._gap is not None:
+            hint.marks.extend(self._prompt.hashes.values(with_media=False))
             hint.work.tokens = self._prompt.work(worker).tokens
         return hint
 
-    def declined(self, others: Work, now: float) -> None:
-        self._computes.set_others(others, now)
-
-    def computed(self, tokens: int, cached: int, now: float) -> None:
-        """The worker's reply has said how long the prompt is, and how much of it was cached."""
-        if self._computing:
-            self._caches.note(self._computes, (), tokens - cached)
-            self._computes.correct(self._prompt.cached(self._computes) * tokens / max(1, self._prompt.tokens), cached)
-            self.stop_computing(now)
-
-    def stop_computing(self, now: float) -> None:
-        """The prompt is done."""
-        if self._computing:
-            # Another request with the same beginning may have failed meanwhile, and taken its marks along.
-            self._caches.note(self._computes, self._marks, 0)
-            self._leave_backlog(now)
-
-    def _leave_backlog(self, now: float) -> None:
-        self._computing = False
-        self._computes.set_backlog(self._computes.backlog - self._work, now)
-
-    def held_up(self) -> bool:
-        """Whether decode is in a prompt so long that a first token sent now would be followed by too long a gap."""
-        decode = self.placement.decode
-        if self._gap is None or not decode.backlog.prompts:
-            return False
-        return decode.speeds.hold_up(decode.backlog, decode.info.step_tokens) > self._gap
+    def computed(self, tokens: int = 0, cached: int = 0) -> None:
+        """The prompt has left the backlog. The counts are the worker's, if it has given any."""
+        if not self._computing:
+            return
+        worker = self._computes
+        # The hashes are noted again: another request with this prefix may have failed meanwhile, and removed them.
+        self._prefixes.note(worker, self._hashes, tokens - cached)
+        if tokens:
+            worker.correct_trust(self._prompt.cached(worker) * tokens / max(1, self._prompt.tokens), cached)
+        self._count(worker, streams=worker is self.decode)
 
     def handed_over(self) -> None:
-        self._stream()
+        """Prefill has answered, so the rest is decode's."""
+        assert self.prefill
+        self._leave(self.prefill)
+        self._count(self.decode, streams=True, backlog=self._loads[self.decode].backlog)
 
     def loaded(self) -> None:
         """Decode has the prompt's KV, and so has it cached for the next turn."""
-        decode = self.placement.decode
-        if self._gap is not None and decode is not self._computes:
-            self._caches.note(decode, self._prompt.marks.values(with_media=False), self._prompt.work(decode).tokens)
+        if self._gap is not None and self.decode is not self._computes:
+            hashes = self._prompt.hashes.values(with_media=False)
+            self._prefixes.note(self.decode, hashes, self._prompt.work(self.decode).tokens)
 
-    def taken_back(self, now: float) -> None:
-        """The prompt that the lent worker was needed for may be another router's."""
-        self.placement.decode.heavy_at = now
+    def held_up(self) -> bool:
+        """Whether decode is in a prompt so long that a first token sent now would be followed by too long a gap."""
+        if self._gap is None or not self.decode.load.backlog.prompts:
+            return False
+        return self.decode.hold_up(Work()) > self._gap
 
-    def leave(self, worker: W | None) -> None:
-        if worker in self._holding:
-            self._holding.remove(worker)
-            worker.let_go(self._prompt.choices)
+    def starts_at_once(self, tokens: int) -> bool:
+        """Whether decode is sure to have room, now that the prompt's length is known, and is in no long prompt."""
+        assert self.reservation
+        room, needed = self.decode.room, Capacity.needed(self.decode.footprint, self._prompt.choices, tokens, True)
+        fits = room.free.sequences >= 0 and (needed - self.reservation.size).fits(room.free_for(needed))
+        return fits and not (self._waited_for_room or self.held_up())
 
-    def close(self, now: float) -> None:
+    def leave_quarantine(self) -> None:
+        if self.in_quarantine:
+            self.in_quarantine.release()
+            self.in_quarantine = None
+
+    def close(self) -> None:
+        self.leave_quarantine()
+        if self.reservation:
+            self.decode.room.close(self.reservation)
         if self._computing:
-            self._caches.forget(self._computes, self._new_marks)
-            self._leave_backlog(now)
-        if self._streaming:
-            self._streaming = False
-            self.placement.decode.streams -= self._prompt.choices
-        self.leave(self.placement.prefill)
-        self.leave(self.placement.decode)
+            self._prefixes.forget(self._computes, self._new_hashes)
+        for worker in list(self._loads):
+            self._leave(worker)

@@ -1,34 +1,35 @@
-"""Where a request's two legs run. A plain function of the workers' views, which `pdserve plan` runs too."""
+"""Where a request's two legs run. These are plain functions of the workers' views."""
 
 import enum
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, Literal
 
-from pdserve.contract.speeds import Work
+from pdserve.contract.load import Work
 from pdserve.router.scheduling import score
-from pdserve.router.scheduling.score import Prompt, W
-from pdserve.router.scheduling.view import WorkerView
+from pdserve.router.scheduling.score import PromptEstimate
+from pdserve.router.scheduling.view import W, WorkerView
 
-# A prediction may be low, so it has to stay this far within the token gap.
+# A predicted gap may be too low, so it has to stay within this share of `--token-gap-ms`.
 _GAP_SHARE = 0.8
 # A follow-up's new part is small if it takes no more than this share of the token gap.
 _SMALL_SHARE = 0.25
-# With this much queued, a prefill worker stays busy while later requests wait in the router for whoever is free first.
+# A backlog this deep keeps a prefill worker busy, so later prompts wait in the router for whichever is free first.
 _DEEP_SECONDS, _DEEP_PROMPTS = 0.25, 2
-# What one stream's wait weighs beside a first token's.
+# A second by which one stream is held up counts as this many seconds of a first token's wait.
 _STREAM_WEIGHT = 0.25
 # A prefill worker is lent only if it has mostly been idle, has had no long prompt for a while, and keeps half its room.
 _LEND_BUSY, _LEND_QUIET_SECONDS, _LEND_SHARE = 0.5, 10, 0.5
+# Its predicted time per token also has to be below this share of the decode worker's.
 _LEND_GAIN = 0.9
-# It is taken back once prompts have this share of its time.
+# A lent worker is taken back once prompts have this share of its time.
 _NEEDED_BUSY = 0.8
-# Measured at one batch size, a sequence seems free. It never is.
+# A worker that has run only one batch size reports no cost per sequence. This share of a step is assumed instead.
 _LEAST_SEQUENCE_SHARE = 0.02
 # How many requests are looked at behind one that waits for a free worker.
 LOOK_AHEAD = 8
 MOST_DECLINES = 3
-# The share of `--queue-timeout` after which a request gets turns whatever its priority, and spares no lent streams.
+# After this share of `--queue-timeout`, a request gets turns whatever its priority, and may displace lent streams.
 OVERDUE_SHARE = 0.1
 
 
@@ -73,27 +74,27 @@ class Options(Generic[W]):
     prefills: Sequence[W]
     decodes: Sequence[W]
     has_room: Callable[[W, bool], bool]
-    """Whether a decode worker can take it, and with true load its KV."""
+    """Whether a decode worker can take the request. The flag says whether it would load the KV from prefill."""
     pair: Callable[[W, W], bool]
 
 
-def on_decode(options: Options[W], prompt: Prompt, reason: str, now: float) -> Placement[W] | Wait:
+def on_decode(options: Options[W], prompt: PromptEstimate, reason: str, now: float) -> Placement[W] | Wait:
     """For a request that a flag, a header or a lack of prefill workers keeps on decode."""
     ranked = score.least_loaded_first([worker for worker in options.decodes if options.has_room(worker, False)])
     if not ranked:
         return Wait.ROOM
     light = [worker for worker in ranked if _as_light(worker, ranked[0])]
-    differ = ranked[0].backlog.prompts or prompt.holders or any(worker in prompt.hits.longest for worker in light)
+    differ = ranked[0].load.backlog.prompts or prompt.holders or any(worker in prompt.hits.longest for worker in light)
     return Placement(None, score.cheapest(light, prompt, now) if differ else ranked[0], reason)
 
 
-def split(options: Options[W], prompt: Prompt, reason: str, now: float) -> Placement[W] | Wait:
+def split(options: Options[W], prompt: PromptEstimate, reason: str, now: float) -> Placement[W] | Wait:
     """Prefill by its cost, then decode by its load."""
     return _split(options, options.prefills, score.least_loaded_first(options.decodes), prompt, reason, now)
 
 
 def _split(
-    options: Options[W], prefills: Sequence[W], ranked: Sequence[W], prompt: Prompt, reason: str, now: float
+    options: Options[W], prefills: Sequence[W], ranked: Sequence[W], prompt: PromptEstimate, reason: str, now: float
 ) -> Placement[W] | Wait:
     while prefills and ranked:
         prefill = score.cheapest(prefills, prompt, now)
@@ -105,7 +106,7 @@ def _split(
     return Wait.ROOM
 
 
-def auto(options: Options[W], prompt: Prompt, gap: float, now: float) -> Placement[W] | Wait:
+def auto(options: Options[W], prompt: PromptEstimate, gap: float, now: float) -> Placement[W] | Wait:
     """Split, unless one worker is predicted to do better within the token gap."""
     gap *= _GAP_SHARE
     ranked = score.least_loaded_first(options.decodes)
@@ -113,42 +114,46 @@ def auto(options: Options[W], prompt: Prompt, gap: float, now: float) -> Placeme
     usual = _split(options, able, ranked, prompt, "fastest", now)
     if isinstance(usual, Wait):
         # An idle decode worker has room, which only has to be asked for.
-        lent = _lent(options.prefills, None, prompt, gap, now) if all(worker.load for worker in ranked) else None
+        lent = (
+            _lent(options.prefills, None, prompt, gap, now) if all(worker.load.choices for worker in ranked) else None
+        )
         return lent or (Wait.TURN if options.prefills and not able else Wait.ROOM)
     prefill = usual.computes
     if follow_up := _follow_up(options, usual, prompt, gap, now):
         return follow_up
     deep = all(_is_deep(worker, now) for worker in able)
-    if prefill.backlog.prompts and (helper := _helping_decode(options, ranked, prefill, prompt, deep, gap, now)):
+    if prefill.load.backlog.prompts and (helper := _helping_decode(options, ranked, prefill, prompt, deep, gap, now)):
         return helper
     # Another router hears first when its own prompt is done, and would take every turn from one that has none there.
-    if deep and prefill.backlog.prompts > prefill.others.prompts:
+    if deep and prefill.load.backlog.prompts > prefill.others.backlog.prompts:
         return Wait.TURN
     if _is_heavy(prompt, prefill, gap):
-        prefill.heavy_at = now
+        prefill.needed_at = now
     return _lent(able, usual.decode, prompt, gap, now) or usual
 
 
 def _as_light(worker: WorkerView, least: WorkerView) -> bool:
-    return worker.load <= max(least.load * score.LOAD_BOUND[0], least.load + score.LOAD_BOUND[1])
+    return worker.load.choices <= max(
+        least.load.choices * score.LOAD_BOUND[0], least.load.choices + score.LOAD_BOUND[1]
+    )
 
 
 def _keeps_gap(worker: WorkerView, work: Work, gap: float) -> bool:
-    return not worker.streams or worker.hold_up(work) <= gap
+    return not worker.load.streams or worker.hold_up(work) <= gap
 
 
-def _is_heavy(prompt: Prompt, worker: WorkerView, gap: float) -> bool:
+def _is_heavy(prompt: PromptEstimate, worker: WorkerView, gap: float) -> bool:
     return worker.speeds.hold_up(prompt.work(worker), worker.info.step_tokens) > gap
 
 
 def _is_deep(worker: WorkerView, now: float) -> bool:
-    return worker.backlog.prompts >= _DEEP_PROMPTS * worker.ranks and worker.wait(now) >= _DEEP_SECONDS
+    return worker.load.backlog.prompts >= _DEEP_PROMPTS * worker.ranks and worker.wait(now) >= _DEEP_SECONDS
 
 
-def _sparing_lent_streams(options: Options[W], prompt: Prompt, gap: float, now: float) -> Sequence[W]:
+def _sparing_lent_streams(options: Options[W], prompt: PromptEstimate, gap: float, now: float) -> Sequence[W]:
     """The prefill workers that can take the prompt. One that would drop its lent streams for it comes last, and only
     if decode has room for those too or the prompt is overdue."""
-    dropping = {w for w in options.prefills if w.streams and not _keeps_gap(w, prompt.work(w), gap)}
+    dropping = {w for w in options.prefills if w.load.streams and not _keeps_gap(w, prompt.work(w), gap)}
     if not dropping:
         return options.prefills
     if others := [worker for worker in options.prefills if worker not in dropping and not _is_deep(worker, now)]:
@@ -156,17 +161,21 @@ def _sparing_lent_streams(options: Options[W], prompt: Prompt, gap: float, now: 
     # In a passing burst, prompts that fit the gap one at a time take turns instead.
     needed = {w for w in dropping if w.busy(now) > _NEEDED_BUSY or _is_heavy(prompt, w, gap)}
     for worker in needed:
-        worker.heavy_at = now
-    free = sum(max(0, worker.info.max_sequences - worker.load) for worker in options.decodes) - prompt.choices
-    return [w for w in options.prefills if w not in dropping or (w in needed and (w.streams <= free or prompt.overdue))]
+        worker.needed_at = now
+    free = sum(max(0, worker.info.max_sequences - worker.load.choices) for worker in options.decodes) - prompt.choices
+    return [
+        w for w in options.prefills if w not in dropping or (w in needed and (w.load.streams <= free or prompt.overdue))
+    ]
 
 
-def _follow_up(options: Options[W], usual: Placement[W], prompt: Prompt, gap: float, now: float) -> Placement[W] | None:
+def _follow_up(
+    options: Options[W], usual: Placement[W], prompt: PromptEstimate, gap: float, now: float
+) -> Placement[W] | None:
     """Both legs on the decode worker that has most of the prompt, if the rest is small."""
     prefill, longest = usual.computes, prompt.hits.longest
     holders = [worker for worker in options.decodes if worker in longest]
     split_seconds = prompt.first_token(prefill, now) + usual.decode.speeds.handoff_seconds
-    for worker in sorted(holders, key=lambda each: (-longest[each].text_bytes, each.load))[:LOOK_AHEAD]:
+    for worker in sorted(holders, key=lambda each: (-longest[each].text_bytes, each.load.choices))[:LOOK_AHEAD]:
         work, speeds = prompt.work(worker), worker.speeds
         small = (
             2 * work.tokens <= prompt.tokens and speeds.computing(work) - speeds.prompt_seconds <= gap * _SMALL_SHARE
@@ -183,12 +192,12 @@ def _follow_up(options: Options[W], usual: Placement[W], prompt: Prompt, gap: fl
 
 
 def _helping_decode(
-    options: Options[W], ranked: Sequence[W], prefill: W, prompt: Prompt, deep: bool, gap: float, now: float
+    options: Options[W], ranked: Sequence[W], prefill: W, prompt: PromptEstimate, deep: bool, gap: float, now: float
 ) -> Placement[W] | None:
     """Both legs on a decode worker, while prefill is the queue."""
 
     def cost(worker: W, work: Work) -> float:
-        held = worker.speeds.computing(work) * worker.streams * _STREAM_WEIGHT / worker.ranks
+        held = worker.speeds.computing(work) * worker.load.streams * _STREAM_WEIGHT / worker.ranks
         return worker.wait(now) + prompt.seconds(worker, work) + held
 
     def able() -> Iterator[tuple[float, W]]:
@@ -204,28 +213,30 @@ def _helping_decode(
 
 
 def _pace(worker: WorkerView, streams: int, now: float) -> float:
-    """What one more stream costs for each token: its own step, and what it adds to the others' steps."""
+    """The seconds per token of one more stream: its own step, and what it adds to the other streams' steps."""
     speeds = worker.speeds
     each = max(speeds.step_sequence_seconds, speeds.step_seconds * _LEAST_SEQUENCE_SHARE)
     return (speeds.step_seconds + each * (2 * streams / worker.ranks + 1)) / max(0.1, 1 - worker.busy(now))
 
 
-def _lent(prefills: Sequence[W], decode: W | None, prompt: Prompt, gap: float, now: float) -> Placement[W] | None:
+def _lent(
+    prefills: Sequence[W], decode: W | None, prompt: PromptEstimate, gap: float, now: float
+) -> Placement[W] | None:
     """Both legs on an idle prefill worker, while decode is the queue. With no `decode`, none has room."""
-    if decode and not decode.load:
+    if decode and not decode.load.choices:
         return None
-    for worker in sorted(prefills, key=lambda each: (each.streams, each.backlog.prompts))[:LOOK_AHEAD]:
+    for worker in sorted(prefills, key=lambda each: (each.load.streams, each.load.backlog.prompts))[:LOOK_AHEAD]:
         info, work = worker.info, prompt.work(worker)
-        roomy = worker.streams + prompt.choices <= info.max_sequences * _LEND_SHARE
-        kv_share = prompt.choices * worker.footprint.peak(prompt.tokens) * worker.ranks / max(1, info.kv_blocks)
-        quiet = now - worker.heavy_at >= _LEND_QUIET_SECONDS and worker.busy(now) <= _LEND_BUSY
+        roomy = worker.load.streams + prompt.choices <= info.max_sequences * _LEND_SHARE
+        kv_share = prompt.choices * worker.footprint.peak(prompt.tokens) * worker.ranks / info.kv_blocks
+        quiet = now - worker.needed_at >= _LEND_QUIET_SECONDS and worker.busy(now) <= _LEND_BUSY
         if not (info.lends and roomy and quiet and worker.free_kv - kv_share >= _LEND_SHARE):
             continue
         if worker.hold_up(work) > gap or worker.overdue(now):
             continue
         if not decode or (
-            worker.streams < decode.load
-            and _pace(worker, worker.streams, now) < _LEND_GAIN * _pace(decode, decode.load, now)
+            worker.load.streams < decode.load.choices
+            and _pace(worker, worker.load.streams, now) < _LEND_GAIN * _pace(decode, decode.load.choices, now)
         ):
             return Placement(None, worker, "decode_busy")
     return None

@@ -7,41 +7,41 @@ from typing import NamedTuple
 from pdserve.contract import affinity
 from pdserve_proto.v1 import inference_pb2 as pb
 
-# Marks stand this far apart, and later further: each a share of the way from the start.
+# Prefixes are hashed at steps of this many bytes, or of this share of the length so far if that is more.
 _LEAST_STEP_BYTES, _STEP_SHARE = 256, 1 / 16
 # No model's context is longer, and hashing more would hold up the router.
 _MOST_BYTES = 4 << 20
-# The ends of messages are marks too: the first few for a system prompt, and the last few for the turn before.
+# So are the ends of the first few messages, for a system prompt, and of the last few, for the turn before.
 _FIRST_ENDS, _LAST_ENDS = 2, 8
 _VARINT_GOES_ON = bytes(range(128, 256))
 
 
-class Mark(NamedTuple):
-    """A place in a prompt. Prompts that are equal up to it have the same `value`."""
+class PrefixHash(NamedTuple):
+    """One prefix of a prompt, with its length. Prompts that begin with it have the same `value`."""
 
     value: int
     text_bytes: int
     media_items: int
 
 
-class Marks(NamedTuple):
-    """All of one prompt's marks."""
+class PrefixHashes(NamedTuple):
+    """The hashes of one prompt's prefixes and of its media."""
 
-    beginnings: Sequence[Mark] = ()
+    beginnings: Sequence[PrefixHash] = ()
     """The shortest first."""
     media: Sequence[int] = ()
     """One for each item, wherever it stands."""
     text_bytes: int = 0
     scored: bool = False
-    """Its own logprobs are wanted, so the engine computes all of it, whatever is cached."""
+    """The prompt's logprobs are wanted, so the engine computes all of it, whatever is cached."""
 
     def values(self, with_media: bool) -> list[int]:
         """`with_media`: for a worker that renders the prompt, and so remembers its items."""
-        return [*(self.media if with_media else ()), *(mark.value for mark in reversed(self.beginnings))]
+        return [*(self.media if with_media else ()), *(prefix.value for prefix in reversed(self.beginnings))]
 
-    def private_to(self, tenant: int) -> "Marks":
-        """The same prompt's marks in the caches of one tenant, which match no other's."""
-        beginnings = [Mark(value ^ tenant, text_bytes, items) for value, text_bytes, items in self.beginnings]
+    def private_to(self, tenant: int) -> "PrefixHashes":
+        """The same prompt's hashes in the caches of one tenant, which match no other's."""
+        beginnings = [PrefixHash(value ^ tenant, text_bytes, items) for value, text_bytes, items in self.beginnings]
         return self._replace(beginnings=beginnings, media=[value ^ tenant for value in self.media])
 
 
@@ -49,7 +49,7 @@ def _number(hashed: "hashlib.blake2b") -> int:
     return int.from_bytes(hashed.digest())
 
 
-class Marker:
+class PrefixHasher:
     """Takes a prompt's parts in order."""
 
     def __init__(self, model: bytes, cache_salt: bytes, *, scored: bool = False) -> None:
@@ -57,12 +57,12 @@ class Marker:
         self._seed = hashlib.blake2b(model + b"\0" + cache_salt, digest_size=8)
         self._hash = self._seed.copy()
         self._bytes, self._next = 0, _LEAST_STEP_BYTES
-        self._steps: list[Mark] = []
-        self._ends: list[Mark] = []
+        self._steps: list[PrefixHash] = []
+        self._ends: list[PrefixHash] = []
         self._media: list[int] = []
 
-    def _here(self) -> Mark:
-        return Mark(_number(self._hash), self._bytes, len(self._media))
+    def _here(self) -> PrefixHash:
+        return PrefixHash(_number(self._hash), self._bytes, len(self._media))
 
     def text(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)[: _MOST_BYTES - self._bytes]
@@ -86,30 +86,30 @@ class Marker:
         self._ends.append(self._here())
         del self._ends[_FIRST_ENDS:-_LAST_ENDS]
 
-    def done(self) -> Marks:
+    def done(self) -> PrefixHashes:
         self.end_message()
-        places = sorted({*self._steps, *self._ends}, key=lambda mark: mark[1:])
-        return Marks([mark for mark in places if any(mark[1:])], self._media, self._bytes, self._scored)
+        places = sorted({*self._steps, *self._ends}, key=lambda prefix: prefix[1:])
+        return PrefixHashes([prefix for prefix in places if any(prefix[1:])], self._media, self._bytes, self._scored)
 
 
-def of(request: pb.GenerateRequest) -> Marks:
-    """Of a typed request."""
+def of(request: pb.GenerateRequest) -> PrefixHashes:
+    """The hashes of a gRPC request. HTTP bodies are hashed as the fronts peek at them."""
     output = request.output
     echoed = output.echo and output.HasField("logprobs") and not request.HasField("chat")
     scored = echoed or output.HasField("prompt_logprobs")
-    marker = Marker(request.model.encode(), request.cache_salt.encode(), scored=scored)
-    marker.text(request.text.encode())
+    hasher = PrefixHasher(request.model.encode(), request.cache_salt.encode(), scored=scored)
+    hasher.text(request.text.encode())
     # The ids as they travel, without the tag and the length before them.
-    marker.text(request.token_ids.SerializeToString()[1:].lstrip(_VARINT_GOES_ON)[1:])
+    hasher.text(request.token_ids.SerializeToString()[1:].lstrip(_VARINT_GOES_ON)[1:])
     for tool in request.chat.tools:
-        marker.text(tool.SerializeToString())
+        hasher.text(tool.SerializeToString())
     for message in request.chat.messages:
-        marker.text(message.role.encode())
+        hasher.text(message.role.encode())
         for part in message.parts:
             if (kind := part.WhichOneof("content")) in ("text", None):
-                marker.text(part.text.encode())
+                hasher.text(part.text.encode())
             else:
                 media = getattr(part, str(kind))
-                marker.item(media.uuid.encode() or media.url.encode() or media.data)
-        marker.end_message()
-    return marker.done()
+                hasher.item(media.uuid.encode() or media.url.encode() or media.data)
+        hasher.end_message()
+    return hasher.done()

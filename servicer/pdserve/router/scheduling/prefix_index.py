@@ -1,4 +1,4 @@
-"""Which workers are thought to have which marks cached. It needs no KV events: it follows what each has computed."""
+"""Which workers are thought to have which prefixes cached. It needs no KV events: it follows what each has computed."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator
@@ -7,12 +7,12 @@ from typing import Generic, TypeVar
 
 from cachetools import LRUCache
 
-from pdserve.router.scheduling.prefix_hashes import Mark, Marks
+from pdserve.router.scheduling.prefix_hashes import PrefixHash, PrefixHashes
 
 K = TypeVar("K", bound=Hashable)
 
-# Over all workers, which bounds the memory at about 50 MB.
-_MOST_MARKS = 1 << 18
+# This many hashes, over all workers, take about 50 MB.
+_MOST_HASHES = 1 << 18
 _USES_COUNTED = 4096
 
 
@@ -21,29 +21,29 @@ class _Cache:
     bit: int
     capacity: int
     written: int = 0
-    """All the tokens that it has added."""
+    """The tokens that the worker has ever added to its cache."""
     used_at: OrderedDict[int, int] = field(default_factory=OrderedDict)
-    """The value of `written` at each mark's last use, oldest first."""
+    """The value of `written` at each prefix's last use, oldest first."""
 
 
 @dataclass
-class Hits(Generic[K]):
+class PrefixHits(Generic[K]):
     """What the workers have of one prompt."""
 
-    longest: dict[K, Mark]
+    longest: dict[K, PrefixHash]
     """The longest beginning on each."""
     media: dict[K, int]
     """How many of its items each remembers."""
 
 
-class Caches(Generic[K]):
-    """As in the engine, a mark goes once a whole cache of newer tokens has been written since its last use."""
+class PrefixIndex(Generic[K]):
+    """As in the engine, a prefix is evicted once a whole cache of newer tokens has been written since its last use."""
 
     def __init__(self) -> None:
         self._caches: dict[K, _Cache] = {}
         self._by_bit: dict[int, K] = {}
         self._holders: dict[int, int] = {}
-        """For each mark, its workers' bits."""
+        """For each hash, a bit for each worker that has it."""
         self._uses: LRUCache[int, int] = LRUCache(_USES_COUNTED)
 
     def add(self, worker: K, capacity: int) -> None:
@@ -77,7 +77,7 @@ class Caches(Generic[K]):
             used_at[value] = cache.written
             used_at.move_to_end(value)
             holders[value] = holders.get(value, 0) | cache.bit
-        oldest, most = cache.written - cache.capacity, _MOST_MARKS // len(self._caches)
+        oldest, most = cache.written - cache.capacity, _MOST_HASHES // len(self._caches)
         while used_at and (len(used_at) > most or next(iter(used_at.values())) < oldest):
             self._evict(cache)
 
@@ -95,21 +95,21 @@ class Caches(Generic[K]):
             yield self._by_bit[lowest := bits & -bits]
             bits ^= lowest
 
-    def find(self, marks: Marks) -> Hits[K]:
-        hits: Hits[K] = Hits({}, {})
+    def find(self, hashes: PrefixHashes) -> PrefixHits[K]:
+        hits: PrefixHits[K] = PrefixHits({}, {})
         found = 0
-        for mark in () if marks.scored else reversed(marks.beginnings):
-            if more := self._holders.get(mark.value, 0) & ~found:
+        for prefix in () if hashes.scored else reversed(hashes.beginnings):
+            if more := self._holders.get(prefix.value, 0) & ~found:
                 found |= more
-                hits.longest |= dict.fromkeys(self._workers(more), mark)
-        for value in marks.media:
+                hits.longest |= dict.fromkeys(self._workers(more), prefix)
+        for value in hashes.media:
             for worker in self._workers(self._holders.get(value, 0)):
                 hits.media[worker] = hits.media.get(worker, 0) + 1
         return hits
 
-    def used(self, mark: Mark) -> None:
-        """A prompt has gone to a worker that had it cached up to this mark."""
-        self._uses[mark.value] = self.uses(mark) + 1
+    def used(self, prefix: PrefixHash) -> None:
+        """A prompt has gone to a worker that had it cached up to this prefix."""
+        self._uses[prefix.value] = self.uses(prefix) + 1
 
-    def uses(self, mark: Mark) -> int:
-        return self._uses.get(mark.value, 0)
+    def uses(self, prefix: PrefixHash) -> int:
+        return self._uses.get(prefix.value, 0)

@@ -67,7 +67,7 @@ class FairQueue(Generic[T]):
             self._served.pop(kind, None)
 
     def in_turn(self, now: float) -> Iterator[T]:
-        """Start again after any change."""
+        """The items in the order of admission. The iterator is void once the queue changes."""
         oldest = next(iter(self._by_age.values()), None)
         due = (
             oldest
@@ -82,6 +82,9 @@ class FairQueue(Generic[T]):
 
     def first(self) -> T:
         return self._ranked[0].item
+
+    def oldest_first(self) -> Iterator[T]:
+        return iter(self._by_age)
 
     def last_first(self) -> Iterator[T]:
         return (entry.item for entry in reversed(self._ranked))

@@ -3,38 +3,36 @@
 import hashlib
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
-from typing import TypeVar
 
-from pdserve.contract.speeds import Work
-from pdserve.router.scheduling.prefix_hashes import Marks
-from pdserve.router.scheduling.prefix_index import Hits
-from pdserve.router.scheduling.view import WorkerView
+from pdserve.contract.load import Work
+from pdserve.router.scheduling.prefix_hashes import PrefixHashes
+from pdserve.router.scheduling.prefix_index import PrefixHits
+from pdserve.router.scheduling.view import W, WorkerView
 
-W = TypeVar("W", bound=WorkerView)
-
-# A worker is passed over beyond both mean * factor and mean + slack. The slack keeps affinity in light traffic.
+# Each is a factor and a slack. A worker is too busy if it is above both mean * factor and mean + slack, so that in
+# light traffic a conversation stays on its worker.
 LOAD_BOUND = (1.25, 4)
 _RECENT_BOUND = (1.15, 8)
-# A prompt's own time also delays whatever comes after it, so it weighs more than its wait.
+# The time to compute a prompt also delays every later prompt, so it counts this many times as much as its wait.
 OWN_WEIGHT = 3
 # Predictions are rough. Costs this close to the least count as equal.
 _TIE = 1.1
-# A shared beginning is computed on one more worker once that costs each of its uses so far no more than this.
+# A popular prefix is computed on one more worker once that time, divided by the prefix's uses so far, is below this.
 _SPREAD_SECONDS, _LEAST_USES = 0.025, 4
-# KV use is reported late, so it counts only once it could matter.
+# KV use is reported late, so it counts against a worker only when less than this share is free.
 _AMPLE_KV = 0.5
 
 
 @dataclass(frozen=True)
-class Prompt:
+class PromptEstimate:
     """One attempt's prompt, as the router estimates it."""
 
     choices: int
     text_tokens: int
     media_items: int
     item_tokens: float
-    marks: Marks
-    hits: Hits[WorkerView]
+    hashes: PrefixHashes
+    hits: PrefixHits[WorkerView]
     answered: int = 0
     """On a resume, the tokens so far."""
     key: bytes = b""
@@ -51,26 +49,26 @@ class Prompt:
         return self.text_tokens + int(self.media_items * self.item_tokens) + self.answered
 
     def cached(self, worker: WorkerView) -> float:
-        """By its marks alone. Only whole blocks are cached."""
-        if not (mark := self.hits.longest.get(worker)):
+        """The tokens that the worker has cached, as the prefix index has it, in whole blocks."""
+        if not (prefix := self.hits.longest.get(worker)):
             return 0
-        text_share = mark.text_bytes / max(1, self.marks.text_bytes)
-        tokens = self.text_tokens * text_share + min(mark.media_items, self.media_items) * self.item_tokens
-        return tokens - tokens % max(1, worker.info.kv_block_size)
+        text_share = prefix.text_bytes / max(1, self.hashes.text_bytes)
+        tokens = self.text_tokens * text_share + min(prefix.media_items, self.media_items) * self.item_tokens
+        return tokens - tokens % worker.info.kv_block_size
 
     def work(self, worker: WorkerView) -> Work:
         """What that worker would have to compute."""
-        if not (mark := self.hits.longest.get(worker)):
+        if not (prefix := self.hits.longest.get(worker)):
             return Work(1, self.tokens, self.media_items)
         tokens = max(1, self.tokens - int(self.cached(worker) * worker.trust))
-        return Work(1, tokens, max(0, self.media_items - mark.media_items))
+        return Work(1, tokens, max(0, self.media_items - prefix.media_items))
 
     def unrendered(self, worker: WorkerView) -> int:
-        """The items that it would have to decode and process."""
+        """How many of the media items the worker would have to decode and process."""
         return max(0, self.media_items - self.hits.media.get(worker, 0))
 
     def seconds(self, worker: WorkerView, work: Work) -> float:
-        """From the worker's starting on it to its first token."""
+        """The time from the worker's starting on the prompt to its first token."""
         speeds = worker.speeds
         rendering = self.unrendered(worker) * speeds.render_seconds if self.media_items else 0
         return speeds.computing(work) + rendering
@@ -89,23 +87,23 @@ def by_affinity(workers: Sequence[W], key: bytes, now: float) -> W:
     """Rendezvous hashing with a bound on load. It hashes addresses, so replicas agree without talking."""
     if len(workers) == 1:
         return workers[0]
-    light = _within([worker.load for worker in workers], LOAD_BOUND)
+    light = _within([worker.load.choices for worker in workers], LOAD_BOUND)
     fair = _within([worker.recent(now) for worker in workers], _RECENT_BOUND)
     scores = [hashlib.blake2b(worker.address.encode(), key=key, digest_size=8).digest() for worker in workers]
     return workers[max(range(len(workers)), key=lambda i: (light[i], fair[i], scores[i]))]
 
 
 def holding(workers: Sequence[W], holders: Set[str]) -> Sequence[W]:
-    """Those that have a request's media, unless they are far busier than the others, which would get a copy."""
+    """The workers that hold a request's media. If those are far too busy, all workers, which then get a copy."""
     if not holders:
         return workers
-    light = _within([worker.load for worker in workers], LOAD_BOUND)
+    light = _within([worker.load.choices for worker in workers], LOAD_BOUND)
     return [worker for worker, able in zip(workers, light, strict=True) if able and worker.id in holders] or workers
 
 
 def least_loaded_first(workers: Sequence[W]) -> list[W]:
     def crowding(worker: W) -> tuple[float, float]:
-        load = worker.reserved + worker.other_routers + 1
+        load = worker.load.choices + 1
         if worker.free_kv >= _AMPLE_KV:
             return load, worker.chosen_at
         return load * _AMPLE_KV / max(0.01, worker.free_kv), worker.chosen_at
@@ -113,22 +111,22 @@ def least_loaded_first(workers: Sequence[W]) -> list[W]:
     return sorted(workers, key=crowding)
 
 
-def _worth_spreading(prompt: Prompt, workers: Sequence[WorkerView]) -> bool:
+def _worth_spreading(prompt: PromptEstimate, workers: Sequence[WorkerView]) -> bool:
     """Many prompts begin like this one, as with a system prompt. Keeping them together would fill just one cache."""
     longest = prompt.hits.longest
     holders = [worker for worker in workers if worker in longest]
     if not 0 < len(holders) < len(workers):
         return False
     best = max(holders, key=lambda worker: longest[worker][1:])
-    mark, speeds = longest[best], best.speeds
-    seconds = speeds.computing(Work(0, int(prompt.cached(best)), mark.media_items))
-    seconds += mark.media_items * speeds.render_seconds
-    copies = sum(longest[worker] == mark for worker in holders)
-    return best.survey.caches.uses(mark) >= copies * max(_LEAST_USES, seconds / _SPREAD_SECONDS)
+    prefix, speeds = longest[best], best.speeds
+    seconds = speeds.computing(Work(0, int(prompt.cached(best)), prefix.media_items))
+    seconds += prefix.media_items * speeds.render_seconds
+    copies = sum(longest[worker] == prefix for worker in holders)
+    return best.fleet.prefixes.uses(prefix) >= copies * max(_LEAST_USES, seconds / _SPREAD_SECONDS)
 
 
-def cheapest(workers: Sequence[W], prompt: Prompt, now: float) -> W:
-    """Where the prompt is done soonest, allowing for those that come after it."""
+def cheapest(workers: Sequence[W], prompt: PromptEstimate, now: float) -> W:
+    """The worker with the least sum of its backlog and the weighted time to compute this prompt."""
     workers = holding([worker for worker in workers if not worker.overdue(now)] or workers, prompt.holders)
     if len(workers) == 1 or prompt.key:
         return by_affinity(workers, prompt.key, now)
@@ -141,8 +139,8 @@ def cheapest(workers: Sequence[W], prompt: Prompt, now: float) -> W:
     priced: dict[object, tuple[float, int]] = {}
 
     def price(worker: W) -> tuple[float, int]:
-        mark = longest.get(worker)
-        if (key := (mark and worker.trust, mark, remembered.get(worker))) not in priced:
+        prefix = longest.get(worker)
+        if (key := (prefix and worker.trust, prefix, remembered.get(worker))) not in priced:
             work = prompt.work(worker)
             seconds = speeds.computing(work) + prompt.unrendered(worker) * speeds.render_seconds
             priced[key] = OWN_WEIGHT * seconds, work.tokens
@@ -153,4 +151,4 @@ def cheapest(workers: Sequence[W], prompt: Prompt, now: float) -> W:
     limit = min(costs) * _TIE
     near = (place for place, cost in enumerate(costs) if cost <= limit)
     # In a tie, an idle worker goes before a busy one, then more cached before less, and then they take turns.
-    return workers[min(near, key=lambda i: (workers[i].backlog.prompts, prices[i][1], workers[i].chosen_at))]
+    return workers[min(near, key=lambda i: (workers[i].load.backlog.prompts, prices[i][1], workers[i].chosen_at))]

@@ -5,19 +5,19 @@ from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 from pdserve.contract import validation
-from pdserve.router.scheduling import prefix_hashes as marks
-from pdserve.router.scheduling.prefix_hashes import Marks
+from pdserve.router.scheduling import prefix_hashes
+from pdserve.router.scheduling.prefix_hashes import PrefixHashes
 from pdserve_proto.v1 import inference_pb2 as pb
 
 # A guess that is too high costs little, since prefill soon corrects it. So rates rise at once, and fall by this much.
 _FALL = 0.25
 # What a chat template adds, and a message's share of it.
 _TEMPLATE_TOKENS, _MESSAGE_TOKENS = 32, 8
-# In less text than this, the template's tokens would pass for the text's.
+# A shorter text teaches nothing, since most of its tokens are the template's.
 _TELLING_BYTES = 256
 
 
-class Ids(NamedTuple):
+class PromptMediaIds(NamedTuple):
     """A prompt's media ids."""
 
     named: tuple[str, ...] = ()
@@ -33,22 +33,23 @@ class Ids(NamedTuple):
         return cls(tuple({uuid: None for uuid, _ in items if uuid not in brought}), tuple(brought), cache_salt)
 
 
-class Size(NamedTuple):
-    """What can be seen of a prompt's size."""
+class PromptSummary(NamedTuple):
+    """What the router can tell of a prompt without rendering it."""
 
     tokens: int
+    """The token ids that the caller gave."""
     text_bytes: int = 0
     media_items: int = 0
     template_tokens: int = 0
-    ids: Ids = Ids()
+    ids: PromptMediaIds = PromptMediaIds()
     keyed: bool = False
     """The caller gave a `prompt_cache_key`."""
-    marks: Marks = Marks()
+    hashes: PrefixHashes = PrefixHashes()
 
     @classmethod
     def of(cls, request: pb.GenerateRequest) -> Self:
-        """Of a typed request."""
-        return cls._count(request)._replace(keyed=bool(request.prompt_cache_key), marks=marks.of(request))
+        """The summary of a gRPC request. HTTP bodies get theirs as the fronts peek at them."""
+        return cls._count(request)._replace(keyed=bool(request.prompt_cache_key), hashes=prefix_hashes.of(request))
 
     @classmethod
     def _count(cls, request: pb.GenerateRequest) -> Self:
@@ -56,11 +57,11 @@ class Size(NamedTuple):
             return cls(len(request.token_ids.ids), len(request.text.encode()))
         media = [item for _, item in validation.media_parts(request)]
         text_bytes = request.chat.ByteSize() - sum(item.ByteSize() for item in media)
-        ids = Ids.of(((item.uuid, item.HasField("source")) for item in media), request.cache_salt)
+        ids = PromptMediaIds.of(((item.uuid, item.HasField("source")) for item in media), request.cache_salt)
         return cls.of_chat(len(request.chat.messages), text_bytes, len(media), ids)
 
     @classmethod
-    def of_chat(cls, messages: int, text_bytes: int, media_items: int, ids: Ids) -> Self:
+    def of_chat(cls, messages: int, text_bytes: int, media_items: int, ids: PromptMediaIds) -> Self:
         return cls(0, text_bytes, media_items, _TEMPLATE_TOKENS + _MESSAGE_TOKENS * messages, ids)
 
 
@@ -68,27 +69,31 @@ def _follow(rate: float, seen: float) -> float:
     return seen if seen > rate or math.isinf(rate) else rate + (seen - rate) * _FALL
 
 
-class Sizes:
+class TokenEstimator:
     """One model's tokens per byte and per media item. They start high."""
 
     def __init__(self) -> None:
         self._per_byte = 1.0
         self._per_item = math.inf
 
-    def text_tokens(self, size: Size) -> int:
-        return math.ceil(size.tokens + size.template_tokens + size.text_bytes * self._per_byte)
+    def text_tokens(self, summary: PromptSummary) -> int:
+        return math.ceil(summary.tokens + summary.template_tokens + summary.text_bytes * self._per_byte)
 
-    def item_tokens(self, size: Size, context: int) -> float:
-        if math.isinf(self._per_item):  # All of the context could be all of a worker's room, and keep text waiting.
-            return context / 2 / max(1, size.media_items)
+    def item_tokens(self, summary: PromptSummary, context: int) -> float:
+        if math.isinf(self._per_item):  # Guessing the whole context could take all of a worker's room.
+            return context / 2 / max(1, summary.media_items)
         return self._per_item
 
-    def tokens(self, size: Size, context: int) -> int:
-        return min(context, self.text_tokens(size) + math.ceil(size.media_items * self.item_tokens(size, context)))
+    def tokens(self, summary: PromptSummary, context: int) -> int:
+        return min(
+            context, self.text_tokens(summary) + math.ceil(summary.media_items * self.item_tokens(summary, context))
+        )
 
-    def learn(self, size: Size, tokens: int) -> None:
-        rest = max(0, tokens - size.tokens - size.template_tokens)
-        if size.media_items:
-            self._per_item = _follow(self._per_item, max(0, rest - size.text_bytes * self._per_byte) / size.media_items)
-        elif size.text_bytes >= _TELLING_BYTES:
-            self._per_byte = _follow(self._per_byte, rest / size.text_bytes)
+    def learn(self, summary: PromptSummary, tokens: int) -> None:
+        rest = max(0, tokens - summary.tokens - summary.template_tokens)
+        if summary.media_items:
+            self._per_item = _follow(
+                self._per_item, max(0, rest - summary.text_bytes * self._per_byte) / summary.media_items
+            )
+        elif summary.text_bytes >= _TELLING_BYTES:
+            self._per_byte = _follow(self._per_byte, rest / summary.text_bytes)

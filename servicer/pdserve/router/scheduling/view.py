@@ -1,43 +1,45 @@
-"""What a router knows of its workers' work and caches. It reads no clock and makes no call, so it can be simulated."""
+"""What a router knows of its workers: their load, their speeds and their caches. It makes no call to them."""
 
 import math
 import random
 import secrets
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, TypeVar
+
+from msgspec.structs import replace
 
 from pdserve.contract.capacity import footprint_of
-from pdserve.contract.speeds import Speeds, Work
-from pdserve.router.scheduling.prefix_index import Caches
+from pdserve.contract.load import Load, Work
+from pdserve.contract.speeds import Speeds
+from pdserve.router.scheduling.prefix_index import PrefixIndex
+from pdserve.router.scheduling.reservations import RoomView
+from pdserve.router.scheduling.token_estimate import TokenEstimator
+from pdserve.runtime import clock
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import worker_pb2 as wb
 
 GroupKey = tuple[tuple[str, str], ...]
+"""The facts that workers have to agree on to serve a request together."""
 
 _RECENT_HALF_LIFE_SECONDS = 10
 _BUSY_HALF_LIFE_SECONDS = 2
 # Heartbeats come twice a second. A worker that has been silent for this long has missed one.
 OVERDUE_SECONDS = 0.75
-# A prompt that takes longer than predicted is still not done.
+# Once a backlog has taken longer than predicted, this share of the prediction is assumed to be left.
 _LEAST_WAIT_SHARE = 0.2
 _TRUST_STEP, _LEAST_TRUST = 0.1, 0.05
 
 
-class Survey:
-    """What a router knows across its workers."""
-
-    def __init__(self, rng: random.Random | None = None) -> None:
-        self.rng = rng or random.Random()
-        self.router_id = secrets.token_hex(8)
-        self.caches: Caches[WorkerView] = Caches()
-        self.has_told_holders = False
-        """It has told its workers of a media id, which any worker that it reaches later has missed."""
-        self.typical: dict[GroupKey, Speeds] = {}
-        """The latest of each figure from any worker of a group, for those that have not measured it."""
-
-
 class WorkerView:
-    """One worker's load: this router's part as it stands, and the other callers' as last reported."""
+    """One worker, as this router sees it."""
 
-    def __init__(self, address: str, info: wb.WorkerInfo, survey: Survey, now: float) -> None:
+    def __init__(
+        self, address: str, info: wb.WorkerInfo, fleet: "FleetView[Any]", send: Callable[[wb.DecodeManyRequest], None]
+    ) -> None:
+        """`send` carries its reservations to the worker."""
+        now = clock.now()
         self.address = address
         self.info = info
         self.id = info.worker_id
@@ -46,89 +48,142 @@ class WorkerView:
         self.shape = info.kv_shape.SerializeToString(deterministic=True)
         self.kind = hash((self.group, self.shape))
         """Workers of one role and kind have the same partners."""
-        self.ranks = max(1, info.ranks)
+        self.ranks = info.ranks
         self.footprint = footprint_of(info)
-        self.max_requests = info.max_requests
-        self.survey = survey
+        self.fleet = fleet
         self.status = wb.WorkerStatus()
         self.heard_at = now
+        self.warming = False
+        """Its first KV transfers are being made, so other workers are preferred."""
         self.speeds = Speeds()
+        self.room = RoomView(self.footprint, send)
+        self.own = Load()
+        """What this router has assigned to it. That counts at once, before the worker knows of it."""
+        self.others = Load()
+        """What other callers have sent it, as last reported."""
+        self.load = Load()
+        """The sum of both."""
+        self.free_kv = 1.0
         self.trust = 1.0
         """The share of the tokens that were thought to be cached which really were."""
-        self.reserved = 0
-        self.other_routers = 0
-        self.free_kv = 1.0
-        self.backlog = Work()
-        self.streams = 0
-        """Choices that run, or will once a prompt in the backlog is done."""
-        self.chosen_at = now - survey.rng.random()  # Each router breaks its first ties differently.
-        self.heavy_at = -math.inf
-        """When it was last wanted for a prompt that would hold up streams for too long."""
-        self.others = Work()
-        """The part of the backlog that other callers have sent."""
+        self.chosen_at = now - random.random()  # Each router breaks its first ties differently.
+        self.needed_at = -math.inf
+        """When it was last needed for a prompt that would hold up streams for too long."""
         self._backlog_seconds = 0.0
         self._progress_at = now
         self._busy, self._busy_at = 0.0, now
         self._recent = 0.0
 
-    @property
-    def load(self) -> int:
-        return self.reserved + self.other_routers
+    def weights(self, model: str) -> str:
+        """The digest of its adapter of that name. Empty if it has none."""
+        return self.info.adapters.get(model, "")
 
     def overdue(self, now: float) -> bool:
+        """Whether it has missed a heartbeat."""
         return now - self.heard_at > OVERDUE_SECONDS
 
     def recent(self, now: float) -> float:
         """How often it was chosen lately."""
         return float(self._recent * 0.5 ** ((now - self.chosen_at) / _RECENT_HALF_LIFE_SECONDS))
 
-    def hold(self, choices: int, now: float) -> None:
-        self._recent, self.chosen_at = self.recent(now) + 1, now
-        self.reserved += choices
-
-    def let_go(self, choices: int) -> None:
-        self.reserved -= choices
-
     def wait(self, now: float) -> float:
-        """Until its backlog is done."""
+        """The predicted time until it has computed its backlog."""
         seconds = self._backlog_seconds
         return seconds and max(seconds - (now - self._progress_at), seconds * _LEAST_WAIT_SHARE)
 
     def busy(self, now: float) -> float:
         """The share of its time that has lately gone on prompts."""
         kept: float = 0.5 ** ((now - self._busy_at) / _BUSY_HALF_LIFE_SECONDS)
-        return self._busy * kept + (1 - kept) * bool(self.backlog.prompts)
+        return self._busy * kept + (1 - kept) * bool(self.load.backlog.prompts)
 
     def hold_up(self, more: Work) -> float:
         """The longest gap that its streams would have, with this on top of its backlog."""
-        return self.speeds.hold_up(self.backlog + more, self.info.step_tokens)
+        return self.speeds.hold_up(self.load.backlog + more, self.info.step_tokens)
 
-    def set_backlog(self, backlog: Work, now: float) -> None:
+    def change_own(self, before: Load, after: Load) -> None:
+        """Replaces one request's part of this router's load."""
+        now = clock.now()
+        if not before.choices and after.choices:
+            self._recent, self.chosen_at = self.recent(now) + 1, now
+        self.own += after - before
+        self._add_up(now)
+
+    def change_others(self, **counts: Any) -> None:
+        """Takes the fields of `Load` that the worker has reported."""
+        self.others = replace(self.others, **counts)
+        self._add_up(clock.now())
+
+    def _add_up(self, now: float) -> None:
         self._busy, self._busy_at = self.busy(now), now
-        if not self.backlog.prompts or backlog.prompts < self.backlog.prompts:
+        prompts, self.load = self.load.backlog.prompts, self.own + self.others
+        if not prompts or self.load.backlog.prompts < prompts:
             self._progress_at = now
-        self.backlog = backlog
-        self._backlog_seconds = self.speeds.computing(backlog) / self.ranks
+        self._backlog_seconds = self.speeds.computing(self.load.backlog) / self.ranks
+        self.fleet.on_room()
 
-    def correct(self, guessed: float, cached: int) -> None:
-        """A prompt had this many tokens cached. Only whole blocks can be."""
-        if guessed >= 4 * self.info.kv_block_size > 0:
-            share = min(1.0, (cached + self.info.kv_block_size) / guessed)
+    def correct_trust(self, guessed: float, cached: int) -> None:
+        """Compares the tokens of a prompt that were thought to be cached with those that were."""
+        block = self.info.kv_block_size
+        if guessed >= 4 * block:  # Only whole blocks are cached, so a short guess says little.
+            share = min(1.0, (cached + block) / guessed)
             self.trust = max(_LEAST_TRUST, self.trust + (share - self.trust) * _TRUST_STEP)
 
-    def update(self, status: wb.WorkerStatus, now: float) -> None:
-        before, self.status, self.heard_at = self.status, status, now
-        survey = self.survey
+    def update(self, status: wb.WorkerStatus) -> None:
+        before, self.status, self.heard_at = self.status, status, clock.now()
+        fleet = self.fleet
         if not before.state or status.cache_resets != before.cache_resets:
-            survey.caches.add(self, self.ranks * (self.info.kv_tokens or self.info.kv_blocks * self.info.kv_block_size))
+            fleet.prefixes.add(self, self.ranks * self.info.kv_tokens)
         for prompt in status.seen:
-            survey.caches.note(self, prompt.marks, prompt.tokens)
+            fleet.prefixes.note(self, prompt.marks, prompt.tokens)
         status.ClearField("seen")
-        self.speeds = survey.typical[self.group] = survey.typical.get(self.group, Speeds()).updated(status.speeds)
-        self.free_kv = 1 - status.kv_blocks_used / max(1, self.info.kv_blocks)
-        self.streams += status.streams - before.streams
-        self.set_others(Work.from_proto(status.backlog), now)
+        self.speeds = fleet.speeds[self.group] = fleet.speeds[self.group].updated(status.speeds)
+        self.free_kv = 1 - status.kv_blocks_used / self.info.kv_blocks
+        # A decode worker's choices come with its room, which counts reservations too.
+        choices = self.others.choices if self.role == "decode" else max(0, status.requests - self.own.choices)
+        self.change_others(choices=choices, streams=status.streams, backlog=Work.from_proto(status.backlog))
 
-    def set_others(self, others: Work, now: float) -> None:
-        self.set_backlog(self.backlog - self.others + others, now)
-        self.others = others
+    def update_room(self, message: wb.DecodeManyResponse) -> None:
+        self.heard_at = clock.now()
+        if message.granted or message.HasField("room"):
+            self.room.update(message)
+            self.change_others(choices=max(0, self.room.choices - self.own.choices))
+
+
+W = TypeVar("W", bound=WorkerView)
+
+
+class FleetView(ABC, Generic[W]):
+    """What a router knows across its workers. The pool supplies which workers there are."""
+
+    def __init__(self) -> None:
+        self.router_id = secrets.token_hex(8)
+        self.prefixes: PrefixIndex[WorkerView] = PrefixIndex()
+        self.estimators: defaultdict[GroupKey, TokenEstimator] = defaultdict(TokenEstimator)
+        self.speeds: defaultdict[GroupKey, Speeds] = defaultdict(Speeds)
+        """The latest of each figure from any worker of a group, for the workers that have not measured it."""
+        self.draining: list[W] = []
+        """Decode workers that take only what is under way."""
+        self.version = 0
+        """Grows whenever it may have changed which workers can serve a request."""
+        self.on_room: Callable[[], None] = lambda: None
+        """Called when there may be room for a request that had none."""
+
+    @abstractmethod
+    def decodes(self, group: GroupKey | None = None) -> Iterable[W]:
+        """The serving decode workers, of one group or of all."""
+
+    @abstractmethod
+    def partners(self, worker: W) -> Sequence[W]:
+        """The serving workers of the other role that it can serve a request with."""
+
+    @abstractmethod
+    def pair(self, prefill: W, decode: W) -> bool:
+        """Whether these two can serve a request together."""
+
+    @abstractmethod
+    def default_model(self) -> str:
+        """The model of requests that name none. Empty if no model can be served."""
+
+    @abstractmethod
+    def may_serve(self, model: str) -> bool:
+        """False only if the model is known not to exist."""

@@ -108,10 +108,6 @@ class _Decode:
         return self._alone[case, number]
 
 
-def _cache_tokens(info: wb.WorkerInfo) -> int:
-    return info.kv_tokens or info.kv_blocks * info.kv_block_size  # The first release reports only its blocks.
-
-
 def _wait(answer: Answer) -> float:
     return answer.summary.legs[-1].first_token_seconds
 
@@ -124,7 +120,7 @@ class _Pair:
         self._decode = asker
         self._causes = causes.of_a_slow_link(prefill.info, decode.info)
         # Live requests keep most of each cache.
-        room = min(_cache_tokens(prefill.info), _cache_tokens(decode.info)) // _SHARE_OF_CACHE
+        room = min(prefill.info.kv_tokens, decode.info.kv_tokens) // _SHARE_OF_CACHE
         self._longest = min(room, decode.info.max_model_len - cases.ANSWER_TOKENS)
 
     def run(self, show: Callable[[str], None]) -> PairReport:

@@ -1,1 +1,1 @@
-"""`pdserve plan`: the router's scheduling code, run over simulated engines on a virtual clock."""
+"""`pdserve plan`: real routers and real workers' admission, over modelled engines and on a virtual clock."""

@@ -1,22 +1,37 @@
-"""Virtual time."""
+"""An event loop whose clock jumps to the next timer, so that a run takes no longer than its computing."""
 
-import heapq
-import itertools
-from collections.abc import Callable
+import asyncio
+import contextvars
+import selectors
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from pdserve.runtime import clock
+
+T = TypeVar("T")
 
 
-class Clock:
-    """Jumps from one event to the next. Events at the same time run in the order in which they were added."""
+class _Skipping(selectors.SelectSelector):
+    now = 0.0
 
+    def select(self, timeout: float | None = None) -> list[Any]:
+        assert timeout is not None, "every task waits for another"
+        self.now += timeout
+        return []
+
+
+class _Loop(asyncio.SelectorEventLoop):
     def __init__(self) -> None:
-        self.now = 0.0
-        self._events: list[tuple[float, int, Callable[[], None]]] = []
-        self._order = itertools.count()
+        self._skipping = _Skipping()
+        super().__init__(self._skipping)
 
-    def after(self, seconds: float, event: Callable[[], None]) -> None:
-        heapq.heappush(self._events, (self.now + max(0.0, seconds), next(self._order), event))
+    def time(self) -> float:
+        return self._skipping.now
 
-    def run(self) -> None:
-        while self._events:
-            self.now, _, event = heapq.heappop(self._events)
-            event()
+
+def run(main: Coroutine[Any, Any, T]) -> T:
+    """Time starts at 0, for the loop's timers and for `clock.now`."""
+    with asyncio.Runner(loop_factory=_Loop) as runner:
+        context = contextvars.copy_context()
+        context.run(clock.SOURCE.set, runner.get_loop().time)
+        return runner.run(main, context=context)

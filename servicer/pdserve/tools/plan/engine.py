@@ -1,17 +1,25 @@
 """A model of one engine: prompts in turn, a step for all streams at once, and a prefix cache."""
 
-import functools
+import asyncio
 import math
 from collections import OrderedDict, deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from pdserve.contract.speeds import Speeds, Work
+from pdserve.contract.load import Work
+from pdserve.contract.speeds import Speeds
+from pdserve.runtime import clock
 from pdserve.tools.bench.workloads.trace import BLOCK_TOKENS
-from pdserve.tools.plan.clock import Clock
-from pdserve.tools.plan.workload import Request
+from pdserve.tools.plan.workload import PlannedRequest
+from pdserve.worker.capacity.rank import Seat
+from pdserve_engine.errors import Kind, ServeError
 from pdserve_engine.footprint import Footprint, KvGroup
+from pdserve_engine.protocol import Health
+from pdserve_engine.types import EngineLoad, Facts
 
+# The next step starts this much later, so that the calls which the last one has woken are in time for it.
+_SETTLE_SECONDS = 1e-7
+# Counting the streams' blocks takes long, so a count is used for this long.
+_COUNT_SECONDS = 0.05
 _FULL_ATTENTION = Footprint((KvGroup(16),))
 
 
@@ -37,14 +45,14 @@ class Machine:
 class Served:
     """A request's progress, over all of its attempts."""
 
-    request: Request
+    request: PlannedRequest
     sent: float
     tokens: int = 0
-    first_at: float = math.nan
-    last_at: float = math.nan
+    first_at: float = math.inf
+    """When the caller got its first token, which the router may have held back."""
+    last_at: float = 0
     longest_gap: float = 0
     cached_tokens: int = 0
-    declines: int = 0
     placement: str = ""
 
     @property
@@ -58,58 +66,92 @@ class Served:
     def add(self, tokens: int, now: float, pace: float = 0) -> None:
         """The last of them comes now, and the others `pace` apart before it."""
         start = now - (tokens - 1) * pace
-        if self.tokens:
-            self.longest_gap = max(self.longest_gap, start - self.last_at, pace)
-        else:
-            self.first_at = start
+        self.longest_gap = max(self.longest_gap, start - max(self.last_at, self.first_at), pace * (tokens > 1))
         self.tokens += tokens
         self.last_at = now
 
 
-@dataclass
-class _Prompt:
+@dataclass(eq=False)
+class _Job:
     answer: Served
-    on_done: Callable[[int], None]
-    cached: int = 0
     left: int | None = None
-    """None until it has started."""
+    """A stream's steps, or a prompt's tokens once it has started."""
+    seat: Seat | None = None
+    cached: int = 0
+    blocks: int = 0
+    done: asyncio.Future[None] = field(default_factory=asyncio.Future)
 
 
-class Engine:
+class ModelEngine:
     """Steps that only add tokens are taken many at a time, until a stream ends or something arrives."""
 
-    def __init__(self, clock: Clock, machine: Machine) -> None:
-        self._clock = clock
+    def __init__(self, machine: Machine) -> None:
+        self.facts = Facts(
+            model_names=["model"],
+            max_model_len=2**31,
+            vocab_size=1,
+            pairing={},
+            block_size=machine.block_size,
+            blocks=machine.blocks,
+            footprint=machine.footprint,
+            sequences=machine.max_sequences,
+            step_tokens=machine.step_tokens,
+        )
         self._machine = machine
         self._cache: OrderedDict[int, None] = OrderedDict()
-        self._prompts: deque[_Prompt] = deque()
-        self._streams: dict[Served, Callable[[], None]] = {}
+        self._prompts: deque[_Job] = deque()
+        self._streams: dict[_Job, None] = {}
         self._dropped: dict[Served, int] = {}
-        """The tokens that each left in the cache, its answer's among them."""
-        self._stepping: list[Served] = []
-        self._finishing: list[_Prompt] = []
-        self._since = self._pace = 0.0
-        self._steps = self._run = 0
+        """The tokens that each stream which ended early has left in the cache."""
+        self._stepping: dict[_Job, None] = {}
+        self._finishing: list[_Job] = []
+        self._timer: asyncio.TimerHandle | None = None
+        self._since = self._pace = self._counted_at = 0.0
+        self._steps = self._blocks = 0
 
-    def compute(self, answer: Served, on_done: Callable[[int], None]) -> None:
-        """Calls back with the tokens that were cached, once the prompt has given its token."""
-        self._prompts.append(_Prompt(answer, on_done))
+    def health(self) -> Health:
+        return "ok"
+
+    def load(self) -> EngineLoad:
+        if clock.now() - self._counted_at > _COUNT_SECONDS:
+            self._counted_at, steps = clock.now(), self._steps_so_far()
+            for job in self._streams:
+                self._count(job, steps * (job in self._stepping))
+            if self._blocks > self._machine.blocks and not (newest := next(reversed(self._streams))).done.done():
+                newest.done.set_exception(ServeError(Kind.PREEMPTED, "the KV cache had no room for the request"))
+        return EngineLoad(len(self._streams), 0, self._blocks)
+
+    def _count(self, job: _Job, more: int = 0) -> None:
+        assert job.seat
+        job.seat.generated = job.seat.most_tokens - job.answer.left + more
+        before, job.blocks = job.blocks, job.seat.blocks
+        self._blocks += job.blocks - before
+
+    async def compute(self, answer: Served) -> int:
+        """Returns the tokens that were cached, once the prompt has given its token."""
+        self._prompts.append(job := _Job(answer))
         self._wake()
+        await job.done
+        return job.cached
 
-    def generate(self, answer: Served, on_end: Callable[[], None]) -> None:
-        self._streams[answer] = on_end
+    async def generate(self, answer: Served, seat: Seat, steps: int) -> None:
+        """If it is cancelled or preempted, the answer keeps the tokens that it has been given."""
+        self._streams[job := _Job(answer, steps, seat)] = None
+        self._count(job)
         self._wake()
-
-    def drop(self, answer: Served) -> None:
-        """Ends a stream early, with the tokens that it has been given."""
-        del self._streams[answer]
-        self._dropped[answer] = answer.length
-        if answer in self._stepping:
-            self._stepping.remove(answer)
-            if steps := min(self._steps - 1, int((self._clock.now - self._since) / self._pace)):
+        try:
+            await job.done
+        finally:
+            if job in self._stepping and (steps := self._steps_so_far()):
                 answer.add(steps, self._since + steps * self._pace, self._pace)
+            if job.left:
+                self._dropped[answer] = answer.length
+            self._count(job)
+            self._blocks -= job.blocks
+            self._stepping.pop(job, None)
+            del self._streams[job]
 
-    def remember(self, request: Request) -> int:
+    def remember(self, request: PlannedRequest) -> int:
         """Caches a prompt, and returns how much of it was cached already. As in vLLM, its end is evicted first."""
         cache = self._cache
         hits = next((place for place, block in enumerate(request.blocks) if block not in cache), len(request.blocks))
@@ -120,57 +162,58 @@ class Engine:
             cache.popitem(last=False)
         return min(hits * BLOCK_TOKENS, request.prompt_tokens - 1)
 
+    def _steps_so_far(self) -> int:
+        return min(self._steps - 1, int((clock.now() - self._since) / self._pace)) if self._steps else 0
+
     def _wake(self) -> None:
-        if not self._steps:
-            self._start()
-        elif (steps := int((self._clock.now - self._since) / self._pace) + 1) < self._steps:
+        if not self._timer:
+            self._start_soon()
+        elif (steps := self._steps_so_far() + 1) < self._steps:
+            self._timer.cancel()
             self._stop_after(steps)
+
+    def _start_soon(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(_SETTLE_SECONDS, self._start)
 
     def _start(self) -> None:
         speeds, streams = self._machine.speeds, len(self._streams)
-        self._since, self._stepping = self._clock.now, list(self._streams)
+        self._timer, self._since, self._stepping = None, clock.now(), dict(self._streams)
         if self._prompts:
             seconds = speeds.computing(self._take_prompts()) + streams * speeds.step_sequence_seconds
             self._pace = max(seconds, speeds.step(streams))
             self._stop_after(1)
         elif streams:
             self._pace = speeds.step(streams)
-            self._stop_after(min(answer.left for answer in self._stepping))
+            self._stop_after(min(job.left or 0 for job in self._stepping))
 
     def _take_prompts(self) -> Work:
         """As much as one step computes."""
         most, work = self._machine.step_tokens, Work()
         while self._prompts and (work.tokens < most or not work.tokens):
-            prompt = self._prompts[0]
-            if prompt.left is None:
-                prompt.cached = max(self.remember(prompt.answer.request), self._dropped.pop(prompt.answer, 1) - 1)
-                prompt.left = prompt.answer.length - prompt.cached
-                work += Work(media=0 if prompt.answer.tokens else prompt.answer.request.media)
-            tokens = min(prompt.left, most - work.tokens) if most else prompt.left
-            prompt.left -= tokens
-            work += Work(prompts=not prompt.left, tokens=tokens)
-            if not prompt.left:
+            job = self._prompts[0]
+            if job.left is None:
+                job.cached = max(self.remember(job.answer.request), self._dropped.pop(job.answer, 1) - 1)
+                job.left = job.answer.length - job.cached
+                work += Work(media=0 if job.answer.tokens else job.answer.request.media)
+            tokens = min(job.left, most - work.tokens) if most else job.left
+            job.left -= tokens
+            work += Work(prompts=not job.left, tokens=tokens)
+            if not job.left:
                 self._finishing.append(self._prompts.popleft())
         return work
 
     def _stop_after(self, steps: int) -> None:
-        self._steps, self._run = steps, self._run + 1
-        seconds = self._since + steps * self._pace - self._clock.now
-        self._clock.after(seconds, functools.partial(self._stop, self._run))
+        self._steps = steps
+        self._timer = asyncio.get_running_loop().call_at(self._since + steps * self._pace, self._stop)
 
-    def _stop(self, run: int) -> None:
-        if run != self._run:
-            return
-        now, stepped, finished = self._clock.now, self._stepping, self._finishing
-        self._stepping, self._finishing = [], []
-        for answer in stepped:
-            answer.add(self._steps, now, self._pace)
-        ended = [self._streams.pop(answer) for answer in stepped if not answer.left]
-        self._steps = 1  # What the callbacks bring waits for the next start.
-        for on_end in ended:
-            on_end()
-        for prompt in finished:
-            prompt.answer.add(1, now)
-            prompt.on_done(prompt.cached)
-        self._steps = 0
-        self._start()
+    def _stop(self) -> None:
+        now = clock.now()
+        for job in (*self._stepping, *self._finishing):
+            if not job.done.done():
+                steps = self._steps if job.seat else 1
+                job.answer.add(steps, now, self._pace)
+                job.left = max(0, (job.left or 0) - steps)
+                if not job.left:
+                    job.done.set_result(None)
+        self._stepping, self._finishing, self._steps = {}, [], 0
+        self._start_soon()

@@ -8,23 +8,23 @@ from rich.console import Console
 
 from pdserve.tools.bench.report import new_table, number
 from pdserve.tools.plan.engine import Machine
-from pdserve.tools.plan.simulate import Limits, Prediction
+from pdserve.tools.plan.simulate import GoodputLimits, Prediction
 
 _NOTE = "These figures are predictions from a simulation. Check the layout that you choose with `pdserve bench`."
 
 
-class Forecast(Struct, kw_only=True):
+class PlanReport(Struct, kw_only=True):
     """What `--json` writes."""
 
     version: int = 1
     note: str = _NOTE
     worker: Machine
-    limits: Limits
+    limits: GoodputLimits
     layouts: list[Prediction]
     recommended: Prediction
 
 
-def _advice(plan: Forecast) -> str:
+def _advice(plan: PlanReport) -> str:
     best, limits = plan.recommended, plan.limits
     what = f"{best.decode} plain servers"
     if best.prefill:
@@ -34,7 +34,7 @@ def _advice(plan: Forecast) -> str:
     return f"Recommended: {what}. {share:.0%} of its requests have {within}."
 
 
-def show(plan: Forecast) -> None:
+def show(plan: PlanReport) -> None:
     times = ["First token\nmean ms", "First token\np99 ms", "Longest gap\np99 ms", "Request\nmean ms"]
     rows = new_table(1, "Layout", "Requests\n/s", "Goodput\n/s", *times)
     for each in plan.layouts:
@@ -46,7 +46,7 @@ def show(plan: Forecast) -> None:
     console.print(f"\n{_advice(plan)}\n{plan.note}", soft_wrap=True)
 
 
-def draw(plan: Forecast, path: Path) -> None:
+def draw(plan: PlanReport, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 7), layout="constrained")

@@ -1,29 +1,40 @@
 """Serves a workload with one layout of workers, and sums up how it went."""
 
-import functools
+import asyncio
+import contextlib
 import random
 import statistics
+import sys
 from collections import Counter
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 from msgspec import Struct
+from opentelemetry.trace import INVALID_SPAN
 
+from pdserve.router.config import RouterConfig
+from pdserve.router.router import Router
+from pdserve.router.scheduling.token_estimate import PromptSummary
+from pdserve.runtime import clock
 from pdserve.tools.bench import figures
 from pdserve.tools.bench.results import Spread
-from pdserve.tools.plan.clock import Clock
+from pdserve.tools.plan import clock as virtual_clock
 from pdserve.tools.plan.engine import Machine, Served
-from pdserve.tools.plan.router import Router
-from pdserve.tools.plan.worker import Worker
-from pdserve.tools.plan.workload import Request, Workload
+from pdserve.tools.plan.worker import SimulatedWorker
+from pdserve.tools.plan.workload import PlannedRequest, Workload
+from pdserve_engine.config import Role
+from pdserve_engine.errors import Kind, ServeError
+from pdserve_engine.process.tasks import Background, together
 from pdserve_proto.v1 import inference_pb2 as pb
 
+# The routers have joined their workers by this time, when the first request is sent.
+_JOIN_SECONDS = 0.1
 # Predictions this close are a tie, which goes to the layout that is simplest to run.
 _TIE = 0.98
 _SIMPLEST_FIRST = ("plain", "split", "auto")
 
 
-class Layout(Struct, frozen=True):
+class FleetLayout(Struct, frozen=True):
     """How many workers have each role. Plain servers count as `decode`."""
 
     prefill: int
@@ -34,7 +45,7 @@ class Layout(Struct, frozen=True):
         return f"{self.prefill}P+{self.decode}D {self.placement}" if self.prefill else f"{self.decode} plain"
 
 
-class Limits(Struct, frozen=True):
+class GoodputLimits(Struct, frozen=True):
     """What a request has to keep to, to count as goodput."""
 
     first_token_ms: float
@@ -45,7 +56,7 @@ class Limits(Struct, frozen=True):
         return 1000 * first_token <= self.first_token_ms and 1000 * answer.longest_gap <= self.token_gap_ms
 
 
-class Prediction(Layout, frozen=True):
+class Prediction(FleetLayout, frozen=True):
     """One layout's figures."""
 
     requests_per_second: float
@@ -57,30 +68,75 @@ class Prediction(Layout, frozen=True):
     placements: dict[str, int]
 
 
-def serve(workload: Workload, layout: Layout, machine: Machine, gap: float, routers: int = 1) -> list[Served]:
-    """In the order in which they were sent. Each goes to any router, as from a load balancer."""
-    clock, rng, waiting = Clock(), random.Random(0), iter(workload.requests)
+def serve(workload: Workload, layout: FleetLayout, machine: Machine, gap: float, routers: int = 1) -> list[Served]:
+    """The answers, in the order in which they were asked for. Each goes to any router, as from a load balancer."""
+    random.seed(0)
+    return virtual_clock.run(_serve(workload, layout, machine, gap, routers))
+
+
+async def _serve(workload: Workload, layout: FleetLayout, machine: Machine, gap: float, routers: int) -> list[Served]:
     answers: list[Served] = []
+    roles: list[Role] = ["prefill"] * layout.prefill
+    roles += ["decode"] * layout.decode
+    workers = {f"127.0.0.1:{port}": SimulatedWorker(role, machine, answers) for port, role in enumerate(roles, 1)}
+    config = RouterConfig(
+        prefill=[*workers][: layout.prefill],
+        decode=[*workers][layout.prefill :],
+        decode_fallback=not layout.prefill,
+        placement="auto" if layout.placement == "auto" else "split",
+        token_gap_ms=1000 * gap,
+        max_queued=sys.maxsize,
+        warm_up=False,
+    )
+    open_channel: Callable[..., Any] = lambda address, *_: workers[address].channel()  # noqa: E731
+    fronts = [Router(config, open_channel) for _ in range(routers)]
 
-    def send(request: Request | None) -> None:
-        if request:
-            answers.append(Served(request, clock.now))
-            rng.choice(fronts).submit(answers[-1])
+    async def ask(request: PlannedRequest) -> None:
+        answers.append(answer := Served(request, clock.now()))
+        await _ask(random.choice(fronts), len(answers) - 1, answer)
 
-    def on_end(_: Served) -> None:
-        if workload.callers:
-            send(next(waiting, None))
+    async def ask_in_turn() -> None:
+        for request in waiting:
+            await ask(request)
 
-    workers = [Worker(f"prefill-{n}", pb.ROLE_PREFILL, clock, machine) for n in range(layout.prefill)]
-    workers += [Worker(f"decode-{n}", pb.ROLE_DECODE, clock, machine) for n in range(layout.decode)]
-    fronts = [Router(clock, workers, gap if layout.placement == "auto" else None, on_end, rng) for _ in range(routers)]
-    for time, request in zip(workload.times or [0] * workload.callers, waiting, strict=False):
-        clock.after(time, functools.partial(send, request))
-    clock.run()
+    async with contextlib.AsyncExitStack() as stack:
+        tasks = await stack.enter_async_context(Background())
+        for each in workers.values():
+            tasks.spawn(each.worker.room.run())
+        for front in fronts:
+            front.pool.start()
+            stack.push_async_callback(front.pool.close)
+        await asyncio.sleep(_JOIN_SECONDS)
+        waiting = iter(workload.requests)
+        await together([ask_in_turn() for _ in range(workload.callers)])
+        async with asyncio.TaskGroup() as arrivals:
+            for time, request in zip(workload.times, waiting, strict=False):
+                await asyncio.sleep(_JOIN_SECONDS + time - clock.now())
+                arrivals.create_task(ask(request))
     return answers
 
 
-def predict(workload: Workload, layout: Layout, machine: Machine, limits: Limits, routers: int = 1) -> Prediction:
+async def _ask(router: Router, number: int, answer: Served) -> None:
+    """A request that has timed out in the queue is sent again, and counts from when it was first sent."""
+    planned = answer.request
+    request = pb.GenerateRequest(request_id=str(number), text="?", prompt_cache_key=planned.key.hex())
+    summary = PromptSummary(planned.prompt_tokens, 0, planned.media, keyed=bool(planned.key), hashes=planned.hashes)
+    while not answer.placement:
+        try:
+            async with router.generate([request], {}, True, INVALID_SPAN, summaries=[summary]) as reply:
+                while await reply.take():
+                    answer.first_at = min(answer.first_at, clock.now())
+            (state,) = reply.answers
+            answer.last_at, answer.placement = clock.now(), state.legs[0].placement
+            answer.cached_tokens = state.usage.cached_tokens
+        except ServeError as error:
+            if error.kind is not Kind.OVERLOADED:
+                raise
+
+
+def predict(
+    workload: Workload, layout: FleetLayout, machine: Machine, limits: GoodputLimits, routers: int = 1
+) -> Prediction:
     answers = serve(workload, layout, machine, limits.token_gap_ms / 1000, routers)
     if callers := workload.callers:
         # The first requests meet an empty fleet, and the last an emptying one. The rest give a rate by Little's law.

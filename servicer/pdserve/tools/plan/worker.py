@@ -1,88 +1,116 @@
-"""A simulated worker: an engine, its room, and the reports that it sends to each router."""
+"""A simulated worker. Its servicers, its account and its room are real, and only the calls' work is modelled."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Sequence
+from typing import cast
 
 from msgspec.structs import asdict
 
-from pdserve.router.scheduling.view import Survey, WorkerView
-from pdserve.tools.plan.clock import Clock
-from pdserve.tools.plan.engine import Engine, Machine, Served
-from pdserve.worker.capacity.account import NEWS_SECONDS, Activity, Watcher
+from pdserve.contract.speeds import Speeds
+from pdserve.tools.plan.channel import LocalChannel
+from pdserve.tools.plan.engine import Machine, ModelEngine, Served
+from pdserve.worker.capacity.account import AccountEntry
+from pdserve.worker.capacity.meter import Meter
+from pdserve.worker.config import WorkerConfig
+from pdserve.worker.media.directory import Directory
+from pdserve.worker.media.files import Files
+from pdserve.worker.services.decode import DecodeServicer
+from pdserve.worker.services.outlet import NewEvent
+from pdserve.worker.services.prefill import PrefillServicer
+from pdserve.worker.services.status import StatusServicer
+from pdserve.worker.state import Worker
+from pdserve_engine.config import EngineConfig, Role
+from pdserve_engine.protocol import Generator
+from pdserve_engine.types import Output, Transfer
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import worker_pb2 as wb
 
-ROUND_TRIP_SECONDS = 0.002
+# Plans and hand-offs only have to be there.
+_OPAQUE = b"modelled"
 
 
-class Worker:
-    """One worker as it really is. Routers see only a `View` of it."""
+class _StatedMeter(Meter):
+    def __init__(self, speeds: Speeds) -> None:
+        super().__init__(1, 0)
+        # In a report, a zero means that the figure has not been measured.
+        self._stated = wb.Speeds(**{name: max(seconds, 1e-12) for name, seconds in asdict(speeds).items()})
 
-    def __init__(self, name: str, role: pb.Role, clock: Clock, machine: Machine) -> None:
-        self.clock = clock
-        self.machine = machine
-        self.engine = Engine(clock, machine)
-        self.activity = Activity(machine.kv_tokens)
-        self.views: list[View] = []
-        self.lent: dict[Served, Callable[[], None]] = {}
-        """The answers that it generates as a prefill worker, each with the way to take it back."""
-        self.requests = self.blocks_held = 0
-        self.info = wb.WorkerInfo(
-            worker_id=name,
-            role=role,
-            kv_block_size=machine.block_size,
-            kv_blocks=machine.blocks,
-            kv_groups=map(asdict, machine.footprint.groups),
-            in_flight_tokens=machine.footprint.in_flight_tokens,
-            kv_tokens=machine.kv_tokens,
-            max_sequences=machine.max_sequences,
-            step_tokens=machine.step_tokens,
-            lends=role == pb.ROLE_PREFILL,
-        )
-
-    def has_room(self, blocks: int) -> bool:
-        fits = self.blocks_held + blocks <= self.info.kv_blocks
-        return not self.requests or (self.requests < self.machine.max_sequences and fits)
-
-    def hold(self, requests: int, blocks: int) -> None:
-        """Negative numbers give room back. Reservations keep routers from overfilling it, so all see this at once."""
-        self.requests += requests
-        self.blocks_held += blocks
-        for view in self.views:
-            view.follow_room()
+    def speeds(self, now: float) -> wb.Speeds:
+        return self._stated
 
 
-class View(WorkerView):
-    """One router's view of a simulated worker. Other routers' work reaches it late, as through `WatchStatus`."""
+def _prompt(answer: Served, cached: int) -> pb.PromptInfo:
+    return pb.PromptInfo(token_ids=bytes(answer.request.prompt_tokens), cached_tokens=cached)
 
-    def __init__(self, worker: Worker, survey: Survey, on_room: Callable[[], None]) -> None:
-        super().__init__(worker.info.worker_id, worker.info, survey, 0)
-        self.worker = worker
-        self._on_room = on_room
-        self._watcher = Watcher(survey.router_id, self._report_soon)
-        self._due = False
-        self._speeds = worker.machine.speeds.to_proto()
-        worker.activity.watchers.add(self._watcher)
-        worker.views.append(self)
-        self._report()
 
-    def overdue(self, now: float) -> bool:
-        return False
+def _delta(answer: Served, since: int) -> pb.ChoiceDelta:
+    finish = None if answer.left else pb.FINISH_REASON_LENGTH
+    return pb.ChoiceDelta(token_ids=bytes(answer.tokens - since), finish_reason=finish)
 
-    def follow_room(self) -> None:
-        self.other_routers = max(0, self.worker.requests - self.reserved)
-        self.free_kv = 1 - self.worker.blocks_held / self.info.kv_blocks
-        self._on_room()
 
-    def _report_soon(self) -> None:
-        if not self._due:
-            self._due = True
-            clock = self.worker.clock
-            clock.after(max(ROUND_TRIP_SECONDS, self.heard_at + NEWS_SECONDS - clock.now), self._report)
+class SimulatedWorker:
+    """A call's `request_id` is its place in `answers`."""
 
-    def _report(self) -> None:
-        self._due = False
-        status = wb.WorkerStatus(state=wb.WORKER_STATE_SERVING, speeds=self._speeds)
-        self.worker.activity.report(self._watcher, status)
-        self.update(status, self.worker.clock.now)
-        self.speeds = self.worker.machine.speeds  # Here a zero is a figure, and in a report it is none.
-        self.follow_room()
+    def __init__(self, role: Role, machine: Machine, answers: Sequence[Served]) -> None:
+        config = WorkerConfig(engine=EngineConfig(role=role, model="", kv_port=0), port=0)
+        self._speeds = machine.speeds
+        self._answers = answers
+        self._engine = ModelEngine(machine)
+        # A worker's state reads only the engine's facts, load and health. The calls below do the rest.
+        self.worker = worker = Worker(config, cast(Generator, self._engine))
+        worker.meter = _StatedMeter(machine.speeds)
+
+    def channel(self) -> LocalChannel:
+        status = StatusServicer(self.worker, Directory(Files(0)))
+        prefill, decode = PrefillServicer(self.worker, self._prefill, 0), DecodeServicer(self.worker, self._decode)
+        return LocalChannel(status.GetInfo, status.WatchStatus, prefill.PrefillInTurn, decode.DecodeMany)
+
+    async def _compute(self, answer: Served, entry: AccountEntry) -> int:
+        if media := 0 if answer.tokens else answer.request.media:
+            await asyncio.sleep(media * self._speeds.render_seconds)
+        async with self.worker.computing(entry, answer.length, media) as finish:
+            finish(first := Output((), cached_tokens=await self._engine.compute(answer)))
+        return first.cached_tokens
+
+    async def _prefill(self, request: wb.PrefillRequest, _: list[Transfer], entry: AccountEntry) -> wb.PrefillResponse:
+        answer = self._answers[int(request.request.request_id)]
+        # The router may have dropped a first token that it held back.
+        answer.tokens = sent = sum(len(choice.token_ids) for choice in request.resume.choices)
+        cached = await self._compute(answer, entry)
+        continuation = wb.Continuation(plan=_OPAQUE, choices=[wb.OpenChoice(handoff=_OPAQUE)] if answer.left else [])
+        prompt = None if request.HasField("resume") else _prompt(answer, cached)
+        return wb.PrefillResponse(prompt=prompt, deltas=[_delta(answer, sent)], continuation=continuation)
+
+    async def _decode(self, request: wb.DecodeRequest, new_event: NewEvent) -> None:
+        answer, choices = self._answers[number := int(request.request_id)], request.continuation.choices
+        loads = any(choice.handoff for choice in choices)
+        answer.tokens = sent = answer.tokens if loads else sum(len(choice.token_ids) for choice in choices)
+
+        def send() -> None:
+            nonlocal sent
+            if answer.tokens > sent:
+                new_event().delta.CopyFrom(_delta(answer, sent))
+                sent = answer.tokens
+
+        with self.worker.decode_call(request) as entry:
+            async with self.worker.room.seated(request.reservation_id, [(answer.length, loads)], number, 0) as (seat,):
+                with seat:
+                    most_tokens = answer.left
+                    if loads:
+                        new_event().accepted.SetInParent()
+                        await asyncio.sleep(self._speeds.handoff_seconds - self._speeds.step_seconds)
+                        self._engine.remember(answer.request)
+                        entry.has_kv(request.hint.work.tokens)
+                    else:
+                        prompt = _prompt(answer, await self._compute(answer, entry))
+                        new_event().accepted.CopyFrom(wb.Accepted(prompt=prompt, plan=_OPAQUE))
+                    seat.start(most_tokens)
+                    try:
+                        # The router needs the first token and the last. Those between are only counted.
+                        if loads:
+                            await self._engine.generate(answer, seat, 1)
+                        send()
+                        if answer.left:
+                            await self._engine.generate(answer, seat, answer.left)
+                    finally:
+                        send()

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from pdserve.router.scheduling.prefix_hashes import Mark, Marker, Marks
+from pdserve.router.scheduling.prefix_hashes import PrefixHash, PrefixHasher, PrefixHashes
 from pdserve.tools.bench.workloads.trace import BLOCK_TOKENS, Entry
 
 _BYTES_PER_TOKEN = 4
 
 
 @dataclass(frozen=True, eq=False)
-class Request:
+class PlannedRequest:
     """A request's sizes, and what it shares with others."""
 
     prompt_tokens: int
@@ -24,43 +24,45 @@ class Request:
     """Items that no other request has."""
     blocks: Sequence[int]
     """A number for each whole block of the prompt."""
-    marks: Marks
+    hashes: PrefixHashes
     key: bytes = b""
     """Stands for a `prompt_cache_key`."""
 
     @classmethod
     def of(cls, entry: Entry) -> Self:
         """The router sees it as it sees a completion: as text, with no ends of messages to help."""
-        block_bytes, marker = BLOCK_TOKENS * _BYTES_PER_TOKEN, Marker(b"", b"")
+        block_bytes, hasher = BLOCK_TOKENS * _BYTES_PER_TOKEN, PrefixHasher(b"", b"")
         digests = (hashlib.shake_128(str(number).encode()).digest(16) for number in entry.hash_ids)
         text = b"".join(digest * (block_bytes // len(digest)) for digest in digests)
-        marker.text(text[: entry.input_length * _BYTES_PER_TOKEN])
-        marks = marker.done()._replace(text_bytes=entry.input_length * _BYTES_PER_TOKEN)
+        hasher.text(text[: entry.input_length * _BYTES_PER_TOKEN])
+        hashes = hasher.done()._replace(text_bytes=entry.input_length * _BYTES_PER_TOKEN)
         whole = entry.hash_ids[: entry.input_length // BLOCK_TOKENS]
-        return cls(entry.input_length, entry.output_length, 0, whole, marks)
+        return cls(entry.input_length, entry.output_length, 0, whole, hashes)
 
     @classmethod
     def unique(cls, number: int, prompt_tokens: int, output_tokens: int, media: int) -> Self:
         """It shares nothing with a request of another number."""
         blocks = range(first := number << 32, first + prompt_tokens // BLOCK_TOKENS)
-        marks = Marks([Mark(number, prompt_tokens, media)], text_bytes=prompt_tokens)
-        return cls(prompt_tokens, output_tokens, media, blocks, marks)
+        hashes = PrefixHashes([PrefixHash(number, prompt_tokens, media)], text_bytes=prompt_tokens)
+        return cls(prompt_tokens, output_tokens, media, blocks, hashes)
 
 
 @dataclass(frozen=True)
 class Workload:
     """Requests that arrive at their `times`, or else that `callers` send one after another."""
 
-    requests: Sequence[Request]
+    requests: Sequence[PlannedRequest]
     times: Sequence[float] = ()
     callers: int = 0
 
     @classmethod
     def replaying(cls, entries: Sequence[Entry], speed: float) -> Self:
-        return cls([Request.of(entry) for entry in entries], [entry.timestamp / 1000 / speed for entry in entries])
+        return cls(
+            [PlannedRequest.of(entry) for entry in entries], [entry.timestamp / 1000 / speed for entry in entries]
+        )
 
     @classmethod
-    def at_rate(cls, requests: Sequence[Request], rate: float) -> Self:
+    def at_rate(cls, requests: Sequence[PlannedRequest], rate: float) -> Self:
         """Poisson arrivals, the same on every run."""
         rng = random.Random(0)
         return cls(requests, list(itertools.accumulate(rng.expovariate(rate) for _ in requests)))

@@ -10,7 +10,7 @@ _LEAST_BYTES = 256 * limits.MIB
 _PROMISED_SHARE, _TURN_SHARE = 1 / 3, 1 / 20
 
 
-class Link:
+class Bandwidth:
     """A decode worker's estimate of its link's speed."""
 
     def __init__(self, handoff_seconds: float) -> None:
@@ -42,11 +42,11 @@ class Link:
         stretched = seconds > self._handoff_seconds * _TURN_SHARE
         if self.loading_bytes and not stretched:
             return
-        # A short spell shows only that the link is at least this fast. In a long one, what is still loading may
-        # have all but arrived, so it takes a lower bound than that to lower the estimate.
+        # The link's speed lies between these, since the loads that are still open may have all but arrived. Only a
+        # long spell can lower the estimate: in a short one, the engine's step takes most of the time.
         least, most = self._moved / max(seconds, 1e-3), (self._moved + self.loading_bytes) / max(seconds, 1e-3)
         if least > self._speed:
-            self._speed = min(least, 4 * self._speed)  # KV that decode had cached was counted, but did not move.
+            self._speed = min(least, 4 * self._speed)  # In steps, since cached KV counts and does not move.
         elif stretched and most < self._speed:
             self._speed = most
         self._busy_since, self._moved = now, 0

@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Collection
 from typing import Protocol
 
-from pdserve.contract.capacity import Amount
+from pdserve.contract.capacity import Capacity
 
-# The share of a hand-off's life that the outlook spans at most. A wrong guess must not let a hand-off expire.
+# The share of a hand-off's life that the forecast spans at most. A wrong guess must not let a hand-off expire.
 _SPAN_SHARE = 1 / 6
-# With fewer ends than this in that span, the next may be long in coming.
+# Answers that stop before their token limit are counted on only if this many have done so within that span.
 _FEWEST_ENDS = 4
 
 
@@ -27,7 +27,7 @@ class Running(Protocol):
         """An upper bound on the time until this answer reaches its token limit."""
 
 
-class Outlook:
+class Forecast:
     """Learns how long prefills take and how often answers end."""
 
     def __init__(self, handoff_seconds: float) -> None:
@@ -41,7 +41,7 @@ class Outlook:
         self._lead += (min(seconds, self._span) - self._lead) * (0.25 if self._lead else 1)
 
     def ended(self, choice: Running, now: float, at_length: bool) -> None:
-        """A choice that reached `max_tokens` was seen coming, unless it ran for less time than a prefill takes."""
+        """Notes an end that `freed` could not foresee: before the token limit, or sooner than a prefill takes."""
         if not at_length or now - choice.started_at < self._lead:
             self._sudden_ends.append((now, choice.blocks))
         self._forget(now)
@@ -50,8 +50,8 @@ class Outlook:
         while self._sudden_ends and self._sudden_ends[0][0] < now - self._span:
             self._sudden_ends.popleft()
 
-    def freed(self, running: Collection[Running], now: float) -> Amount:
-        """The blocks are net of what the other choices grow by meanwhile, so they may be negative."""
+    def freed(self, running: Collection[Running], now: float) -> Capacity:
+        """The room that ending answers will free, less what the others grow by. Its blocks may be negative."""
         sequences, blocks = 0, 0.0
         for each in running:
             if each.seconds_left(now) <= self._lead:
@@ -63,4 +63,4 @@ class Outlook:
             share = self._lead / self._span
             sequences += math.ceil(len(self._sudden_ends) * share)
             blocks += sum(size for _, size in self._sudden_ends) * share
-        return Amount(sequences, round(blocks))
+        return Capacity(sequences, round(blocks))

@@ -10,7 +10,7 @@ from prometheus_client import Counter
 from pdserve_engine.errors import Kind, ServeError
 
 # The resumes are short and mostly cached. They get this long to reach the engine before the long prompt does.
-HEAD_START_SECONDS = 0.05
+_HEAD_START_SECONDS = 0.05
 
 
 class Lending:
@@ -47,4 +47,4 @@ class Lending:
                 self._ended.add(task)
                 task.cancel()
             self._taken_back.inc(len(ending))
-            await asyncio.sleep(HEAD_START_SECONDS)
+            await asyncio.sleep(_HEAD_START_SECONDS)

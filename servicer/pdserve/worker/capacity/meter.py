@@ -4,11 +4,12 @@ import statistics
 from collections.abc import Sequence
 from typing import Protocol
 
-from pdserve.contract.speeds import Work
+from pdserve.contract.load import Work
 from pdserve_proto.v1 import worker_pb2 as wb
 
 _FOLLOW = 0.3
-# Prompts that share a step cannot be timed apart, so they are timed together: until none is left, or for this long.
+# Prompts that share a step cannot be timed apart, so they are timed together, as a spell. A spell ends when the engine
+# has no prompt left, or once it has this many seconds and prompts.
 _SPELL_SECONDS, _SPELL_PROMPTS = 2, 4
 _STEPS_SECONDS, _FEWEST_STEPS = 0.2, 8
 # The time of a prompt with fewer new tokens than this says little of a token's.
@@ -59,7 +60,7 @@ class Meter:
         self._at = now
         self._stream_seconds = self._stepping_seconds = self._disturbed_seconds = 0.0
         self._counted = 0
-        """The tokens of the running streams that belong to no open spell of steps, less those of ended ones that do."""
+        """Taking this from the running streams' tokens leaves the tokens generated since steps were last timed."""
 
     def _advance(self, now: float) -> None:
         seconds, self._at = now - self._at, now
@@ -77,7 +78,7 @@ class Meter:
         self._most_in_engine = max(self._most_in_engine, self._in_engine)
 
     def end_prompt(self, done: Work | None, now: float) -> None:
-        """None: it failed or was cancelled, which spoils the spell's timing."""
+        """`done` is None if the prompt failed or was cancelled, which spoils the spell's timing."""
         self._advance(now)
         self._in_engine -= 1
         spell, seconds = self._spell + (done or Work()), now - self._spell_since

@@ -1,13 +1,13 @@
 """One data-parallel rank's part of a worker's room. A choice runs on one rank, and cannot use another's blocks."""
 
 import math
-import time
 from collections.abc import Callable
 
-from pdserve.contract.capacity import GROWTH_TOKENS, Amount
-from pdserve.worker.capacity.forecast import Outlook
+from pdserve.contract.capacity import Capacity
+from pdserve.runtime import clock
+from pdserve.worker.capacity.forecast import Forecast
 from pdserve_engine.footprint import Footprint
-from pdserve_engine.types import Load
+from pdserve_engine.types import EngineLoad
 
 
 class Seat:
@@ -21,7 +21,7 @@ class Seat:
         on_start: Callable[["Seat"], None],
         on_end: Callable[["Seat", bool], None],
     ) -> None:
-        self.amount = Amount.needed(footprint, 1, tokens, loads)
+        self.size = Capacity.needed(footprint, 1, tokens, loads)
         self.rank = 0
         """Where the choice has to run, once it is seated."""
         self.blocks_per_token = footprint.growth(tokens)
@@ -35,7 +35,7 @@ class Seat:
 
     def start(self, most_tokens: int) -> None:
         """The engine has given its first output, so its KV is loaded and counts among the engine's blocks."""
-        self.most_tokens, self.started_at = most_tokens, time.monotonic()
+        self.most_tokens, self.started_at = most_tokens, clock.now()
         self._on_start(self)
 
     @property
@@ -57,15 +57,16 @@ class Seat:
 class Rank:
     """The choices that have a seat on a rank, and the room there that is promised to others."""
 
-    def __init__(self, capacity: Amount, handoff_seconds: float) -> None:
+    def __init__(self, capacity: Capacity, spare_tokens: int, handoff_seconds: float) -> None:
         self.capacity = capacity
-        self.promised = Amount()
-        self.outlook = Outlook(handoff_seconds)
+        self.promised = Capacity()
+        self.forecast = Forecast(handoff_seconds)
         self.starting: set[Seat] = set()
         self.running: set[Seat] = set()
+        self._spare_tokens = spare_tokens
         self._starting_blocks = 0
         self._blocks_per_token = 0.0
-        self._freed: Amount | None = None
+        self._freed: Capacity | None = None
 
     @property
     def seats(self) -> int:
@@ -73,7 +74,7 @@ class Rank:
 
     def seat(self, seat: Seat) -> None:
         self.starting.add(seat)
-        self._starting_blocks += seat.amount.blocks
+        self._starting_blocks += seat.size.blocks
 
     def start(self, seat: Seat) -> None:
         self.remove(seat)
@@ -83,24 +84,24 @@ class Rank:
     def remove(self, seat: Seat) -> None:
         if seat in self.starting:
             self.starting.remove(seat)
-            self._starting_blocks -= seat.amount.blocks
+            self._starting_blocks -= seat.size.blocks
         else:
             self.running.remove(seat)
             self._blocks_per_token -= seat.blocks_per_token
             self.look_again()
 
-    def unused(self, load: Load) -> Amount:
-        """Running choices count by the engine's own figure, which allows for shared prefixes."""
+    def unused(self, load: EngineLoad) -> Capacity:
+        """The room that no seat uses. The engine counts the running choices' blocks, since they may share prefixes."""
         blocks = self.capacity.blocks - load.blocks_used
-        if self.running and load.waiting > len(self.starting):  # The engine has preempted some, which go first.
+        if self.running and load.waiting > len(self.starting):  # The engine has preempted some, which get its blocks.
             blocks = 0
-        growth = round(self._blocks_per_token * GROWTH_TOKENS)
-        return Amount(self.capacity.sequences - self.seats, blocks - self._starting_blocks - growth)
+        growth = round(self._blocks_per_token * self._spare_tokens)
+        return Capacity(self.capacity.sequences - self.seats, blocks - self._starting_blocks - growth)
 
-    def freed(self, now: float) -> Amount:
-        """The outlook goes through every running choice, so its answer is kept until `look_again`."""
+    def freed(self, now: float) -> Capacity:
+        """The forecast goes through every running choice, so its answer is kept until `look_again`."""
         if self._freed is None:
-            self._freed = self.outlook.freed(self.running, now)
+            self._freed = self.forecast.freed(self.running, now)
         return self._freed
 
     def look_again(self) -> None:

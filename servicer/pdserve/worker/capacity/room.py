@@ -9,21 +9,21 @@ import asyncio
 import bisect
 import contextlib
 import math
-import time
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from pdserve.contract.capacity import Amount
-from pdserve.worker.capacity.bandwidth import Link
+from pdserve.contract.capacity import Capacity
+from pdserve.runtime import clock
+from pdserve.worker.capacity.bandwidth import Bandwidth
 from pdserve.worker.capacity.rank import Rank, Seat
 from pdserve_engine import limits
 from pdserve_engine.errors import Kind, ServeError, invalid
-from pdserve_engine.protocol import Engine
+from pdserve_engine.protocol import Generator
 from pdserve_engine.ranks import choose_rank
 from pdserve_proto.v1 import worker_pb2 as wb
 
-# The engine's use of blocks, and the outlook, change with no event here. They are looked at a tick after any event
-# and for as long as a request waits. Otherwise a look can wait, and each one wakes the process.
+# The engine's use of blocks and the forecast change without any event here, so they are polled. That happens one tick
+# after an event, and every tick while a request waits. At other times it is rarer, since each poll wakes the process.
 _TICK_SECONDS, _RUNNING_SECONDS, _IDLE_SECONDS = 0.025, 0.1, 0.5
 # A reservation that has waited this long goes ahead of any priority, so that no caller is shut out.
 _OVERDUE_SECONDS = 10
@@ -31,20 +31,20 @@ _OVERDUE_SECONDS = 10
 _WAIT_SHARE = 0.75
 
 
-def _total(amounts: Iterable[Amount]) -> Amount:
-    return sum(amounts, Amount())
+def _total(sizes: Iterable[Capacity]) -> Capacity:
+    return sum(sizes, Capacity())
 
 
 @dataclass(eq=False, kw_only=True)
 class _Claim:
     """The room that a request's choices need."""
 
-    choices: Sequence[Amount] = ()
+    choices: Sequence[Capacity] = ()
     ranks: Sequence[int] = ()
     """Where each choice is promised room. Empty while nothing is promised."""
 
     @property
-    def amount(self) -> Amount:
+    def size(self) -> Capacity:
         return _total(self.choices)
 
 
@@ -80,25 +80,27 @@ class _Call(_Claim):
 class Room:
     """Grants reservations and seats, and reports what is free."""
 
-    def __init__(self, engine: Engine, info: wb.WorkerInfo, handoff_seconds: float) -> None:
-        self.promised = Amount()
+    def __init__(self, engine: Generator, info: wb.WorkerInfo, handoff_seconds: float) -> None:
+        self.promised = Capacity()
         self.draining = False
         self.watchers: set[Callable[[], None]] = set()
         """Called when `report` has something new."""
         self._engine = engine
         self._info = info
         self._wait_seconds = handoff_seconds * _WAIT_SHARE
-        self._link = Link(handoff_seconds)
+        self._bandwidth = Bandwidth(handoff_seconds)
         facts = engine.facts
         self._footprint = facts.footprint
-        self._rank_capacity = Amount(facts.sequences // facts.ranks, int(facts.rank_blocks * (1 - facts.watermark)))
-        self._ranks = [Rank(self._rank_capacity, handoff_seconds) for _ in range(facts.ranks)]
+        self._rank_capacity = Capacity(facts.sequences // facts.ranks, int(facts.rank_blocks * (1 - facts.watermark)))
+        self._ranks = [
+            Rank(self._rank_capacity, facts.footprint.spare_tokens, handoff_seconds) for _ in range(facts.ranks)
+        ]
         self._reservations: dict[str, Reservation] = {}
         self._asking: set[Reservation] = set()
         self._line: list[_Call] = []
         self._report: wb.Room | None = None
         self._stirred = asyncio.Event()
-        self._progress, self._progress_at = 0, time.monotonic()
+        self._progress, self._progress_at = 0, clock.now()
 
     def reserve(
         self,
@@ -111,14 +113,14 @@ class Room:
         name, choices = request.reservation_id, request.choices or 1
         limits.at_most(len(name), limits.REQUEST_ID_LENGTH, "the reservation id's length", "reservation_id")
         limits.at_most(choices, limits.N, "the number of choices", "choices")
-        reservation = self._reservations.get(name) or Reservation(owner, on_granted, on_ended, time.monotonic())
+        reservation = self._reservations.get(name) or Reservation(owner, on_granted, on_ended, clock.now())
         if not name or reservation.owner is not owner:
             raise invalid("give the reservation an id that no other has", "reservation_id")
         if name not in self._reservations and len(self._reservations) >= limits.RESERVATIONS:
             raise ServeError(Kind.OVERLOADED, f"the worker has its limit of {limits.RESERVATIONS:,} reservations")
         self._reservations[name] = reservation
-        each = Amount.needed(self._footprint, 1, min(request.tokens, self._info.max_model_len), not request.local)
-        if not (reservation.granted and (each * choices).fits(reservation.amount)):
+        each = Capacity.needed(self._footprint, 1, min(request.tokens, self._info.max_model_len), not request.local)
+        if not (reservation.granted and (each * choices).fits(reservation.size)):
             self._withdraw(reservation)
             reservation.choices = [each] * choices
             reservation.resume, reservation.priority = request.resume, request.priority
@@ -146,7 +148,7 @@ class Room:
     def _grant(self, reservation: Reservation, ranks: Sequence[int]) -> None:
         self._asking.remove(reservation)
         self._promise(reservation, ranks)
-        reservation.since = time.monotonic()
+        reservation.since = clock.now()
         reservation.on_granted()
 
     def _withdraw(self, reservation: Reservation) -> None:
@@ -155,14 +157,14 @@ class Room:
 
     def _promise(self, claim: _Claim, ranks: Sequence[int]) -> None:
         claim.ranks = ranks
-        for rank, amount in zip(ranks, claim.choices, strict=True):
-            self.promised += amount
-            self._ranks[rank].promised += amount.capped(self._rank_capacity)
+        for rank, size in zip(ranks, claim.choices, strict=True):
+            self.promised += size
+            self._ranks[rank].promised += size.capped(self._rank_capacity)
 
     def _take_back(self, claim: _Claim) -> None:
-        for rank, amount in zip(claim.ranks, claim.choices, strict=False):
-            self.promised -= amount
-            self._ranks[rank].promised -= amount.capped(self._rank_capacity)
+        for rank, size in zip(claim.ranks, claim.choices, strict=False):
+            self.promised -= size
+            self._ranks[rank].promised -= size.capped(self._rank_capacity)
         claim.ranks = ()
 
     @contextlib.asynccontextmanager
@@ -171,13 +173,13 @@ class Room:
     ) -> AsyncIterator[list[Seat]]:
         """Takes up the reservation, and waits for a seat per choice. `sizes` has its tokens, and whether it loads."""
         seats = [Seat(self._footprint, tokens, loads, self._start, self._vacate) for tokens, loads in sizes]
-        call = _Call(priority, affinity, seats, choices=[seat.amount for seat in seats])
+        call = _Call(priority, affinity, seats, choices=[seat.size for seat in seats])
         bisect.insort(self._line, call, key=lambda each: each.priority)
         if self.has_granted(name):
             reservation = self._reservations[name]
             self._take_back(reservation)
             for rank in self._ranks:
-                rank.outlook.arrived(time.monotonic() - reservation.since + _TICK_SECONDS)
+                rank.forecast.arrived(clock.now() - reservation.since + _TICK_SECONDS)
         try:
             if name in self._reservations:
                 self.unreserve(name)
@@ -209,8 +211,8 @@ class Room:
         self._advance()
 
     def _end_load(self, seat: Seat, loaded: bool) -> None:
-        if seat.amount.load_bytes:
-            self._link.end(seat.amount.load_bytes, time.monotonic(), loaded)
+        if seat.size.load_bytes:
+            self._bandwidth.end(seat.size.load_bytes, clock.now(), loaded)
 
     def _vacate(self, seat: Seat, finished: bool) -> None:
         rank = self._ranks[seat.rank]
@@ -219,7 +221,7 @@ class Room:
         elif seat not in rank.running:
             return
         elif finished:
-            rank.outlook.ended(seat, time.monotonic(), seat.generated >= seat.most_tokens)
+            rank.forecast.ended(seat, clock.now(), seat.generated >= seat.most_tokens)
         rank.remove(seat)
         self._advance()
 
@@ -231,32 +233,34 @@ class Room:
     def _seats(self) -> int:
         return sum(rank.seats for rank in self._ranks)
 
-    def _unused(self) -> list[Amount]:
+    def _unused(self) -> list[Capacity]:
         load = self._engine.load()
         return [rank.unused(part) for rank, part in zip(self._ranks, load.ranks or [load], strict=True)]
 
-    def _worker_has(self, claim: _Claim, load_bytes: int, less: Amount) -> bool:
+    def _worker_has(self, claim: _Claim, load_bytes: int, less: Capacity) -> bool:
         """Checks what the ranks share: the worker's limit on sequences, and the link."""
-        capacity = Amount(self._info.max_sequences, 0, load_bytes)
-        return claim.amount.capped(capacity).fits(capacity - Amount(self._seats, 0, self._link.loading_bytes) - less)
+        capacity = Capacity(self._info.max_sequences, 0, load_bytes)
+        return claim.size.capped(capacity).fits(
+            capacity - Capacity(self._seats, 0, self._bandwidth.loading_bytes) - less
+        )
 
     def _spread(self, claim: _Claim, ahead: bool = False) -> tuple[list[int], bool]:
-        """The roomiest rank for each choice, and whether all of them fit. `ahead` counts on the outlook."""
+        """The roomiest rank for each choice, and whether all of them fit. `ahead` counts on the forecast."""
         free = [unused - rank.promised for rank, unused in zip(self._ranks, self._unused(), strict=True)]
         if ahead:
-            now = time.monotonic()
+            now = clock.now()
             free = [each + rank.freed(now) for rank, each in zip(self._ranks, free, strict=True)]
         ranks, fits = [], True
         for choice in claim.choices:
-            amount = choice.capped(self._rank_capacity)
+            size = choice.capped(self._rank_capacity)
             rank = max(range(len(free)), key=lambda each: (free[each].sequences > 0, free[each].blocks))
-            fits = fits and amount.fits(free[rank])
-            free[rank] -= amount
+            fits = fits and size.fits(free[rank])
+            free[rank] -= size
             ranks.append(rank)
         return ranks, fits
 
     def _advance(self) -> None:
-        """Nobody passes the first in either line, so that a large request is not shut out by small ones."""
+        """Seats calls and grants reservations, each strictly in order, so that small ones cannot starve a large one."""
         self._report = None
         self._stirred.set()
         while self._line and self._seat(self._line[0]):
@@ -264,13 +268,13 @@ class Room:
         for call in self._line:
             if not call.ranks:
                 self._promise(call, self._spread(call, ahead=True)[0])
-        now = time.monotonic()
+        now = clock.now()
         for reservation in sorted(self._asking, key=lambda each: each.order(now)):
             if self.draining and not reservation.resume:
                 return
             ranks, fits = self._spread(reservation, ahead=True)
-            ending = Amount(sum(rank.freed(now).sequences for rank in self._ranks))
-            fits = fits and self._worker_has(reservation, self._link.window, self.promised - ending)
+            ending = Capacity(sum(rank.freed(now).sequences for rank in self._ranks))
+            fits = fits and self._worker_has(reservation, self._bandwidth.window, self.promised - ending)
             if not fits and (self._seats or self.promised.sequences):
                 return
             self._grant(reservation, ranks)
@@ -279,34 +283,36 @@ class Room:
         """Seats all of a call's choices or none. An empty worker seats even a call that is too large for it."""
         self._take_back(call)
         empty = not self._seats
-        if not (empty or self._worker_has(call, self._link.turn, Amount())):
+        if not (empty or self._worker_has(call, self._bandwidth.turn, Capacity())):
             return False
         unused, seats, numbers = self._unused(), [rank.seats for rank in self._ranks], range(len(self._ranks))
         for seat in call.seats:
-            amount = seat.amount.capped(self._rank_capacity)
-            able = [number for number in numbers if amount.fits(unused[number])]
+            size = seat.size.capped(self._rank_capacity)
+            able = [number for number in numbers if size.fits(unused[number])]
             if not (able or empty):
                 return False
-            unpromised = [number for number in able if amount.fits(unused[number] - self._ranks[number].promised)]
+            unpromised = [number for number in able if size.fits(unused[number] - self._ranks[number].promised)]
             seat.rank = choose_rank(call.affinity, seats, unpromised or able or numbers)
-            unused[seat.rank] -= amount
+            unused[seat.rank] -= size
             seats[seat.rank] += 1
         for seat in call.seats:
             self._ranks[seat.rank].seat(seat)
-        if load_bytes := call.amount.load_bytes:
-            self._link.begin(load_bytes, time.monotonic())
+        if load_bytes := call.size.load_bytes:
+            self._bandwidth.begin(load_bytes, clock.now())
         call.seated.set()
         return True
 
     def report(self) -> wb.Room:
-        """The same object, for as long as nothing has changed."""
+        """What routers are told. It is cached until something changes."""
         if self._report is None:
             ranks = [unused - rank.promised for rank, unused in zip(self._ranks, self._unused(), strict=True)]
-            capacity = Amount(self._info.max_sequences, self._rank_capacity.blocks * len(ranks), self._link.window)
-            free = Amount(
+            capacity = Capacity(
+                self._info.max_sequences, self._rank_capacity.blocks * len(ranks), self._bandwidth.window
+            )
+            free = Capacity(
                 capacity.sequences - self._seats - self.promised.sequences,
                 _total(ranks).blocks,
-                capacity.load_bytes - self._link.loading_bytes - self.promised.load_bytes,
+                capacity.load_bytes - self._bandwidth.loading_bytes - self.promised.load_bytes,
             )
             self._report = wb.Room(
                 capacity=capacity.to_proto(self._footprint),
@@ -319,7 +325,7 @@ class Room:
 
     def silent_seconds(self) -> float:
         """How long no running choice has had a token."""
-        return time.monotonic() - self._progress_at if self._busy else 0
+        return clock.now() - self._progress_at if self._busy else 0
 
     async def run(self) -> None:
         while True:
@@ -329,7 +335,7 @@ class Room:
                 await asyncio.sleep(_TICK_SECONDS)
             progress = sum(seat.generated for rank in self._ranks for seat in rank.running)
             if progress != self._progress:
-                self._progress, self._progress_at = progress, time.monotonic()
+                self._progress, self._progress_at = progress, clock.now()
             for rank in self._ranks:
                 rank.look_again()
             self._advance()

@@ -46,7 +46,7 @@ class Fetcher:
 
     def __init__(self, policy: HostPolicy, files: Files) -> None:
         self.held_bytes = 0
-        self._files = files
+        self.files = files
         self.settings = FetchSettings.from_environment()
         self._downloader = Downloader(policy, self.settings)
 
@@ -64,7 +64,7 @@ class Fetcher:
         budget, copies = _Budget(self), {file.digest: file for _, file in settled}
         # These are taken first, since keeping the others could evict them.
         kept = {
-            item: copies.get(digest) or self._files.get(scope, digest)
+            item: copies.get(digest) or self.files.get(scope, digest)
             for item, digest in zip(media, earlier, strict=False)
         }
         named = self._named([item for item in media if not kept.get(item)], scope, dict(settled), media)
@@ -85,7 +85,7 @@ class Fetcher:
         """The files of the ids that come with no source anywhere in the request."""
         sent = {item.uuid for item in media if item.source is not None}
         ids = dict.fromkeys(item.uuid for item in wanted if item.uuid not in sent and item.source is None)
-        own = {uuid: file for uuid in ids if (file := self._files.get(scope, self._files.named(scope, uuid)))}
+        own = {uuid: file for uuid in ids if (file := self.files.get(scope, self.files.named(scope, uuid)))}
         if missing := [uuid for uuid in ids if uuid not in own and uuid not in settled]:
             raise unknown_media(missing)
         return {**own, **settled}
@@ -108,7 +108,7 @@ class Fetcher:
         brought = [item for item in media if item.uuid and item.source is not None]
         if not resuming:
             for item in brought:
-                self._files.give_id(scope, item.uuid, found[item])
+                self.files.give_id(scope, item.uuid, found[item])
         return {item.uuid: found[item] for item in brought}
 
     async def _load(
@@ -135,11 +135,11 @@ class Fetcher:
             fetched = await self._downloader.get(address, modality, budget, cached)
         gc_policy.make_room(0 if fetched.file else len(fetched.data))
         file = fetched.file or await asyncio.to_thread(_inline, modality, fetched.data)
-        self._files.give_url(scope, fetched.url, file, fetched.terms)
+        self.files.give_url(scope, fetched.url, file, fetched.terms)
         return file
 
     def _cached(self, scope: Scope, modality: Modality, url: str) -> Fetched | None:
-        found = self._files.by_url(scope, modality, url)
+        found = self.files.by_url(scope, modality, url)
         return Fetched(url, found[0].data, found[1].terms, found[0]) if found else None
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -14,17 +15,19 @@ from pdserve.contract import validation
 from pdserve.contract.affinity import affinity_key
 from pdserve.runtime.time_slice import pace
 from pdserve.telemetry import logs, tracing
+from pdserve.worker.capacity.meter import Meter
 from pdserve.worker.media import media_ids
 from pdserve.worker.media.fetch import Fetcher
 from pdserve.worker.media.files import Scope
+from pdserve.worker.metrics import WorkerMetrics
 from pdserve.worker.prompts.reading import Readings, callers_names, with_options
-from pdserve.worker.state import WorkerService
 from pdserve_engine import cache_names, limits
 from pdserve_engine.envelope import Unreadable, digest, pack, unpack
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_engine.handoff import pairing_digest
+from pdserve_engine.protocol import Renderer
 from pdserve_engine.text.pipeline import Pipeline
-from pdserve_engine.types import Job, LoadedMedia, Plan, Prompt, Reading
+from pdserve_engine.types import Job, LoadedMedia, ModelFacts, Plan, Prompt, Reading
 from pdserve_proto.v1 import worker_pb2 as wb
 
 logger = logging.getLogger(__name__)
@@ -89,15 +92,21 @@ def without_prompt_logprobs(prompt: Prompt) -> Prompt:
 class Prompts:
     """Renders prompts, and packs and unpacks their plans and identities."""
 
-    def __init__(self, service: WorkerService, fetcher: Fetcher) -> None:
-        self._engine = service.engine
-        self._metrics = service.metrics
-        self._meter = service.meter
+    def __init__(
+        self, renderer: Renderer, facts: ModelFacts, fetcher: Fetcher, metrics: WorkerMetrics, meter: Meter
+    ) -> None:
+        self.memory = renderer.memory
+        self.files = files = fetcher.files
+        self.pairing = pairing_digest(facts)
+        self._renderer = renderer
+        self._facts = facts
+        self._metrics = metrics
+        self._meter = meter
         self._fetcher = fetcher
-        self._files = service.files
-        self._readings = Readings(service.engine)
+        self._readings = Readings(renderer, facts)
         self._media_slots = asyncio.Semaphore(_MEDIA_REQUESTS)
-        self.pairing = pairing_digest(service.engine)
+        for shelf in (self.memory.tensors, self.memory.identities, files.files, files.names):
+            metrics.memory_bytes.labels(shelf.kind).set_function(functools.partial(getattr, shelf, "currsize"))
 
     async def render(
         self, call: Call, holding: contextlib.AsyncExitStack, tally: Tally, expected: Prompt | None = None
@@ -109,7 +118,7 @@ class Prompts:
         request = call.request
         started = time.monotonic()
         async with self._rendering(call, holding, expected) as (reading, files, media):
-            prompt = await self._engine.render(reading, media, tally.add)
+            prompt = await self._renderer.render(reading, media, tally.add)
         self._meter.rendered(tally.count, time.monotonic() - started)
         if expected is None:
             if prompt.plan.n != validation.choice_count(request):
@@ -131,12 +140,12 @@ class Prompts:
             # The context length bounds every other prompt.
             size = call.request.ByteSize() - sum(len(item.source or "") for item in reading.media)
             limits.at_most(size, limits.TOKENIZE_BYTES, "the request's size in bytes, without its media,")
-            inspected = await self._engine.inspect(reading, media, self._metrics.media.inc)
+            inspected = await self._renderer.inspect(reading, media, self._metrics.media.inc)
         return wb.RenderResponse(
             token_ids=inspected.token_ids,
             reply_json=inspected.reply,
             ignored_fields=reading.ignored,
-            max_model_len=self._engine.facts.max_model_len,
+            max_model_len=self._facts.max_model_len,
             media=media_ids.report(reading.media, files),
         )
 
@@ -162,7 +171,7 @@ class Prompts:
         self, call: Call, reading: Reading, holding: contextlib.AsyncExitStack, expected: Prompt | None
     ) -> Sequence[LoadedMedia]:
         scope = Scope(call.caller, reading.request.fields.get("cache_salt", ""))
-        settled = await media_ids.take(self._files, scope, call.named_media)
+        settled = await media_ids.take(self.files, scope, call.named_media)
         earlier = expected.plan.file_digests if expected else ()
         return await holding.enter_async_context(self._fetcher.load(reading.media, scope, settled, earlier))
 
@@ -179,12 +188,12 @@ class Prompts:
         prompt = Prompt(opened.plan, list(continuation.prompt_token_ids))
         if opened.pairing != self.pairing or opened.prompt_digest != _digest(prompt):
             raise invalid("the plan is for another prompt, another model or other settings", "plan")
-        if (adapter := prompt.plan.adapter) and self._engine.facts.adapters.get(adapter.name) != adapter.weights:
+        if (adapter := prompt.plan.adapter) and self._facts.adapters.get(adapter.name) != adapter.weights:
             raise invalid(f"this worker does not have the adapter {adapter.name!r} with the same weights", "plan")
         indices = {choice.index for choice in continuation.choices}
         if not indices or len(indices) != len(continuation.choices) or max(indices) >= prompt.plan.n:
             raise invalid(f"give each open choice once, with an index below {prompt.plan.n}", "choices")
-        if any(max(choice.token_ids, default=0) >= self._engine.facts.vocab_size for choice in continuation.choices):
+        if any(max(choice.token_ids, default=0) >= self._facts.vocab_size for choice in continuation.choices):
             raise invalid("a choice has a token that is not in the vocabulary", "choices")
         return prompt
 
@@ -192,7 +201,7 @@ class Prompts:
         """The choice's text pipeline, as it stood after the tokens that the caller has."""
         if prompt.plan.n > 1:  # With many tools, each choice's parser takes long to make.
             await pace()
-        pipeline = self._engine.pipeline(prompt, choice.index)
+        pipeline = self._renderer.pipeline(prompt, choice.index)
         sent: Sequence[int] = choice.token_ids
         for count, token_id in enumerate(sent, 1):
             if not pipeline.catch_up(token_id):
@@ -205,7 +214,7 @@ class Prompts:
         """Best effort: empty if it cannot be built."""
         with tracing.span("identity") as span:
             try:
-                identity = pack(_PackedIdentity(self._engine.identify(prompt), _digest(prompt)))
+                identity = pack(_PackedIdentity(self._renderer.identify(prompt), _digest(prompt)))
             except Exception as error:  # noqa: BLE001  No request fails for its identity.
                 self._dropped("built", error, span)
                 return b""
@@ -219,7 +228,7 @@ class Prompts:
                 opened = unpack(identity, _PackedIdentity)
                 if opened.prompt_digest != _digest(prompt):
                     raise ValueError("the identity belongs to another prompt")
-                media = self._engine.restore(opened.identity, prompt.token_ids)
+                media = self._renderer.restore(opened.identity, prompt.token_ids)
             except Exception as error:  # noqa: BLE001  No request fails for its identity.
                 self._dropped("used", error, span)
                 return None

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from pdserve.contract import json_text, validation
 from pdserve.worker.prompts import typed
 from pdserve_engine.errors import Kind, ServeError, invalid
-from pdserve_engine.protocol import Engine
-from pdserve_engine.types import Adapter, LoadedMedia, Reading, Request
+from pdserve_engine.protocol import Renderer
+from pdserve_engine.types import Adapter, LoadedMedia, ModelFacts, Reading, Request
 from pdserve_proto.v1 import inference_pb2 as pb
 
 _MOST_REPORTED, _NAME_LENGTH = 16, 100
@@ -31,16 +31,17 @@ def _from_body(dialect: str, data: bytes) -> Request:
 class Readings:
     """A worker's way from a request to the engine's reading of it."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, renderer: Renderer, facts: ModelFacts) -> None:
+        self._renderer = renderer
+        self._facts = facts
         # Each further thread would take turns of the interpreter from the event loop.
         self._parsing = asyncio.Lock()
 
     def resolve_model(self, name: str) -> Adapter | None:
         """The one place where a worker resolves a model's name. None stands for the base model."""
-        if weights := self._engine.facts.adapters.get(name):
+        if weights := self._facts.adapters.get(name):
             return Adapter(name, weights)
-        if name and name not in self._engine.facts.model_names:
+        if name and name not in self._facts.model_names:
             raise ServeError(Kind.MODEL_NOT_FOUND, f"the model {name!r} does not exist", "model")
         return None
 
@@ -49,7 +50,7 @@ class Readings:
         self.resolve_model(request.model)
         asked = await self._fields(request)
         validation.check_fields(asked.fields)
-        reading = await self._engine.read(asked)
+        reading = await self._renderer.read(asked)
         ignored = [name[:_NAME_LENGTH] for name in reading.ignored[:_MOST_REPORTED] if not asked.typed]
         if ignored and request.body.strict_fields:
             raise invalid(f"the field {ignored[0]!r} is not supported (--strict-fields)", ignored[0])
@@ -62,7 +63,7 @@ class Readings:
             async with self._parsing:
                 return await asyncio.to_thread(typed.to_request, request)
         dialect, data = request.body.dialect, request.body.json
-        if dialect not in self._engine.facts.dialects:
+        if dialect not in self._facts.dialects:
             raise invalid(f"this worker does not read the dialect {dialect[:_NAME_LENGTH]!r}", "dialect")
         if json_text.is_quick(data):
             return _from_body(dialect, data)

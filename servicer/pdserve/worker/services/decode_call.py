@@ -1,80 +1,65 @@
 """One decode call: claim its hand-offs, rebuild its prompt, and generate every choice."""
 
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, closing, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, closing
 
 from msgspec.structs import replace
 
-from pdserve.contract import validation
+from pdserve.runtime import clock
 from pdserve.telemetry import tracing
-from pdserve.worker.capacity.account import Entry
+from pdserve.worker.capacity.account import AccountEntry
 from pdserve.worker.capacity.rank import Seat
 from pdserve.worker.prompts.prompts import Prompts, Tally, engine_priority, make_job
 from pdserve.worker.services import wire
-from pdserve.worker.state import WorkerService
+from pdserve.worker.services.outlet import NewEvent
+from pdserve.worker.state import Worker
 from pdserve_engine.errors import Kind, ServeError, invalid
-from pdserve_engine.handoff import Claims, Handoff, Ledger, check_fit
+from pdserve_engine.handoff import Claims, Handoff, check_fit
 from pdserve_engine.process.tasks import together
 from pdserve_engine.protocol import Stream
 from pdserve_engine.text.pipeline import Pipeline
 from pdserve_engine.types import Output, Prompt
 from pdserve_proto.v1 import worker_pb2 as wb
 
-NewEvent = Callable[[], wb.DecodeEvent]
-"""Adds an event to what will be sent next. Fill it before the next `await`."""
-
 
 class DecodeCall:
     """One `Decode` call, or one call of a `DecodeMany` stream."""
 
-    def __init__(
-        self, service: WorkerService, prompts: Prompts, ledger: Ledger, request: wb.DecodeRequest, new_event: NewEvent
-    ) -> None:
-        self._service = service
+    def __init__(self, worker: Worker, prompts: Prompts, request: wb.DecodeRequest, new_event: NewEvent) -> None:
+        self._worker = worker
         self._prompts = prompts
         self._request = request
         self._new_event = new_event
-        self._handoffs = service.metrics.handoffs
-        self._claims = Claims(ledger, service.engine, lambda: self._handoffs.labels("released").inc())
+        self._handoffs = worker.metrics.handoffs
+        self._claims = Claims(worker.ledger, worker.engine, lambda: self._handoffs.labels("released").inc())
         self._arrival_micros = request.arrival_micros or time.time_ns() // 1000
         self._accepted = False
-        self._entry: Entry
-        self._processed = Tally(service.metrics.media)
+        self._entry: AccountEntry
+        self._processed = Tally(worker.metrics.media)
 
     async def run(self) -> None:
-        request, service = self._request, self._service
-        resumes, lent, choices = request.HasField("continuation"), service.info.lends, request.continuation.choices
-        if lent and resumes:
-            raise invalid("a prefill worker takes only requests with no continuation", "continuation")
-        computes = not (choices and all(choice.handoff for choice in choices))
-        streams = max(1, len(choices) or min(validation.choice_count(request.request), service.info.max_requests))
+        request = self._request
         try:
-            with (
-                self._claims,
-                service.activity.call(request.hint, computes, streams) as self._entry,
-                service.lending.call(request.hint.token_gap_seconds) if lent else nullcontext(),
-            ):
-                await (self._resume() if resumes else self._do_both_legs())
+            with self._claims:
+                handoffs = self._claims.claim_all([choice.handoff for choice in request.continuation.choices])
+                with self._worker.decode_call(request) as self._entry:
+                    await (self._resume(handoffs) if request.HasField("continuation") else self._do_both_legs())
         except ServeError as error:
             if error.kind is Kind.HANDOFF_REFUSED:
                 self._handoffs.labels("refused").inc()
             raise
-        finally:
-            self._service.room.unreserve(self._request.reservation_id)
 
-    async def _resume(self) -> None:
+    async def _resume(self, handoffs: Sequence[Handoff | None]) -> None:
         continuation = self._request.continuation
-        handoffs = self._claims.claim_all([choice.handoff for choice in continuation.choices])
-        with self._service.admit(len(handoffs), under_way=True):
-            prompt = self._prompts.resume(continuation)
-            if prompt.plan.media_digests:
-                prompt = await self._with_media(prompt, has_kv=all(handoffs) or self._request.media_cached)
-            async with self._seated(prompt, continuation.choices, handoffs) as seats:
-                if not self._request.media_cached:
-                    self._new_event().accepted.media_processed = self._processed.count
-                    self._accepted = True
-                await self._generate_all(prompt, continuation.choices, handoffs, seats)
+        prompt = self._prompts.resume(continuation)
+        if prompt.plan.media_digests:
+            prompt = await self._with_media(prompt, has_kv=all(handoffs) or self._request.media_cached)
+        async with self._seated(prompt, continuation.choices, handoffs) as seats:
+            if not self._request.media_cached:
+                self._new_event().accepted.media_processed = self._processed.count
+                self._accepted = True
+            await self._generate_all(prompt, continuation.choices, handoffs, seats)
 
     def _seated(
         self, prompt: Prompt, choices: Sequence[wb.OpenChoice], handoffs: Sequence[Handoff | None]
@@ -84,7 +69,7 @@ class DecodeCall:
             for choice, handoff in zip(choices, handoffs, strict=True)
         ]
         priority = engine_priority(prompt, self._arrival_micros)
-        return self._service.room.seated(self._request.reservation_id, sizes, priority, prompt.plan.affinity)
+        return self._worker.room.seated(self._request.reservation_id, sizes, priority, prompt.plan.affinity)
 
     async def _with_media(self, prompt: Prompt, has_kv: bool) -> Prompt:
         identity = self._request.continuation.media_identity
@@ -95,20 +80,18 @@ class DecodeCall:
         return await self._render(prompt)
 
     async def _render(self, expected: Prompt | None = None) -> Prompt:
-        # An answer takes too long to keep other requests' media waiting for it.
+        # The media's share of the worker's bounds is given back at once. An answer lasts too long to hold it.
         async with AsyncExitStack() as holding:
             return await self._prompts.render(self._request, holding, self._processed, expected)
 
     async def _do_both_legs(self) -> None:
         if not self._request.HasField("request"):
             raise invalid("give a continuation or a request")
-        reserved = self._service.room.has_granted(self._request.reservation_id)
-        with self._service.admit(max(1, validation.choice_count(self._request.request)), under_way=reserved):
-            prompt = await self._render()
-            choices = [wb.OpenChoice(index=index) for index in range(prompt.plan.n)]
-            handoffs = [None] * len(choices)
-            async with self._seated(prompt, choices, handoffs) as seats:
-                await self._generate_all(prompt, choices, handoffs, seats)
+        prompt = await self._render()
+        choices = [wb.OpenChoice(index=index) for index in range(prompt.plan.n)]
+        handoffs = [None] * len(choices)
+        async with self._seated(prompt, choices, handoffs) as seats:
+            await self._generate_all(prompt, choices, handoffs, seats)
 
     async def _generate_all(
         self,
@@ -139,7 +122,7 @@ class DecodeCall:
         job = replace(make_job(prompt, choice, self._arrival_micros), rank=seat.rank)
         if handoff:
             check_fit(handoff, job)
-        engine, meter = self._service.engine, self._service.meter
+        engine, meter = self._worker.engine, self._worker.meter
         with ExitStack() as running:
             if handoff:
                 stream = running.enter_context(closing(await engine.submit(job, handoff.transfer)))
@@ -147,7 +130,7 @@ class DecodeCall:
                 output = await self._wait_for_kv(stream)
             else:
                 new_media = 0 if choice.index else self._processed.count
-                async with self._service.computing(self._entry, job, new_media) as finish:
+                async with self._worker.computing(self._entry, job.length, new_media) as finish:
                     stream = running.enter_context(closing(await engine.submit(job, None)))
                     finish(output := await stream.next())
             seat.start(prompt.plan.max_tokens - len(choice.token_ids))
@@ -162,18 +145,18 @@ class DecodeCall:
                 return delta.finish is not None
 
             if not (output.token_ids and send(output)):
-                meter.begin_stream(seat, time.monotonic())
-                running.callback(lambda: meter.end_stream(seat, time.monotonic()))
+                meter.begin_stream(seat, clock.now())
+                running.callback(lambda: meter.end_stream(seat, clock.now()))
                 await stream.pump(send)
 
     async def _wait_for_kv(self, stream: Stream) -> Output:
-        outcome, started = "released", time.monotonic()
+        outcome, started = "released", clock.now()
         try:
-            with tracing.span("kv_wait"), self._service.metrics.kv_wait.time():
+            with tracing.span("kv_wait"), self._worker.metrics.kv_wait.time():
                 output = await stream.next()
             outcome = "consumed"
-            self._service.meter.loaded(time.monotonic() - started)
-            self._entry.has_kv(min(self._request.hint.work.tokens, self._service.info.max_model_len))
+            self._worker.meter.loaded(clock.now() - started)
+            self._entry.has_kv(min(self._request.hint.work.tokens, self._worker.info.max_model_len))
             return output
         except ServeError as error:
             outcome = "" if error.kind is Kind.HANDOFF_REFUSED else "failed"  # `run` counts a refusal.

@@ -4,10 +4,10 @@ import contextlib
 import secrets
 import time
 
-from pdserve.worker.capacity.account import Entry
+from pdserve.worker.capacity.account import AccountEntry
 from pdserve.worker.prompts.prompts import Prompts, Tally, make_job, without_prompt_logprobs
 from pdserve.worker.services import wire
-from pdserve.worker.state import WorkerService
+from pdserve.worker.state import Worker
 from pdserve_engine.envelope import pack
 from pdserve_engine.handoff import Handoff
 from pdserve_engine.process.tasks import meanwhile, together
@@ -20,18 +20,18 @@ class PrefillCall:
     """One `Prefill` call."""
 
     def __init__(
-        self, service: WorkerService, prompts: Prompts, request: wb.PrefillRequest, held: list[Transfer], entry: Entry
+        self, worker: Worker, prompts: Prompts, request: wb.PrefillRequest, held: list[Transfer], entry: AccountEntry
     ) -> None:
         """It adds the KV that it holds to `held`, whose owner frees it if the call fails."""
-        self._service = service
+        self._worker = worker
         self._entry = entry
-        self._engine = service.engine
-        self._metrics = service.metrics
+        self._engine = worker.engine
+        self._metrics = worker.metrics
         self._prompts = prompts
         self._request = request
         self._arrival_micros = request.arrival_micros or time.time_ns() // 1000
         self._held = held
-        self._processed = Tally(service.metrics.media)
+        self._processed = Tally(worker.metrics.media)
         self._response = wb.PrefillResponse()
 
     async def run(self) -> wb.PrefillResponse:
@@ -66,7 +66,7 @@ class PrefillCall:
         return prompt, [wb.OpenChoice(index=each.index, token_ids=each.token_ids) for each in request.resume.choices]
 
     def _only_render(self, prompt: Prompt) -> None:
-        """Not if any media is new, or if the prompt has to be scored."""
+        """Skips the engine, since decode has this prompt's media. New media and prompt logprobs still need it."""
         response = self._response
         if self._processed.count or self._request.HasField("resume") or prompt.plan.prompt_logprobs is not None:
             return
@@ -107,7 +107,9 @@ class PrefillCall:
         response.continuation.choices.append(choice)
 
     async def _compute(self, job: Job, choice: wb.OpenChoice) -> Prefilled:
-        async with self._service.computing(self._entry, job, 0 if choice.index else self._processed.count) as finish:
+        async with self._worker.computing(
+            self._entry, job.length, 0 if choice.index else self._processed.count
+        ) as finish:
             result = await self._engine.prefill(job)
             if result.transfer:
                 self._held.append(result.transfer)

@@ -98,8 +98,8 @@ async def test_one_hot_key_spills_over(cluster):
     for worker in cluster.prefills:
         worker.hang("prefill", times=99)
     asking = [asyncio.create_task(cluster.client.complete(text())) for _ in range(40)]
-    await until(lambda: sum(worker.service.requests for worker in cluster.prefills) == 40)
-    assert max(worker.service.requests for worker in cluster.prefills) <= 1.25 * 10 + 5
+    await until(lambda: sum(worker.state.requests for worker in cluster.prefills) == 40)
+    assert max(worker.state.requests for worker in cluster.prefills) <= 1.25 * 10 + 5
     for task in asking:
         task.cancel()
 
@@ -108,8 +108,8 @@ async def test_decode_load_counts_from_the_moment_of_choosing(cluster):
     await cluster.start(decodes=3)
     cluster.prefill.hang("prefill", times=99)
     asking = [asyncio.create_task(cluster.client.complete(text())) for _ in range(9)]
-    await until(lambda: cluster.prefill.service.requests == 9)
-    assert [member.worker.load for member in cluster.router.router.pool.members[1:]] == [3, 3, 3]
+    await until(lambda: cluster.prefill.state.requests == 9)
+    assert [member.worker.load.choices for member in cluster.router.router.pool.connections[1:]] == [3, 3, 3]
     for task in asking:
         task.cancel()
 
@@ -117,7 +117,7 @@ async def test_decode_load_counts_from_the_moment_of_choosing(cluster):
 async def test_decode_with_little_free_kv_is_passed_over(cluster):
     await cluster.start(decodes=2)
     cluster.decode.engine.cache.hold("ballast", 15 << 20)
-    await until(lambda: cluster.router.router.pool.members[1].worker.status.kv_blocks_used)
+    await until(lambda: cluster.router.router.pool.connections[1].worker.status.kv_blocks_used)
     assert {(await cluster.client.complete(text())).summary.legs[1].worker_id for _ in range(8)} == {
         cluster.decodes[1].id
     }
@@ -170,7 +170,7 @@ async def test_a_stream_does_not_resume_in_another_group(cluster):
             (await cluster.worker(role, *flags)).hang("step", skip=2)
     await cluster.start(0, 0, worker_wait_seconds=0.1)
     async with cluster.post({"prompt": "x", "stream": True}) as response:
-        await until(lambda: any(worker.service.requests for worker in cluster.decodes))
+        await until(lambda: any(worker.state.requests for worker in cluster.decodes))
         await cluster.busy_decode().kill()
         assert "no decode worker for this request" in await response.text()
 
@@ -213,7 +213,7 @@ async def test_workers_join_and_leave_through_dns_under_load(cluster, monkeypatc
     assert (await cluster.client.complete(text())).summary.legs[1].worker_id == second.id
     gate.set()
     assert [leg.worker_id for leg in (await open_request).summary.legs[1:]] == [first.id]
-    await until(lambda: len(cluster.router.router.pool.members) == 2)
+    await until(lambda: len(cluster.router.router.pool.connections) == 2)
 
     hosts.clear()
     await asyncio.sleep(0.1)

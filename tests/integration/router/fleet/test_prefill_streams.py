@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import time
 
 import grpc
 import pytest
@@ -29,18 +28,12 @@ def calls(monkeypatch):
     return seen
 
 
-@pytest.fixture
-async def pair(pair):
-    await until(lambda: link(pair).free)
-    return pair
-
-
 def routers_worker(cluster):
     return next(iter(cluster.router.router.pool.groups.values())).prefill[0]
 
 
-def link(cluster):
-    return routers_worker(cluster)._prefill_link
+def idle(cluster):
+    return [stream for stream, _ in routers_worker(cluster)._prefill_streams._idle]
 
 
 async def say(cluster, word):
@@ -63,10 +56,12 @@ async def test_no_prompt_waits_for_the_one_on_the_stream_or_ends_with_it(calls, 
     second = asyncio.create_task(say(pair, "second"))
     await reached.wait()
     first.cancel()
-    await until(lambda: pair.prefill.service.requests == 1)
+    await until(lambda: pair.prefill.state.requests == 1)
     go_on.set()
     await second
     assert calls[0] is not calls[1]
+    await say(pair, "third")
+    assert calls[2] is calls[1]
 
 
 async def test_a_refusal_is_the_callers_alone_and_a_new_stream_follows(calls, pair):
@@ -74,8 +69,6 @@ async def test_a_refusal_is_the_callers_alone_and_a_new_stream_follows(calls, pa
     with pytest.raises(ServeError, match="not this one") as caught:
         await say(pair, "no")
     assert (caught.value.kind, caught.value.param) == (Kind.INVALID_REQUEST, "prompt")
-    await say(pair, "at once")
-    await until(lambda: link(pair).free)
     await say(pair, "later")
     await say(pair, "again")
     assert calls[-1] is calls[-2]
@@ -85,33 +78,18 @@ async def test_an_old_stream_is_replaced_but_not_under_a_request(calls, pair, mo
     monkeypatch.setattr(prefill_streams, "_LIFE_SECONDS", 0)
     pair.prefill.at("prefill", lambda: asyncio.sleep(1.2))
     await say(pair, "slow")
-    await until(lambda: calls[0].done() and link(pair).free)
+    await until(lambda: calls[0].done())
     await say(pair, "next")
     assert calls[0] is not calls[1]
 
 
 @pytest.mark.parametrize("failure", [asyncio.InvalidStateError(), grpc.RpcError()])
-async def test_a_request_that_the_stream_does_not_take_gets_a_call_of_its_own(pair, monkeypatch, failure):
+async def test_a_request_that_the_stream_does_not_take_gets_a_new_one(pair, monkeypatch, failure):
     async def fail(_):
         raise failure
 
-    monkeypatch.setattr(link(pair)._stream, "write", fail)
+    monkeypatch.setattr(idle(pair)[-1], "write", fail)
     await say(pair, "hi")
-
-
-async def test_a_proxy_that_does_not_know_the_stream_fails_no_request(cluster, monkeypatch):
-    refused = []
-
-    async def unknown(_, __, context):
-        refused.append(await context.read())
-        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "no such method")
-
-    monkeypatch.setattr(PrefillServicer, "PrefillInTurn", unknown)
-    await cluster.start()
-    await until(lambda: link(cluster).free)
-    await say(cluster, "hi")
-    assert len(refused) == 1
-    await cluster.settled()
 
 
 async def test_a_request_goes_on_if_its_worker_is_lost_while_a_stream_opens(pair):
@@ -119,8 +97,7 @@ async def test_a_request_goes_on_if_its_worker_is_lost_while_a_stream_opens(pair
     real = worker.prefill
 
     async def just_then(request):
-        link(pair).close()
-        link(pair).keep_open(time.monotonic())
+        worker._prefill_streams.close()
         asyncio.get_running_loop().call_soon(worker.lose)
         return await real(request)
 
@@ -138,7 +115,7 @@ async def test_an_idle_stream_keeps_no_request_in_memory(pair):
 
 async def test_a_caller_with_its_own_router_gets_an_answer_to_each_until_one_fails(pair):
     prefill, _ = await pair.direct()
-    assert pair.prefill.service.info.prefills_in_turn and not pair.decode.service.info.prefills_in_turn
+    assert pair.prefill.state.info.prefills_in_turn and not pair.decode.state.info.prefills_in_turn
     requests = [pair.prefill_request(text(f"say: {word}", max_tokens=1)) for word in "ab"]
     assert [each.deltas[0].text async for each in prefill.PrefillInTurn(iter(requests))] == ["a", "b"]
     stream = prefill.PrefillInTurn(iter([requests[0], wb.PrefillRequest()]))

@@ -52,7 +52,7 @@ async def test_an_identity_that_fails_costs_one_warning(pair, monkeypatch, caplo
     request.request_id = "r-1"
     expected = await pair.client.complete(request)
     worker = getattr(pair, role)
-    monkeypatch.setattr(worker.engine, method, lambda *_: {}["boom"])
+    monkeypatch.setattr(worker.engine.renderer, method, lambda *_: {}["boom"])
     answer = await pair.client.complete(request)
     assert answer.choices[0].token_ids == expected.choices[0].token_ids
     assert answer.summary.legs[-1].media_processed == 1
@@ -66,7 +66,7 @@ async def test_the_identity_builder_does_not_swallow_cancellation(pair, monkeypa
     def cancelled(_):
         raise asyncio.CancelledError
 
-    monkeypatch.setattr(pair.prefill.engine, "identify", cancelled)
+    monkeypatch.setattr(pair.prefill.engine.renderer, "identify", cancelled)
     prefill, _ = await pair.direct()
     with pytest.raises(grpc.RpcError):
         await prefill.Prefill(pair.prefill_request(chat("Hi", images=[b"picture"])), timeout=0.5)
@@ -114,7 +114,7 @@ async def test_a_connection_error_of_ours_is_logged_and_is_no_hang_up(pair, monk
     if where == "worker":
         pair.prefill.at("render", fail, times=2)
     else:
-        monkeypatch.setattr(pair.router.router.pool.members[0].worker, "prefill", fail)
+        monkeypatch.setattr(pair.router.router.pool.connections[0].worker, "prefill", fail)
     assert (await pair.refusal({"prompt": "x"}))["code"] == 500
     with pytest.raises(ServeError, match="internal error"):
         await pair.client.complete(text())

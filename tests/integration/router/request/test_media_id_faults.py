@@ -197,7 +197,7 @@ async def test_streams_that_named_an_id_outlive_its_file(cluster, fault):
 
 
 async def test_a_resume_brings_more_media_than_one_request_holds(cluster, monkeypatch):
-    monkeypatch.setattr(rpc, "_MESSAGE_BYTES", limits.MIB)
+    monkeypatch.setattr(rpc, "MESSAGE_BYTES", limits.MIB)
     pair, size, uuids = await cluster.start(), 800_000, "ab"
     for uuid in uuids:
         request = chat("Hi", images=[uuid.encode() * size])

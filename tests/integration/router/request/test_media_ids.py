@@ -88,7 +88,7 @@ async def test_ids_are_private_to_a_key_and_a_salt(cluster):
 async def test_a_router_that_names_no_caller_gets_no_ids_kept(pair):
     prefill, _ = await pair.direct()
     await prefill.Prefill(pair.prefill_request(typed(b"cat", max_tokens=1)))
-    assert not pair.prefill.service.files.names
+    assert not pair.prefill.server.prompts.files.names
 
 
 async def test_the_router_goes_to_the_worker_that_has_the_id(cluster):
@@ -144,7 +144,7 @@ async def test_a_conversation_resends_more_media_than_one_request_holds(cluster,
 
 async def test_decode_gets_a_copy_when_the_identity_is_dropped(pair, monkeypatch):
     expected = await said(pair, b"cat" * 100_000)
-    monkeypatch.setattr(pair.prefill.engine, "identify", lambda _: 1 / 0)
+    monkeypatch.setattr(pair.prefill.engine.renderer, "identify", lambda _: 1 / 0)
     assert await said(pair, None) == expected
     assert pair.decode.metric(PROCESSED) == 1 and not pair.router.metric("pdserve_body_bytes")
 
@@ -154,7 +154,7 @@ async def test_a_stream_whose_prefill_worker_drains_resumes_with_a_copy(cluster)
     expected = await said(cluster, b"cat", headers=on(cluster.prefill))
 
     async def drain_and_preempt():
-        cluster.prefill.service.drain()
+        cluster.prefill.state.drain()
         await until(lambda: cluster.prefill.id not in cluster.router.serving())
         raise ServeError(Kind.PREEMPTED, "scripted")
 
@@ -165,8 +165,8 @@ async def test_a_stream_whose_prefill_worker_drains_resumes_with_a_copy(cluster)
 
 async def test_a_file_that_is_evicted_after_it_was_found_is_brought_back(pair, monkeypatch):
     expected = await said(pair, b"cat")
-    read = pair.prefill.engine.read
-    monkeypatch.setattr(pair.prefill.engine, "read", lambda request: forget(pair.prefill) or read(request))
+    read = pair.prefill.engine.renderer.read
+    monkeypatch.setattr(pair.prefill.engine.renderer, "read", lambda request: forget(pair.prefill) or read(request))
     assert await said(pair, None) == expected
 
 
@@ -175,7 +175,7 @@ async def test_requests_share_the_processing_of_one_new_item_and_outlive_the_fir
     first = asyncio.create_task(said(pair, b"cat"))
     await reached.wait()
     others = [asyncio.create_task(said(pair, b"cat", f"other {n}")) for n in range(5)]
-    await until(lambda: pair.prefill.service.requests == 6)
+    await until(lambda: pair.prefill.state.requests == 6)
     assert (await pair.ask({"prompt": "say: text"}))["choices"][0]["text"] == "text"
     first.cancel()
     assert len(set(await asyncio.gather(*others))) == 1
@@ -226,7 +226,7 @@ async def test_a_conversation_sends_bytes_once_and_again_after_a_miss(pair, monk
             assert len((await ask("Two", images=[b"dog"], max_tokens=7)).text) == 7
             with pytest.raises(ServeError, match="empty"):
                 await ask("Lost", images=[b""])
-            pair.prefill.service.files.names.clear()
+            pair.prefill.server.prompts.files.names.clear()
             await ask("Three")
             await ask("Four", timeout=20)
     assert sent == [[b"cat"], [b"dog"], [], [], [b"cat", b"dog"], []]

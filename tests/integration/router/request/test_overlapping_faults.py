@@ -11,8 +11,9 @@ from pdserve.client import AsyncClient, Kind, ServeError, chat
 from pdserve.router.request import retry
 from pdserve.transport import net, rpc
 from pdserve.transport.net import free_port
+from pdserve.worker.capacity.account import Watcher
 from pdserve.worker.services.prefill import PrefillServicer
-from pdserve.worker.state import WorkerService
+from pdserve.worker.services.status import StatusServicer
 from scripts.processes import Fleet, wait_until
 from tests.support import http
 from tests.support.cluster import text, until
@@ -187,9 +188,9 @@ async def test_an_engine_whose_tokens_had_stopped_before_the_request_came_is_not
     await cluster.start(0, 0, decode=[first.address, *(f"127.0.0.1:{port}" for port in ports)])
     first.hang("step", skip=2, times=99)
     earlier = asyncio.create_task(cluster.client.complete(text()))
-    await until(lambda: first.service.room.silent_seconds() > 1.5)
+    await until(lambda: first.state.room.silent_seconds() > 1.5)
     asking = asyncio.create_task(cluster.client.complete(text("say: hello")))
-    await until(lambda: first.service.requests == 2)
+    await until(lambda: first.state.requests == 2)
     first.engine.state = "stalled"
     await until(lambda: first.id not in cluster.router.serving())
     earlier.cancel()
@@ -233,14 +234,14 @@ async def test_workers_that_are_found_dead_spend_no_attempts(cluster):
     assert len(asked) == 5
 
 
-async def only_the_first_status(service, request, context):
-    await context.write(service._status())
+async def only_the_first_status(servicer, request, context):
+    await context.write(servicer._worker.status(Watcher("", print)))
     await asyncio.Event().wait()
 
 
 @pytest.mark.parametrize(("role", "point"), [("prefill", "prefill"), ("decode", "step")])
 async def test_a_worker_is_left_out_once_a_call_finds_its_engine_dead(cluster, monkeypatch, role, point):
-    monkeypatch.setattr(WorkerService, "WatchStatus", only_the_first_status)
+    monkeypatch.setattr(StatusServicer, "WatchStatus", only_the_first_status)
     await cluster.start(worker_wait_seconds=0.1, worker_timeout_seconds=60)
     dying, asked = getattr(cluster, role), []
     dying.die(point)
@@ -284,7 +285,7 @@ async def test_an_abandon_that_is_lost_with_its_connection_is_sent_again(cluster
 
 async def test_a_dropped_identity_spends_no_attempt(cluster, monkeypatch):
     await cluster.start(max_attempts=1)
-    monkeypatch.setattr(cluster.decode.engine, "restore", lambda *_: {}["boom"])
+    monkeypatch.setattr(cluster.decode.engine.renderer, "restore", lambda *_: {}["boom"])
     assert (await cluster.client.complete(chat("say: hi", images=[b"picture"]))).text == "hi"
 
 
@@ -301,7 +302,7 @@ async def test_an_upgrade_loses_neither_queued_nor_preempted_streams(cluster):
 
     old[1].at("step", preempt, times=2)
     asking = asyncio.gather(*(cluster.ask(http.streamed({"prompt": f"say: {n:9}"})) for n in range(18)))
-    await until(lambda: cluster.router.queued == 16 and old[1].service.requests == 2)
+    await until(lambda: cluster.router.queued == 16 and old[1].state.requests == 2)
     await cluster.joined(*[await cluster.worker(role, "--revision=v2", port=port) for role, port in ports.items()])
     for worker in old:
         worker.stop.set()
@@ -339,7 +340,7 @@ async def test_workers_that_left_while_the_router_stood_still_are_not_held_again
         worker.at("step", gate.wait)
     asking = asyncio.create_task(cluster.client.complete(text("say: hi")))
     for _ in range(2):
-        await until(lambda: any(worker.service.requests for worker in cluster.decodes))
+        await until(lambda: any(worker.state.requests for worker in cluster.decodes))
         time.sleep(0.8)
         await cluster.busy_decode().kill()
     gate.set()
@@ -351,7 +352,7 @@ async def test_pairs_warm_up_side_by_side_and_a_late_worker_before_it_gets_traff
     prefills, decode = [await cluster.worker("prefill") for _ in range(3)], await cluster.worker("decode")
     decode.at("load", gate.wait, times=3)
     await cluster.start(0, 0, decode=[decode.address, f"127.0.0.1:{port}"], warm_up=True)
-    await until(lambda: decode.service.requests == len(prefills))
+    await until(lambda: decode.state.requests == len(prefills))
     assert cluster.router.router.unready() == "warming up"
     gate.set()
     await until(lambda: not cluster.router.router.unready())
@@ -364,9 +365,9 @@ async def test_pairs_warm_up_side_by_side_and_a_late_worker_before_it_gets_traff
     await late.at("load", gate.wait, times=3).wait()
     assert await used() == {decode.id}
     gate.set()
-    view = cluster.router.router.pool.members[-1].worker
+    view = cluster.router.router.pool.connections[-1].worker
     # Its warm-ups count as load until its next report, which 24 quick requests can outrun.
-    await until(lambda: not view.warming and not view.load)
+    await until(lambda: not view.warming and not view.load.choices)
     assert await used() == {decode.id, late.id}
 
 

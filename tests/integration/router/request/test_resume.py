@@ -128,12 +128,12 @@ async def test_a_stuck_or_dead_engine_fails_health_and_its_requests_move(cluster
     for worker in cluster.decodes:
         worker.hang("step", skip=3)
     answering = asyncio.create_task(cluster.client.complete(text()))
-    await until(lambda: any(worker.service.requests for worker in cluster.decodes))
+    await until(lambda: any(worker.state.requests for worker in cluster.decodes))
     stuck = cluster.busy_decode()
     next(worker for worker in cluster.decodes if worker is not stuck).engine.hook = None
     stuck.engine.state = state
     assert same(await answering, expected)
-    assert stuck.service.unhealthy()
+    assert stuck.state.unhealthy()
     if state == "dead":
         assert await stuck.task is False
     else:
@@ -142,7 +142,7 @@ async def test_a_stuck_or_dead_engine_fails_health_and_its_requests_move(cluster
 
 
 async def test_a_decode_worker_that_is_lost_just_before_its_call_does_not_hang_the_request(pair, monkeypatch):
-    expected, worker = await pair.client.complete(text()), pair.router.router.pool.members[1].worker
+    expected, worker = await pair.client.complete(text()), pair.router.router.pool.connections[1].worker
     real = worker.decode
 
     async def lost_first(*arguments):
@@ -186,7 +186,7 @@ async def test_bystanders_of_two_deaths_finish_and_a_request_that_kills_still_st
 
     async def die_under_all(worker):
         nonlocal deaths
-        await until(lambda: worker.service.requests == len(requests))
+        await until(lambda: worker.state.requests == len(requests))
         worker.engine.state, deaths = "dead", deaths + 1
         await worker.task
 
@@ -300,7 +300,7 @@ async def test_a_draining_prefill_worker_waits_for_its_handoffs(cluster):
     await loading.wait()
     cluster.prefill.stop.set()
     await asyncio.wait([cluster.prefill.task], timeout=1.2)
-    assert cluster.prefill.service.unready() and not cluster.prefill.task.done()
+    assert cluster.prefill.state.unready() and not cluster.prefill.task.done()
     gate.set()
     assert len((await answering).summary.legs) == 2
     assert await cluster.prefill.task

@@ -119,9 +119,9 @@ async def test_a_fast_link_is_not_held_back(cluster):
 
 
 async def test_with_plain_room_prefill_does_not_wait_for_decode(pair, monkeypatch):
-    worker = pair.router.router.pool.members[1].worker
-    monkeypatch.setattr(worker.link, "send", lambda _: None)
-    monkeypatch.setattr(worker.reservations, "_send", lambda _: None)
+    worker = pair.router.router.pool.connections[1].worker
+    monkeypatch.setattr(worker.decode_stream, "send", lambda _: None)
+    monkeypatch.setattr(worker.room, "_send", lambda _: None)
     async with contextlib.aclosing(pair.client.generate(text("say: hi"))) as events:
         await anext(events)
         assert (await anext(events)).delta.text == "h"
@@ -135,7 +135,7 @@ async def test_the_next_request_is_prefilled_ahead_but_its_first_token_waits(clu
     first = asyncio.create_task(cluster.client.complete(text(max_tokens=5)))
     await last_step.wait()
     second = asyncio.create_task(cluster.client.complete(text("say: hi")))
-    await until(lambda: cluster.decode.service.requests == 2)
+    await until(lambda: cluster.decode.state.requests == 2)
     assert cluster.router.metric("pdserve_first_token_seconds_count") == 1
     gate.set()
     assert (len((await first).text), (await second).text) == (5, "hi")
@@ -172,7 +172,7 @@ async def test_priority_goes_before_arrival_on_both_engines(pair):
 
 async def test_a_worker_serves_routers_by_priority(cluster):
     await cluster.start(engine=ONE_AT_A_TIME)
-    order, room = prompts_prefilled(cluster), cluster.decode.service.room
+    order, room = prompts_prefilled(cluster), cluster.decode.state.room
     async with occupied(cluster):
         low = await enqueue(cluster, cluster.client.complete(prioritized("low", 1)))
         await cluster.add_router()
@@ -265,7 +265,7 @@ async def test_a_caller_that_hangs_up_leaves_the_queue(cluster):
             await enqueue(cluster, c) for c in (cluster.ask({"prompt": "x"}), cluster.client.complete(text()))
         ]:
             task.cancel()
-        await until(lambda: not cluster.router.queued and not cluster.decode.service.room.report().waiting)
+        await until(lambda: not cluster.router.queued and not cluster.decode.state.room.report().waiting)
     await cluster.settled()
     assert prefills(cluster) == 1
 
@@ -295,23 +295,13 @@ async def test_a_drain_into_a_small_prefill_worker_ends_no_stream(cluster):
         worker.at("step", gate.wait, times=999)
     await cluster.start(0, 0, max_attempts=1, max_queued=200)
     asking = asyncio.gather(*(cluster.ask(http.streamed({"prompt": f"say: {n:3}"})) for n in range(120)))
-    await until(lambda: sum(worker.service.requests for worker in decodes) == 120)
+    await until(lambda: sum(worker.state.requests for worker in decodes) == 120)
     cluster.prefill.at("render", ServeError(Kind.OVERLOADED, "another router filled it"), times=30)
     decodes[0].stop.set()
-    await until(lambda: decodes[1].service.requests == 120)
+    await until(lambda: decodes[1].state.requests == 120)
     gate.set()
     assert [reply["choices"][0]["text"] for reply in await asking] == [f"{n:3}" for n in range(120)]
     await cluster.settled()
-
-
-async def test_a_worker_of_a_release_without_reservations_is_still_used(cluster):
-    await cluster.worker("prefill")
-    (await cluster.worker("decode", max_requests=1)).service.info.max_sequences = 0
-    await cluster.start(0, 0)
-    async with occupied(cluster):
-        waiting = await enqueue(cluster, cluster.client.complete(text("say: hi")))
-        assert prefills(cluster) == 1
-    assert (await waiting).text == "hi"
 
 
 async def test_the_example_router_waits_for_room_before_its_prefill(cluster):
@@ -326,7 +316,7 @@ async def test_the_example_router_waits_for_room_before_its_prefill(cluster):
 
     async with occupied(cluster):
         asking = asyncio.create_task(asyncio.to_thread(ask))
-        await until(lambda: cluster.decode.service.room.report().waiting)
+        await until(lambda: cluster.decode.state.room.report().waiting)
         assert prefills(cluster) == 1
     assert await asking == "hi"
     await cluster.settled()
@@ -337,7 +327,7 @@ async def test_a_reservation_lasts_as_long_as_its_call_and_a_bad_one_is_refused(
     _, decode = await cluster.direct()
     holding = decode.Reserve(wb.ReserveRequest(reservation_id="r"))
     await holding.read()
-    await until(lambda: not cluster.router.router.pool.members[1].worker.reservations.free.sequences)
+    await until(lambda: not cluster.router.router.pool.connections[1].worker.room.free.sequences)
     waiting = await enqueue(cluster, cluster.client.complete(text()))
     for bad in ({"reservation_id": "r"}, {}, {"reservation_id": "s" * 257}, {"reservation_id": "s", "choices": 129}):
         with pytest.raises(grpc.RpcError) as caught:

@@ -18,7 +18,7 @@ async def test_a_full_router_is_a_429_and_costs_no_prefill(cluster):
     gate = asyncio.Event()
     cluster.decode.at("step", gate.wait, times=2)
     running = [asyncio.create_task(cluster.client.complete(text())) for _ in range(2)]
-    await until(lambda: cluster.decode.service.requests == 2)
+    await until(lambda: cluster.decode.state.requests == 2)
     async with cluster.post({"prompt": "x", "stream": True}) as response:
         assert (response.status, response.headers["Retry-After"]) == (429, "1")
         assert "limit of 2 requests" in await response.text()
@@ -36,7 +36,7 @@ async def _stop_reading(cluster):
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
     sock.connect(("127.0.0.1", cluster.router.router.config.http_port))
     sock.sendall(f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
-    await until(lambda: cluster.decode.service.requests)
+    await until(lambda: cluster.decode.state.requests)
     return sock
 
 
@@ -46,7 +46,7 @@ async def test_a_caller_that_stops_reading_holds_up_nobody_and_is_dropped(cluste
     await cluster.start(caller_timeout_seconds=0.5 if bound == "time" else 3)
     with await _stop_reading(cluster):
         assert (await cluster.client.complete(text("say: hi"))).text == "hi"
-        await until(lambda: not cluster.decode.service.requests, 120)
+        await until(lambda: not cluster.decode.state.requests, 120)
         assert bool(cluster.router.router.open_requests) == (bound == "bytes")
         await until(lambda: cluster.router.metric("pdserve_requests_total", outcome="slow_caller"))
     await cluster.settled()
@@ -65,7 +65,7 @@ async def test_a_silent_stream_survives_pings_and_the_caller_timeout(cluster, mo
 
 async def test_a_caller_that_is_behind_gets_merged_deltas(pair):
     router = pair.router.router
-    with router.admit({}, "text_completion", "id") as span:
+    with router.serving({}, "text_completion", "id") as span:
         async with router.generate([text("say: hello")], {}, True, span) as reply:
             await until(lambda: not reply.answers[0].open)
             ((_, delta),) = await reply.take()
@@ -77,17 +77,19 @@ async def test_a_batch_larger_than_a_worker_is_served(cluster):
     assert len((await cluster.ask({"prompt": ["x"] * 20, "n": 2}))["choices"]) == 40
 
 
-async def test_an_oversized_call_fails_alone(cluster, monkeypatch):
+@pytest.mark.parametrize("on_decode", [True, False])
+async def test_an_oversized_call_fails_alone(cluster, monkeypatch, on_decode):
     options = dict(rpc._SERVER) | {"grpc.max_receive_message_length": 2 << 20}
     monkeypatch.setattr(rpc, "_SERVER", list(options.items()))
-    await cluster.start(sidecar=True)
+    monkeypatch.setattr("pdserve.worker.services.decode._MOST_CALL_BYTES", 2 << 20)
+    await cluster.start(sidecar=on_decode)
     gate = asyncio.Event()
     reached = cluster.decode.at("step", gate.wait)
     bystander = asyncio.create_task(cluster.client.complete(text()))
     await reached.wait()
     assert (await cluster.refusal({"prompt": "x", "cache_salt": "s" * (3 << 20)}))["code"] == 413
     gate.set()
-    assert len((await bystander).summary.legs) == 1
+    assert len((await bystander).summary.legs) == 2 - on_decode
 
 
 async def test_media_that_waits_for_the_engine_is_bounded(cluster, monkeypatch):

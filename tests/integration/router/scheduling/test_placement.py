@@ -26,7 +26,7 @@ def first_worker(answer):
 
 
 def views(cluster):
-    return {member.worker.id: member.worker for member in cluster.router.router.pool.members if member.worker}
+    return {member.worker.id: member.worker for member in cluster.router.router.pool.connections if member.worker}
 
 
 @pytest.fixture(autouse=True)
@@ -38,10 +38,10 @@ def steady_speeds(monkeypatch):
 
 async def held(cluster, request, client=None):
     """Sends a request that the first prefill worker to get it never finishes. Returns the task and that worker."""
-    before = [worker.service.requests for worker in cluster.prefills]
+    before = [worker.state.requests for worker in cluster.prefills]
     task = asyncio.create_task((client or cluster.client).complete(request))
-    await until(lambda: sum(worker.service.requests for worker in cluster.prefills) > sum(before))
-    return task, next(w for w, count in zip(cluster.prefills, before, strict=True) if w.service.requests > count)
+    await until(lambda: sum(worker.state.requests for worker in cluster.prefills) > sum(before))
+    return task, next(w for w, count in zip(cluster.prefills, before, strict=True) if w.state.requests > count)
 
 
 async def test_load_counts_in_tokens_and_not_in_requests(cluster):
@@ -105,13 +105,15 @@ async def test_routers_that_choose_at_the_same_moment_do_not_herd(cluster, monke
         await cluster.joined(*cluster.prefills, cluster.decode)
         clients.append(cluster.client)
     # No report tells a router of the others' prompts, and all prefer the same worker.
-    monkeypatch.setattr("pdserve.worker.capacity.account.Activity.report", lambda *_: None)
-    monkeypatch.setattr(placement.score, "cheapest", lambda workers, *_: min(workers, key=lambda w: w.others.tokens))
+    monkeypatch.setattr("pdserve.worker.capacity.account.Account.report", lambda *_: None)
+    monkeypatch.setattr(
+        placement.score, "cheapest", lambda workers, *_: min(workers, key=lambda w: w.others.backlog.tokens)
+    )
     go = asyncio.Event()
     for worker in cluster.prefills:
         worker.at("prefill", go.wait)
     asking = [await held(cluster, tokens(3000, seed), client) for seed, client in enumerate(clients)]
-    assert [worker.service.requests for worker in cluster.prefills] == [1, 1, 1]
+    assert [worker.state.requests for worker in cluster.prefills] == [1, 1, 1]
     go.set()
     for task, _ in asking:
         assert placed(await task) == [("split", "configured")] * 2
@@ -196,7 +198,7 @@ async def lend(cluster, request):
     await cluster.add_router(placement="auto")
     await cluster.joined(cluster.prefill, cluster.decode)
     # Two routers have to ask for decode's one place. That is no reason to lend while decode is idle.
-    await until(lambda: views(cluster)[cluster.decode.id].reservations.watchers == 2)
+    await until(lambda: views(cluster)[cluster.decode.id].room.watchers == 2)
     free_decode, free_prefill = asyncio.Event(), asyncio.Event()
     full = cluster.decode.at("step", free_decode.wait)
     filling = asyncio.create_task(cluster.client.complete(text("Fill", max_tokens=3000, ignore_eos=True)))
@@ -267,7 +269,7 @@ async def test_a_prompt_that_kills_a_decode_worker_and_then_a_prefill_worker_sto
 async def test_an_answer_that_kills_a_lent_worker_and_then_a_decode_worker_stops(cluster):
     _, asking, filling, _ = await lend(cluster, text(max_tokens=20))
     filling.cancel()
-    await until(lambda: not cluster.decode.service.requests)
+    await until(lambda: not cluster.decode.state.requests)
     cluster.decode.die("submit")
     await cluster.prefill.kill()
     await cluster.worker("prefill", port=cluster.prefill.config.port)
@@ -337,7 +339,7 @@ async def test_a_router_gets_its_turn_on_a_worker_that_others_keep_busy(cluster)
     prefill, _ = await cluster.direct()
     hint = {"router_id": "other", "work": {"tokens": 10**6}}
     others = [prefill.Prefill(cluster.prefill_request(text(), hint=hint)) for _ in range(2)]
-    await until(lambda: views(cluster)[cluster.prefill.id].others.prompts == 2)
+    await until(lambda: views(cluster)[cluster.prefill.id].others.backlog.prompts == 2)
     answer = await asyncio.wait_for(cluster.client.complete(tokens(3000)), 10)
     assert placed(answer) == [("split", "fastest")] * 2
     for each in (stream, *others):
@@ -360,9 +362,9 @@ async def test_requests_that_wait_their_turn_do_not_hold_up_another_models(clust
     for seed in range(3):
         (request := tokens(8000, seed)).model = "m"
         tasks.append(asyncio.create_task(cluster.client.complete(request)))
-    await until(lambda: cluster.prefill.service.requests == 2 and cluster.router.queued == 1)
+    await until(lambda: cluster.prefill.state.requests == 2 and cluster.router.queued == 1)
     # With two routers and room for one choice, it has to ask for that room.
-    await until(lambda: views(cluster)[cluster.decodes[1].id].reservations.watchers == 2)
+    await until(lambda: views(cluster)[cluster.decodes[1].id].room.watchers == 2)
     await asyncio.wait_for(cluster.client.complete(pb.GenerateRequest(model="other", text="Hi")), 10)
     for task in tasks:
         task.cancel()
@@ -377,7 +379,7 @@ async def test_lent_streams_that_decode_has_no_room_for_do_not_shut_out_a_long_p
     filling.cancel()
     await cluster.client.complete(tokens(4000))
     assert (await asking).text == expected.text
-    assert lender.heavy_at > 0, "the router that lent the worker has learnt that it is needed"
+    assert lender.needed_at > 0, "the router that lent the worker has learnt that it is needed"
     await cluster.settled()
 
 

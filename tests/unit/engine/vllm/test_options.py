@@ -20,7 +20,7 @@ from pdserve_engine.errors import ServeError
 from pdserve_engine.types import Job, Plan, Prompt, Request
 from pdserve_engine.vllm import denied, failures, sampling
 from pdserve_engine.vllm.rendering import parsing
-from pdserve_engine.vllm.rendering import renderer as rendering
+from pdserve_engine.vllm.rendering import renderer as renderer_module
 from pdserve_engine.vllm.rendering.dialects import chat, completions, responses, shape
 
 # `vllm serve` does nothing with these either when it generates one answer at a time.
@@ -95,7 +95,7 @@ def test_a_callers_extra_args_stay_beside_the_hand_offs():
 def test_a_requests_field_is_read_by_code_that_we_run_or_is_refused(kind, ours):
     steps = ("to_sampling_params", "extract_structured_outputs", "build_chat_params", "build_tok_params")
     theirs = [getattr(kind, step) for step in steps if hasattr(kind, step)]
-    source = "".join(map(inspect.getsource, (*theirs, online_renderer, *ours, shape, rendering, exchange)))
+    source = "".join(map(inspect.getsource, (*theirs, online_renderer, *ours, shape, renderer_module, exchange)))
     read = re.findall(r'(?:body\.get\("|getattr\(request, "|\b(?:self\._request|self|request|body)\.)(\w+)', source)
     defaults = kind.model_construct()._DEFAULT_SAMPLING_PARAMS
     lost = kind.model_fields.keys() - {*read, *defaults, *denied.FIELDS, *WITHOUT_EFFECT}
@@ -118,12 +118,12 @@ async def test_the_choices_of_a_prompt_share_the_request_that_their_parsers_read
     plan = msgspec.convert({"n": 3, "max_tokens": 1, "parsing": parsed}, Plan)
 
     given = []
-    renderer = rendering.Renderer.__new__(rendering.Renderer)
+    renderer = renderer_module.VllmRenderer.__new__(renderer_module.VllmRenderer)
     online = SimpleNamespace(parser=lambda _, tools, **__: given.append(tools))
     vars(renderer).update(
         online=online, readers={"chat": chat_reader}, _tokenizer=None, _model=None, _parser_requests={}
     )
-    monkeypatch.setattr(rendering, "VllmDetokenizer", lambda *_: None)
+    monkeypatch.setattr(renderer_module, "VllmDetokenizer", lambda *_: None)
     for index in range(plan.n):
         renderer.pipeline(Prompt(plan, [1]), index)
     assert given[0] is given[1] is given[2] and given[0] == body.tools

@@ -9,8 +9,8 @@ import msgspec
 from msgspec import Raw
 
 from pdserve.contract import affinity, json_text
-from pdserve.router.scheduling.prefix_hashes import Marker
-from pdserve.router.scheduling.token_estimate import Ids, Size
+from pdserve.router.scheduling.prefix_hashes import PrefixHasher
+from pdserve.router.scheduling.token_estimate import PromptMediaIds, PromptSummary
 from pdserve_engine import limits
 from pdserve_engine.errors import invalid
 from pdserve_engine.requests import bodies
@@ -57,14 +57,14 @@ class Body:
             raise invalid(f"{name}: {error}", name) from None
         return value
 
-    def marker(self) -> Marker:
+    def hasher(self) -> PrefixHasher:
         """Prompts share no KV across adapters or salts."""
 
         def given(name: str) -> bool:
             return name in self.fields and self.fields[name] not in (Raw(b"null"), Raw(b"false"))
 
         scored = given("prompt_logprobs") or (given("prompt") and given("echo") and given("logprobs"))
-        return Marker(*(bytes(self.fields.get(name, b"")) for name in ("model", "cache_salt")), scored=scored)
+        return PrefixHasher(*(bytes(self.fields.get(name, b"")) for name in ("model", "cache_salt")), scored=scored)
 
 
 class Peek(NamedTuple):
@@ -72,7 +72,7 @@ class Peek(NamedTuple):
 
     data: bytes
     """What its worker gets."""
-    size: Size
+    summary: PromptSummary
     key: bytes
     """The same for every turn of a conversation."""
 
@@ -150,32 +150,32 @@ def _opening(turns: Iterable[_Node | str]) -> Iterator[bytes]:
             return
 
 
-def _mark(marker: Marker, nodes: Iterable[Any], items: Mapping[int, _Item]) -> None:
+def _hash(hasher: PrefixHasher, nodes: Iterable[Any], items: Mapping[int, _Item]) -> None:
     for node in nodes:
         if isinstance(node, str):
-            marker.text(node.encode())
+            hasher.text(node.encode())
         elif isinstance(node, list):
-            _mark(marker, node, items)
+            _hash(hasher, node, items)
         elif isinstance(node, _Node):
             if item := items.get(id(node)):
                 source = max((getattr(node, name) for name in (*_SOURCES, "source")), key=len)
-                marker.item(item.uuid.encode() or memoryview(source))
-            marker.text(memoryview(node.text or node.data or node.file or node.file_data))
-            _mark(marker, (node.role, node.content, node.output), items)
+                hasher.item(item.uuid.encode() or memoryview(source))
+            hasher.text(memoryview(node.text or node.data or node.file or node.file_data))
+            _hash(hasher, (node.role, node.content, node.output), items)
 
 
 def conversation(body: Body, *names: str) -> Peek:
     """`names` are the fields that hold text or messages, in the prompt's order."""
     json_text.check_values(body.values, "the body", limits.PROMPT_JSON_VALUES)
     turns = [turn for name in names if name in body.fields for turn in _turns(body.fields[name], name)]
-    marker = body.marker()
-    marker.text(memoryview(body.fields.get("tools", b"")))
+    hasher = body.hasher()
+    hasher.text(memoryview(body.fields.get("tools", b"")))
     try:
         media = list(_media(turns))
         items = {id(item.node): item for item in media}
         for turn in turns:
-            _mark(marker, [turn], items)
-            marker.end_message()
+            _hash(hasher, [turn], items)
+            hasher.end_message()
         for item in media:
             if item.uuid:  # It may come with its source in one turn, and without it in the next.
                 for name in _SOURCES:
@@ -183,10 +183,12 @@ def conversation(body: Body, *names: str) -> Peek:
         key = affinity.key_of(_opening(turns))
     except _UNREADABLE:
         media, key = [], b""
-    ids = Ids()
+    ids = PromptMediaIds()
     if any(item.uuid for item in media):
         limits.at_most(len(media), limits.MEDIA_COUNT, "the number of media items", names[-1])
-        ids = Ids.of(((item.uuid, item.has_source) for item in media), body.get("cache_salt", str, ""))
+        ids = PromptMediaIds.of(((item.uuid, item.has_source) for item in media), body.get("cache_salt", str, ""))
     text_bytes = sum(len(body.fields.get(name, b"")) for name in (*names, "tools", "documents"))
     text_bytes -= sum(item.size for item in media)
-    return Peek(body.data, Size.of_chat(len(turns), text_bytes, len(media), ids)._replace(marks=marker.done()), key)
+    return Peek(
+        body.data, PromptSummary.of_chat(len(turns), text_bytes, len(media), ids)._replace(hashes=hasher.done()), key
+    )

@@ -13,8 +13,8 @@ from pdserve.fronts.http.dialects.body import Body, Peek
 from pdserve.fronts.http.dialects.dialect import Dialect, Json
 from pdserve.fronts.http.dialects.replies import ChoicesDialect, ChoicesWriter, prompt_logprobs
 from pdserve.router.router import Reply
-from pdserve.router.scheduling.prefix_hashes import Marker
-from pdserve.router.scheduling.token_estimate import Size
+from pdserve.router.scheduling.prefix_hashes import PrefixHasher
+from pdserve.router.scheduling.token_estimate import PromptSummary
 from pdserve_engine import limits
 from pdserve_engine.errors import invalid
 from pdserve_proto.v1 import inference_pb2 as pb
@@ -51,11 +51,15 @@ class CompletionWriter(ChoicesWriter):
         return columns
 
 
-def peek_prompt(data: bytes, prompt: bytes, marker: Marker) -> Peek:
+def peek_prompt(data: bytes, prompt: bytes, hasher: PrefixHasher) -> Peek:
     """`prompt` is the JSON of some text or of token ids."""
-    size = Size(prompt.count(b",") + 1) if prompt.startswith(b"[") else Size(0, max(0, len(prompt) - len('""')))
-    marker.text(memoryview(prompt)[:-1])
-    return Peek(data, size._replace(marks=marker.done()), affinity.key_of([prompt[: affinity.KEY_LENGTH]]))
+    summary = (
+        PromptSummary(prompt.count(b",") + 1)
+        if prompt.startswith(b"[")
+        else PromptSummary(0, max(0, len(prompt) - len('""')))
+    )
+    hasher.text(memoryview(prompt)[:-1])
+    return Peek(data, summary._replace(hashes=hasher.done()), affinity.key_of([prompt[: affinity.KEY_LENGTH]]))
 
 
 def _check_rows(batch: bytes) -> None:
@@ -72,7 +76,7 @@ class Completions(ChoicesDialect):
     def peek(self, body: Body) -> list[Peek]:
         given = body.fields.get("prompt", Raw())
         if not _BATCH.match(memoryview(given)):
-            return [peek_prompt(body.data, bytes(given), body.marker())]
+            return [peek_prompt(body.data, bytes(given), body.hasher())]
         if body.values > limits.JSON_NODES:
             _check_rows(bytes(given))
         prompts: list[Raw] = body.get("prompt", list[Raw], [])
@@ -83,5 +87,5 @@ class Completions(ChoicesDialect):
         for prompt in map(bytes, prompts):
             if not prompt.startswith((b'"', b"[")):
                 raise invalid("prompt must be text, token ids, or a list of either", "prompt")
-            peeks.append(peek_prompt(encode({**body.fields, "prompt": Raw(prompt)}), prompt, body.marker()))
+            peeks.append(peek_prompt(encode({**body.fields, "prompt": Raw(prompt)}), prompt, body.hasher()))
         return peeks

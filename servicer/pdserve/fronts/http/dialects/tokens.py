@@ -3,7 +3,7 @@
 from pdserve.contract import affinity
 from pdserve.fronts.http.dialects.body import Body, Peek, conversation
 from pdserve.fronts.http.dialects.dialect import Dialect
-from pdserve.router.scheduling.token_estimate import Size
+from pdserve.router.scheduling.token_estimate import PromptSummary
 
 
 class Tokenize(Dialect):
@@ -21,7 +21,7 @@ class Detokenize(Dialect):
     name, path, operation = "detokenize", "/detokenize", "detokenize"
 
     def peek(self, body: Body) -> list[Peek]:
-        return [Peek(body.data, Size(0), affinity.key_of([affinity.sample(body.data)]))]
+        return [Peek(body.data, PromptSummary(0), affinity.key_of([affinity.sample(body.data)]))]
 
 
 class RenderChat(Dialect):

@@ -19,6 +19,7 @@ def withheld():
 def records_of(name, caplog):
     logger = logging.getLogger(name)
     logger.addHandler(caplog.handler)
+    caplog.handler.setLevel(logging.DEBUG)
     for _ in range(3):
         try:
             raise ValueError("the secret")

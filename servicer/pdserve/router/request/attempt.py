@@ -1,0 +1,148 @@
+"""Takes the workers' replies to one attempt into the answer, and keeps the router's accounts in step with them."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from pdserve.router.fleet.worker_client import Declined, WorkerClient
+from pdserve.router.request.answer import AnswerState
+from pdserve.router.request.calls import Calls
+from pdserve.router.request.retry import Outcome, Paused, Stage
+from pdserve.router.scheduling.assignment import Assignment
+from pdserve.runtime import clock
+from pdserve_engine.errors import Kind, ServeError
+from pdserve_proto.v1 import inference_pb2 as pb
+from pdserve_proto.v1 import worker_pb2 as wb
+
+
+class Attempt:
+    """What has happened so far on one assignment."""
+
+    def __init__(self, assignment: Assignment[WorkerClient], answer: AnswerState, calls: Calls) -> None:
+        self.assignment = assignment
+        self._answer = answer
+        self._caller, self._media = calls.caller, calls.media
+        self._pause_after = 0 if answer.paused else calls.route.resume_after_tokens
+        self._stage = Stage.PROMPT
+        self._failed = assignment.decode
+        self._leg, self._leg_began = pb.Leg(), 0.0
+        self._held: Sequence[pb.ChoiceDelta] = ()
+        """Prefill's first tokens, for as long as a long wait might follow them."""
+        self._rendered: wb.PrefillResponse | None = None
+        """Prefill's reply, if it has only rendered the prompt."""
+        self._lengths: dict[int, int] = {}
+        """Those of the open choices when decode was called."""
+        self._has_token = False
+
+    @contextlib.contextmanager
+    def leg(self, worker: WorkerClient, decode_call: wb.DecodeRequest | None = None) -> Iterator[None]:
+        """Spans a call to a worker, and records it for the caller's summary."""
+        placement, answer = self.assignment.placement, self._answer
+        leg = pb.Leg(role=worker.info.role, worker_id=worker.id, had_media=bool(answer.summary.media_items))
+        leg.placement, leg.placement_reason = placement.name, placement.reason
+        if decode_call:
+            leg.had_media &= decode_call.HasField("request")
+            self._stage = Stage.PROMPT | Stage.ANSWER if worker is placement.computes else Stage.ANSWER
+            self._lengths = answer.lengths()
+        self._leg, self._leg_began = leg, clock.now()
+        answer.legs.append(leg)
+        try:
+            yield
+        except Declined:
+            answer.legs.pop()
+            raise
+        except ServeError as error:
+            self._failed, leg.failure = worker, error.kind.value  # type: ignore[assignment]
+            raise
+        finally:
+            leg.seconds = clock.now() - self._leg_began
+            answer.metrics.legs.labels(worker.role).observe(leg.seconds)
+
+    def on_prefilled(self, worker: WorkerClient, response: wb.PrefillResponse) -> None:
+        self._leg.media_processed, self._leg.kv_bytes = response.media_processed, response.kv_bytes
+        self._media.rendered(worker, response.media)
+        if response.only_rendered:
+            self._rendered = response
+        elif self.assignment.placement.only_render:  # Prefill computed it after all, so its counts are not decode's.
+            self.assignment.computed()
+        else:
+            self.assignment.computed(len(response.prompt.token_ids), response.prompt.cached_tokens)
+        self.assignment.handed_over()
+
+    def take_first_tokens(self, response: wb.PrefillResponse) -> bool:
+        """Returns whether the caller has been sent them. If decode may be slow to start, they wait for it."""
+        assignment, answer = self.assignment, self._answer
+        if response.only_rendered:
+            return False
+        self._begin(response.prompt, response.continuation.plan)
+        self._held = response.deltas
+        if response.continuation.choices and not (
+            assignment.decode.serving and assignment.starts_at_once(answer.length)
+        ):
+            return False
+        self._send_held()
+        return True
+
+    def _begin(self, prompt: pb.PromptInfo, plan: bytes) -> None:
+        """Only the first reply of an answer has its prompt."""
+        if not self._answer.plan:
+            self._caller.begun = True
+            self._answer.begin(self.assignment.placement.computes, prompt, plan)
+
+    def _send_held(self) -> None:
+        held, self._held = self._held, ()
+        for delta in held:
+            self._answer.add(delta)
+
+    def on_event(self, event: wb.DecodeEvent) -> bool:
+        """Takes one of decode's events, and returns whether the answer is complete. It runs for every token."""
+        answer = self._answer
+        if event.HasField("delta"):
+            if not self._has_token:
+                self._on_first_delta()
+            answer.add(event.delta)
+            if self.assignment.in_quarantine and answer.grew(self._lengths, by=2):
+                self.assignment.leave_quarantine()
+            if self._pause_after and len(answer.open.get(event.delta.index, ())) >= self._pause_after:
+                answer.paused = True
+                raise Paused
+            if not answer.outbox.has_room.is_set():
+                raise Paused
+        elif event.HasField("accepted"):
+            self._on_accepted(event.accepted)
+        return not answer.open
+
+    def _on_accepted(self, accepted: wb.Accepted) -> None:
+        self._leg.media_processed = accepted.media_processed
+        self._media.rendered(self.assignment.decode, accepted.media)
+        if not self._answer.plan:
+            if self._rendered:
+                accepted.prompt.MergeFrom(self._rendered.prompt)
+            self._begin(accepted.prompt, accepted.plan)
+            self.assignment.computed(len(accepted.prompt.token_ids), accepted.prompt.cached_tokens)
+        if not self.assignment.held_up():
+            self._send_held()
+
+    def _on_first_delta(self) -> None:
+        self._has_token, self._stage = True, Stage.ANSWER
+        self._leg.first_token_seconds = clock.now() - self._leg_began
+        self.assignment.computed()
+        self.assignment.loaded()
+        self._send_held()
+
+    def outcome(self, cause: ServeError | Declined | Paused) -> Outcome:
+        assignment, answer = self.assignment, self._answer
+        if isinstance(cause, ServeError) and cause.kind is Kind.PREEMPTED and assignment.placement.name == "prefill":
+            assignment.decode.needed_at = clock.now()  # It was taken back, perhaps for another router's prompt.
+        # The token that comes with computing the prompt is no progress, since every attempt gets that far.
+        least = 2 if assignment.decode is assignment.placement.computes else 1
+        return Outcome(
+            cause,
+            self._failed,
+            assignment.prefill,
+            self._stage,
+            progressed=self._has_token and answer.grew(self._lengths, by=least),
+            restartable=answer.restartable,
+            begun=self._caller.begun,
+            names_media=bool(answer.summary.ids.named),
+            assumed_media_cached=assignment.placement.only_render and not answer.plan,
+        )
