@@ -33,9 +33,7 @@ def route(headers: Mapping[str, Any], pool: Pool) -> Route:
     named = [connections for host, port in addresses if (connections := _prefill_at(hosts.get(host, {}), port))]
     if not named:
         raise _refusal(header, pool, [host for host, _ in addresses if host not in hosts])
-    chosen = next(
-        (connections for connections in named if any(m.worker and m.worker.serving for m in connections)), named[0]
-    )
+    chosen = next((entry for entry in named if any(each.worker and each.worker.serving for each in entry)), named[0])
     return Route(frozenset(connection.address for connection in chosen))
 
 

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from rich.console import Console
+from rich.progress import track
 
 from pdserve.cli import options
 from pdserve.cli.callers import connect, outputs
@@ -187,7 +189,11 @@ def run(args: argparse.Namespace) -> int:
     predict = functools.partial(simulate.predict, workload, machine=machine, limits=limits, routers=args.routers)
     processes = min(len(layouts), len(os.sched_getaffinity(0)))
     with multiprocessing.get_context("spawn").Pool(processes, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
-        found = pool.map(predict, layouts, chunksize=1)
+        errors = Console(stderr=True)
+        results = pool.imap(predict, layouts)
+        found = [
+            *track(results, "Simulating", len(layouts), console=errors, transient=True, disable=not errors.is_terminal)
+        ]
     plan = report.PlanReport(worker=machine, limits=limits, layouts=found, recommended=simulate.recommend(found))
     report.show(plan)
     with outputs.writing():
