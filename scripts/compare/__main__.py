@@ -15,9 +15,9 @@ from pdserve.cli.options import add
 from pdserve.tools.bench.workloads import trace
 from pdserve_engine.errors import SetupError
 from pdserve_engine.process import device
-from scripts import first_release, models
+from scripts import models
 from scripts.compare import peers, report
-from scripts.compare.config import AUTO, FIRST, MEASURES, OURS, STACKS, WITHOUT_MODEL, Config
+from scripts.compare.config import AUTO, MEASURES, OURS, STACKS, WITHOUT_MODEL, Config
 from scripts.compare.run import Run
 from scripts.compare.samples import Samples
 from scripts.compare.stack import Failed
@@ -106,9 +106,7 @@ def main(argv: Sequence[str]) -> int:
         (config.out / "logs").mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise SetupError(f"cannot make --out {config.out}: {error.strerror}") from None
-    if FIRST in config.stacks:
-        first_release.unpack(config.first_release)
-    if set(config.stacks) - {OURS, AUTO, FIRST} or "agreement" in config.measures:
+    if set(config.stacks) - {OURS, AUTO} or "agreement" in config.measures:
         peers.install(config.device)
     # The routers started here would demand it, and the requests carry none.
     for variable in (options.API_KEY_VARIABLE, options.VLLM_API_KEY_VARIABLE):

@@ -11,16 +11,14 @@ from pdserve.transport import net
 from pdserve_engine.process import device
 from pdserve_engine.vllm import cpu
 from pdserve_engine.vllm.startup import demand, environment
-from scripts import first_release
 from scripts.compare import peers
-from scripts.compare.config import AUTO, CHUNKED, FIRST, OURS, PAIR, SINGLE, Config
+from scripts.compare.config import AUTO, CHUNKED, OURS, PAIR, SINGLE, Config
 
 HOST = "127.0.0.1"
 _ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 # Small caches let every stack stay in memory at once. Each holds all that one measure repeats: at most a
 # 12-megapixel photo, which is 11,750 tokens and 0.27 GiB of pixels.
-_MEDIA_CACHE = "--mm-processor-cache-gb=0.3"
-_TINY_FLAGS = ("--kv-cache-memory-bytes", str(128 << 20), _MEDIA_CACHE)
+_TINY_FLAGS = ("--kv-cache-memory-bytes", str(128 << 20), "--mm-processor-cache-gb=0.3")
 _demand = functools.cache(demand.read_apart)
 _SMG_ENVIRONMENT = {
     "SMG_VLLM_MM_PROCESSOR": "inprocess",
@@ -159,16 +157,6 @@ def narrow(config: Config, sequences: int, lease_seconds: int) -> Recipe:
     return replace(usual, name="narrow", engines=engines)
 
 
-def _first_release(config: Config) -> Recipe:
-    """It has no media cache, and refuses the flag."""
-    ours, path = recipe(OURS, config), first_release.path_to(config.first_release)
-    *engines, router = (
-        replace(each, line=[word for word in each.line if word != _MEDIA_CACHE], env={**each.env, **path})
-        for each in ours.commands
-    )
-    return replace(ours, name=FIRST, engines=engines, router=router)
-
-
 def recipe(name: str, config: Config) -> Recipe:
     plan = _plan(config)
     # SMG's servicer installs a vLLM plugin, which only SMG's engines should load.
@@ -178,8 +166,6 @@ def recipe(name: str, config: Config) -> Recipe:
         return Recipe(name, plan.model, [_vllm_serve(config, "decode", "server", extra, no_plugins)])
     if name == AUTO:
         return auto(recipe(OURS, config))
-    if name == FIRST:
-        return _first_release(config)
     if name == PAIR:
         # One takes the place of each of our workers, which on GPUs means its cards.
         engines = [

@@ -7,9 +7,9 @@ from pathlib import Path
 from pdserve_engine.process.device import Device
 
 OURS, SINGLE, CHUNKED = "pdserve", "vllm", "vllm-chunked"
-AUTO, PAIR, FIRST = "pdserve-auto", "vllm-pair", "pdserve-first"
+AUTO, PAIR = "pdserve-auto", "vllm-pair"
 PEERS = ("smg", "vllm-router")
-STACKS = (SINGLE, CHUNKED, PAIR, *PEERS, FIRST, OURS, AUTO)
+STACKS = (SINGLE, CHUNKED, PAIR, *PEERS, OURS, AUTO)
 
 _SIDE_BY_SIDE = (SINGLE, *PEERS, OURS)
 # Each measure, and the stacks that it applies to.
@@ -28,7 +28,6 @@ MEASURES = {
     "plan": (OURS,),
     "admission": (OURS,),
     "agreement": (OURS,),
-    "idle": (FIRST, OURS),
     "overload": (OURS,),
     "scale": (OURS,),
     "choosing": (OURS,),
@@ -38,7 +37,7 @@ MEASURES = {
 OF_PLACEMENT = frozenset({"mixes", "goodput", "follow-up", "plan"})
 # These use none of the stacks above, and start whatever they need.
 WITHOUT_MODEL = frozenset({"scale", "choosing", "trace"})
-ON_THEIR_OWN = WITHOUT_MODEL | {"idle", "overload"}
+ON_THEIR_OWN = WITHOUT_MODEL | {"overload"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,11 +56,6 @@ class Config:
     start_seconds: float
     out: Path
     trace: Path | None = None
-
-    @property
-    def first_release(self) -> Path:
-        """Where its code is unpacked."""
-        return self.out / "first-release"
 
     def measures_of(self, stack: str) -> list[str]:
         return [measure for measure in self.measures if stack in MEASURES[measure]]

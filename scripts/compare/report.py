@@ -45,8 +45,6 @@ _SIDE_BY_SIDE = {
     "conversation_picture_first_token_ms": "First token, later turn with a new picture, ms",
     "beside_videos_p90_ms": "First token p90, text beside new videos, ms",
     "beside_videos_video_first_token_ms": "First token of those videos, ms",
-    "idle_short_first_token_ms": "First token on an idle fleet, 32 tokens, ms",
-    "idle_long_first_token_ms": "First token on an idle fleet, 2,000 tokens, ms",
     "idle_cores": "Cores used while idle",
 }
 _PLOTTED_PLACEMENT = {

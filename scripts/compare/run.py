@@ -77,8 +77,6 @@ class Run:
                 await self._side_by_side(names)
             for names in self._groups(OF_PLACEMENT):
                 await self._placement(names)
-            for names in self._groups({"idle"}):
-                await self._idle(names)
             if "overload" in config.measures:
                 await self._overload()
             for _ in range(config.rounds if "scale" in config.measures else 0):
@@ -93,15 +91,6 @@ class Run:
         config = self._config
         names = [name for name in config.stacks if measures & set(config.measures_of(name))]
         return [[name] for name in names] if config.in_turn else [names] if names else []
-
-    async def _idle(self, names: list[str]) -> None:
-        """Each round starts the stacks anew, since two starts of one engine differ by more than the stacks do."""
-        (logs := self._logs / "idle").mkdir(exist_ok=True)
-        for _ in range(self._config.rounds):
-            async with self._together(names, logs, lambda stack, _: serving.warm_up(stack, ())) as stacks:
-                for name, figures in (await serving.idle(stacks)).items():
-                    self._note(name, figures)
-            names = names[::-1]
 
     async def _overload(self) -> None:
         config = self._config

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import statistics
 import time
 from collections.abc import Collection, Sequence
 
@@ -11,7 +10,6 @@ from pdserve.tools.bench.results import Spread
 from pdserve.tools.bench.targets.target import Trace
 from pdserve.tools.bench.workloads.synthetic import Synthetic
 from scripts.compare import footage, processes
-from scripts.compare.samples import Samples
 from scripts.compare.stack import Failed, Stack
 
 Figures = dict[str, float]
@@ -19,7 +17,7 @@ Figures = dict[str, float]
 _PICTURE = Synthetic(input_tokens=16, images=1, image_size=(1920, 1080))
 _TEXT = Synthetic(input_tokens=2000)
 _SHORT = Synthetic(input_tokens=32)
-_PICTURES, _TEXTS, _IDLE_REQUESTS = 4, 10, 40
+_PICTURES, _TEXTS = 4, 10
 _STREAMS, _STREAM_TOKENS = 64, 256
 _RUNNING_STREAMS, _RUNNING_TOKENS, _ARRIVING_PICTURES = 8, 4000, 4
 _VIDEOS, _TEXTS_APART_SECONDS = 2, 0.1
@@ -61,17 +59,6 @@ async def picture(stack: Stack) -> Figures:
 
 async def text(stack: Stack) -> Figures:
     return await one_by_one(stack, "text", stack.payloads(_TEXT, 2, _TEXTS))
-
-
-async def idle(stacks: Sequence[Stack]) -> dict[str, Figures]:
-    """The stacks take turns by the request, since they may differ by less than the machine drifts in a second."""
-    taken = Samples()
-    for name, workload in (("idle_short", _SHORT), ("idle_long", _TEXT)):
-        for _, stack in itertools.product(range(_IDLE_REQUESTS), stacks):
-            taken.add(stack.name, await one_by_one(stack, name, stack.payloads(workload, 2, 1)))
-    return {
-        s.name: {figure: statistics.median(taken.rounds(figure, s.name)) for figure in taken.values} for s in stacks
-    }
 
 
 async def streams(stack: Stack) -> Figures:

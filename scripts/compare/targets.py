@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from scripts.compare.config import AUTO, CHUNKED, FIRST, OURS, PAIR, PEERS, SINGLE
+from scripts.compare.config import AUTO, CHUNKED, OURS, PAIR, PEERS, SINGLE
 from scripts.compare.mixes import MIXES
 from scripts.compare.overload import CALLERS
 from scripts.compare.samples import Samples
@@ -102,9 +102,6 @@ def judge(samples: Samples) -> list[Verdict]:
         found += beside(f"Second token, new {kind}, ms", f"{kind}_second_token_ms", PEERS, "at most", 1)
     found += beside("Output tokens per second", "streams_tokens_per_second", PEERS, "at least", 1)
     found += beside("Between-token p99 beside pictures, ms", "interference_p99_ms", [CHUNKED], "below", 1)
-    for size in ("short", "long"):
-        measure = f"First token on an idle fleet, {size} prompt, ms"
-        found += beside(measure, f"idle_{size}_first_token_ms", [FIRST], "at most", 1)
     rate, urgent = "Requests per second at 3 times the peak", "First token at top priority, overloaded, ms"
     # The better of the medians. The better of each round's two would rise with their noise.
     peak = max((f"overload_{n}_callers_per_second" for n in CALLERS), key=lambda n: samples.median(n, OURS) or 0)

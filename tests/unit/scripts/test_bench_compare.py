@@ -90,11 +90,6 @@ def test_the_peak_is_the_better_median_and_not_the_better_of_each_round():
     assert [(v.theirs, v.ratio, v.met) for v in targets.judge(samples)] == [(10, 0.9, False)]
 
 
-def test_the_first_release_runs_its_own_code_in_every_process(config):
-    for command in commands.recipe("pdserve-first", config).commands:
-        assert str(config.first_release / "servicer") in command.env["PYTHONPATH"].split(os.pathsep)
-
-
 def test_footage_is_30_seconds_of_whole_frames_and_new_each_time():
     first, second = (base64.b64decode(footage.video()["video_url"]["url"].partition(",")[2]) for _ in range(2))
     assert first != second
@@ -156,9 +151,9 @@ def test_the_others_get_our_flags_our_cpu_fixes_and_loopback(config, name):
 
 
 @pytest.mark.parametrize("name", STACKS)
-def test_every_engine_that_has_a_media_cache_gets_the_same(config, name):
+def test_every_engine_gets_the_same_media_cache(config, name):
     for engine in commands.recipe(name, dataclasses.replace(config, tiny=True)).engines:
-        assert " ".join(engine.line).count("--mm-processor-cache-gb=0.3") == (name != "pdserve-first")
+        assert " ".join(engine.line).count("--mm-processor-cache-gb=0.3") == 1
 
 
 def test_on_one_gpu_every_pair_shares_it_and_starts_in_turn(config, monkeypatch):
