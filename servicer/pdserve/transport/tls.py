@@ -45,33 +45,28 @@ class Tls:
             raise SetupError(f"cannot use {files} for TLS ({error}): give unencrypted PEM files") from error
         return context
 
-    def server_credentials(self) -> grpc.ServerCredentials:
-        """For a caller's own server. These stay as they are, where `Certificates` follows the files."""
-        return grpc.ssl_server_credentials([_key_and_chain(self)], _read(self.ca), require_client_auth=bool(self.ca))
-
     def channel_credentials(self) -> grpc.ChannelCredentials:
         self.server_context()  # gRPC would take any bytes, and fail at each handshake.
         return grpc.ssl_channel_credentials(_read(self.ca), _read(self.key), _read(self.cert))
 
 
 class Certificates:
-    """What a server shows and trusts. Each handshake gets the newest that were usable, and open connections stay."""
+    """A server's certificate and authorities. Each handshake gets the newest usable ones; open connections stay."""
 
     def __init__(self, tls: Tls) -> None:
         self._tls = tls
         self._watched = Watched("certificates", tls.files, self._load)
+        self.follow = self._watched.follow
         self._given = self._watched.value[1]
         self.grpc_credentials = grpc.dynamic_ssl_server_credentials(self._given, self._changed, bool(tls.ca))
 
     def _load(self) -> tuple[ssl.SSLContext, grpc.ServerCertificateConfiguration]:
         tls, context = self._tls, self._tls.server_context()
-        return context, grpc.ssl_server_certificate_configuration([_key_and_chain(tls)], _read(tls.ca))
-
-    async def follow(self) -> None:
-        await self._watched.follow()
+        key_and_chain = (_read(tls.key) or b"", _read(tls.cert) or b"")
+        return context, grpc.ssl_server_certificate_configuration([key_and_chain], _read(tls.ca))
 
     def _changed(self) -> Any:
-        """gRPC asks before each handshake, and keeps what it has if the answer is None."""
+        """The new certificates, or None if they have not changed. gRPC asks before each handshake."""
         before, self._given = self._given, self._watched.value[1]
         return None if self._given is before else self._given
 
@@ -87,10 +82,6 @@ class Certificates:
             context.num_tickets = 0
             context.options |= ssl.OP_NO_TICKET
         return context
-
-
-def _key_and_chain(tls: Tls) -> tuple[bytes, bytes]:
-    return _read(tls.key) or b"", _read(tls.cert) or b""
 
 
 def _read(file: File) -> bytes | None:
