@@ -27,7 +27,7 @@ def test_json_logs_keep_it_whole():
 def test_under_json_stray_output_and_a_crash_are_json_too():
     program = r"""
 import os, psutil, warnings
-from pdserve import logs
+from pdserve.telemetry import logs
 logs.configure("json", "info")
 assert not psutil.Process().children()
 print("printed")

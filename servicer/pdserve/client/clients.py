@@ -1,11 +1,11 @@
 """The blocking and the async client, and the requests and answers that they share."""
 
 import re
-from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 import grpc
 from opentelemetry import propagate
@@ -63,7 +63,7 @@ class Answer:
 
     @property
     def text(self) -> str:
-        """The first choice's."""
+        """The text of the first choice."""
         return self.choices[0].text
 
     @classmethod
@@ -86,14 +86,29 @@ def _checked(metadata: Metadata) -> list[tuple[str, str | bytes]]:
     return pairs
 
 
-class _Headers:
-    """Makes each call's metadata. Under one name, the call's beats the client's, and both beat the current trace."""
+_Channel = TypeVar("_Channel", grpc.Channel, grpc.aio.Channel)
 
-    def __init__(self, api_key: str | None, metadata: Metadata) -> None:
+
+class _BaseClient(Generic[_Channel]):
+    """The channel and the metadata of either client."""
+
+    _open: Callable[[str, Tls | None], _Channel]
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        tls: Tls | None = None,
+        metadata: Metadata = (),
+    ):
+        self._channel: _Channel = self._open(address, tls)
+        self._stub = inference_pb2_grpc.InferenceServiceStub(self._channel)
         self._key = [("authorization", f"Bearer {api_key}")] if api_key else []
         self._own = _checked(metadata)
 
-    def __call__(self, metadata: Metadata) -> tuple[tuple[str, str | bytes], ...]:
+    def _headers(self, metadata: Metadata) -> tuple[tuple[str, str | bytes], ...]:
+        """One call's metadata. Under one name, the call's beats the client's, and both beat the current trace."""
         propagate.inject(trace := dict[str, str]())
         pairs = _checked(metadata)
         for weaker in (self._own, self._key, trace.items()):
@@ -120,20 +135,10 @@ def _typed_failures() -> Iterator[None]:
         raise errors.from_rpc(error) from None
 
 
-class AsyncClient:
+class AsyncClient(_BaseClient[grpc.aio.Channel]):
     """Calls a router from asyncio."""
 
-    def __init__(
-        self,
-        address: str = DEFAULT_ADDRESS,
-        *,
-        api_key: str | None = None,
-        tls: Tls | None = None,
-        metadata: Metadata = (),
-    ):
-        self._channel = rpc.channel(address, tls)
-        self._stub = inference_pb2_grpc.InferenceServiceStub(self._channel)
-        self._headers = _Headers(api_key, metadata)
+    _open = staticmethod(rpc.channel)
 
     async def generate(
         self, request: pb.GenerateRequest, *, timeout: float | None = None, metadata: Metadata = ()
@@ -188,24 +193,10 @@ def _events(call: Any) -> Generator[pb.GenerateResponse, None, None]:
         call.cancel()
 
 
-class Client:
+class Client(_BaseClient[grpc.Channel]):
     """Calls a router, and blocks."""
 
-    def __init__(
-        self,
-        address: str = DEFAULT_ADDRESS,
-        *,
-        api_key: str | None = None,
-        tls: Tls | None = None,
-        metadata: Metadata = (),
-    ):
-        options = rpc.channel_options(tls)
-        if tls:
-            self._channel = grpc.secure_channel(address, tls.channel_credentials(), options)
-        else:
-            self._channel = grpc.insecure_channel(address, options)
-        self._stub = inference_pb2_grpc.InferenceServiceStub(self._channel)
-        self._headers = _Headers(api_key, metadata)
+    _open = staticmethod(rpc.blocking_channel)
 
     def generate(
         self, request: pb.GenerateRequest, *, timeout: float | None = None, metadata: Metadata = ()
@@ -221,9 +212,8 @@ class Client:
     ) -> list[int]:
         """The tokens of some text, or those that `generate` would give the model for a request."""
         with _typed_failures():
-            return list(
-                self._stub.Tokenize(_to_tokenize(prompt), timeout=timeout, metadata=self._headers(metadata)).token_ids
-            )
+            reply = self._stub.Tokenize(_to_tokenize(prompt), timeout=timeout, metadata=self._headers(metadata))
+        return list(reply.token_ids)
 
     def detokenize(
         self, token_ids: Iterable[int], *, model: str = "", timeout: float | None = None, metadata: Metadata = ()

@@ -14,116 +14,113 @@ from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_proto.v1 import inference_pb2 as pb
 
 
-class History:
-    """The turns so far, shared by both conversation helpers."""
-
-    def __init__(self, system: str | None) -> None:
-        self.messages = [] if system is None else [pb.Message(role="system", parts=[pb.Part(text=system)])]
-        self.sources: dict[str, pb.Part] = {}
-        """Each item whole, by its id."""
-
-    def turn(self, settings: pb.GenerateRequest, question: pb.GenerateRequest, timeout: float | None) -> "Turn":
-        if len(question.chat.messages) > 1:
-            raise invalid("give the system message to the conversation, not to one of its turns", "system")
-        request = pb.GenerateRequest(chat=pb.Chat(messages=self.messages))
-        request.MergeFrom(settings)
-        for field, _ in question.sampling.ListFields():  # A list would be added to.
-            request.sampling.ClearField(field.name)
-        request.MergeFrom(question)
-        return Turn(self, request, timeout)
-
-
 class Turn:
     """One question, over as many attempts as it takes to bring the media that the workers lack."""
 
-    def __init__(self, history: History, request: pb.GenerateRequest, timeout: float | None) -> None:
+    def __init__(
+        self, request: pb.GenerateRequest, history: list[pb.Message], sources: dict[str, pb.Part], timeout: float | None
+    ) -> None:
+        """Once it is answered, the turn adds its messages to `history` and its media to `sources`."""
         self.answered = False
         self.events: list[pb.GenerateResponse] = []
-        """Of the latest attempt."""
+        """The events of the latest attempt."""
         self._history = history
+        self._sources = sources
         self._request = request
         self._deadline = None if timeout is None else time.monotonic() + timeout
-        self._bringing: dict[str, pb.Part] = {}
+        self._attached: dict[str, pb.Part] = {}
         self._resent: set[str] = set()
-        self._ahead: list[pb.Part] = []
+        self._to_upload: list[pb.Part] = []
         for part, media in validation.media_parts(request):
             if not media.uuid:
                 media.uuid = secrets.token_hex(16)
-                self._bringing[media.uuid] = pb.Part.FromString(part.SerializeToString())
+                self._attached[media.uuid] = pb.Part.FromString(part.SerializeToString())
                 media.ClearField("source")
 
     def seconds_left(self) -> float | None:
         return None if self._deadline is None else self._deadline - time.monotonic()
 
     def uploads(self) -> Iterator[pb.GenerateRequest]:
-        """Lost media that the request has no room for. Tokenizing these puts it on one worker."""
-        while self._ahead:
-            chat = pb.Chat(messages=[pb.Message(role="user", parts=[self._ahead.pop(), pb.Part(text="?")])])
-            model, salt, key = self._request.model, self._request.cache_salt, next(iter(self._history.sources))
+        """A request for each lost item that the turn has no room for. Tokenizing them puts the items on one worker."""
+        while self._to_upload:
+            chat = pb.Chat(messages=[pb.Message(role="user", parts=[self._to_upload.pop(), pb.Part(text="?")])])
+            model, salt, key = self._request.model, self._request.cache_salt, next(iter(self._sources))
             yield pb.GenerateRequest(model=model, cache_salt=salt, chat=chat, prompt_cache_key=key)
 
     def request(self, streamed: bool) -> pb.GenerateRequest:
         (request := pb.GenerateRequest()).CopyFrom(self._request)
         request.whole = not streamed
         for part, media in validation.media_parts(request):
-            if media.uuid in self._bringing:
-                part.CopyFrom(self._bringing[media.uuid])
+            if media.uuid in self._attached:
+                part.CopyFrom(self._attached[media.uuid])
         return request
 
-    def note(self, event: pb.GenerateResponse) -> pb.GenerateResponse:
+    def record(self, event: pb.GenerateResponse) -> pb.GenerateResponse:
         self.events.append(event)
         return event
 
     @contextlib.contextmanager
     def attempt(self, streamed: bool) -> Iterator[None]:
-        """The turn joins the history if the block ends well. A miss is swallowed if another attempt can mend it."""
-        history, self.events = self._history, []
+        """Adds the turn to the history if the block ends well. Swallows an error for media that can be sent again."""
+        self.events = []
         try:
             yield
         except ServeError as error:
-            lost = (set(error.media_ids) - self._resent) & history.sources.keys()
+            lost = (set(error.media_ids) - self._resent) & self._sources.keys()
             if error.kind is not Kind.MEDIA_UNKNOWN or (streamed and self.events) or not lost:
                 raise
-            self._resend({uuid: history.sources[uuid] for uuid in lost})
+            self._resend({uuid: self._sources[uuid] for uuid in lost})
             return
         answer = deltas.join(
             [event.delta for event in self.events if event.HasField("delta") and not event.delta.index]
         )
         reply = pb.Message(role="assistant", parts=[pb.Part(text=answer.text)])
-        history.messages += [self._request.chat.messages[-1], reply]
-        history.sources |= self._bringing
+        self._history += [self._request.chat.messages[-1], reply]
+        self._sources |= self._attached
         self.answered = True
 
     def _resend(self, lost: dict[str, pb.Part]) -> None:
         self._resent |= lost.keys()
-        sizes = (each.ByteSize() for each in (self._request, *self._bringing.values(), *lost.values()))
+        sizes = (each.ByteSize() for each in (self._request, *self._attached.values(), *lost.values()))
         if sum(sizes) < limits.BODY_BYTES:
-            self._bringing |= lost
+            self._attached |= lost
         else:
-            self._ahead += lost.values()
+            self._to_upload += lost.values()
 
 
 _C = TypeVar("_C", bound=Client | AsyncClient)
 
 
-class _Turns(Generic[_C]):
+class _BaseConversation(Generic[_C]):
+    """The settings and the history of either conversation."""
+
     def __init__(
         self, client: _C, *, system: str | None = None, model: str = "", cache_salt: str | None = None, **sampling: Any
     ) -> None:
         self._client = client
-        self._history = History(system)
+        self._history = [] if system is None else [pb.Message(role="system", parts=[pb.Part(text=system)])]
+        self._sources: dict[str, pb.Part] = {}
+        """Each media item of the history with its URL or bytes, by its id."""
         self._settings = pb.GenerateRequest(model=model, cache_salt=cache_salt, sampling=pb.SamplingOptions(**sampling))
 
     @property
     def messages(self) -> Sequence[pb.Message]:
-        """The turns that were answered to their end. Their media is there by its id."""
-        return self._history.messages
+        """The turns that were answered to their end. They name their media by id."""
+        return self._history
 
     def _turn(self, text: str, timeout: float | None, options: dict[str, Any]) -> Turn:
-        return self._history.turn(self._settings, chat(text, **options), timeout)
+        question = chat(text, **options)
+        if len(question.chat.messages) > 1:
+            raise invalid("give the system message to the conversation, not to one of its turns", "system")
+        request = pb.GenerateRequest(chat=pb.Chat(messages=self._history))
+        request.MergeFrom(self._settings)
+        for field, _ in question.sampling.ListFields():  # Merging would append to a list instead of replacing it.
+            request.sampling.ClearField(field.name)
+        request.MergeFrom(question)
+        return Turn(request, self._history, self._sources, timeout)
 
 
-class Conversation(_Turns[Client]):
+class Conversation(_BaseConversation[Client]):
     """A chat that sends each picture, video or recording once, and again by itself if the workers have lost it.
 
     Other keywords are fields of `SamplingOptions`. A turn takes the arguments of `chat`, and may override them.
@@ -147,10 +144,10 @@ class Conversation(_Turns[Client]):
                 self._client.tokenize(upload, timeout=turn.seconds_left())
             events = self._client.generate(turn.request(streamed), timeout=turn.seconds_left())
             with turn.attempt(streamed), closing(events):
-                yield from map(turn.note, events)
+                yield from map(turn.record, events)
 
 
-class AsyncConversation(_Turns[AsyncClient]):
+class AsyncConversation(_BaseConversation[AsyncClient]):
     """`Conversation`, for an `AsyncClient`."""
 
     def generate(
@@ -168,9 +165,8 @@ class AsyncConversation(_Turns[AsyncClient]):
         while not turn.answered:
             for upload in turn.uploads():
                 await self._client.tokenize(upload, timeout=turn.seconds_left())
+            events = self._client.generate(turn.request(streamed), timeout=turn.seconds_left())
             with turn.attempt(streamed):
-                async with aclosing(
-                    self._client.generate(turn.request(streamed), timeout=turn.seconds_left())
-                ) as events:
+                async with aclosing(events):
                     async for event in events:
-                        yield turn.note(event)
+                        yield turn.record(event)

@@ -9,12 +9,12 @@ KEY_LENGTH = 4096
 
 
 def sample(data: bytes | memoryview) -> bytes:
-    """Tells a large message from others at a fixed cost."""
+    """Evenly spaced bytes of the data, which tell a large message from others at a fixed cost."""
     return bytes(data[:: max(1, len(data) // KEY_LENGTH)])
 
 
 def _part_key(part: pb.Part) -> bytes:
-    """Media that has an id may come with its source in one turn, and without it in the next."""
+    """Media is known by its id if it has one, since a later turn may leave out its source."""
     uuid = part.image.uuid or part.video.uuid or part.audio.uuid
     return uuid.encode() or sample(part.SerializeToString(deterministic=True))
 
@@ -36,5 +36,5 @@ def key_of(parts: Iterable[bytes]) -> bytes:
 
 
 def affinity_key(request: pb.GenerateRequest) -> bytes:
-    """The same for every turn of a conversation."""
+    """A key that is the same for every turn of a conversation."""
     return key_of(_key_parts(request))

@@ -6,13 +6,13 @@ from pdserve_proto.v1 import inference_pb2 as pb
 
 
 def join(deltas: Iterable[pb.ChoiceDelta]) -> pb.ChoiceDelta:
-    """One delta that says what these say in turn."""
+    """One delta with the content of all of these, in their order."""
     joined = pb.ChoiceDelta()
     text, reasoning = [], []
     for delta in deltas:
         text.append(delta.text)
         reasoning.append(delta.reasoning)
-        joined.MergeFrom(delta)  # Appends lists, and overwrites the rest.
+        joined.MergeFrom(delta)  # This appends to lists, and overwrites the other fields.
     joined.text, joined.reasoning = "".join(text), "".join(reasoning)
     pieces: dict[int, list[pb.ToolCall]] = {}
     for piece in joined.tool_calls:

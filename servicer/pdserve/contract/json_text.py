@@ -41,7 +41,7 @@ def check_values(values: int, what: str, limit: int) -> None:
 
 
 def count_values(data: bytes, what: str, limit: int) -> int:
-    """Checks the counts without parsing. Returns 0 for a text that is too short to reach any limit."""
+    """Counts a JSON text's values without parsing, and checks the limits. A text too short to reach any gives 0."""
     if len(data) <= limits.JSON_NODES:
         return 0
     values = nodes = 0
@@ -78,13 +78,13 @@ def _reading(what: str) -> Iterator[None]:
 
 
 def skim(data: bytes, what: str) -> dict[str, msgspec.Raw]:
-    """An object's fields, each still as its text. Count its values first."""
+    """An object's fields, each still unparsed. Call `count_values` on the data first."""
     with _reading(what):
         return msgspec.json.decode(data, type=dict[str, msgspec.Raw])
 
 
 def parse(data: bytes, what: str) -> dict[str, Any]:
-    """An object of bounded depth. Only its token ids may be very many."""
+    """Parses an object within the limits on depth and on values. Token ids have a higher limit than other values."""
     values = count_values(data, what, limits.PROMPT_JSON_VALUES)
     with _reading(what):
         value = msgspec.json.decode(data, type=dict[str, Any])

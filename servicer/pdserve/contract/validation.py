@@ -45,7 +45,7 @@ def check_size(size: int) -> None:
 
 
 def check(request: pb.GenerateRequest) -> None:
-    """The router makes these checks, and so do workers for direct callers."""
+    """Checks a request's protobuf fields. The router does so, and workers do too for callers that skip the router."""
     kind = request.WhichOneof("prompt")
     if not (kind == "body" or request.chat.messages or request.token_ids.ids or request.text):
         raise invalid("the prompt is empty", "messages" if kind == "chat" else "prompt")
@@ -78,7 +78,7 @@ def check_fields(fields: Mapping[str, Any]) -> None:
 
 
 def _check_inner_lists(fields: Mapping[str, Any]) -> None:
-    """The engine would hold the interpreter while it described each mistake in these."""
+    """Checks nested lists, since the engine would hold the GIL while it described each wrong item in a long one."""
     for name in ("documents", "vllm_xargs"):
         given = fields.get(name)
         values = given.values() if isinstance(given, dict) else given if isinstance(given, list) else ()
@@ -98,7 +98,7 @@ def _check_body(request: pb.GenerateRequest) -> None:
 
 
 def _check_options(request: pb.GenerateRequest) -> None:
-    """What protobuf can hold and JSON cannot, and lists that would take long to convert."""
+    """Refuses numbers that JSON cannot hold, and lists that would take long to convert."""
     for field, value in request.sampling.ListFields():
         if field.name in _LISTS:
             at_most(len(value), *_LISTS[field.name], field.name)

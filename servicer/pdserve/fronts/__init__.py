@@ -1,1 +1,1 @@
-"""The ways in: gRPC, HTTP, and the server that joins them to a router."""
+"""The APIs that callers use, over gRPC and HTTP, and the server that joins them to a router."""

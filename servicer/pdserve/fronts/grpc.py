@@ -1,4 +1,4 @@
-"""`InferenceService` and `RouterService`."""
+"""The gRPC front, which serves `InferenceService` and `RouterService`."""
 
 import contextlib
 import time
@@ -37,47 +37,48 @@ class GrpcFront:
         self._version = metadata.version("pdserve")
 
     async def Generate(self, request: pb.GenerateRequest, context: rpc.Context) -> None:
-        await self._serve(f"{_INFERENCE}/Generate", request, context, lambda: None)
+        await self._generate(f"{_INFERENCE}/Generate", request, context, lambda: None)
 
     async def Probe(self, request: router_pb2.ProbeRequest, context: rpc.Context) -> None:
-        await self._serve(f"{_ROUTER}/Probe", request.request, context, lambda: self._probe_route(request))
+        await self._generate(f"{_ROUTER}/Probe", request.request, context, lambda: self._probe_route(request))
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: rpc.Context) -> pb.TokenizeResponse:
-        async with self._admitted(f"{_INFERENCE}/Tokenize", request.request, "tokenize", context) as (headers, _):
-            rendered = await self._router.render(_typed(request.request), headers)
+        async with self._serving(f"{_INFERENCE}/Tokenize", request.request, "tokenize", context) as (headers, _):
+            rendered = await self._router.render(_without_body(request.request), headers)
             return pb.TokenizeResponse(token_ids=rendered.token_ids, max_model_len=rendered.max_model_len)
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: rpc.Context) -> pb.DetokenizeResponse:
         asked = pb.GenerateRequest(model=request.model)
         method, size = f"{_INFERENCE}/Detokenize", request.ByteSize()
-        async with self._admitted(method, asked, "detokenize", context, size) as (headers, _):
+        async with self._serving(method, asked, "detokenize", context, size) as (headers, _):
             limits.at_most(len(request.token_ids), limits.PROMPT_JSON_VALUES, "the number of tokens", "token_ids")
             asked.body.dialect, asked.body.json = "detokenize", encode({"tokens": list(request.token_ids)})
             rendered = await self._router.render(asked, headers)
             return pb.DetokenizeResponse(text=decode(rendered.reply_json)["prompt"])
 
     async def refuse(self, method: str, context: rpc.Context, error: ServeError) -> None:
-        async with self._call(method, context):
+        """Ends a call whose request could not be parsed. A wrong key is reported first."""
+        async with self._logged(method, context):
             self._authorize(context)
             raise error
 
     def _authorize(self, context: rpc.Context) -> None:
-        """For a call that is not admitted, since it needs no worker."""
+        """Checks the key of a call that needs no worker, and so does not go through `Router.serving`."""
         logs.REQUEST_ID.set(request_id(headers := rpc.metadata(context)))
         self._router.authorize(headers)
 
-    async def _serve(
+    async def _generate(
         self, method: str, request: pb.GenerateRequest, context: rpc.Context, route: Callable[[], Route | None]
     ) -> None:
         operation = "chat" if request.HasField("chat") else "text_completion"
         async with (
-            self._admitted(method, request, operation, context) as (headers, span),
-            self._router.generate([_typed(request)], headers, True, span, route()) as reply,
+            self._serving(method, request, operation, context) as (headers, span),
+            self._router.generate([_without_body(request)], headers, True, span, route()) as reply,
         ):
             await _stream(reply, context)
 
     @contextlib.asynccontextmanager
-    async def _call(self, method: str, context: rpc.Context) -> AsyncIterator[None]:
+    async def _logged(self, method: str, context: rpc.Context) -> AsyncIterator[None]:
         """Gives a call its line in the access log, and a failed one its status."""
         peer = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
         async with rpc.boundary(context):
@@ -93,18 +94,19 @@ class GrpcFront:
                     record.status = _STATUSES[record.outcome or "cancelled"]
 
     @contextlib.asynccontextmanager
-    async def _admitted(
+    async def _serving(
         self, method: str, request: pb.GenerateRequest, operation: str, context: rpc.Context, size: int = 0
     ) -> AsyncIterator[tuple[Mapping[str, Any], tracing.Span]]:
+        """Opens a request on the router, within its body budget. Gives the call's headers and span."""
         headers = rpc.metadata(context)
         request.request_id = request.request_id or request_id(headers)
-        async with self._call(method, context):
+        async with self._logged(method, context):
             with (
                 self._router.serving(headers, operation, request.request_id, _deadline_check(context)) as span,
                 self._router.budget.share() as share,
             ):
                 validation.check_size(size := size or request.ByteSize())
-                await share.grow(size, seconds=0)  # It has arrived already, so waiting would save no memory.
+                await share.grow(size, seconds=0)  # The request has arrived, so waiting would save no memory.
                 yield headers, span
 
     def _probe_route(self, probe: router_pb2.ProbeRequest) -> Route:
@@ -120,7 +122,7 @@ class GrpcFront:
         self, request: router_pb2.ListWorkersRequest, context: rpc.Context
     ) -> router_pb2.ListWorkersResponse:
         router, pool = self._router, self._router.pool
-        async with self._call(f"{_ROUTER}/ListWorkers", context):
+        async with self._logged(f"{_ROUTER}/ListWorkers", context):
             self._authorize(context)
             response = router_pb2.ListWorkersResponse(
                 version=self._version,
@@ -129,28 +131,31 @@ class GrpcFront:
                 open_requests=router.open_requests,
                 queued=len(router.admission.queue),
             )
-            for member in sorted(pool.connections, key=lambda member: (member.role != "prefill", member.address)):
-                worker = member.worker
+            for connection in sorted(pool.connections, key=lambda each: (each.role != "prefill", each.address)):
+                worker = connection.worker
                 response.members.add(
-                    address=member.address,
-                    role=f"ROLE_{member.role.upper()}",
+                    address=connection.address,
+                    role=f"ROLE_{connection.role.upper()}",
                     info=worker.info if worker else None,
                     status=worker.status if worker else None,
-                    left_out=pool.left_out(member),
+                    left_out=pool.left_out(connection),
                     partners=[each.id for each in pool.partners(worker)] if worker and worker.serving else None,
                     mismatches=pool.mismatches(worker) if worker else None,
                 )
         return response
 
 
-def _typed(request: pb.GenerateRequest) -> pb.GenerateRequest:
+def _without_body(request: pb.GenerateRequest) -> pb.GenerateRequest:
     if request.HasField("body"):
         raise invalid("only workers take a body; send it to the router's HTTP port", "body")
     return request
 
 
 def _deadline_check(context: rpc.Context) -> Callable[[], bool]:
-    """A caller gives up a little before its deadline as it reads here, which came late and was rounded up."""
+    """Gives a test of whether the call's deadline has passed.
+
+    The test says so a little early, since the deadline that the server sees was rounded up and took time to arrive.
+    """
     if (seconds := context.time_remaining()) is None:
         return lambda: False
     deadline = time.monotonic() + seconds * 0.99 - _DEADLINE_LAG_SECONDS

@@ -1,4 +1,4 @@
-"""A router's life: listen, find workers, finish open requests, exit."""
+"""Runs a router: it listens, finds its workers, and finishes its open requests before it exits."""
 
 import asyncio
 import contextlib
@@ -48,7 +48,7 @@ class RouterServer:
             deadline = time.monotonic() + config.grace_seconds
             while router.open_requests and time.monotonic() < deadline:
                 await asyncio.sleep(_POLL_SECONDS)
-            router.end_requests()  # Each front gives them a second to send the error.
+            router.end_requests()  # Each front gives its requests a second to send the error.
 
     async def _listen(self, stack: contextlib.AsyncExitStack) -> None:
         router, config = self.router, self.router.config

@@ -1,7 +1,7 @@
-"""When a server looks for cycles of garbage.
+"""Decides when a server runs the garbage collector.
 
-Little but a request that ends badly forms any, in its tracebacks and in gRPC. They hold its body, and Python would
-collect them by their number and not by their size.
+A request that ends badly leaves reference cycles, in its tracebacks and in gRPC, and those hold its body. Python
+collects by the number of objects and not by their size, so a server also collects by the bytes that it has received.
 """
 
 import gc
@@ -10,21 +10,21 @@ from pdserve_engine import limits
 
 _ALLOCATIONS_PER_COLLECTION = 5000
 _BYTES_PER_COLLECTION, _LARGE_BYTES = 32 * limits.MIB, 256 * 1024
-# Scanning more, as a server with hundreds of streams has, would pause them. Such a server makes Python collect anyway.
+# Scanning more objects than this would pause the streams. A server that is so busy makes Python collect anyway.
 _MOST_OBJECTS = 60_000
 
 _received_bytes = 0
 
 
-def set_aside_the_living() -> None:
-    """What is alive once a server has started lives for good, and scanning it would pause every stream."""
+def freeze_startup_objects() -> None:
+    """Exempts what exists after start-up from collection. It lives for good, and a scan would pause every stream."""
     gc.collect()
     gc.freeze()
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
 
 
-def make_room(size: int) -> None:
-    """Call it for each body, message or file that arrives."""
+def count_received(size: int) -> None:
+    """Counts a body, message or file that has arrived, and collects once enough large ones have."""
     global _received_bytes
     if size >= _LARGE_BYTES:
         _received_bytes += size

@@ -1,4 +1,4 @@
-"""Text that comes from files and servers."""
+"""Reads text files, and makes text from files and servers safe to print."""
 
 import json
 import re
@@ -8,17 +8,17 @@ from pdserve_engine.errors import SetupError
 
 
 def printable(text: str) -> str:
-    """Keeps its lines and tabs, and nothing else that could steer a terminal."""
+    """The text without control characters, which could steer a terminal. Newlines and tabs stay."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text.replace("\r", ""))
 
 
 def line(text: str) -> str:
-    """One line that cannot steer a terminal."""
+    """The text as one line, without characters that could steer a terminal."""
     return "".join(char if char.isprintable() else "\ufffd" for char in " ".join(text.split()))
 
 
 def read(path: Path) -> str:
-    """UTF-8, or the UTF-16 that Windows tools write."""
+    """Reads a file of UTF-8, or of the UTF-16 that Windows tools write."""
     try:
         data = path.read_bytes()
     except OSError as error:

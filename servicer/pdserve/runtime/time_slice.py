@@ -8,7 +8,9 @@ from collections import deque
 _SLICE_SECONDS = 0.005
 
 
-class _Turns:
+class _TimeSlice:
+    """The time slice of the loop's current pass, and the tasks that wait for a later one."""
+
     def __init__(self) -> None:
         self.began: float | None = None
         self.waiting: deque[asyncio.Future[None]] = deque()
@@ -26,7 +28,7 @@ class _Turns:
             self.begin()
 
 
-_TURNS: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Turns] = weakref.WeakKeyDictionary()
+_SLICES: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _TimeSlice] = weakref.WeakKeyDictionary()
 
 
 async def pace() -> None:
@@ -35,9 +37,9 @@ async def pace() -> None:
     `asyncio.sleep(0)` would not do: a pass would then take as long as a piece of every task.
     """
     loop = asyncio.get_running_loop()
-    turns = _TURNS.get(loop) or _TURNS.setdefault(loop, _Turns())
-    if turns.began is None:
-        turns.begin()
-    elif time.monotonic() - turns.began > _SLICE_SECONDS:
-        turns.waiting.append(turn := loop.create_future())
+    current = _SLICES.get(loop) or _SLICES.setdefault(loop, _TimeSlice())
+    if current.began is None:
+        current.begin()
+    elif time.monotonic() - current.began > _SLICE_SECONDS:
+        current.waiting.append(turn := loop.create_future())
         await turn

@@ -29,10 +29,10 @@ def as_json(line: str) -> str:
 
 
 def main() -> None:
-    # It ends when the last writer does, and so outlasts a drain.
+    # The filter ends when its last writer does, and so outlasts a drain.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    # A worker takes its descendants for its engine, and may kill them all.
+    # The fork detaches the filter, since a worker takes all of its descendants for its engine and may kill them.
     if os.fork():
         return
     for data in sys.stdin.buffer:

@@ -66,7 +66,7 @@ def _filter_output() -> TextIO:
     def finish() -> None:
         """A container ends with its first process, so the filter has to be done before that."""
         point_at(os.open(os.devnull, os.O_WRONLY))
-        select.select([ended], [], [], _FILTER_SECONDS)  # Not for ever, since a child may still hold its input.
+        select.select([ended], [], [], _FILTER_SECONDS)  # A child may keep the filter's input open for ever.
 
     point_at(writing)
     for number in (reading, writing, held_by_filter):

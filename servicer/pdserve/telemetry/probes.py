@@ -11,10 +11,11 @@ from prometheus_client import CONTENT_TYPE_LATEST, REGISTRY, CollectorRegistry, 
 
 logger = logging.getLogger(__name__)
 
+# The buckets of a histogram of durations.
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160)
 
 Check = Callable[[], str]
-"""Returns what is wrong, or nothing."""
+"""Returns what is wrong with the process, or an empty string."""
 
 
 def probe(path: str, check: Check) -> web.RouteDef:
@@ -53,6 +54,7 @@ async def listen(app: web.Application, host: str, port: int, tls: ssl.SSLContext
 
 
 async def listen_alone(defined: list[web.RouteDef], host: str, port: int) -> web.AppRunner:
+    """Serves only these routes, on a port of their own."""
     app = web.Application()
     app.add_routes(defined)
     return await listen(app, host, port)

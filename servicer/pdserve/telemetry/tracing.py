@@ -1,4 +1,4 @@
-"""OpenTelemetry spans. Off unless the standard variables name an OTLP endpoint, and then the SDK is not loaded."""
+"""OpenTelemetry spans. Tracing is off, and the SDK not loaded, unless the standard variables name an OTLP endpoint."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -55,7 +55,7 @@ def configure(service: str) -> None:
 
 
 def span(name: str, parent: Mapping[str, Any] | None = None) -> AbstractContextManager[Span]:
-    """`parent` is the headers of an incoming call. Without it, the span is a child of the current one."""
+    """Opens a span under `parent`, the headers of an incoming call, or else under the current span."""
     return _OFF if _tracer is None else _span(_tracer, name, parent)
 
 
@@ -79,7 +79,7 @@ def _span(tracer: trace.Tracer, name: str, parent: Mapping[str, Any] | None) -> 
 
 
 def headers() -> dict[str, str]:
-    """What makes the current span the parent of a call."""
+    """The headers that make the current span the parent of an outgoing call."""
     carrier: dict[str, str] = {}
     if _tracer is not None:
         propagate.inject(carrier)

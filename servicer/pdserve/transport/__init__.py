@@ -1,1 +1,1 @@
-"""gRPC servers and channels, addresses, and TLS."""
+"""How processes connect: gRPC servers and channels, addresses, and TLS with files that may be replaced."""

@@ -1,4 +1,4 @@
-"""Keys and certificates that follow their files while a server runs."""
+"""Reloads keys and certificates when their files change."""
 
 import asyncio
 import logging
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Watched(Generic[T]):
-    """What some files held when they were last usable."""
+    """A value that is loaded from files. It stays as it is while they cannot be used."""
 
     def __init__(
         self,
@@ -34,43 +34,43 @@ class Watched(Generic[T]):
         self._files = files
         self._load = load
         self._reload = reload or self._load_again
-        self._seen = self._judged = self._contents()
+        self._seen = self._last_tried = self._contents()
         self.value = load()
 
     def _contents(self) -> list[bytes | None]:
-        return [_regular(file) for file in self._files]
+        return [_read_if_regular(file) for file in self._files]
 
     def _load_again(self, contents: Sequence[bytes | None]) -> T:
         if None in contents:
             raise SetupError("a file is missing or cannot be read")
         return self._load()
 
-    def look(self) -> bool:
-        """Returns whether there is a new value. A change counts at its second look, when its writer has finished."""
+    def poll(self) -> bool:
+        """Returns whether there is a new value. A change has to last two polls, so that its writer has finished."""
         before, self._seen = self._seen, self._contents()
-        if self._seen != before or self._seen == self._judged:
+        if self._seen != before or self._seen == self._last_tried:
             return False
         files = ", ".join(map(str, self._files))
         try:
             value = self._reload(self._seen)
         except SetupError as error:
-            self._judged = self._seen
+            self._last_tried = self._seen
             logger.error("keeping the old %s", self._what, extra={"files": files, "cause": str(error)})
             return False
         if self._contents() != self._seen:
             return False
-        self.value, self._judged = value, self._seen
+        self.value, self._last_tried = value, self._seen
         logger.info("reloaded the %s", self._what, extra={"files": files})
         return True
 
     async def follow(self) -> None:
         while True:
             await asyncio.sleep(POLL_SECONDS)
-            await asyncio.to_thread(self.look)
+            await asyncio.to_thread(self.poll)
 
 
-def _regular(file: Path) -> bytes | None:
-    """A pipe can be read only once, and that is left to the first load."""
+def _read_if_regular(file: Path) -> bytes | None:
+    """None for anything but a regular file: a pipe can be read only once, which is left to the first load."""
     try:
         return file.read_bytes() if file.is_file() else None
     except OSError:

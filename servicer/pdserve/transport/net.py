@@ -41,7 +41,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def require_free(host: str, ports: dict[str, int | None]) -> None:
-    """Fails now instead of after a model has loaded. The keys are the flags that set the ports."""
+    """Fails for a taken port now, instead of after a model has loaded. `ports` has each port under its flag."""
     with contextlib.ExitStack() as held:
         for flag, port in ports.items():
             if not port:
@@ -53,7 +53,7 @@ def require_free(host: str, ports: dict[str, int | None]) -> None:
                 raise SetupError(f"cannot listen on {join(host, port)} ({reason}): change {flag} or --host") from None
 
 
-# Below the kernel's own range, from which a connection could take a port before its server has started.
+# These ports lie below the kernel's own range, from which a connection could take a port before its server has started.
 _PORTS, _BLOCK = range(10000, 32000), 100
 _MOST_RANKS = 64
 _choosing = threading.Lock()
@@ -75,7 +75,7 @@ def _own_ports() -> Iterator[int]:
 
 
 def free_port(span: int = 1) -> int:
-    """The first of `span` in a row."""
+    """The first of `span` free ports in a row."""
     found: list[int] = []
     with _choosing:
         for port in _own_ports():
@@ -87,12 +87,12 @@ def free_port(span: int = 1) -> int:
 
 
 def free_kv_port() -> int:
-    """Each data-parallel rank takes the next port after it."""
+    """A free port with more after it, since each data-parallel rank takes the next one."""
     return free_port(_MOST_RANKS)
 
 
 def allow_many_sockets() -> None:
-    """The usual soft limit is 1,024 open files, and each stream needs one."""
+    """Raises the soft limit on open files. It is usually 1,024, and each stream needs one."""
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

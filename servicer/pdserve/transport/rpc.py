@@ -22,11 +22,11 @@ from pdserve_engine.process.tasks import Background
 Context = grpc.aio.ServicerContext[Any, Any]
 Options = list[tuple[str, Any]]
 Refuse = Callable[[str, Context, ServeError], Awaitable[None]]
-"""Ends a call to that method whose request is malformed."""
+"""Ends a call whose request is malformed. It is given the name of the call's method."""
 
 _POLL_SECONDS = 0.5
 
-# Room for a request at the limit to be refused by name, and for a continuation beside one.
+# A message may exceed the body limit, so that we refuse a large request ourselves and a continuation fits beside one.
 MESSAGE_BYTES = limits.BODY_BYTES + 32 * limits.MIB
 
 # Pings find a peer that vanished. Neither side may object to them, however long a stream is silent.
@@ -68,12 +68,18 @@ def channel(address: str, tls: Tls | None, name: str | None = None) -> grpc.aio.
     return grpc.aio.insecure_channel(address, channel_options(None))
 
 
+def blocking_channel(address: str, tls: Tls | None) -> grpc.Channel:
+    if tls:
+        return grpc.secure_channel(address, tls.channel_credentials(), channel_options(tls))
+    return grpc.insecure_channel(address, channel_options(None))
+
+
 def metadata(context: Context) -> dict[str, Any]:
     return dict(tuple(context.invocation_metadata() or ()))  # type: ignore[arg-type, unused-ignore]
 
 
 async def next_request(context: Context) -> Any:
-    """None at the end of the stream. gRPC's iterator would keep each request in memory until the next has come."""
+    """A stream's next request, or None at its end. gRPC's iterator would keep each in memory until the next came."""
     request = await context.read()
     if isinstance(request, ServeError):
         raise request
@@ -110,7 +116,7 @@ class _TypedParsing:
         self._refuse = refuse
 
     def add_generic_rpc_handlers(self, _: object) -> None:
-        """A stub offers the same handlers twice."""
+        """Does nothing, since a stub offers the same handlers to the method below."""
 
     def add_registered_method_handlers(self, service: str, handlers: Mapping[str, Any]) -> None:
         parsing = {name: _parsing(f"/{service}/{name}", each, self._refuse) for name, each in handlers.items()}
@@ -121,7 +127,7 @@ def _parsing(method: str, handler: Any, refuse: Refuse) -> Any:
     kind = next(kind for kind in ("unary_unary", "unary_stream", "stream_stream") if getattr(handler, kind))
 
     def parse(data: bytes) -> Any:
-        gc_policy.make_room(len(data))
+        gc_policy.count_received(len(data))
         try:
             return handler.request_deserializer(data)
         except DecodeError:
@@ -166,7 +172,7 @@ class Server:
         add_to_server(servicer, _TypedParsing(self.grpc, refuse))
 
     async def serve_until(self, stop: asyncio.Event, unready: Callable[[], str], dead: Callable[[], bool]) -> None:
-        """Keeps the health service true and the certificates fresh, and leaves health at not serving."""
+        """Keeps the health status and the certificates up to date until the end, and then reports not serving."""
         async with Background() as tasks:
             stopping, announced = tasks.spawn(stop.wait()), None
             if self.certificates:

@@ -1,4 +1,4 @@
-"""A TLS channel that takes up new certificates. gRPC's Python API fixes a channel's for its life."""
+"""A TLS channel that takes up new certificates. In gRPC's Python API, a channel keeps its first ones for life."""
 
 import asyncio
 import time
@@ -20,17 +20,17 @@ class RenewingChannel:
         self._credentials = file_watch.Watched("client certificates", tls.files, tls.channel_credentials)
         self._address, self._options = address, options
         self._channel = self._open()
-        self._looked_at = time.monotonic()
+        self._polled_at = time.monotonic()
         self._closing: asyncio.Task[None] | None = None
 
     def _open(self) -> grpc.aio.Channel:
         return grpc.aio.secure_channel(self._address, self._credentials.value, self._options)
 
     def _current(self) -> grpc.aio.Channel:
-        due = time.monotonic() - self._looked_at >= file_watch.POLL_SECONDS
+        due = time.monotonic() - self._polled_at >= file_watch.POLL_SECONDS
         if due and self._channel.get_state() is grpc.ChannelConnectivity.TRANSIENT_FAILURE:
-            self._looked_at = time.monotonic()
-            if self._credentials.look():
+            self._polled_at = time.monotonic()
+            if self._credentials.poll():
                 self._closing = asyncio.create_task(self._channel.close(None))
                 self._channel = self._open()
         return self._channel

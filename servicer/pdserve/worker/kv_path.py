@@ -1,4 +1,4 @@
-"""Finds out which fast ways this process has to move KV. UCX falls back to TCP without a word where one is closed."""
+"""Finds out whether this process can move KV by RDMA or CUDA IPC. Without them, UCX falls back to TCP in silence."""
 
 import hashlib
 import logging
@@ -33,13 +33,13 @@ _CUDA_IPC = {"cuda", "cuda_ipc"}
 
 
 def allow_locked_memory() -> None:
-    """RDMA pins the memory that it registers. The engine's processes inherit the limit."""
+    """Raises the soft limit on locked memory, since RDMA pins what it registers. The engine's processes inherit it."""
     _, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
 
 
 def _text(path: Path) -> str:
-    """The kernel answers with an error for an entry that is not in use."""
+    """A kernel file's text, or an empty string. The kernel answers with an error for an entry that is not in use."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:
@@ -47,7 +47,7 @@ def _text(path: Path) -> str:
 
 
 def _selects(setting: str | None, names: Collection[str]) -> bool:
-    """Whether one of UCX's lists, which a first `^` turns into a list of exceptions, has a thing of these names."""
+    """Whether a UCX list selects the thing that has these names. A leading `^` makes it a list of exceptions."""
     if not setting or setting == "all":
         return True
     listed = any(entry.lstrip("\\") in names for entry in setting.removeprefix("^").split(","))
@@ -59,7 +59,7 @@ class _Host:
         self._root = root
         self._environment = environment
 
-    def why_closed(self, port: Path) -> str | None:
+    def why_unusable(self, port: Path) -> str | None:
         device, chosen = port.parent.parent.name, self._environment.get("UCX_NET_DEVICES")
         verbs = self._root.glob("sys/class/infiniband_verbs/uverbs*")
         nodes = [self._root / "dev/infiniband" / each.name for each in verbs if _text(each / "ibdev") == device]
@@ -77,7 +77,7 @@ class _Host:
             return f"left out by UCX_NET_DEVICES={chosen}"
         return None
 
-    def hindrances(self, on_gpu: bool) -> Iterator[str]:
+    def rdma_problems(self, on_gpu: bool) -> Iterator[str]:
         """What keeps RDMA from working, or from its full speed, whichever port it takes."""
         transports = self._environment.get("UCX_TLS")
         if not any(_selects(transports, names) for names in _RDMA_TRANSPORTS):
@@ -99,14 +99,14 @@ class _Host:
 
 
 def survey(on_gpu: bool, root: Path = Path("/"), environment: Mapping[str, str] = os.environ) -> wb.KvPath:
-    host, closed, networks = _Host(root, environment), dict[str, list[str]](), set()
+    host, unusable, networks = _Host(root, environment), dict[str, list[str]](), set()
     for port in sorted(root.glob("sys/class/infiniband/*/ports/*")):
-        if reason := host.why_closed(port):
-            closed.setdefault(reason, []).append(f"{port.parent.parent.name}:{port.name}")
+        if reason := host.why_unusable(port):
+            unusable.setdefault(reason, []).append(f"{port.parent.parent.name}:{port.name}")
         else:
             networks.add(_text(port / "link_layer"))
     # Most hosts have ports that are not cabled, and a pod is often given only some of the devices.
-    problems = [] if networks else [f"{', '.join(ports)}: {reason}" for reason, ports in closed.items()]
+    problems = [] if networks else [f"{', '.join(ports)}: {reason}" for reason, ports in unusable.items()]
     boot, namespace = _text(root / "proc/sys/kernel/random/boot_id"), root / "proc/self/ns/pid"
     return wb.KvPath(
         host_id=boot and hashlib.sha256(boot.encode()).hexdigest()[:16],
@@ -114,7 +114,7 @@ def survey(on_gpu: bool, root: Path = Path("/"), environment: Mapping[str, str] 
         gpus=sorted(node.name for node in root.glob("dev/nvidia[0-9]*")),
         cuda_ipc=on_gpu and _selects(environment.get("UCX_TLS"), _CUDA_IPC),
         rdma_networks=sorted(networks),
-        rdma_problems=[*problems, *(host.hindrances(on_gpu) if networks or closed else ())],
+        rdma_problems=[*problems, *(host.rdma_problems(on_gpu) if networks or unusable else ())],
     )
 
 

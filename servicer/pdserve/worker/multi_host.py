@@ -24,7 +24,7 @@ _POLL_SECONDS = 0.25
 
 
 def _kill_descendants() -> None:
-    """Ranks that wait for a lost host do not end when asked."""
+    """Kills every child process, since ranks that wait for a lost host do not end when asked."""
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
@@ -75,7 +75,7 @@ class Follower:
         return self._unhealthy() or ("" if self._ranks else "waiting for the leader")
 
     async def run(self, stop: asyncio.Event) -> bool:
-        """Returns whether it was asked to stop."""
+        """Runs this host's ranks until the worker ends. Returns whether it was asked to stop."""
         config = self._config
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(_kill_descendants)

@@ -29,7 +29,7 @@ def as_in_a_server(monkeypatch):
 def test_a_busy_server_is_not_paused():
     def collections():
         before = gc.get_stats()[-1]["collections"]
-        gc_policy.make_room(2 * SIZE)
+        gc_policy.count_received(2 * SIZE)
         return gc.get_stats()[-1]["collections"] - before
 
     streams = [[] for _ in range(100_000)]

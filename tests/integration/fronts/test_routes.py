@@ -9,7 +9,7 @@ import pytest
 from pdserve.client import Client, Kind, ServeError, chat, pb
 from pdserve.contract import errors
 from pdserve.fronts.http import unknown_names
-from pdserve.fronts.http.dialects.body import Body, conversation
+from pdserve.fronts.http.dialects.body import Body, peek_conversation
 from pdserve_engine.errors import invalid
 from scripts.samples import part, user
 from tests.support import http
@@ -83,12 +83,12 @@ async def test_media_is_known_by_its_content_and_its_processors_settings_and_nev
 
 def test_a_peek_sizes_a_conversation_and_keys_it_by_its_opening():
     def peek(*messages):
-        return conversation(Body(bytearray(json.dumps({"messages": messages}).encode()), None), "messages")
+        return peek_conversation(Body(bytearray(json.dumps({"messages": messages}).encode()), None), "messages")
 
     (first,), (other,) = (user("Hi", part("image", data * 3000)) for data in (b"a", b"b"))
     later = peek(first, {"role": "assistant", "content": "x" * 1000}, *user("And?"))
     assert peek(first).key == later.key != peek(other).key
-    assert later.size.media_items == 1 and 1000 < later.size.text_bytes < 1300
+    assert later.summary.media_items == 1 and 1000 < later.summary.text_bytes < 1300
 
 
 async def test_only_workers_take_a_body_and_only_by_itself(pair):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from pdserve.fronts.http.dialects.body import Body, conversation
+from pdserve.fronts.http.dialects.body import Body, peek_conversation
 
 LONG = "word " * 2000
 IMAGE = {"type": "image", "source": {"type": "base64", "data": LONG}}
@@ -12,7 +12,7 @@ IMAGE = {"type": "image", "source": {"type": "base64", "data": LONG}}
 
 def size(*parts):
     body = {"messages": [{"role": "user", "content": list(parts)}]}
-    return conversation(Body(bytearray(json.dumps(body).encode()), None), "messages").size
+    return peek_conversation(Body(bytearray(json.dumps(body).encode()), None), "messages").summary
 
 
 def document(**source):

@@ -7,7 +7,7 @@ import pytest
 from aiohttp.http_writer import StreamWriter
 from aiohttp.test_utils import make_mocked_request
 
-from pdserve.fronts.http.sending import Response, send
+from pdserve.fronts.http.sending import CoalescedResponse, send
 
 
 @pytest.mark.parametrize("last", [False, True])
@@ -17,7 +17,7 @@ async def test_the_headers_and_the_start_of_the_body_take_one_write(body, last):
     transport = mock.Mock(is_closing=lambda: False, write=writes.append)
     transport.writelines = lambda pieces: writes.append(b"".join(pieces))
     writer = StreamWriter(mock.Mock(transport=transport, _paused=False), asyncio.get_running_loop())
-    await send(make_mocked_request("POST", "/", writer=writer), Response(), [body], last)
+    await send(make_mocked_request("POST", "/", writer=writer), CoalescedResponse(), [body], last)
     (written,) = writes
     head, _, rest = written.partition(b"\r\n\r\n")
     assert head.startswith(b"HTTP/1.1 200")

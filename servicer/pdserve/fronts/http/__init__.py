@@ -1,1 +1,1 @@
-"""The HTTP front, with one module for each dialect."""
+"""The HTTP front: its routes and middleware, and how a request is read and its reply sent."""

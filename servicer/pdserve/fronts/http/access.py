@@ -18,7 +18,7 @@ _HUNG_UP = 499
 def middleware(config: RouterConfig, probes: Set[str]) -> Middleware:
     @web.middleware
     async def log(request: web.Request, handler: Handler) -> web.StreamResponse:
-        # Without its query, which may hold a secret.
+        # The route is logged without its query, which may hold a secret.
         if (route := request.rel_url.raw_path) in probes:
             return await handler(request)
         logs.REQUEST_ID.set(request_id(request.headers))

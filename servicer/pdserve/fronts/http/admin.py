@@ -4,8 +4,7 @@ import asyncio
 
 from aiohttp import web
 
-from pdserve.contract import errors
-from pdserve.fronts.http.dialects.dialect import Json, openai_error
+from pdserve.fronts.http.dialects.dialect import Json
 from pdserve.fronts.http.exchange import json_response, refusal, route_refusal
 from pdserve.router.fleet.connection import Connection
 from pdserve.router.reporting import access_log
@@ -16,30 +15,23 @@ _RESET_SECONDS = 30
 _OFF = ("false", "0", "no", "off")
 
 
-class Admin:
+async def reset_prefix_cache(router: Router, request: web.Request) -> web.Response:
     """Serves vLLM's `/reset_prefix_cache` for a whole fleet."""
-
-    def __init__(self, router: Router) -> None:
-        self._router = router
-
-    async def reset_prefix_cache(self, request: web.Request) -> web.Response:
-        keys = self._router.admin_keys
-        if not keys.required:
-            problem = "this route is off: start the router with --admin-key-file"
-            return route_refusal(403, "PermissionDeniedError", problem)
-        try:
-            access_log.current().key = keys.check(request.headers)
-            for name, value in request.query.items():
-                if name not in ("reset_running_requests", "reset_external") or value.lower() not in _OFF:
-                    raise invalid(f"{name!r} is not supported: a reset takes no options, and stops no request", name)
-        except ServeError as error:
-            return refusal(failure := errors.report(error), openai_error(failure), {})
-        connections = sorted(
-            self._router.pool.connections, key=lambda connection: (connection.role != "prefill", connection.address)
-        )
-        results = await asyncio.gather(*map(_reset, connections))
-        success = bool(results) and all(each["result"] == "emptied" for each in results)
-        return json_response({"success": success, "workers": results})
+    keys = router.admin_keys
+    if not keys.required:
+        problem = "this route is off: start the router with --admin-key-file"
+        return route_refusal(403, "PermissionDeniedError", problem)
+    try:
+        access_log.current().key = keys.check(request.headers)
+        for name, value in request.query.items():
+            if name not in ("reset_running_requests", "reset_external") or value.lower() not in _OFF:
+                raise invalid(f"{name!r} is not supported: a reset takes no options, and stops no request", name)
+    except ServeError as error:
+        return refusal(error)
+    connections = sorted(router.pool.connections, key=lambda each: (each.role != "prefill", each.address))
+    results = await asyncio.gather(*map(_reset, connections))
+    success = bool(results) and all(each["result"] == "emptied" for each in results)
+    return json_response({"success": success, "workers": results})
 
 
 async def _reset(connection: Connection) -> Json:

@@ -1,31 +1,30 @@
 """The HTTP routes."""
 
 import asyncio
+import functools
 import time
 from importlib import metadata
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from pdserve.contract import errors
-from pdserve.fronts.http import access
-from pdserve.fronts.http.admin import Admin
+from pdserve.fronts.http import access, admin
 from pdserve.fronts.http.cors import Cors
+from pdserve.fronts.http.dialects.body import Body
 from pdserve.fronts.http.dialects.chat import Chat
 from pdserve.fronts.http.dialects.completions import Completions
-from pdserve.fronts.http.dialects.dialect import Dialect, openai_error
+from pdserve.fronts.http.dialects.dialect import Dialect
 from pdserve.fronts.http.dialects.messages import CountTokens, Messages
 from pdserve.fronts.http.dialects.responses import Responses
 from pdserve.fronts.http.dialects.tokens import Detokenize, RenderChat, Tokenize
-from pdserve.fronts.http.exchange import Exchange, Shared, json_response, refusal, route_refusal
+from pdserve.fronts.http.exchange import Exchange, FrontState, json_response, refusal, route_refusal
 from pdserve.fronts.http.unknown_names import UnknownNames
 from pdserve.router.router import Router
 from pdserve_engine.errors import Kind, ServeError
 
-_CHAT, _COMPLETIONS = Chat(), Completions()
 DIALECTS: tuple[Dialect, ...] = (
-    _CHAT,
-    _COMPLETIONS,
+    Chat(),
+    Completions(),
     Responses(),
     Messages(),
     CountTokens(),
@@ -35,7 +34,16 @@ DIALECTS: tuple[Dialect, ...] = (
 )
 
 
-class Front:
+class Invocations(Chat):
+    """SageMaker's one route, which takes a chat or a completion."""
+
+    path = "/invocations"
+
+    def for_body(self, body: Body) -> Dialect:
+        return self if "messages" in body.fields else Completions()
+
+
+class HttpFront:
     """The handlers of the routes that callers use."""
 
     def __init__(self, router: Router) -> None:
@@ -43,29 +51,22 @@ class Front:
         self._started = int(time.time())
         self._version = metadata.version("pdserve")
         ignored = UnknownNames(router.metrics.ignored_fields, "a request field is unknown, and ignored", "field")
-        self._shared = Shared(router, ignored, asyncio.Lock())
+        self._state = FrontState(router, ignored, asyncio.Lock())
         self._unknown_routes = UnknownNames(
             router.metrics.unknown_routes, "a route that does not exist was called", "route"
         )
 
     def route(self, dialect: Dialect) -> web.RouteDef:
         async def handle(request: web.Request) -> web.StreamResponse:
-            return await Exchange(self._shared, request, dialect).run()
+            return await Exchange(self._state, request, dialect).run()
 
         return web.post(dialect.path, handle)
-
-    async def invocations(self, request: web.Request) -> web.StreamResponse:
-        """SageMaker's one route."""
-        exchange = Exchange(
-            self._shared, request, _CHAT, lambda body: _CHAT if "messages" in body.fields else _COMPLETIONS
-        )
-        return await exchange.run()
 
     async def ping(self, _: web.Request) -> web.Response:
         return web.Response(status=503 if self._router.unready() else 200)
 
     async def version(self, _: web.Request) -> web.Response:
-        """Clients read `version` as vLLM's."""
+        """The field `version` has vLLM's release, since that is what clients take it for."""
         engines = [dict(key)["vllm"] for key in self._router.pool.groups if "vllm" in dict(key)]
         return json_response({"version": min(engines, default=None), "pdserve": self._version})
 
@@ -81,7 +82,7 @@ class Front:
             if name is not None and name not in cards:
                 raise ServeError(Kind.MODEL_NOT_FOUND, f"the model {name!r} does not exist", "model")
         except ServeError as error:
-            return refusal(failure := errors.report(error), openai_error(failure), {})
+            return refusal(error)
         return json_response({"object": "list", "data": list(cards.values())} if name is None else cards[name])
 
     async def stored_response(self, _: web.Request) -> web.Response:
@@ -92,9 +93,8 @@ class Front:
         try:
             return await handler(request)
         except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
-            route = f"{request.method} {request.rel_url.raw_path}".encode(errors="replace")[:200].decode(
-                errors="ignore"
-            )
+            asked = f"{request.method} {request.rel_url.raw_path}"
+            route = asked.encode(errors="replace")[:200].decode(errors="ignore")
             self._unknown_routes.count(route)
             kind = "NotFoundError" if isinstance(error, web.HTTPNotFound) else "MethodNotAllowedError"
             response = route_refusal(error.status, kind, f"the route {route} does not exist")
@@ -104,22 +104,22 @@ class Front:
 
 
 def make_app(router: Router, probes: list[web.RouteDef]) -> web.Application:
-    front, cors = Front(router), Cors(router.config)
+    front, cors = HttpFront(router), Cors(router.config)
     log = access.middleware(router.config, {"/ping", *(probe.path for probe in probes)})
     app = web.Application(middlewares=[log, cors.preflight, front.unknown_routes])
     if router.config.allowed_origins:
-        app.on_response_prepare.append(cors.mark)
+        app.on_response_prepare.append(cors.add_headers)
     app.add_routes(
         [
             *map(front.route, DIALECTS),
             web.route("*", "/v1/responses/{id:resp_.+}", front.stored_response),
-            web.post("/invocations", front.invocations),
+            front.route(Invocations()),
             web.get("/v1/models", front.models),
             web.get("/v1/models/{name:.+}", front.models),
             web.get("/version", front.version),
             web.get("/ping", front.ping),
             web.post("/ping", front.ping),
-            web.post("/reset_prefix_cache", Admin(router).reset_prefix_cache),
+            web.post("/reset_prefix_cache", functools.partial(admin.reset_prefix_cache, router)),
             *probes,
         ]
     )

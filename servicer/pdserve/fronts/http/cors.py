@@ -1,4 +1,8 @@
-"""Lets pages of other origins call the router, as `vllm serve` does under the same flags."""
+"""Lets pages of other origins call the router, as `vllm serve` does under the same flags.
+
+No library fits. Starlette's middleware, which vLLM uses, is for ASGI. aiohttp-cors refuses with 403 where vLLM has 400,
+never answers with the origin `*`, and cannot cover a route that takes every method or one that does not exist.
+"""
 
 from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
@@ -7,7 +11,7 @@ from pdserve.router.config import RouterConfig
 
 _METHODS = ("DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT")
 _ALWAYS_ALLOWED = ("accept", "accept-language", "content-language", "content-type")
-_REMEMBER_SECONDS = 600
+_MAX_AGE_SECONDS = 600
 
 
 class Cors:
@@ -38,13 +42,13 @@ class Cors:
             return web.Response(status=400, text=f"this request is outside the router's {' and '.join(flags)}\n")
         response = web.Response(text="OK")
         response.headers[hdrs.ACCESS_CONTROL_ALLOW_METHODS] = ", ".join(self._methods)
-        response.headers[hdrs.ACCESS_CONTROL_MAX_AGE] = str(_REMEMBER_SECONDS)
+        response.headers[hdrs.ACCESS_CONTROL_MAX_AGE] = str(_MAX_AGE_SECONDS)
         if asked:
             response.headers[hdrs.ACCESS_CONTROL_ALLOW_HEADERS] = asked
         return response
 
-    async def mark(self, request: web.Request, response: web.StreamResponse) -> None:
-        """Runs just before any response's headers are sent."""
+    async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        """Lets an allowed origin read a response. aiohttp calls it just before it sends the headers."""
         origin = request.headers.get(hdrs.ORIGIN)
         if origin is None or not (origin.isascii() and self._allows(origin)):
             return

@@ -12,16 +12,16 @@ from pdserve.router.request.outbox import Batch
 from pdserve.router.router import Reply
 from pdserve_proto.v1 import inference_pb2 as pb
 
-# With more than this unsent, a stream goes through aiohttp, which waits for the caller.
+# With more than this many bytes unsent, a stream goes through aiohttp, which waits for the caller.
 _BACKLOG_BYTES = 16384
 _KEEP_ALIVE = b": keep-alive\n\n"
 
 
-class Events:
+class EventStream:
     """One reply's open event stream."""
 
     def __init__(self, request: web.Request, response: web.StreamResponse, reply: Reply, idle_seconds: float) -> None:
-        """After `idle_seconds` with nothing to send it sends a comment, unless that is 0."""
+        """The stream sends a keep-alive comment after `idle_seconds` of silence. 0 turns that off."""
         self._request = request
         self._response = response
         self._reply = reply
@@ -31,6 +31,7 @@ class Events:
         response.headers.update({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 
     async def take(self) -> Batch:
+        """Waits for the next batch of deltas, and sends keep-alives meanwhile."""
         if not self._idle_seconds:
             return await self._reply.take()
         self._wrote_at = time.monotonic()

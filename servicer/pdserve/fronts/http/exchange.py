@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -14,9 +14,9 @@ from msgspec.json import encode
 from pdserve.contract import errors, json_text, validation
 from pdserve.contract.affinity import KEY_LENGTH
 from pdserve.fronts.http.dialects.body import Body
-from pdserve.fronts.http.dialects.dialect import Dialect, Json, Writer
-from pdserve.fronts.http.events import Events
-from pdserve.fronts.http.sending import Response, on_socket, send, unread_bytes
+from pdserve.fronts.http.dialects.dialect import Dialect, Json, Writer, openai_error
+from pdserve.fronts.http.events import EventStream
+from pdserve.fronts.http.sending import CoalescedResponse, noticing_hang_up, send, unread_bytes
 from pdserve.fronts.http.unknown_names import UnknownNames
 from pdserve.router.request.body_budget import Share, is_counted
 from pdserve.router.router import REQUEST_ID_HEADER, Router, request_id
@@ -36,11 +36,16 @@ def json_response(body: Json, status: int = 200, headers: dict[str, str] | None 
 
 
 def route_refusal(status: int, kind: str, message: str, param: str | None = None) -> web.Response:
-    """For a route that is not served, which is no failure of any `Kind`."""
+    """The error response for a route that is off or does not exist. No `Kind` stands for that."""
     return json_response({"error": {"message": message, "type": kind, "param": param, "code": status}}, status)
 
 
-def refusal(error: ServeError, body: Json, headers: dict[str, str]) -> web.Response:
+def refusal(error: ServeError) -> web.Response:
+    """Logs a failure on a route that has no dialect, and answers in OpenAI's format."""
+    return _error_response(errors.report(error), openai_error(error), {})
+
+
+def _error_response(error: ServeError, body: Json, headers: dict[str, str]) -> web.Response:
     status = errors.RULES[error.kind].http_status
     later = {"Retry-After": str(errors.retry_after(error))}
     extra = {429: later, 503: later, 401: {"WWW-Authenticate": "Bearer"}}
@@ -48,29 +53,25 @@ def refusal(error: ServeError, body: Json, headers: dict[str, str]) -> web.Respo
 
 
 @dataclass(frozen=True)
-class Shared:
+class FrontState:
     """What all of a router's exchanges have in common."""
 
     router: Router
     ignored: UnknownNames
     parsing: asyncio.Lock
-    """Each further thread would take turns of the interpreter from the event loop."""
+    """Lets one thread parse at a time, since each further one would take the GIL from the event loop more often."""
 
 
 class Exchange:
     """Serves one request to a dialect's route."""
 
-    def __init__(
-        self, shared: Shared, request: web.Request, dialect: Dialect, choose: Callable[[Body], Dialect] | None = None
-    ) -> None:
-        """With `choose`, the body decides the dialect."""
-        self._shared = shared
-        self._router = shared.router
+    def __init__(self, front: FrontState, request: web.Request, dialect: Dialect) -> None:
+        self._front = front
+        self._router = front.router
         self._request = request
         self._dialect = dialect
-        self._choose = choose
         self._id = logs.REQUEST_ID.get()
-        self._response = Response(headers={REQUEST_ID_HEADER: self._id})
+        self._response = CoalescedResponse(headers={REQUEST_ID_HEADER: self._id})
         self._writer: Writer | None = None
         self._streamed = False
 
@@ -92,7 +93,7 @@ class Exchange:
                 echoed = {REQUEST_ID_HEADER: self._response.headers[REQUEST_ID_HEADER]}
                 if self._streamed and (events := self._dialect.refusal_events(failure, headers)):
                     return web.Response(body=events, headers=echoed, content_type="text/event-stream")
-                return refusal(failure, self._dialect.error(failure), echoed)
+                return _error_response(failure, self._dialect.error(failure), echoed)
             await self._fail_stream(failure)
         return self._response
 
@@ -106,7 +107,7 @@ class Exchange:
         request, response, config = self._request, self._response, self._router.config
         async with self._router.generate(prompts, request.headers, self._streamed, span, summaries=summaries) as reply:
             reply.outbox.unread_bytes = lambda: unread_bytes(request)
-            events = Events(request, response, reply, config.keep_alive_seconds) if self._streamed else None
+            events = EventStream(request, response, reply, config.keep_alive_seconds) if self._streamed else None
             # Only a keep-alive is sent before the first token, so an earlier failure gets its own status.
             batch = await (events or reply).take()
             reply.note_first_token()
@@ -129,7 +130,7 @@ class Exchange:
             for start in range(0, len(data), limits.MIB):
                 async with asyncio.timeout(patience):
                     piece, last = data[start : start + limits.MIB], start + limits.MIB >= len(data)
-                    with on_socket():
+                    with noticing_hang_up():
                         await self._response.prepare(self._request)
                         await (self._response.write_eof if last else self._response.write)(piece)
         except TimeoutError:
@@ -137,17 +138,17 @@ class Exchange:
 
     def _count_ignored(self, names: Iterable[str]) -> None:
         for name in names:
-            self._shared.ignored.count(name)
+            self._front.ignored.count(name)
 
     async def _receive(self, share: Share) -> bytearray:
-        """A large body stays with its caller until the budget has room for it."""
+        """Reads the body. A large one is left on the socket until the body budget has room for it."""
         request, config, data = self._request, self._router.config, bytearray()
         validation.check_size(request.content_length or 0)
         stated = None if "Content-Encoding" in request.headers else request.content_length
         patience, since = config.caller_timeout_seconds, time.monotonic()
         try:
             while not request.content.at_eof():
-                with on_socket():
+                with noticing_hang_up():
                     async with asyncio.timeout(patience):
                         data += await request.content.readany()
                 validation.check_size(len(data))
@@ -165,22 +166,22 @@ class Exchange:
 
     async def _read(self, share: Share, span: tracing.Span) -> tuple[list[pb.GenerateRequest], list[PromptSummary]]:
         data = await self._receive(share)
-        gc_policy.make_room(len(data))
+        gc_policy.count_received(len(data))
         if json_text.is_quick(data):
             return self._peek(data, span)
-        async with self._shared.parsing:
+        async with self._front.parsing:
             return await asyncio.to_thread(self._peek, data, span)
 
     def _peek(self, data: bytearray, span: tracing.Span) -> tuple[list[pb.GenerateRequest], list[PromptSummary]]:
         body = Body(data, self._request.charset)
         data.clear()
-        self._dialect = dialect = self._choose(body) if self._choose else self._dialect
+        self._dialect = dialect = self._dialect.for_body(body)
         self._streamed = body.get("stream", bool, False)
         if (given := body.get("request_id", str, "")) and REQUEST_ID_HEADER not in self._request.headers:
             self._id = given
             self._response.headers[REQUEST_ID_HEADER] = request_id({REQUEST_ID_HEADER: given})
         if span.is_recording():
-            _describe(span, body)
+            _trace_sampling(span, body)
         routing: dict[str, Any] = {
             "request_id": self._id,
             "model": body.get("model", str, ""),
@@ -188,12 +189,8 @@ class Exchange:
             "sampling": pb.SamplingOptions(n=dialect.choices(body)),
             "whole": not self._streamed,
         }
-        key, strict, peeks = (
-            body.get("prompt_cache_key", str, ""),
-            self._router.config.strict_fields,
-            dialect.peek(body),
-        )
-        prompts = []
+        key, strict = body.get("prompt_cache_key", str, ""), self._router.config.strict_fields
+        peeks, prompts = dialect.peek(body), []
         for peek in peeks:
             prompts.append(prompt := pb.GenerateRequest(**routing, prompt_cache_key=key[:KEY_LENGTH] or peek.key.hex()))
             prompt.body.dialect, prompt.body.json, prompt.body.strict_fields = dialect.name, peek.data, strict
@@ -210,8 +207,8 @@ class Exchange:
             self._request.transport.abort()
 
 
-def _describe(span: tracing.Span, body: Body) -> None:
+def _trace_sampling(span: tracing.Span, body: Body) -> None:
     for name, kind in _TRACED.items():
-        with contextlib.suppress(ServeError):  # The worker names the mistake.
+        with contextlib.suppress(ServeError):  # The worker reports a field of the wrong type.
             if name in body.fields:
                 span.set_attribute(f"gen_ai.request.{name}", body.get(name, kind, 0))

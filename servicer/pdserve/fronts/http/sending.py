@@ -16,15 +16,15 @@ _WRITE_BYTES = 1 << 18
 _QUICK_PIECES = 16
 
 
-class Response(web.StreamResponse):
-    """Its headers go in one write with the start of its body, as those of aiohttp's whole responses do."""
+class CoalescedResponse(web.StreamResponse):
+    """A streamed response whose headers share one write with the start of its body, as aiohttp's whole ones do."""
 
     _send_headers_immediately = False
 
 
 @contextlib.contextmanager
-def on_socket() -> Iterator[None]:
-    """Only here does a `ConnectionError` mean that the caller has hung up."""
+def noticing_hang_up() -> Iterator[None]:
+    """Wraps a use of the caller's socket, the only place where a `ConnectionError` means that the caller has left."""
     try:
         yield
     except ConnectionError:
@@ -32,18 +32,18 @@ def on_socket() -> Iterator[None]:
 
 
 async def send(request: web.Request, response: web.StreamResponse, pieces: Iterable[bytes], last: bool) -> None:
-    """Starts the response if need be. One that is short and whole gets a Content-Length."""
+    """Writes the pieces, and the headers if they are still unsent. A short, whole reply gets a Content-Length."""
     data = bytearray()
     for count, piece in enumerate(pieces):
         if len(data) >= _WRITE_BYTES:
-            with on_socket():
+            with noticing_hang_up():
                 await _start(request, response, None)
                 await response.write(data)
             data = bytearray()
         data += piece
         if count >= _QUICK_PIECES:
             await pace()
-    with on_socket():
+    with noticing_hang_up():
         await _start(request, response, len(data) if last else None)
         await (response.write_eof if last else response.write)(bytes(data))
 
@@ -58,11 +58,11 @@ async def _start(request: web.Request, response: web.StreamResponse, length: int
 
 
 def unread_bytes(request: web.Request) -> int:
-    """What has been written and has not reached the caller. The kernel may hold megabytes of it."""
+    """The bytes that were written and have not reached the caller. The kernel may hold megabytes of them."""
     transport, queued = request.transport, array("i", [0])
     if transport is None:
         return 0
-    with contextlib.suppress(OSError, ValueError):  # It may have just closed.
+    with contextlib.suppress(OSError, ValueError):  # The socket may have just closed.
         if sock := transport.get_extra_info("socket"):
             fcntl.ioctl(sock.fileno(), termios.TIOCOUTQ, queued)
     return transport.get_write_buffer_size() + queued[0]

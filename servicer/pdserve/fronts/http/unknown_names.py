@@ -1,4 +1,4 @@
-"""Counts the names that callers use and nothing here knows."""
+"""Counts the fields and routes that callers use and pdserve does not know."""
 
 import logging
 import re
@@ -11,7 +11,7 @@ _MOST_NAMES, _NAME_LENGTH = 64, 64
 
 
 class UnknownNames:
-    """Logs each name once. Callers choose the names, so only the first of them become labels."""
+    """Logs each name once. Callers choose the names, so only a bounded number become metric labels."""
 
     def __init__(self, counter: Counter, message: str, field: str) -> None:
         self._counter = counter

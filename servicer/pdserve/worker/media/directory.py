@@ -9,36 +9,36 @@ import math
 import time
 from collections.abc import Callable, Iterator
 
-from pdserve.worker.media.files import Files, Name, Scope
+from pdserve.worker.media.files import FileRef, Files, Scope
 from pdserve_proto.v1 import worker_pb2 as wb
 
 # A status takes some time to reach its router, so the worker expects to be given up on this much sooner.
 _MARGIN_SECONDS = 0.25
-# After a freeze, calls that a router gave up on long ago are still to be read. They are not believed for this long.
+# After a freeze, calls that a router gave up on long ago are still to be read. The worker ignores them for this long.
 _THAW_SECONDS = 0.5
 
 
 class Directory:
-    """Its entries share the shelf of names. Their keys hold `_since`, so moving that forgets them all."""
+    """Maps media ids to their holders. Each entry's key includes `_since`, so changing that forgets them all."""
 
     def __init__(self, files: Files) -> None:
         self._names = files.names
         self._since = time.monotonic()
         self._deadlines: dict[object, float] = {}
-        """For each router, when it gives up unless it gets another status."""
+        """The time at which each router gives up on this worker, unless it gets another status."""
 
     @property
     def seconds(self) -> float:
-        """For how long it has kept what routers tell it."""
+        """For how long the directory has kept everything that routers told it."""
         return max(0, time.monotonic() - self._since) if self._names.maxsize else 0
 
-    def get(self, scope: Scope, uuid: str) -> Name | None:
+    def get(self, scope: Scope, uuid: str) -> FileRef | None:
         return self._names.get(self._key(scope, uuid))
 
     def put(self, scope: Scope, media: wb.NamedMedia) -> None:
         key = self._key(scope, media.uuid)
         if media.holder and self.seconds:
-            self._names.keep(key, Name(media.digest, holder=media.holder, file_bytes=media.size))
+            self._names.keep(key, FileRef(media.digest, holder=media.holder, file_bytes=media.size))
         else:
             self._names.pop(key, None)
 
@@ -55,7 +55,7 @@ class Directory:
 
     @contextlib.contextmanager
     def watched(self, request: wb.WatchStatusRequest) -> Iterator[Callable[[], None]]:
-        """Spans one router's stream of statuses. Call what it gives before sending each."""
+        """Spans one router's stream of statuses. Call the function that it gives before sending each status."""
 
         def beat() -> None:
             self._forget_if_late()

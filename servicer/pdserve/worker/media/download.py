@@ -8,7 +8,7 @@ import string
 import time
 from collections.abc import Callable
 from importlib import metadata
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 from urllib.parse import quote, urlsplit
 
 import aiohttp
@@ -16,45 +16,41 @@ from yarl import URL
 
 from pdserve.transport import net
 from pdserve.worker.media import http_cache
-from pdserve.worker.media.fetch_settings import FetchSettings, warn_of_unused
+from pdserve.worker.media.fetch_settings import FetchSettings
 from pdserve.worker.media.url_policy import HostPolicy
 from pdserve_engine import limits
 from pdserve_engine.errors import invalid
 from pdserve_engine.types import LoadedMedia, Modality
 
 _REDIRECTS = (301, 302, 303, 307, 308)
-# Those from 520 on are a CDN's, for an origin that it could not reach.
-_PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524)
+# The statuses from 520 on are a CDN's, for an origin that it could not reach.
+_TRANSIENT_STATUSES = (408, 425, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524)
 _FIRST_PAUSE_SECONDS = 0.2
 _WHOLE_RANGE = re.compile(r"bytes[ =]0-(\d+)/(\d+)", re.IGNORECASE)
 
 
-class ByteCounter(Protocol):
-    """Counts bytes as they arrive, and raises when there are too many."""
-
-    def spend(self, size: int) -> None: ...
-
-
 class Fetched(NamedTuple):
-    """A URL's content, and the terms on which it may be used again."""
+    """A URL's content, and for how long it may be used again."""
 
     url: str
-    """After any redirects."""
+    """The URL at the end of any redirects."""
     data: bytes
-    terms: http_cache.Terms | None
+    freshness: http_cache.Freshness | None
     file: LoadedMedia | None = None
-    """Set if the worker had it already."""
+    """The cached file, if the content did not have to be downloaded."""
 
 
-Cached = Callable[[str], Fetched | None]
-"""What a URL gave the last time."""
+CacheLookup = Callable[[str], Fetched | None]
+"""Looks up what a URL gave the last time."""
+CountBytes = Callable[[int], None]
+"""Counts bytes as they arrive, and raises when there are too many."""
 
 
 class _NotPublic(OSError):
     pass
 
 
-class _Passing(Exception):
+class _Transient(Exception):
     """A failure that another attempt may not meet."""
 
     def __init__(self, message: str, pause_seconds: float = 0) -> None:
@@ -84,22 +80,21 @@ def _failure(error: Exception, host: str) -> Exception:
         return invalid(f"{host} is not a public address; start the workers with --allow-media-host to allow it")
     if isinstance(error, aiohttp.ClientHttpProxyError):
         message = f"the proxy answered with HTTP {error.status} for {host}"
-        return _Passing(message) if error.status in _PASSING_STATUSES else invalid(message)
+        return _Transient(message) if error.status in _TRANSIENT_STATUSES else invalid(message)
     message = f"could not fetch from {host} ({type(error).__name__})"
     no_such_name = isinstance(cause, socket.gaierror) and cause.errno != socket.EAI_AGAIN
     if no_such_name or isinstance(error, aiohttp.ClientSSLError | aiohttp.ClientResponseError):
         return invalid(message)
-    return invalid("the URL is malformed") if isinstance(error, ValueError) else _Passing(message)
+    return invalid("the URL is malformed") if isinstance(error, ValueError) else _Transient(message)
 
 
 class Downloader:
-    """Its errors name a URL's host alone, since the rest may hold a secret."""
+    """Downloads URLs, with retries. An error names only the host, since the rest of a URL may hold a secret."""
 
     def __init__(self, policy: HostPolicy, settings: FetchSettings) -> None:
-        warn_of_unused()
         self._policy = policy
         self._settings = settings
-        self._named = self._session(aiohttp.TCPConnector(limit=0))
+        self._unchecked = self._session(aiohttp.TCPConnector(limit=0))
         self._checked = self._session(aiohttp.TCPConnector(limit=0, socket_factory=self._checked_socket))
 
     @staticmethod
@@ -113,22 +108,23 @@ class Downloader:
         )
 
     def _checked_socket(self, info: aiohttp.AddrInfoType) -> socket.socket:
-        # Checked here, on the very address about to be connected to, so that no DNS answer gets around it.
+        # The policy is checked on the very address about to be connected to, so that no DNS answer gets around it.
         family, kind, protocol, _, address = info
-        if not self._policy.allows(str(address[0])):
+        if not self._policy.allows_address(str(address[0])):
             raise _NotPublic("address not allowed")
         return socket.socket(family, kind, protocol)
 
     async def close(self) -> None:
-        await self._named.close()
+        await self._unchecked.close()
         await self._checked.close()
 
-    async def get(self, address: str, modality: Modality, budget: ByteCounter, cached: Cached) -> Fetched:
+    async def get(self, address: str, modality: Modality, count: CountBytes, cached: CacheLookup) -> Fetched:
+        # With tenacity this is longer: Retry-After and the last error's message would each need a callback.
         deadline, attempts = time.monotonic() + self._settings.seconds[modality], 0
         while True:
             try:
-                return await self._attempt(address, modality, budget, cached, deadline)
-            except _Passing as failure:
+                return await self._attempt(address, modality, count, cached, deadline)
+            except _Transient as failure:
                 pause = max(failure.pause_seconds, _FIRST_PAUSE_SECONDS * 2**attempts * random.uniform(1, 1.25))
                 attempts += 1
                 if attempts == self._settings.attempts or time.monotonic() + pause >= deadline:
@@ -136,7 +132,7 @@ class Downloader:
             await asyncio.sleep(pause)
 
     async def _attempt(
-        self, address: str, modality: Modality, budget: ByteCounter, cached: Cached, deadline: float
+        self, address: str, modality: Modality, count: CountBytes, cached: CacheLookup, deadline: float
     ) -> Fetched:
         host = "the host"
         try:
@@ -146,9 +142,9 @@ class Downloader:
                     if url.scheme not in ("http", "https") or not url.raw_host:
                         raise invalid("the URL must start with http://, https:// or data:")
                     host = url.raw_host
-                    if self._policy.shuts_out(host):
+                    if self._policy.excludes(host):
                         raise invalid(f"{host} is not among the workers' --allowed-media-domains")
-                    if isinstance(result := await self._visit(url, host, budget, cached(str(url))), Fetched):
+                    if isinstance(result := await self._visit(url, host, count, cached(str(url))), Fetched):
                         return result
                     if not self._policy.redirects:
                         raise invalid(f"{host} redirects, and the workers have VLLM_MEDIA_URL_ALLOW_REDIRECTS=0")
@@ -160,31 +156,31 @@ class Downloader:
                 raise invalid(f"fetching from {host} took over the limit of {seconds:g} s") from None
             raise _failure(error, host) from None
 
-    async def _visit(self, url: URL, host: str, budget: ByteCounter, earlier: Fetched | None) -> Fetched | str:
+    async def _visit(self, url: URL, host: str, count: CountBytes, earlier: Fetched | None) -> Fetched | str:
         """The file, or where the URL redirects to."""
-        terms = earlier.terms if earlier else None
-        if not (terms and terms.fresh):
+        freshness = earlier.freshness if earlier else None
+        if not (freshness and freshness.fresh):
             asked_at = time.monotonic()
-            async with await self._ask(url, host, terms.conditions() if terms else {}) as response:
+            async with await self._request(url, host, freshness.conditional_headers() if freshness else {}) as response:
                 if response.status in _REDIRECTS:
                     return response.headers.get("Location", "")
-                if not (response.status == 304 and terms and terms.conditions()):
-                    data = await _read(response, host, budget, self._settings.item_bytes)
-                    return Fetched(str(url), data, http_cache.terms(response.headers, asked_at))
-                terms = http_cache.terms(response.headers, asked_at, terms)
+                if not (response.status == 304 and freshness and freshness.conditional_headers()):
+                    data = await _read(response, host, count, self._settings.item_bytes)
+                    return Fetched(str(url), data, http_cache.freshness_of(response.headers, asked_at))
+                freshness = http_cache.freshness_of(response.headers, asked_at, freshness)
         assert earlier
-        budget.spend(len(earlier.data))
-        return earlier._replace(terms=terms)
+        count(len(earlier.data))
+        return earlier._replace(freshness=freshness)
 
-    async def _ask(self, url: URL, host: str, headers: dict[str, str]) -> aiohttp.ClientResponse:
-        proxy, named = self._settings.proxy(url), self._policy.names(host)
+    async def _request(self, url: URL, host: str, headers: dict[str, str]) -> aiohttp.ClientResponse:
+        proxy, named = self._settings.proxy(url), self._policy.allows_name(host)
         if proxy and not (named or (self._policy.allows_all and not net.is_address(host))):
             address = await self._allowed_address(host)
             # The proxy's own look-up could give another address. With TLS, such a host would fail the handshake.
             if url.scheme == "http":
                 url, headers = url.with_host(address), {**headers, "Host": url.host_port_subcomponent or host}
         # The proxy is the operator's choice, so its own address needs no check.
-        session = self._named if proxy or named else self._checked
+        session = self._unchecked if proxy or named else self._checked
         return await session.get(url, allow_redirects=False, headers=headers, proxy=proxy)
 
     async def _allowed_address(self, host: str) -> str:
@@ -192,10 +188,10 @@ class Downloader:
             found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
         except socket.gaierror as error:
             message = f"{host} cannot be looked up; start the workers with --allow-media-host to leave it to the proxy"
-            raise (_Passing(message) if error.errno == socket.EAI_AGAIN else invalid(message)) from None
+            raise (_Transient(message) if error.errno == socket.EAI_AGAIN else invalid(message)) from None
         # IPv4 comes first, since not every proxy has IPv6.
         addresses = [str(address[0]) for *_, address in sorted(found, key=lambda each: each[0] != socket.AF_INET)]
-        if not all(map(self._policy.allows, addresses)):
+        if not all(map(self._policy.allows_address, addresses)):
             raise _NotPublic("address not allowed")
         return addresses[0]
 
@@ -209,22 +205,22 @@ def _is_partial(response: aiohttp.ClientResponse, size: int) -> bool:
     return not (found and int(found[1]) + 1 == int(found[2]) == sent)
 
 
-async def _read(response: aiohttp.ClientResponse, host: str, budget: ByteCounter, most_bytes: int) -> bytes:
+async def _read(response: aiohttp.ClientResponse, host: str, count: CountBytes, most_bytes: int) -> bytes:
     if not 200 <= response.status < 300:
         message = f"{host} answered with HTTP {response.status}"
-        if response.status in _PASSING_STATUSES:
-            raise _Passing(message, _retry_after(response.headers.get("Retry-After", "")))
+        if response.status in _TRANSIENT_STATUSES:
+            raise _Transient(message, _retry_after(response.headers.get("Retry-After", "")))
         raise invalid(message)
     limits.at_most(response.content_length or 0, most_bytes, "its size in bytes")
     chunks, size = [], 0
     try:
         async for chunk in response.content.iter_any():
-            budget.spend(len(chunk))
+            count(len(chunk))
             chunks.append(chunk)
             if (size := size + len(chunk)) > most_bytes:
                 raise invalid(f"its size is over the limit of {most_bytes:,} bytes")
     except (aiohttp.ClientError, OSError):
-        budget.spend(-size)  # The next attempt starts over.
+        count(-size)  # The next attempt starts over.
         raise
     if _is_partial(response, size):
         raise invalid(f"{host} answered with HTTP 206, and sent only a part of the file")

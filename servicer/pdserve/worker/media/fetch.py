@@ -18,15 +18,15 @@ from pdserve_engine.requests import data_urls
 from pdserve_engine.types import LoadedMedia, Media, Modality
 
 
-class _Budget:
-    """One request's media bytes, fetched or inline, which count against the whole worker's."""
+class _MediaBudget:
+    """Counts one request's media bytes, fetched or inline, against its own limit and the whole worker's."""
 
     def __init__(self, fetcher: "Fetcher") -> None:
         self.used = self._fetched = 0
         self._fetcher = fetcher
         self.connections = asyncio.Semaphore(limits.FETCHES_AT_ONCE)
 
-    def spend(self, size: int) -> None:
+    def count_fetched(self, size: int) -> None:
         self._fetched += size
         if self._fetched > (most := self._fetcher.settings.request_bytes):
             raise invalid(f"the request's media is over the limit of {most:,} bytes")
@@ -57,20 +57,20 @@ class Fetcher:
     async def load(
         self, media: Sequence[Media], scope: Scope, settled: Sequence[tuple[str, LoadedMedia]], earlier: Sequence[str]
     ) -> AsyncIterator[list[LoadedMedia]]:
-        """The bytes count as held until the block ends. A source that a request names twice is read once.
+        """Gives each item's file, whose bytes count as held until the block ends. A repeated source is read once.
 
         `settled` has the files that a router chose, with their ids. `earlier` has the files' digests, on a resume.
         """
-        budget, copies = _Budget(self), {file.digest: file for _, file in settled}
-        # These are taken first, since keeping the others could evict them.
+        budget, copies = _MediaBudget(self), {file.digest: file for _, file in settled}
+        # A resume's files are looked up first, since caching the others could evict them.
         kept = {
             item: copies.get(digest) or self.files.get(scope, digest)
             for item, digest in zip(media, earlier, strict=False)
         }
-        named = self._named([item for item in media if not kept.get(item)], scope, dict(settled), media)
+        named = self._files_by_id([item for item in media if not kept.get(item)], scope, dict(settled), media)
         try:
-            found = await self._sent(media, scope, budget, kept)
-            named |= self._brought(media, found, scope, resuming=bool(earlier))
+            found = await self._load_sources(media, scope, budget, kept)
+            named |= self._bind_ids(media, found, scope, resuming=bool(earlier))
             for item in media:
                 if item not in found:
                     found[item] = _as_named(item, kept.get(item) or named[item.uuid])
@@ -79,19 +79,19 @@ class Fetcher:
         finally:
             self.held_bytes -= budget.used
 
-    def _named(
+    def _files_by_id(
         self, wanted: Sequence[Media], scope: Scope, settled: Mapping[str, LoadedMedia], media: Sequence[Media]
     ) -> dict[str, LoadedMedia]:
         """The files of the ids that come with no source anywhere in the request."""
         sent = {item.uuid for item in media if item.source is not None}
         ids = dict.fromkeys(item.uuid for item in wanted if item.uuid not in sent and item.source is None)
-        own = {uuid: file for uuid in ids if (file := self.files.get(scope, self.files.named(scope, uuid)))}
+        own = {uuid: file for uuid in ids if (file := self.files.get(scope, self.files.digest_of(scope, uuid)))}
         if missing := [uuid for uuid in ids if uuid not in own and uuid not in settled]:
             raise unknown_media(missing)
         return {**own, **settled}
 
-    async def _sent(
-        self, media: Sequence[Media], scope: Scope, budget: _Budget, kept: Mapping[Media, LoadedMedia | None]
+    async def _load_sources(
+        self, media: Sequence[Media], scope: Scope, budget: _MediaBudget, kept: Mapping[Media, LoadedMedia | None]
     ) -> dict[Media, LoadedMedia]:
         """The files of the items that have a source."""
         sent: dict[Media, int] = {}
@@ -101,18 +101,18 @@ class Fetcher:
         files = await together([self._load(x, number, scope, budget, kept.get(x)) for x, number in sent.items()])
         return dict(zip(sent, files, strict=True))
 
-    def _brought(
+    def _bind_ids(
         self, media: Sequence[Media], found: Mapping[Media, LoadedMedia], scope: Scope, resuming: bool
     ) -> dict[str, LoadedMedia]:
-        """The files of the ids that come with a source. A resume leaves the ids alone: they may name newer files."""
+        """Binds each id that comes with a source to its file. A resume only lists them: they may name newer files."""
         brought = [item for item in media if item.uuid and item.source is not None]
         if not resuming:
             for item in brought:
-                self.files.give_id(scope, item.uuid, found[item])
+                self.files.bind_id(scope, item.uuid, found[item])
         return {item.uuid: found[item] for item in brought}
 
     async def _load(
-        self, item: Media, number: int, scope: Scope, budget: _Budget, kept: LoadedMedia | None
+        self, item: Media, number: int, scope: Scope, budget: _MediaBudget, kept: LoadedMedia | None
     ) -> LoadedMedia:
         source = item.source
         assert source is not None
@@ -129,18 +129,18 @@ class Fetcher:
                 error.kind, f"media item {number} ({item.modality}): {error.message}", "messages"
             ) from None
 
-    async def _download(self, modality: Modality, address: str, scope: Scope, budget: _Budget) -> LoadedMedia:
+    async def _download(self, modality: Modality, address: str, scope: Scope, budget: _MediaBudget) -> LoadedMedia:
         async with budget.connections:
             cached = functools.partial(self._cached, scope, modality)
-            fetched = await self._downloader.get(address, modality, budget, cached)
-        gc_policy.make_room(0 if fetched.file else len(fetched.data))
+            fetched = await self._downloader.get(address, modality, budget.count_fetched, cached)
+        gc_policy.count_received(0 if fetched.file else len(fetched.data))
         file = fetched.file or await asyncio.to_thread(_inline, modality, fetched.data)
-        self.files.give_url(scope, fetched.url, file, fetched.terms)
+        self.files.bind_url(scope, fetched.url, file, fetched.freshness)
         return file
 
     def _cached(self, scope: Scope, modality: Modality, url: str) -> Fetched | None:
-        found = self.files.by_url(scope, modality, url)
-        return Fetched(url, found[0].data, found[1].terms, found[0]) if found else None
+        file, freshness = self.files.by_url(scope, modality, url)
+        return Fetched(url, file.data, freshness, file) if file else None
 
 
 def is_url(source: str | bytes | None) -> TypeGuard[str]:

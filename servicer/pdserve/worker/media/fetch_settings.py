@@ -29,7 +29,7 @@ def _number(variable: str, default: float, least: int) -> float:
 
 
 def _size(variable: str) -> int:
-    """vLLM takes 0 for no limit, and no request can have more than the whole worker holds."""
+    """A variable's MiB, in bytes. vLLM takes 0 for no limit, which here means the whole worker's limit."""
     size = int(_number(variable, limits.MEDIA_BYTES / limits.MIB, 0) * limits.MIB)
     return min(size or limits.WORKER_MEDIA_BYTES, limits.WORKER_MEDIA_BYTES)
 
@@ -50,10 +50,14 @@ class FetchSettings:
     item_bytes: int
     request_bytes: int
     proxies: dict[str, str]
-    """By a URL's scheme. The hosts that are exempt are under `no`."""
+    """The proxy for each URL scheme. The hosts that are exempt are under `no`."""
 
     @classmethod
     def from_environment(cls) -> Self:
+        if os.environ.get("VLLM_MEDIA_CACHE"):
+            logger.warning(
+                "$VLLM_MEDIA_CACHE is not used: fetched files stay in memory for as long as their host allows"
+            )
         return cls(
             seconds={
                 "image": _number("VLLM_IMAGE_FETCH_TIMEOUT", limits.FETCH_SECONDS, 1),
@@ -79,8 +83,3 @@ class FetchSettings:
         if marked and scheme.lower() not in ("http", "https"):
             raise invalid(f"the workers' {url.scheme.upper()}_PROXY has to start with http:// or https://")
         return proxy if marked else f"http://{proxy}"
-
-
-def warn_of_unused() -> None:
-    if os.environ.get("VLLM_MEDIA_CACHE"):
-        logger.warning("$VLLM_MEDIA_CACHE is not used: fetched files stay in memory for as long as their host allows")

@@ -10,8 +10,8 @@ from multidict import CIMultiDictProxy
 _LONGEST_SECONDS = 2**31
 
 
-class Terms(Struct, frozen=True):
-    """What a host's headers allow."""
+class Freshness(Struct, frozen=True):
+    """For how long a fetched file is fresh, and the validators by which to ask about it after that."""
 
     lifetime: float
     fresh_until: float
@@ -22,7 +22,7 @@ class Terms(Struct, frozen=True):
     def fresh(self) -> bool:
         return time.monotonic() < self.fresh_until
 
-    def conditions(self) -> dict[str, str]:
+    def conditional_headers(self) -> dict[str, str]:
         """The headers that ask whether the file has changed."""
         headers = {"If-None-Match": self.etag, "If-Modified-Since": self.last_modified}
         return {name: value for name, value in headers.items() if value}
@@ -39,8 +39,13 @@ def _seconds(text: str) -> float:
     return min(float(text), _LONGEST_SECONDS) if text.isascii() and text.isdigit() else 0
 
 
-def terms(headers: CIMultiDictProxy[str], asked_at: float, confirmed: Terms | None = None) -> Terms | None:
-    """None if the file may never be used again. `confirmed`: the terms of the file that a 304 has confirmed."""
+def freshness_of(
+    headers: CIMultiDictProxy[str], asked_at: float, confirmed: Freshness | None = None
+) -> Freshness | None:
+    """Reads a response's caching headers. Returns None if the file may never be used again.
+
+    For a 304, `confirmed` is the freshness that the file had before.
+    """
     directives = [
         each.lower().partition("=") for each in parse_http_list(",".join(headers.getall("Cache-Control", [])))
     ]
@@ -62,5 +67,5 @@ def terms(headers: CIMultiDictProxy[str], asked_at: float, confirmed: Terms | No
         etag, modified = etag or confirmed.etag, modified or confirmed.last_modified
     etag, modified = (text if text.isascii() and text.isprintable() else "" for text in (etag, modified))
     age = max(_seconds(headers.get("Age", "")), time.time() - date)
-    found = Terms(lifetime, asked_at + lifetime - age, etag, modified)
-    return found if found.fresh or found.conditions() else None
+    found = Freshness(lifetime, asked_at + lifetime - age, etag, modified)
+    return found if found.fresh or found.conditional_headers() else None

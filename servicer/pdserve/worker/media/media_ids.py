@@ -23,7 +23,7 @@ def find(files: Files, directory: Directory, request: wb.FindMediaRequest) -> wb
     for wanted in {each.uuid or each.digest: each for each in _bounded(request.media)}.values():
         if told := directory.get(scope, wanted.uuid):
             response.told.add(uuid=wanted.uuid, digest=told.digest, size=told.file_bytes, holder=told.holder)
-        current = files.named(scope, wanted.uuid)
+        current = files.digest_of(scope, wanted.uuid)
         if digest := wanted.digest or current:
             found = response.media.add(uuid=wanted.uuid, digest=digest, current=digest == current)
             if file := files.get(scope, digest):
@@ -37,13 +37,13 @@ def forget(files: Files, directory: Directory, request: wb.ForgetMediaRequest) -
     scope = Scope(request.caller, request.cache_salt)
     for latest in _bounded(request.media):
         directory.put(scope, latest)
-        if files.named(scope, latest.uuid) != latest.digest:
-            files.take_id(scope, latest.uuid)
+        if files.digest_of(scope, latest.uuid) != latest.digest:
+            files.unbind_id(scope, latest.uuid)
 
 
 async def take(files: Files, scope: Scope, media: Sequence[wb.NamedMedia]) -> list[tuple[str, LoadedMedia]]:
-    """The files that a router has settled on for a request, each after its id, if any. It brings copies of some."""
-    # All are looked up first, since keeping a copy could evict the others.
+    """The ids and files that a router chose for a request. Each file is in the cache, or comes as a copy."""
+    # All files are looked up first, since keeping a copy could evict the others.
     found = [(each, files.get(scope, each.digest)) for each in _bounded(media)]
     if missing := [each.uuid for each, file in found if not (file or each.data)]:
         raise unknown_media(missing)
@@ -51,8 +51,8 @@ async def take(files: Files, scope: Scope, media: Sequence[wb.NamedMedia]) -> li
     for each, kept in found:
         file = kept or await _read_copy(each)
         files.keep(scope, file)
-        if each.data and each.current and not files.named(scope, each.uuid):
-            files.give_id(scope, each.uuid, file)
+        if each.data and each.current and not files.digest_of(scope, each.uuid):
+            files.bind_id(scope, each.uuid, file)
         taken.append((each.uuid, file))
     return taken
 

@@ -23,7 +23,7 @@ def _unwrap(address: Address) -> Address:
     return address.ipv4_mapped or address.sixtofour or address
 
 
-def _spelled(host: str) -> str:
+def _normalized(host: str) -> str:
     """One spelling for a name in any case, in Unicode or not, and with or without its last dot."""
     return (URL.build(host=host).raw_host or "").rstrip(".")
 
@@ -32,14 +32,14 @@ def _one_host(entry: str, complaint: str) -> str:
     host = entry.removeprefix("[").removesuffix("]")
     if net.is_address(host) or (host and not any(mark in host for mark in "/:*, ")):
         try:
-            return _spelled(host)
+            return _normalized(host)
         except ValueError:
             pass
     raise SetupError(f"{complaint}, with no port, in place of {entry!r}")
 
 
 class HostPolicy:
-    """Public addresses, and the names and networks of `--allow-media-host`.
+    """Allows public addresses, and the names and networks of `--allow-media-host`.
 
     `--allowed-media-domains` narrows that to its `only` hosts, and opens nothing.
     """
@@ -55,17 +55,17 @@ class HostPolicy:
             except ValueError:
                 self._names.add(_one_host(entry, "--allow-media-host: give a host name, an address or a network"))
 
-    def shuts_out(self, host: str) -> bool:
-        return bool(self._only) and _spelled(host) not in self._only
+    def excludes(self, host: str) -> bool:
+        return bool(self._only) and _normalized(host) not in self._only
 
-    def names(self, host: str) -> bool:
-        return _spelled(host) in self._names
+    def allows_name(self, host: str) -> bool:
+        return _normalized(host) in self._names
 
     @property
     def allows_all(self) -> bool:
         return any(network.prefixlen == 0 for network in self._networks)
 
-    def allows(self, address: str) -> bool:
+    def allows_address(self, address: str) -> bool:
         ip = _unwrap(ipaddress.ip_address(address))
         if any(ip in network for network in self._networks):
             return True

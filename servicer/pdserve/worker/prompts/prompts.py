@@ -20,7 +20,7 @@ from pdserve.worker.media import media_ids
 from pdserve.worker.media.fetch import Fetcher
 from pdserve.worker.media.files import Scope
 from pdserve.worker.metrics import WorkerMetrics
-from pdserve.worker.prompts.reading import Readings, callers_names, with_options
+from pdserve.worker.prompts.reading import RequestReader, using_callers_field_names, with_salted_digests
 from pdserve_engine import cache_names, limits
 from pdserve_engine.envelope import Unreadable, digest, pack, unpack
 from pdserve_engine.errors import Kind, ServeError, invalid
@@ -38,10 +38,10 @@ _TOKENS_BETWEEN_YIELDS = 32
 _ARRIVAL_BITS = 48
 
 
-Call = wb.PrefillRequest | wb.DecodeRequest | wb.RenderRequest
+PromptCall = wb.PrefillRequest | wb.DecodeRequest | wb.RenderRequest
 
 
-class Tally:
+class MediaTally:
     """Counts the media items that one call has had processed, and lists the files that its router has to know of."""
 
     def __init__(self, total: Counter) -> None:
@@ -65,8 +65,8 @@ class _PackedIdentity(Struct):
     prompt_digest: str
 
 
-def _tenant(call: Call) -> str:
-    """Whose caches the call uses. Empty for those that all callers share."""
+def _tenant(call: PromptCall) -> str:
+    """The tenant whose private caches the call uses. Empty if it uses the caches that all callers share."""
     return digest(f"tenant {call.caller}".encode()) if call.private_caches else ""
 
 
@@ -75,7 +75,7 @@ def _digest(prompt: Prompt) -> str:
 
 
 def engine_priority(prompt: Prompt, arrival_micros: int) -> int:
-    """The engine sorts by one 64-bit number: here the caller's priority, and below it the arrival."""
+    """The one 64-bit number that the engine sorts by: the caller's priority, with the arrival in the low bits."""
     priority = max(-limits.ENGINE_PRIORITY, min(prompt.plan.priority, limits.ENGINE_PRIORITY))
     return (priority << _ARRIVAL_BITS) + (arrival_micros >> 4) % (1 << _ARRIVAL_BITS)
 
@@ -103,15 +103,15 @@ class Prompts:
         self._metrics = metrics
         self._meter = meter
         self._fetcher = fetcher
-        self._readings = Readings(renderer, facts)
+        self._reader = RequestReader(renderer, facts)
         self._media_slots = asyncio.Semaphore(_MEDIA_REQUESTS)
         for shelf in (self.memory.tensors, self.memory.identities, files.files, files.names):
             metrics.memory_bytes.labels(shelf.kind).set_function(functools.partial(getattr, shelf, "currsize"))
 
     async def render(
-        self, call: Call, holding: contextlib.AsyncExitStack, tally: Tally, expected: Prompt | None = None
+        self, call: PromptCall, holding: contextlib.AsyncExitStack, tally: MediaTally, expected: Prompt | None = None
     ) -> Prompt:
-        """With `expected`, this only gets its media again, and the result must be the same prompt.
+        """Renders a call's request. With `expected`, it only gets that prompt's media again, and must match it.
 
         The media counts against the worker's bounds until `holding` is closed.
         """
@@ -125,7 +125,7 @@ class Prompts:
                 raise invalid(f"the body asks for {prompt.plan.n} choices, which sampling.n must say too", "n")
             affinity, digests = int.from_bytes(affinity_key(request)[:4]), [item.digest for item in media]
             plan = replace(prompt.plan, media_digests=digests, affinity=affinity, priority=request.priority)
-            adapter = self._readings.resolve_model(request.model)
+            adapter = self._reader.resolve_model(request.model)
             plan = replace(plan, whole=request.whole, adapter=adapter, file_digests=[file.digest for file in files])
             if tenant := _tenant(call):
                 plan = replace(plan, cache_salt=cache_names.private(plan.cache_salt or "", tenant))
@@ -151,15 +151,15 @@ class Prompts:
 
     @contextlib.asynccontextmanager
     async def _rendering(
-        self, call: Call, holding: contextlib.AsyncExitStack, expected: Prompt | None = None
+        self, call: PromptCall, holding: contextlib.AsyncExitStack, expected: Prompt | None = None
     ) -> AsyncIterator[tuple[Reading, Sequence[LoadedMedia], Sequence[LoadedMedia]]]:
         """Reads the request and fetches its files. The block renders them, under digests that cover its options."""
         with self._metrics.render.time():
-            reading = await self._readings.read(call.request)
-            with callers_names(reading), tracing.span("media" if reading.media else "render") as span:
+            reading = await self._reader.read(call.request)
+            with using_callers_field_names(reading), tracing.span("media" if reading.media else "render") as span:
                 span.set_attribute("pdserve.media.count", len(reading.media))
                 files = await self._fetch(call, reading, holding, expected) if reading.media else []
-                media = with_options(reading, files, _tenant(call))
+                media = with_salted_digests(reading, files, _tenant(call))
                 if expected and [item.digest for item in media] != list(expected.plan.media_digests):
                     raise ServeError(Kind.DIVERGED, "the media changed while the request was being served")
                 if media:
@@ -168,7 +168,7 @@ class Prompts:
         self._metrics.media_items.inc(len(media))
 
     async def _fetch(
-        self, call: Call, reading: Reading, holding: contextlib.AsyncExitStack, expected: Prompt | None
+        self, call: PromptCall, reading: Reading, holding: contextlib.AsyncExitStack, expected: Prompt | None
     ) -> Sequence[LoadedMedia]:
         scope = Scope(call.caller, reading.request.fields.get("cache_salt", ""))
         settled = await media_ids.take(self.files, scope, call.named_media)
@@ -211,7 +211,7 @@ class Prompts:
         return pipeline
 
     def build_identity(self, prompt: Prompt) -> bytes:
-        """Best effort: empty if it cannot be built."""
+        """Packs the prompt's media identity. Returns no bytes, and does not fail, if it cannot be built."""
         with tracing.span("identity") as span:
             try:
                 identity = pack(_PackedIdentity(self._renderer.identify(prompt), _digest(prompt)))
@@ -222,7 +222,7 @@ class Prompts:
         return identity
 
     def restore_identity(self, prompt: Prompt, identity: bytes) -> Prompt | None:
-        """Best effort: None if it cannot be read or does not fit."""
+        """The prompt with the identity's media. Returns None if the identity is unreadable or does not fit."""
         with tracing.span("identity") as span:
             try:
                 opened = unpack(identity, _PackedIdentity)

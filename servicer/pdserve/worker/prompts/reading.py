@@ -28,13 +28,13 @@ def _from_body(dialect: str, data: bytes) -> Request:
     return Request(dialect, fields)
 
 
-class Readings:
-    """A worker's way from a request to the engine's reading of it."""
+class RequestReader:
+    """Checks a request, converts it to fields, and has the engine read those."""
 
     def __init__(self, renderer: Renderer, facts: ModelFacts) -> None:
         self._renderer = renderer
         self._facts = facts
-        # Each further thread would take turns of the interpreter from the event loop.
+        # One thread parses at a time, since each further one would take the GIL from the event loop more often.
         self._parsing = asyncio.Lock()
 
     def resolve_model(self, name: str) -> Adapter | None:
@@ -71,10 +71,10 @@ class Readings:
             return await asyncio.to_thread(_from_body, dialect, data)
 
 
-def with_options(reading: Reading, media: Sequence[LoadedMedia], tenant: str) -> Sequence[LoadedMedia]:
-    """The same file gives other KV under other settings of its processor, so they are part of its digest.
+def with_salted_digests(reading: Reading, media: Sequence[LoadedMedia], tenant: str) -> Sequence[LoadedMedia]:
+    """Adds the processor's options to each file's digest, since other options give other KV.
 
-    So is the tenant, if its caches are private: the digest keys the media memory and the encoder's cache.
+    A tenant with private caches is added too, because the digest keys the media memory and the encoder cache.
     """
     options = [*(reading.request.fields.get(name) for name in _MEDIA_OPTIONS), tenant]
     if not any(options):
@@ -84,7 +84,7 @@ def with_options(reading: Reading, media: Sequence[LoadedMedia], tenant: str) ->
 
 
 @contextlib.contextmanager
-def callers_names(reading: Reading) -> Iterator[None]:
+def using_callers_field_names(reading: Reading) -> Iterator[None]:
     """Makes an error name a field as the caller's request does."""
     try:
         yield

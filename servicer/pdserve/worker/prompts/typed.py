@@ -20,7 +20,7 @@ _CHAT_OPTIONS = (
 
 
 def _set_fields(message: Message, names: Sequence[str] | None = None) -> dict[str, Any]:
-    """The contract's field names are the engine's option names."""
+    """A message's fields that are set. Their names in the contract are the engine's names for those options."""
     return {field.name: value for field, value in message.ListFields() if names is None or field.name in names}
 
 

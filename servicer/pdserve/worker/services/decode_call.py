@@ -10,7 +10,7 @@ from pdserve.runtime import clock
 from pdserve.telemetry import tracing
 from pdserve.worker.capacity.account import AccountEntry
 from pdserve.worker.capacity.rank import Seat
-from pdserve.worker.prompts.prompts import Prompts, Tally, engine_priority, make_job
+from pdserve.worker.prompts.prompts import MediaTally, Prompts, engine_priority, make_job
 from pdserve.worker.services import wire
 from pdserve.worker.services.outlet import NewEvent
 from pdserve.worker.state import Worker
@@ -36,7 +36,7 @@ class DecodeCall:
         self._arrival_micros = request.arrival_micros or time.time_ns() // 1000
         self._accepted = False
         self._entry: AccountEntry
-        self._processed = Tally(worker.metrics.media)
+        self._processed = MediaTally(worker.metrics.media)
 
     async def run(self) -> None:
         request = self._request

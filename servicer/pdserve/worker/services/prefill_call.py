@@ -5,7 +5,7 @@ import secrets
 import time
 
 from pdserve.worker.capacity.account import AccountEntry
-from pdserve.worker.prompts.prompts import Prompts, Tally, make_job, without_prompt_logprobs
+from pdserve.worker.prompts.prompts import MediaTally, Prompts, make_job, without_prompt_logprobs
 from pdserve.worker.services import wire
 from pdserve.worker.state import Worker
 from pdserve_engine.envelope import pack
@@ -31,7 +31,7 @@ class PrefillCall:
         self._request = request
         self._arrival_micros = request.arrival_micros or time.time_ns() // 1000
         self._held = held
-        self._processed = Tally(worker.metrics.media)
+        self._processed = MediaTally(worker.metrics.media)
         self._response = wb.PrefillResponse()
 
     async def run(self) -> wb.PrefillResponse:

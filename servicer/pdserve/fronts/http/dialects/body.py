@@ -22,7 +22,7 @@ _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 _ABSENT = Raw()
 _SOURCES = ("image_url", "video_url", "audio_url", "input_audio")
 _TEXT_WITH_SOURCE = (Raw(b'"document"'), Raw(b'"search_result"'))
-# A longer value is taken for a source without being read.
+# A source field longer than this cannot be empty, so it is not parsed to find out.
 _EMPTY_SOURCE_BYTES = 4096
 
 
@@ -48,7 +48,7 @@ class Body:
         self.fields = {name: raw for name, raw in fields.items() if len(raw) != len("null") or bytes(raw) != b"null"}
 
     def get(self, name: str, kind: Any, default: T) -> T:
-        """As in vLLM, a number or a truth value may come in quotes."""
+        """Parses one field as `kind`. As in vLLM, a number or a boolean may come in quotes."""
         if name not in self.fields:
             return default
         try:
@@ -58,7 +58,7 @@ class Body:
         return value
 
     def hasher(self) -> PrefixHasher:
-        """Prompts share no KV across adapters or salts."""
+        """A prefix hasher seeded with the model and the cache salt, since prompts share no KV across those."""
 
         def given(name: str) -> bool:
             return name in self.fields and self.fields[name] not in (Raw(b"null"), Raw(b"false"))
@@ -68,13 +68,13 @@ class Body:
 
 
 class Peek(NamedTuple):
-    """One prompt of a body."""
+    """What the router has learnt of one prompt in a body."""
 
     data: bytes
-    """What its worker gets."""
+    """The JSON body that the prompt's worker gets."""
     summary: PromptSummary
     key: bytes
-    """The same for every turn of a conversation."""
+    """The affinity key, which is the same for every turn of a conversation."""
 
 
 class _Node(msgspec.Struct, gc=False):
@@ -96,38 +96,38 @@ class _Node(msgspec.Struct, gc=False):
     file_data: Raw = _ABSENT
 
 
-class _Item(NamedTuple):
+class _MediaItem(NamedTuple):
     node: _Node
     size: int
     uuid: str = ""
     has_source: bool = True
 
 
-def _item(node: _Node) -> _Item | None:
+def _media_item(node: _Node) -> _MediaItem | None:
     size = max(len(getattr(node, name)) for name in (*_SOURCES, "source"))
     if len(node.uuid) and node.role is None:
         given = {name: raw for name in ("type", "uuid", *_SOURCES) if len(raw := getattr(node, name))}
         short = {name: msgspec.json.decode(raw) for name, raw in given.items() if len(raw) <= _EMPTY_SOURCE_BYTES}
         if media := bodies.read_part(dict.fromkeys(given, "x" * _EMPTY_SOURCE_BYTES) | short):
-            return _Item(node, size, media.uuid, media.source is not None)
-    return _Item(node, size) if size > len("null") else None
+            return _MediaItem(node, size, media.uuid, media.source is not None)
+    return _MediaItem(node, size) if size > len("null") else None
 
 
-def _open_source(node: _Node) -> None:
+def _parse_source(node: _Node) -> None:
     """A document's source is text, or blocks that may be pictures. A search result's is only its address."""
     if bytes(memoryview(node.source)[:1]) == b"{":
         node.content = msgspec.json.decode(node.source, type=_Node)
     node.source = _ABSENT
 
 
-def _media(nodes: Iterable[Any]) -> Iterator[_Item]:
+def _media(nodes: Iterable[Any]) -> Iterator[_MediaItem]:
     for node in nodes:
         if isinstance(node, list):
             yield from _media(node)
         elif isinstance(node, _Node):
             if len(node.source) and node.type in _TEXT_WITH_SOURCE:
-                _open_source(node)
-            if item := _item(node):
+                _parse_source(node)
+            if item := _media_item(node):
                 yield item
             yield from _media((node.content, node.output))
 
@@ -143,14 +143,14 @@ def _turns(raw: Raw, name: str) -> list[_Node | str]:
     return list(turns)
 
 
-def _opening(turns: Iterable[_Node | str]) -> Iterator[bytes]:
+def _first_turns(turns: Iterable[_Node | str]) -> Iterator[bytes]:
     for turn in turns:
         yield affinity.sample(msgspec.json.encode(turn))
         if isinstance(turn, _Node) and turn.role == "user":
             return
 
 
-def _hash(hasher: PrefixHasher, nodes: Iterable[Any], items: Mapping[int, _Item]) -> None:
+def _hash(hasher: PrefixHasher, nodes: Iterable[Any], items: Mapping[int, _MediaItem]) -> None:
     for node in nodes:
         if isinstance(node, str):
             hasher.text(node.encode())
@@ -164,8 +164,8 @@ def _hash(hasher: PrefixHasher, nodes: Iterable[Any], items: Mapping[int, _Item]
             _hash(hasher, (node.role, node.content, node.output), items)
 
 
-def conversation(body: Body, *names: str) -> Peek:
-    """`names` are the fields that hold text or messages, in the prompt's order."""
+def peek_conversation(body: Body, *names: str) -> Peek:
+    """Peeks at a body that has one prompt. `names` are its fields of text or messages, in the prompt's order."""
     json_text.check_values(body.values, "the body", limits.PROMPT_JSON_VALUES)
     turns = [turn for name in names if name in body.fields for turn in _turns(body.fields[name], name)]
     hasher = body.hasher()
@@ -177,10 +177,10 @@ def conversation(body: Body, *names: str) -> Peek:
             _hash(hasher, [turn], items)
             hasher.end_message()
         for item in media:
-            if item.uuid:  # It may come with its source in one turn, and without it in the next.
+            if item.uuid:  # The key leaves out the source, since a later turn may send the id alone.
                 for name in _SOURCES:
                     setattr(item.node, name, _ABSENT)
-        key = affinity.key_of(_opening(turns))
+        key = affinity.key_of(_first_turns(turns))
     except _UNREADABLE:
         media, key = [], b""
     ids = PromptMediaIds()
@@ -189,6 +189,5 @@ def conversation(body: Body, *names: str) -> Peek:
         ids = PromptMediaIds.of(((item.uuid, item.has_source) for item in media), body.get("cache_salt", str, ""))
     text_bytes = sum(len(body.fields.get(name, b"")) for name in (*names, "tools", "documents"))
     text_bytes -= sum(item.size for item in media)
-    return Peek(
-        body.data, PromptSummary.of_chat(len(turns), text_bytes, len(media), ids)._replace(hashes=hasher.done()), key
-    )
+    summary = PromptSummary.of_chat(len(turns), text_bytes, len(media), ids)
+    return Peek(body.data, summary._replace(hashes=hasher.done()), key)

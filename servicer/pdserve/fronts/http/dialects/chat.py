@@ -1,7 +1,6 @@
-"""`/v1/chat/completions`."""
+"""OpenAI's Chat Completions API."""
 
 from pdserve.fronts.http.dialects import logprobs, pieces
-from pdserve.fronts.http.dialects.body import Body, Peek, conversation
 from pdserve.fronts.http.dialects.dialect import Json
 from pdserve.fronts.http.dialects.replies import ChoicesDialect, ChoicesWriter, prompt_logprobs
 from pdserve_proto.v1 import inference_pb2 as pb
@@ -16,17 +15,17 @@ class ChatWriter(ChoicesWriter):
         delta = {"role": self.shape.role, "content": ""}
         return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
 
-    def extras(self) -> Json:
+    def extra_fields(self) -> Json:
         prompt = self.reply.answers[0].prompt
         token_ids = list(prompt.token_ids) if self.shape.prompt_token_ids else None
-        extras = {"prompt_token_ids": token_ids, "prompt_text": self.shape.prompt_text}
-        return extras if self.streamed else {"prompt_logprobs": prompt_logprobs(prompt), **extras}
+        extra_fields = {"prompt_token_ids": token_ids, "prompt_text": self.shape.prompt_text}
+        return extra_fields if self.streamed else {"prompt_logprobs": prompt_logprobs(prompt), **extra_fields}
 
     def prompt_details(self, usage: pb.Usage) -> Json:
         more = {"created_cache_tokens": usage.created_cache_tokens, "multimodal_tokens": self.shape.media_tokens}
         return super().prompt_details(usage) | more
 
-    def fill(self, choice: Json, number: int, delta: pb.ChoiceDelta, first: bool) -> None:
+    def fill_choice(self, choice: Json, number: int, delta: pb.ChoiceDelta, first: bool) -> None:
         text = self.reply.answers[0].prompt.echo + delta.text if first else delta.text
         reasoning, calls = delta.reasoning, delta.tool_calls
         message: Json = {"content": text} if text or not (reasoning or calls) else {}
@@ -36,7 +35,7 @@ class ChatWriter(ChoicesWriter):
             message["tool_calls"] = [self._call(call) for call in calls]
         if delta.logprobs:
             as_ids = self.shape.tokens_as_ids
-            content = pieces.mapped(lambda some: logprobs.for_chat(some, as_ids)["content"], delta.logprobs)
+            content = pieces.mapped(lambda some: logprobs.for_chat(some, as_ids), delta.logprobs)
             choice["logprobs"] = {"content": content}
         if self.streamed:
             choice["delta"] = message
@@ -53,6 +52,3 @@ class Chat(ChoicesDialect):
     """One conversation, answered with one or more choices."""
 
     name, path, operation, writer = "chat", "/v1/chat/completions", "chat", ChatWriter
-
-    def peek(self, body: Body) -> list[Peek]:
-        return [conversation(body, "messages")]

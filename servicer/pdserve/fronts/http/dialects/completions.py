@@ -1,4 +1,4 @@
-"""`/v1/completions`."""
+"""OpenAI's Completions API."""
 
 import itertools
 import re
@@ -29,7 +29,7 @@ class CompletionWriter(ChoicesWriter):
         super().__init__(dialect, reply, request_id, model)
         self._offsets: dict[int, int] = {}
 
-    def fill(self, choice: Json, number: int, delta: pb.ChoiceDelta, first: bool) -> None:
+    def fill_choice(self, choice: Json, number: int, delta: pb.ChoiceDelta, first: bool) -> None:
         prompt = self.reply.answers[number].prompt
         choice["text"] = prompt.echo + delta.text if first else delta.text
         if self.shape.logprobs:
@@ -51,8 +51,8 @@ class CompletionWriter(ChoicesWriter):
         return columns
 
 
-def peek_prompt(data: bytes, prompt: bytes, hasher: PrefixHasher) -> Peek:
-    """`prompt` is the JSON of some text or of token ids."""
+def _peek_prompt(data: bytes, prompt: bytes, hasher: PrefixHasher) -> Peek:
+    """Peeks at one prompt, which is given as the JSON of some text or of token ids."""
     summary = (
         PromptSummary(prompt.count(b",") + 1)
         if prompt.startswith(b"[")
@@ -62,8 +62,8 @@ def peek_prompt(data: bytes, prompt: bytes, hasher: PrefixHasher) -> Peek:
     return Peek(data, summary._replace(hashes=hasher.done()), affinity.key_of([prompt[: affinity.KEY_LENGTH]]))
 
 
-def _check_rows(batch: bytes) -> None:
-    """A large batch has its values within its prompts. If they stood beside them, taking it apart would be slow."""
+def _check_prompt_count(batch: bytes) -> None:
+    """Counts a large batch's prompts without parsing it, since splitting it into very many would be slow."""
     if json_text.count_outer_values(batch) > limits.PROMPTS:
         raise invalid(f"the number of prompts is over the limit of {limits.PROMPTS:,}", "prompt")
 
@@ -76,9 +76,9 @@ class Completions(ChoicesDialect):
     def peek(self, body: Body) -> list[Peek]:
         given = body.fields.get("prompt", Raw())
         if not _BATCH.match(memoryview(given)):
-            return [peek_prompt(body.data, bytes(given), body.hasher())]
+            return [_peek_prompt(body.data, bytes(given), body.hasher())]
         if body.values > limits.JSON_NODES:
-            _check_rows(bytes(given))
+            _check_prompt_count(bytes(given))
         prompts: list[Raw] = body.get("prompt", list[Raw], [])
         limits.at_most(len(prompts), limits.PROMPTS, "the number of prompts", "prompt")
         options = len(body.data) - len(given)
@@ -87,5 +87,5 @@ class Completions(ChoicesDialect):
         for prompt in map(bytes, prompts):
             if not prompt.startswith((b'"', b"[")):
                 raise invalid("prompt must be text, token ids, or a list of either", "prompt")
-            peeks.append(peek_prompt(encode({**body.fields, "prompt": Raw(prompt)}), prompt, body.hasher()))
+            peeks.append(_peek_prompt(encode({**body.fields, "prompt": Raw(prompt)}), prompt, body.hasher()))
         return peeks

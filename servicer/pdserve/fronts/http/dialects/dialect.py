@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.json import encode
 
 from pdserve.contract import errors
-from pdserve.fronts.http.dialects.body import Body, Peek
+from pdserve.fronts.http.dialects.body import Body, Peek, peek_conversation
 from pdserve.router.request.outbox import Batch
 from pdserve.router.router import Reply
 from pdserve_engine.errors import ServeError
@@ -47,7 +47,7 @@ class Writer(abc.ABC):
 
     @abc.abstractmethod
     def end(self) -> Iterable[bytes]:
-        """What follows a stream's last delta."""
+        """The events that follow a stream's last delta."""
 
     def quick_chunk(self, number: int, delta: pb.ChoiceDelta) -> bytes | None:
         """One delta's events, if they are quick to make. With None, the delta comes to `chunks` instead."""
@@ -58,20 +58,26 @@ class Writer(abc.ABC):
         return self.dialect.stream_error(error)
 
 
-class Dialect(abc.ABC):
+class Dialect:
     """One route's API."""
 
     name: str
-    """Of the worker's reader for it."""
+    """The name under which a worker finds its reader for this dialect."""
     path: str
     operation: str
-    """Names its spans."""
+    """The name of a request's span."""
+    prompt_fields: tuple[str, ...] = ("messages",)
+    """The body's fields that hold text or messages, in the prompt's order."""
     writer: type[Writer] | None = None
-    """With none, nothing is generated: a worker renders the body, and writes the reply."""
+    """None for a route that generates nothing. A worker then renders the body, and writes the reply itself."""
 
-    @abc.abstractmethod
+    def for_body(self, body: Body) -> "Dialect":
+        """The dialect that reads this body, on a route that takes more than one."""
+        return self
+
     def peek(self, body: Body) -> list[Peek]:
-        """One for each prompt."""
+        """What the router needs to know of each prompt in the body."""
+        return [peek_conversation(body, *self.prompt_fields)]
 
     def choices(self, body: Body) -> int:
         return 1
@@ -80,7 +86,7 @@ class Dialect(abc.ABC):
         return openai_error(error)
 
     def refusal_events(self, error: ServeError, headers: Mapping[str, str]) -> bytes | None:
-        """For a stream that fails before it has begun: events to send with status 200, in place of the real status."""
+        """The events to send with status 200, in place of an error status, if a stream fails before it begins."""
         return None
 
     def stream_error(self, error: ServeError) -> bytes:

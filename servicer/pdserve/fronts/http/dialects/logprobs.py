@@ -13,7 +13,7 @@ def _value(entry: pb.Logprob) -> float:
 
 
 def _chosen_first(position: pb.TokenLogprobs) -> list[pb.Logprob]:
-    """As `vllm serve` orders them."""
+    """A position's logprobs in the order of `vllm serve`: the chosen token, and then the others."""
     chosen = position.chosen
     return [chosen, *(entry for entry in position.top if entry.token_id != chosen.token_id)]
 
@@ -27,8 +27,8 @@ def _spelled(entry: pb.Logprob, as_ids: bool) -> dict[str, Any]:
     return {"token": name, "logprob": _value(entry), "bytes": list(name.encode())}
 
 
-def for_chat(positions: Iterable[pb.TokenLogprobs], as_ids: bool = False) -> dict[str, Any]:
-    content = [
+def for_chat(positions: Iterable[pb.TokenLogprobs], as_ids: bool) -> list[dict[str, Any]]:
+    return [
         {
             **_spelled(at.chosen, False),
             "token": _name(at.chosen, as_ids),
@@ -36,7 +36,6 @@ def for_chat(positions: Iterable[pb.TokenLogprobs], as_ids: bool = False) -> dic
         }
         for at in positions
     ]
-    return {"content": content}
 
 
 def _by_name(position: pb.TokenLogprobs, as_ids: bool) -> dict[str, float]:
@@ -49,7 +48,7 @@ def _by_name(position: pb.TokenLogprobs, as_ids: bool) -> dict[str, float]:
 
 
 def for_completion(positions: Iterable[pb.TokenLogprobs], offset: int, as_ids: bool) -> tuple[dict[str, Any], int]:
-    """Returns the offset after them too."""
+    """The positions as a completion's columns, and the text offset after the last of them."""
     columns: dict[str, list[Any]] = {"text_offset": [], "token_logprobs": [], "tokens": [], "top_logprobs": []}
     for at in positions:
         known = at.chosen.HasField("logprob")
@@ -61,7 +60,7 @@ def for_completion(positions: Iterable[pb.TokenLogprobs], offset: int, as_ids: b
     return columns, offset
 
 
-def for_prompt(prompt: pb.PromptInfo) -> list[dict[str, Any] | None] | None:
+def for_prompt(positions: Iterable[pb.TokenLogprobs]) -> list[dict[str, Any] | None]:
     return [
         {
             str(entry.token_id): {"logprob": _value(entry), "rank": entry.rank, "decoded_token": entry.text}
@@ -69,5 +68,5 @@ def for_prompt(prompt: pb.PromptInfo) -> list[dict[str, Any] | None] | None:
         }
         if at.chosen.HasField("logprob")
         else None
-        for at in prompt.logprobs
-    ] or None
+        for at in positions
+    ]

@@ -8,9 +8,8 @@ import msgspec
 from msgspec.json import encode
 
 from pdserve.contract import errors
-from pdserve.fronts.http.dialects.body import Body, Peek, conversation
 from pdserve.fronts.http.dialects.dialect import Dialect, Json, Writer
-from pdserve.fronts.http.dialects.parts import Part, PartWriter, named_event, parts_of
+from pdserve.fronts.http.dialects.parts import AnswerPart, PartWriter, named_event, parts_of
 from pdserve.router.request.outbox import Batch
 from pdserve_engine.errors import ServeError
 from pdserve_engine.requests.outlines import MessageOutline
@@ -36,18 +35,18 @@ _DELTA_EVENT = (
 
 
 def _signature() -> str:
-    """Clients want one on each thinking block, and send it back. Nothing checks it."""
+    """Clients want a signature on each thinking block, and send it back. Nothing checks it."""
     return secrets.token_hex(16)
 
 
-def _block(part: Part, text: str) -> Json:
+def _block(part: AnswerPart, text: str) -> Json:
     if part.kind == "call":
         return {"type": "tool_use", "id": part.call_id, "name": part.name, "input": msgspec.Raw(text or "{}")}
     return {"type": "thinking", "thinking": text} if part.kind == "reasoning" else {"type": "text", "text": text}
 
 
-def _stop(answer: pb.ChoiceDelta, calls: Sequence[Part]) -> Json:
-    """A call that was cut short must not be run."""
+def _stop(answer: pb.ChoiceDelta, calls: Sequence[AnswerPart]) -> Json:
+    """The fields that say why a message ended. A call that was cut short is no `tool_use`, or clients would run it."""
     if answer.finish_reason == pb.FINISH_REASON_LENGTH:
         reason = "max_tokens"
     elif answer.finish_reason == pb.FINISH_REASON_REPETITION:
@@ -103,27 +102,27 @@ class MessageWriter(PartWriter):
             }
         )
 
-    def start(self) -> Iterator[bytes]:
+    def reply_start(self) -> Iterator[bytes]:
         usage = _usage(self.reply.usage(), 0, self._outline.cache_usage_at_start)
         message: Json = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield named_event({"type": "message_start", "message": message})
 
-    def opened(self, part: Part) -> Iterator[bytes]:
+    def part_start(self, part: AnswerPart) -> Iterator[bytes]:
         yield named_event({"type": "content_block_start", "index": part.index, "content_block": _block(part, "")})
 
-    def grown(self, part: Part, piece: str, positions: Sequence[pb.TokenLogprobs] = ()) -> Iterator[bytes]:
-        yield self.grown_quickly(part, piece)
+    def part_delta(self, part: AnswerPart, text: str, positions: Sequence[pb.TokenLogprobs] = ()) -> Iterator[bytes]:
+        yield self.quick_part_delta(part, text)
 
-    def grown_quickly(self, part: Part, piece: str) -> bytes:
+    def quick_part_delta(self, part: AnswerPart, text: str) -> bytes:
         kind, field = _DELTAS[part.kind]
-        return _DELTA_EVENT % (part.index, kind, field, encode(piece))
+        return _DELTA_EVENT % (part.index, kind, field, encode(text))
 
-    def closed(self, part: Part, is_last: bool) -> Iterator[bytes]:
+    def part_end(self, part: AnswerPart, is_last: bool) -> Iterator[bytes]:
         if part.kind == "reasoning":
             yield _DELTA_EVENT % (part.index, b"signature_delta", b"signature", encode(_signature()))
         yield named_event({"type": "content_block_stop", "index": part.index})
 
-    def finish(self) -> Iterator[bytes]:
+    def reply_end(self) -> Iterator[bytes]:
         stop = _stop(self.last, [part for part in self.parts if part.kind == "call"])
         yield named_event({"type": "message_delta", "delta": stop, "usage": self._final_usage()})
         yield named_event({"type": "message_stop"})
@@ -134,9 +133,7 @@ class Messages(Dialect):
 
     name, path, operation = "messages", "/v1/messages", "chat"
     writer: type[Writer] | None = MessageWriter
-
-    def peek(self, body: Body) -> list[Peek]:
-        return [conversation(body, "system", "messages")]
+    prompt_fields = ("system", "messages")
 
     def error(self, error: ServeError) -> Json:
         status = errors.RULES[error.kind].http_status
@@ -151,7 +148,7 @@ class Messages(Dialect):
 
 
 class CountTokens(Messages):
-    """Counts the same body's prompt, and generates nothing."""
+    """Counts the prompt tokens of a Messages request, and generates nothing."""
 
     name, path, operation = "count_tokens", "/v1/messages/count_tokens", "count_tokens"
     writer = None

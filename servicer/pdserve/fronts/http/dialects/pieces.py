@@ -8,13 +8,13 @@ from msgspec.json import encode
 
 T = TypeVar("T")
 
-# Logprob positions to a piece. Each may have 20 alternatives.
+# The number of logprob positions in one piece. Each may have 20 alternatives.
 SLICE = 32
-# Encoded JSON never has this byte.
+# Marks the place of a `Deferred` in encoded JSON, which never has this byte.
 _GAP = b"\0"
 
 
-class Later:
+class Deferred:
     """Stands in a payload for JSON that is made only when its turn comes."""
 
     def __init__(self, pieces: Iterable[bytes]) -> None:
@@ -22,24 +22,24 @@ class Later:
 
 
 def encoded(payload: Any, before: bytes = b"", after: bytes = b"") -> Iterator[bytes]:
-    """Some pieces may be empty."""
-    gaps: list[Later] = []
+    """The payload's JSON in pieces, some of which may be empty."""
+    gaps: list[Deferred] = []
 
-    def leave_gap(later: Later) -> msgspec.Raw:
-        gaps.append(later)
+    def leave_gap(deferred: Deferred) -> msgspec.Raw:
+        gaps.append(deferred)
         return msgspec.Raw(_GAP)
 
     data = before + encode(payload, enc_hook=leave_gap) + after
     if gaps:
         *parts, data = data.split(_GAP)
-        for part, later in zip(parts, gaps, strict=True):
+        for part, deferred in zip(parts, gaps, strict=True):
             yield part
-            yield from later.pieces
+            yield from deferred.pieces
     yield data
 
 
-def array(items: Iterable[Any]) -> Later:
-    """Makes and encodes one item at a time."""
+def array(items: Iterable[Any]) -> Deferred:
+    """A JSON array whose items are made and encoded one at a time."""
 
     def pieces() -> Iterator[bytes]:
         yield b"["
@@ -47,7 +47,7 @@ def array(items: Iterable[Any]) -> Later:
             yield from encoded(item, b"," if number else b"")
         yield b"]"
 
-    return Later(pieces())
+    return Deferred(pieces())
 
 
 def slices(items: Sequence[T]) -> Iterator[Sequence[T]]:
@@ -55,14 +55,14 @@ def slices(items: Sequence[T]) -> Iterator[Sequence[T]]:
 
 
 def mapped(convert: Callable[[Sequence[T]], Any], items: Sequence[T]) -> Any:
-    """What `convert(items)` gives, for a function that makes a list with an entry per item."""
+    """Stands for `convert(items)`, a list with an entry per item. A long one is converted a slice at a time."""
     if len(items) <= SLICE:
         return convert(items)
-    return Later(_joined(encode(convert(each)) for each in slices(items)))
+    return Deferred(_joined(encode(convert(each)) for each in slices(items)))
 
 
-def columns(tables: Iterable[dict[str, list[Any]]]) -> Later:
-    """One object that has the lists of all of these, joined by name."""
+def columns(tables: Iterable[dict[str, list[Any]]]) -> Deferred:
+    """A JSON object that has the lists of all the tables, joined by name."""
 
     def pieces() -> Iterator[bytes]:
         lists: dict[str, list[bytes]] = {}
@@ -70,9 +70,9 @@ def columns(tables: Iterable[dict[str, list[Any]]]) -> Later:
             for name, values in table.items():
                 lists.setdefault(name, []).append(encode(values))
             yield b""
-        yield from encoded({name: Later(_joined(parts)) for name, parts in lists.items()})
+        yield from encoded({name: Deferred(_joined(parts)) for name, parts in lists.items()})
 
-    return Later(pieces())
+    return Deferred(pieces())
 
 
 def _joined(lists: Iterable[bytes]) -> Iterator[bytes]:

@@ -32,9 +32,7 @@ _CHOICE_NULLS = dict.fromkeys(("token_ids", "routed_experts", "weight_versions")
 
 
 def prompt_logprobs(prompt: pb.PromptInfo) -> Any:
-    if not prompt.logprobs:
-        return None
-    return pieces.mapped(lambda some: logprobs.for_prompt(pb.PromptInfo(logprobs=some)), prompt.logprobs)
+    return pieces.mapped(logprobs.for_prompt, prompt.logprobs) if prompt.logprobs else None
 
 
 def _counts(prompt_tokens: int, completion_tokens: int) -> Json:
@@ -55,7 +53,7 @@ class ChoicesDialect(Dialect):
 
 
 class ChoicesWriter(Writer):
-    """Writes one reply of either, as chunks or whole."""
+    """Writes the reply to a chat or a completion, as chunks or whole."""
 
     id_prefix: str
     whole_object: str
@@ -80,14 +78,14 @@ class ChoicesWriter(Writer):
     def whole(self, batch: Batch) -> Iterator[bytes]:
         choices = pieces.array(_CHOICE_NULLS | self._choice(number, delta, first=True) for number, delta in batch)
         fields = {**self._head, "choices": choices, **self._fingerprint, "usage": self._usage()}
-        return pieces.encoded({**fields, **self.extras(), **_NULLS})
+        return pieces.encoded({**fields, **self.extra_fields(), **_NULLS})
 
     def chunks(self, batch: Batch) -> Iterator[bytes]:
         for number, delta in batch:
             yield from self._chunk(number, delta)
 
     def quick_chunk(self, number: int, delta: pb.ChoiceDelta) -> bytes | None:
-        """None for a choice's first, which may carry the whole prompt."""
+        """Declines a choice's first delta, whose chunk may carry the whole prompt."""
         index = number * self._n + delta.index
         template = self._text_only.get(index)
         if template and not (delta.finish_reason or delta.reasoning or delta.tool_calls):
@@ -114,7 +112,7 @@ class ChoicesWriter(Writer):
         if first:
             self._sent[index] = 0
             if choice := self.opening(delta.index):
-                yield from self._event(choice, number, index, self.extras())
+                yield from self._event(choice, number, index, self.extra_fields())
             if not (shape.running_usage or shape.token_ids or shape.logprobs):
                 blank = self._choice(number, pb.ChoiceDelta(index=delta.index), first=False)
                 self._text_only[index] = b"".join(self._event(blank, number, index)).rsplit(b'""', 1)
@@ -130,7 +128,7 @@ class ChoicesWriter(Writer):
 
     def _choice(self, number: int, delta: pb.ChoiceDelta, first: bool) -> Json:
         choice: Json = {"index": number * self._n + delta.index, "logprobs": None, "finish_reason": None}
-        self.fill(choice, number, delta, first)
+        self.fill_choice(choice, number, delta, first)
         if delta.finish_reason:
             reason = delta.WhichOneof("stop_reason")
             choice["finish_reason"] = _FINISH[delta.finish_reason]
@@ -140,16 +138,16 @@ class ChoicesWriter(Writer):
         return choice
 
     @abc.abstractmethod
-    def fill(self, choice: Json, number: int, delta: pb.ChoiceDelta, first: bool) -> None:
+    def fill_choice(self, choice: Json, number: int, delta: pb.ChoiceDelta, first: bool) -> None:
         """Adds the delta's content to its choice."""
 
     def prompt_details(self, usage: pb.Usage) -> Json:
         return {"cached_tokens": usage.cached_tokens, "created_cache_tokens": None, "multimodal_tokens": None}
 
     def opening(self, index: int) -> Json | None:
-        """A chunk that comes before a choice's first."""
+        """The choice to stream before a choice's first delta, if the API has such a chunk."""
         return None
 
-    def extras(self) -> Json:
+    def extra_fields(self) -> Json:
         """More fields of a whole reply, or of an opening chunk."""
         return {}

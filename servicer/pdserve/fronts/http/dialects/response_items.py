@@ -10,91 +10,92 @@ import msgspec
 
 from pdserve.fronts.http.dialects import logprobs, pieces
 from pdserve.fronts.http.dialects.dialect import Json
-from pdserve.fronts.http.dialects.parts import Part
+from pdserve.fronts.http.dialects.parts import AnswerPart
 from pdserve_engine.requests.outlines import CallForm, ResponseOutline
 from pdserve_proto.v1 import inference_pb2 as pb
 
-Events = Iterator[tuple[str, Json]]
-"""The types of events, without "response.", and their own fields."""
+ItemEvents = Iterator[tuple[str, Json]]
+"""Each event's type, without the prefix "response.", and the fields that are its own."""
 
 
-class Item(abc.ABC):
+class OutputItem(abc.ABC):
     """One part of an answer, as the Responses API writes it."""
 
     id_prefix: str
 
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: AnswerPart) -> None:
         self.part = part
         self.id = self.id_prefix + secrets.token_hex(8)
         self.status: str | None = "completed"
 
-    @abc.abstractmethod
-    def blank(self) -> Json:
-        """The item as it is announced."""
+    def as_added(self) -> Json:
+        """The item as a stream announces it, before it has any content."""
+        return self.as_done() | {"status": "in_progress"}
 
     @abc.abstractmethod
-    def filled(self) -> Json: ...
+    def as_done(self) -> Json:
+        """The item with its content so far."""
 
-    def opened(self) -> Events:
+    def start_events(self) -> ItemEvents:
         yield from ()
 
-    def grown(self, piece: str, positions: Sequence[pb.TokenLogprobs]) -> Events:
+    def delta_events(self, piece: str, positions: Sequence[pb.TokenLogprobs]) -> ItemEvents:
         yield from ()
 
-    def closed(self) -> Events:
+    def end_events(self) -> ItemEvents:
         yield from ()
 
 
-class Reasoning(Item):
+class ReasoningItem(OutputItem):
     """The model's thinking."""
 
     id_prefix = "rs_"
 
-    def blank(self) -> Json:
+    def as_added(self) -> Json:
         fields: Json = {"summary": [], "content": None, "encrypted_content": None, "status": "in_progress"}
         return {"id": self.id, "type": "reasoning", **fields}
 
-    def filled(self) -> Json:
-        return self.blank() | {"content": [self._content()], "status": self.status}
+    def as_done(self) -> Json:
+        return self.as_added() | {"content": [self._content()], "status": self.status}
 
     def _content(self) -> Json:
         return {"type": "reasoning_text", "text": self.part.text}
 
-    def opened(self) -> Events:
+    def start_events(self) -> ItemEvents:
         yield "content_part.added", {"content_index": 0, "part": self._content()}
 
-    def grown(self, piece: str, positions: Sequence[pb.TokenLogprobs]) -> Events:
+    def delta_events(self, piece: str, positions: Sequence[pb.TokenLogprobs]) -> ItemEvents:
         yield "reasoning_text.delta", {"content_index": 0, "delta": piece}
 
-    def closed(self) -> Events:
+    def end_events(self) -> ItemEvents:
         yield "reasoning_text.done", {"content_index": 0, "text": self.part.text}
         yield "content_part.done", {"content_index": 0, "part": self._content()}
 
 
-class Message(Item):
+class MessageItem(OutputItem):
     """Text for the caller."""
 
     id_prefix = "msg_"
 
-    def __init__(self, part: Part, tokens_as_ids: bool) -> None:
+    def __init__(self, part: AnswerPart, tokens_as_ids: bool) -> None:
         super().__init__(part)
         self._as_ids = tokens_as_ids
-        # Copies, since a parsed delta keeps its whole engine step in memory.
+        # Logprobs are copied, since a parsed delta keeps its whole engine step in memory.
         self.positions = pb.ChoiceDelta().logprobs
 
-    def blank(self) -> Json:
+    def as_added(self) -> Json:
         fields: Json = {"role": "assistant", "content": [], "status": "in_progress", "phase": None}
         return {"id": self.id, "type": "message", **fields}
 
-    def filled(self) -> Json:
-        return self.blank() | {"content": [self._content()] if self.part.pieces else [], "status": self.status}
+    def as_done(self) -> Json:
+        return self.as_added() | {"content": [self._content()] if self.part.texts else [], "status": self.status}
 
     def _content(self) -> Json:
         scores = pieces.mapped(self._scores, self.positions) if self.positions else None
         return {"type": "output_text", "text": self.part.text, "annotations": [], "logprobs": scores}
 
     def _scores(self, positions: Sequence[pb.TokenLogprobs]) -> Any:
-        scores = logprobs.for_chat(positions, self._as_ids)["content"]
+        scores = logprobs.for_chat(positions, self._as_ids)
         return [score | {"bytes": list(score["token"].encode())} for score in scores] if self._as_ids else scores
 
     def _streamed_scores(self, positions: Sequence[pb.TokenLogprobs]) -> Any:
@@ -104,76 +105,72 @@ class Message(Item):
                 del each["bytes"]
         return scores
 
-    def opened(self) -> Events:
+    def start_events(self) -> ItemEvents:
         yield "content_part.added", {"content_index": 0, "part": self._content() | {"logprobs": []}}
 
-    def grown(self, piece: str, positions: Sequence[pb.TokenLogprobs]) -> Events:
+    def delta_events(self, piece: str, positions: Sequence[pb.TokenLogprobs]) -> ItemEvents:
         self.positions.extend(positions)
         scores = pieces.mapped(self._streamed_scores, positions)
         yield "output_text.delta", {"content_index": 0, "logprobs": scores, "delta": piece}
 
-    def closed(self) -> Events:
+    def end_events(self) -> ItemEvents:
         yield "output_text.done", {"content_index": 0, "text": self.part.text, "logprobs": []}
         yield "content_part.done", {"content_index": 0, "part": self._content()}
 
 
-class _Call(Item):
-    def __init__(self, part: Part, form: CallForm) -> None:
+class _CallItem(OutputItem):
+    def __init__(self, part: AnswerPart, form: CallForm) -> None:
         super().__init__(part)
-        self.name = form.name
         self.head = {"id": self.id, "type": form.item, "call_id": part.call_id}
         self.callee = {"name": form.name, "namespace": form.namespace, "async": None, "caller": None}
 
 
-class FunctionCall(_Call):
+class FunctionCallItem(_CallItem):
     id_prefix = "fc_"
 
-    def blank(self) -> Json:
-        return self.filled() | {"status": "in_progress"}
-
-    def filled(self) -> Json:
+    def as_done(self) -> Json:
         return {**self.head, **self.callee, "arguments": self.part.text, "status": self.status}
 
-    def grown(self, piece: str, positions: Sequence[pb.TokenLogprobs]) -> Events:
+    def delta_events(self, piece: str, positions: Sequence[pb.TokenLogprobs]) -> ItemEvents:
         yield "function_call_arguments.delta", {"delta": piece}
 
-    def closed(self) -> Events:
-        yield "function_call_arguments.done", {"name": self.name, "arguments": self.part.text}
+    def end_events(self) -> ItemEvents:
+        yield "function_call_arguments.done", {"name": self.callee["name"], "arguments": self.part.text}
 
 
-class _Wrapped(msgspec.Struct):
+class _CustomArguments(msgspec.Struct):
     input: str
 
 
 _BEFORE_INPUT = re.compile(r'\s*\{\s*"input"\s*:\s*"')
-# Stops before an escape that is not whole, and between the halves of a surrogate pair.
+# This pattern stops before an escape that is not whole, and between the halves of a surrogate pair.
 _CHARACTERS = re.compile(r'(?:[^"\\]+|\\[^u]|\\u[dD][89abAB]..\\u....|\\u(?![dD][89abAB])....)*+')
 
 
-class CustomCall(_Call):
+class CustomCallItem(_CallItem):
     """A call of a tool that takes free text. The model sees a function whose one argument is `input`."""
 
     id_prefix = "ctc_"
 
-    def __init__(self, part: Part, form: CallForm) -> None:
+    def __init__(self, part: AnswerPart, form: CallForm) -> None:
         super().__init__(part, form)
         self._sent: list[str] = []
         self._unread = ""
         self._in_input = False
 
-    def blank(self) -> Json:
+    def as_added(self) -> Json:
         return {**self.head, **self.callee, "input": ""}
 
-    def filled(self) -> Json:
-        return self.blank() | {"input": self._input()}
+    def as_done(self) -> Json:
+        return self.as_added() | {"input": self._input()}
 
     def _input(self) -> str:
         try:
-            return msgspec.json.decode(self.part.text, type=_Wrapped).input
+            return msgspec.json.decode(self.part.text, type=_CustomArguments).input
         except (msgspec.DecodeError, RecursionError):
             return self.part.text
 
-    def grown(self, piece: str, positions: Sequence[pb.TokenLogprobs]) -> Events:
+    def delta_events(self, piece: str, positions: Sequence[pb.TokenLogprobs]) -> ItemEvents:
         self._unread += piece
         if not self._in_input and (opening := _BEFORE_INPUT.match(self._unread)):
             self._in_input, self._unread = True, self._unread[opening.end() :]
@@ -186,22 +183,19 @@ class CustomCall(_Call):
             self._sent.append(text)
             yield "custom_tool_call_input.delta", {"delta": text}
 
-    def closed(self) -> Events:
+    def end_events(self) -> ItemEvents:
         text = self._input()
         if rest := text.removeprefix("".join(self._sent)):
             yield "custom_tool_call_input.delta", {"delta": rest}
         yield "custom_tool_call_input.done", {"input": text}
 
 
-class SearchCall(_Call):
+class SearchCallItem(_CallItem):
     """Asks the caller to look for more tools. Its arguments are not streamed."""
 
     id_prefix = "tsc_"
 
-    def blank(self) -> Json:
-        return self.filled() | {"status": "in_progress"}
-
-    def filled(self) -> Json:
+    def as_done(self) -> Json:
         text = self.part.text or "{}"
         try:
             arguments = msgspec.json.decode(text)
@@ -210,15 +204,15 @@ class SearchCall(_Call):
         return {**self.head, "arguments": arguments, "execution": "client", "status": self.status, "created_by": None}
 
 
-_CALLS: dict[str, Callable[[Part, CallForm], Item]] = {
-    "function_call": FunctionCall,
-    "custom_tool_call": CustomCall,
-    "tool_search_call": SearchCall,
+_CALLS: dict[str, Callable[[AnswerPart, CallForm], OutputItem]] = {
+    "function_call": FunctionCallItem,
+    "custom_tool_call": CustomCallItem,
+    "tool_search_call": SearchCallItem,
 }
 
 
-def item_for(part: Part, outline: ResponseOutline) -> Item:
+def item_for(part: AnswerPart, outline: ResponseOutline) -> OutputItem:
     if part.kind == "call":
         form = outline.calls.get(part.name) or CallForm("function_call", part.name)
         return _CALLS[form.item](part, form)
-    return Reasoning(part) if part.kind == "reasoning" else Message(part, outline.tokens_as_ids)
+    return ReasoningItem(part) if part.kind == "reasoning" else MessageItem(part, outline.tokens_as_ids)
