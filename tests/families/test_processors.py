@@ -3,7 +3,7 @@
 import pytest
 from vllm.multimodal.inputs import nested_tensors_equal
 
-from pdserve_engine.vllm.compat.processor import Bypassed, Call
+from pdserve_engine.vllm.compat.processor import Bypassed, ProcessorCall
 from scripts import models
 from scripts.samples import part, picture, tone, video
 from tests.support.rendering.processors import render, renderer_for
@@ -31,7 +31,7 @@ async def test_remembered_items_make_the_same_prompt(name, monkeypatch, caplog):
     remembered, processed = await render(renderer, parts)
     assert not processed and len(remembered.media.bare) == len(parts) and "could not be used" not in caplog.text
 
-    monkeypatch.setattr(Call, "hashes", bypassed)
+    monkeypatch.setattr(ProcessorCall, "hashes", bypassed)
     together, processed = await render(renderer, parts)
     assert processed == len(parts) and remembered.token_ids == together.token_ids
     assert remembered.media.placeholders == together.media.placeholders

@@ -10,6 +10,8 @@ from pdserve_engine import limits
 from pdserve_engine.errors import invalid
 from pdserve_engine.types import LoadedMedia, Media, Modality
 
+Json = dict[str, Any]
+
 MEDIA_SCHEME = "pdserve:"
 """In a part's URL, it comes before the item's place in the request's media."""
 
@@ -45,12 +47,21 @@ class ReplyShape(Struct, frozen=True, kw_only=True, omit_defaults=True):
     fingerprint: str | None = None
 
 
+def objects(given: Any) -> list[Json]:
+    """The objects in a list that has not been checked yet. Any other value has none."""
+    return [each for each in given if isinstance(each, dict)] if isinstance(given, list) else []
+
+
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
 def unknown_fields(fields: Mapping[str, Any], known: Container[str]) -> list[str]:
     unknown = (name for name in fields if name not in known and name not in _BOOKKEEPING)
     return [name for name in unknown if fields[name] != _NEUTRAL.get(name)]
 
 
-def _parts(messages: Iterable[Any]) -> Iterator[dict[str, Any]]:
+def _parts(messages: Iterable[Any]) -> Iterator[Json]:
     count = 0
     for message in messages:
         for key in ("content", "output") if isinstance(message, dict) else ():

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from pdserve_engine.errors import invalid
-from pdserve_engine.requests.bodies import ReplyShape, take_media, unknown_fields
+from pdserve_engine.requests.bodies import ReplyShape, objects, take_media, unknown_fields
 from pdserve_engine.requests.outlines import CallForm, MessageOutline, ResponseOutline
 from pdserve_engine.types import Reading, Request
 
@@ -159,20 +159,16 @@ def _as_chat(request: Request, names: Mapping[str, str], system: str, **more: An
 def responses(request: Request) -> Reading:
     names = {"messages": "input", "max_tokens": "max_output_tokens"}
     reading = _as_chat(request, names, "instructions", logprobs="include" in request.fields)
-    tools = [tool for tool in _objects(request.fields.get("tools")) if tool.get("type") == "custom"]
+    tools = [tool for tool in objects(request.fields.get("tools")) if tool.get("type") == "custom"]
     calls = {str(tool.get("name")): CallForm("custom_tool_call", str(tool.get("name"))) for tool in tools}
     response = {"id": "resp_" + secrets.token_hex(8), "object": "response", "status": "in_progress", "output": []}
     return _replying(reading, lambda _: ResponseOutline(response, calls))
 
 
-def _objects(given: Any) -> list[dict[str, Any]]:
-    return [each for each in given if isinstance(each, dict)] if isinstance(given, list) else []
-
-
 def messages(request: Request) -> Reading:
-    for turn in _objects(request.fields.get("messages")):
-        for block in _objects(turn.get("content")):
-            for source in _objects([block.pop("source", None)]):
+    for turn in objects(request.fields.get("messages")):
+        for block in objects(turn.get("content")):
+            for source in objects([block.pop("source", None)]):
                 url = source.get("url", f"data:;base64,{source.get('data')}")
                 block |= {"text": source.get("data", "")} if block.get("type") == "document" else {"image_url": url}
                 block.pop("type", None)

@@ -14,7 +14,7 @@ _MOST_GAPS = 16
 
 
 @dataclass
-class _Call:
+class _ToolCall:
     pieces: list[ToolCallPiece] = field(default_factory=list)
     """Those that have not been sent."""
     sent: bool = False
@@ -71,7 +71,7 @@ class ParserStream:
         self._read_whole = read_whole
         self._text: list[str] = []
         self._reasoning: list[str] = []
-        self._calls: dict[int, _Call] = {}
+        self._calls: dict[int, _ToolCall] = {}
         self._kept = 0
         """The characters that the parser has been given since it last returned anything."""
         self._gaps = 0
@@ -92,7 +92,7 @@ class ParserStream:
 
     def _ready(self, pieces: Sequence[ToolCallPiece]) -> list[ToolCallPiece]:
         for piece in pieces:
-            self._calls.setdefault(piece.index, _Call()).add(piece)
+            self._calls.setdefault(piece.index, _ToolCall()).add(piece)
         ready: list[ToolCallPiece] = []
         for call in self._calls.values():
             if not call.sent:

@@ -2,7 +2,7 @@
 
 import contextlib
 import uuid
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from msgspec.structs import replace
@@ -59,10 +59,6 @@ def _reasoning(parsing: Parsing | None) -> dict[str, Any]:
     return {"reasoning_ended": parsing.reasoning_ended, "reasoning_parser_kwargs": options}
 
 
-def _model_names(settings: Settings) -> Sequence[str]:
-    return settings.args.served_model_name or [settings.config.model]
-
-
 def _takes_pictures(llm: AsyncLLM) -> bool:
     if not llm.model_config.supports_multimodal_inputs:
         return False
@@ -101,7 +97,7 @@ class VllmEngine:
         plain = cache.keeps_every_position and not resolved.speculative_config
         scheduler = resolved.scheduler_config
         self.facts = Facts(
-            model_names=_model_names(settings),
+            model_names=args.served_model_name or [settings.config.model],
             max_model_len=model.max_model_len,
             vocab_size=model.get_vocab_size(),
             block_size=resolved.cache_config.block_size,
@@ -124,7 +120,7 @@ class VllmEngine:
     @classmethod
     async def start(cls, settings: Settings) -> "VllmEngine":
         config, args = settings.config, settings.args
-        monitor, adapters = Monitor(config.stall_seconds), Adapters(args, _model_names(settings))
+        monitor, adapters = Monitor(config.stall_seconds), Adapters(args)
         try:
             weights = pairing.Weights(settings.resolved)
             llm = AsyncLLM.from_vllm_config(

@@ -7,35 +7,17 @@ the end of decode's prompt: decode adds prefill's token to the prompt, or else p
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import msgspec
-from msgspec import Meta
 from vllm.config import VllmConfig
 
 from pdserve_engine.footprint import Footprint, KvGroup
 from pdserve_engine.types import Job
+from pdserve_engine.vllm.compat.decoded import TransferParams
 from pdserve_engine.vllm.compat.front import CacheGroup
 
 _KEEP_EVERY_POSITION = ("full_attention", "mla_attention")
-
-_Name = Annotated[str, Meta(min_length=1, max_length=256, pattern=r"\A[\w.:-]+\Z")]
-_Size = Annotated[int, Meta(ge=1, le=4096)]
-_Block = Annotated[int, Meta(ge=0, lt=2**31)]
-
-
-class _Params(msgspec.Struct):
-    do_remote_prefill: Literal[True]
-    do_remote_decode: Literal[False]
-    remote_block_ids: list[list[_Block]]
-    remote_engine_id: _Name
-    remote_request_id: _Name
-    remote_host: _Name
-    remote_port: Annotated[int, Meta(ge=1, le=65535)]
-    remote_num_tokens: Annotated[int, Meta(ge=1)]
-    tp_size: _Size
-    dcp_size: _Size
-    pp_size: _Size
 
 
 def _media_end(job: Job) -> int:
@@ -103,7 +85,7 @@ class KvCache:
     def check(self, params: Mapping[str, Any], tokens: int) -> None:
         """The connector trusts its parameters, and a wrong one kills the engine or hangs."""
         try:
-            parsed = msgspec.convert(params, _Params)
+            parsed = msgspec.convert(params, TransferParams)
         except msgspec.ValidationError as error:
             raise ValueError(f"its transfer parameters are malformed: {error}") from error
         counts = [len(group) for group in parsed.remote_block_ids]

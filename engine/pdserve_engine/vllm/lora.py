@@ -2,7 +2,7 @@
 
 import argparse
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from vllm.lora.request import LoRARequest
@@ -30,11 +30,11 @@ def _weights(request: LoRARequest) -> str:
 class Adapters:
     """Reads `--lora-modules`. An adapter from the hub is downloaded here."""
 
-    def __init__(self, args: argparse.Namespace, model_names: Sequence[str]) -> None:
+    def __init__(self, args: argparse.Namespace) -> None:
         modules = args.lora_modules or []
         if modules and not args.enable_lora:
             raise SetupError("--lora-modules needs --enable-lora")
-        names = Counter([*set(model_names), *(module.name for module in modules)])
+        names = Counter([*set(args.served_model_name or [args.model]), *(module.name for module in modules)])
         if taken := [name for name, count in names.items() if count > 1 or not name]:
             raise SetupError(f"--lora-modules: give each adapter a name of its own, not {taken[0]!r}")
         self.requests: Mapping[str, LoRARequest] = {

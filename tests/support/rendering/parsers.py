@@ -16,7 +16,7 @@ from pdserve.contract import deltas
 from pdserve.worker.services import wire
 from pdserve_engine.text.pipeline import Pipeline
 from pdserve_engine.types import Output, Plan, Prompt
-from pdserve_engine.vllm.rendering.detokenizer import VllmDetokenizer
+from pdserve_engine.vllm.compat.detokenizer import VllmDetokenizer
 from pdserve_engine.vllm.rendering.dialects.chat import ChatReader
 from pdserve_engine.vllm.rendering.parsing import ParserInputs, StreamParser, WholeParser
 from pdserve_proto.v1 import inference_pb2 as pb

@@ -2,6 +2,7 @@
 
 import pytest
 
+from pdserve.cli import launch_line
 from pdserve.cli.up import layout
 from pdserve_engine.errors import SetupError
 from pdserve_engine.vllm.startup import demand
@@ -9,6 +10,10 @@ from pdserve_engine.vllm.startup import demand
 
 def plan(gpus, *flags, model="m"):
     return layout.plan(model, demand.read(flags), "cuda", list(gpus))
+
+
+def stored_in(file):
+    return launch_line.read([f"--config={file}"])[1]
 
 
 def gpus_of(found):
@@ -45,7 +50,7 @@ def test_a_config_file_counts_and_is_not_overridden(tmp_path):
     (file := tmp_path / "a.yaml").write_text(
         "tensor-parallel-size: 2\nmax-model-len: 99\ngpu-memory-utilization: 0.3\n"
     )
-    found = plan("01", f"--config={file}", model="")
+    found = plan("01", *stored_in(file), model="")
     assert (gpus_of(found), found.flags) == (["0,1", "0,1"], [])
 
 
@@ -53,7 +58,7 @@ def test_a_config_file_counts_and_is_not_overridden(tmp_path):
 def test_two_workers_never_get_most_of_one_gpu_each(tmp_path, in_file):
     (file := tmp_path / "a.yaml").write_text("gpu_memory_utilization: 0.9\n")
     with pytest.raises(SetupError, match="GPU 0, so each cannot have 90% of it"):
-        plan("0", f"--config={file}" if in_file else "--gpu-memory-utilization=0.9")
+        plan("0", *(stored_in(file) if in_file else ["--gpu-memory-utilization=0.9"]))
 
 
 @pytest.mark.parametrize(

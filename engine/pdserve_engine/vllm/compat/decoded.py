@@ -2,26 +2,34 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
+from msgspec import Meta
 
 from pdserve_engine.vllm.compat.releases import Release
 
 _NIXL = "vllm.distributed.kv_transfer.kv_connector.v1.nixl"
-_TRANSFER_PARAMS = (
-    "do_remote_prefill",
-    "do_remote_decode",
-    "remote_block_ids",
-    "remote_engine_id",
-    "remote_request_id",
-    "remote_host",
-    "remote_port",
-    "remote_num_tokens",
-    "tp_size",
-    "dcp_size",
-    "pp_size",
-)
+
+_Name = Annotated[str, Meta(min_length=1, max_length=256, pattern=r"\A[\w.:-]+\Z")]
+_Size = Annotated[int, Meta(ge=1, le=4096)]
+_Block = Annotated[int, Meta(ge=0, lt=2**31)]
+
+
+class TransferParams(msgspec.Struct):
+    """The `kv_transfer_params` that a prefill engine returns, with the values that are safe to load."""
+
+    do_remote_prefill: Literal[True]
+    do_remote_decode: Literal[False]
+    remote_block_ids: list[list[_Block]]
+    remote_engine_id: _Name
+    remote_request_id: _Name
+    remote_host: _Name
+    remote_port: Annotated[int, Meta(ge=1, le=65535)]
+    remote_num_tokens: Annotated[int, Meta(ge=1)]
+    tp_size: _Size
+    dcp_size: _Size
+    pp_size: _Size
 
 
 class Agent(msgspec.Struct):
@@ -71,14 +79,13 @@ class Structure(NamedTuple):
 
 def structures(release: Release) -> tuple[Structure, ...]:
     agent_fields = {field.name: field.type for field in msgspec.structs.fields(agent(release))}
+    transfer_fields = dict.fromkeys(TransferParams.__struct_fields__)
     groups = "vllm.v1.engine.core:EngineCore.get_kv_cache_group_metadata"
     if release.group_metadata_class:
         groups = "vllm.v1.engine:KVCacheGroupMetadata"
     return (
         Structure(f"{_NIXL}.metadata:NixlAgentMetadata", agent_fields),
         Structure(f"{_NIXL}.metadata:NixlHandshakePayload", {"compatibility_hash": str, "agent_metadata_bytes": bytes}),
-        Structure(
-            f"{_NIXL}.pull_scheduler:NixlPullConnectorScheduler.request_finished", dict.fromkeys(_TRANSFER_PARAMS)
-        ),
+        Structure(f"{_NIXL}.pull_scheduler:NixlPullConnectorScheduler.request_finished", transfer_fields),
         Structure(groups, {"kind": str, "block_size": int, "sliding_window": int | None}),
     )

@@ -15,8 +15,6 @@ from vllm.entrypoints.openai.responses import utils as responses
 from vllm.multimodal.media import connector
 from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.engine.detokenizer import IncrementalDetokenizer
-from vllm.v1.engine.logprobs import LogprobsProcessor
 
 from pdserve_engine.vllm.compat import decoded, releases
 from pdserve_engine.vllm.compat.checks import hooks
@@ -117,24 +115,6 @@ def bare_tokens(llm: AsyncLLM, request_id: str, take: Callable[[list[int]], None
         yield
     finally:
         del state.make_request_output
-
-
-class Detokenizer:
-    """vLLM's detokenizer, without the stop strings and the text that it would keep."""
-
-    def __init__(self, tokenizer: Any, request: Any) -> None:
-        self._inner = IncrementalDetokenizer.from_new_request(tokenizer, request)
-        self._speller = LogprobsProcessor(tokenizer, None, None, None, None, None)
-
-    def step(self, token_id: int) -> str:
-        self._inner.token_ids.append(token_id)
-        text: str = self._inner.decode_next(token_id)
-        return text
-
-    def mend(self, texts: list[str], token_ids: list[int], context: list[int]) -> list[str]:
-        """Replaces the text of each token that is only part of a character."""
-        mended: list[str] = self._speller._verify_tokens(texts, token_ids, context)
-        return mended
 
 
 def grammar_is_parsers(request: Any) -> bool:

@@ -18,7 +18,7 @@ Place = tuple[str, int]
 """A modality, and an item's number among those of that modality."""
 
 
-class Item(NamedTuple):
+class ItemOutput(NamedTuple):
     """What the processor makes of one item."""
 
     fields: Any
@@ -32,19 +32,19 @@ class _Cache:
     """Claims to have every item but the `missing` ones, and collects those."""
 
     modalities: list[str]
-    known: Mapping[str, Item]
+    known: Mapping[str, ItemOutput]
     missing: Container[Place] = ()
-    made: dict[str, Item] = field(default_factory=dict)
+    made: dict[str, ItemOutput] = field(default_factory=dict)
     used: bool = False
 
     def is_cached(self, hashes: Sequence[str]) -> list[bool]:
         modality, self.used = self.modalities.pop(0), True
         return [(modality, number) not in self.missing for number in range(len(hashes))]
 
-    def get_and_update_item(self, made: Any, digest: str) -> Item:
+    def get_and_update_item(self, made: Any, digest: str) -> ItemOutput:
         if made is None:
-            return self.known.get(digest, Item(None, ()))
-        return self.made.setdefault(digest, Item(*made))
+            return self.known.get(digest, ItemOutput(None, ()))
+        return self.made.setdefault(digest, ItemOutput(*made))
 
     def get_cached_item(self, digest: str) -> None:
         """From 0.35 on, vLLM asks for this to keep an item from being evicted."""
@@ -61,7 +61,7 @@ class Bypassed(Exception):
 
 
 @dataclass(frozen=True)
-class Call:
+class ProcessorCall:
     """One prompt's arguments for the processor. Its methods block."""
 
     processor: Any
@@ -83,11 +83,11 @@ class Call:
         hashes = call._cached(self.processor._cached_apply_hf_processor, {(modality, 0): decoded}, {})[0].hashes
         return str(hashes[modality][0])
 
-    def process(self, decoded: Mapping[Place, Any]) -> dict[str, Item]:
+    def process(self, decoded: Mapping[Place, Any]) -> dict[str, ItemOutput]:
         """Just these items, by their hashes."""
         return self._cached(self.processor._cached_apply_hf_processor, decoded, {}, decoded)[1].made
 
-    def assemble(self, items: Mapping[str, Item]) -> Any:
+    def assemble(self, items: Mapping[str, ItemOutput]) -> Any:
         """The engine's input, from items that have all been processed."""
         return self._cached(self.processor.apply, {}, items)[0]
 
@@ -114,7 +114,7 @@ class Call:
         )
 
     def _cached(
-        self, method: Any, decoded: Mapping[Place, Any], known: Mapping[str, Item], missing: Container[Place] = ()
+        self, method: Any, decoded: Mapping[Place, Any], known: Mapping[str, ItemOutput], missing: Container[Place] = ()
     ) -> tuple[Any, _Cache]:
         inputs = self._inputs(decoded)
         cache = inputs.cache = _Cache(list(inputs.mm_data_items), known, missing)
@@ -142,7 +142,7 @@ def _is_thread_safe(processor: Any) -> bool:
     return own and type(processor).__module__.startswith("vllm.")
 
 
-def take_over(renderer: Any, process: Callable[[Call, Mapping[str, Sequence[Any]]], Awaitable[Any]]) -> None:
+def take_over(renderer: Any, process: Callable[[ProcessorCall, Mapping[str, Sequence[Any]]], Awaitable[Any]]) -> None:
     """vLLM would run the processor on one thread, a prompt at a time. Media that has no names is still left to it."""
     original = renderer._process_multimodal_async
     # vLLM's own calls of the processor run on this thread too, so that none overlaps one of ours.
@@ -151,7 +151,7 @@ def take_over(renderer: Any, process: Callable[[Call, Mapping[str, Sequence[Any]
     async def instead(prompt: list[int], mm_data: Any, **options: Any) -> Any:
         if not options["mm_uuids"]:
             return await original(prompt, mm_data, **options)
-        call = Call(
+        call = ProcessorCall(
             renderer.get_mm_processor(),
             prompt,
             options["mm_uuids"],

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from cachetools import LRUCache
 from PIL import Image
 from vllm.multimodal.video import VideoSourceMetadata, VideoTargetMetadata
 
@@ -61,7 +62,7 @@ class MediaTokens:
     def __init__(self, renderer: Any, context: int) -> None:
         self.context = context
         self._renderer = renderer
-        self._measured: dict[tuple[str, Extent], int] = {}
+        self._measured: LRUCache[tuple[str, Extent], int] = LRUCache(_REMEMBERED)
 
     def estimate(self, modality: str, extent: Extent) -> int:
         """0 if the model has no formula that we can call."""
@@ -91,8 +92,6 @@ class MediaTokens:
             ids = self._renderer.get_tokenizer().encode(text, add_special_tokens=False)
             prompt = {"prompt_token_ids": ids, "multi_modal_data": {modality: [_blank(*key)]}}
             rendered = await self._renderer.process_for_engine_async(prompt, 0)
-            if len(self._measured) >= _REMEMBERED:
-                self._measured.clear()
             self._measured[key] = rendered["mm_placeholders"][modality][0].length
         return min(self._measured[key], enough)
 

@@ -14,7 +14,7 @@ import numpy as np
 from cachetools import LRUCache
 from vllm.multimodal.inputs import nested_tensors_equal
 
-from pdserve_engine.vllm.compat.processor import Call
+from pdserve_engine.vllm.compat.processor import ProcessorCall
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Hearing:
         self._known: LRUCache[str, _Known] = LRUCache(_REMEMBERED)
         self._lock = threading.Lock()
 
-    def window(self, call: Call, seconds: float) -> float | None:
+    def window(self, call: ProcessorCall, seconds: float) -> float | None:
         """How many seconds the model hears of a recording, or None if it hears all. It blocks."""
         # With this option the processor would ask for a video too.
         options = {name: value for name, value in call.processor_options.items() if name != "use_audio_in_video"}
@@ -56,7 +56,7 @@ class Hearing:
         return known.heard if known.heard and seconds > known.heard + _END_SECONDS else None
 
 
-def _hears(call: Call, seconds: int) -> bool:
+def _hears(call: ProcessorCall, seconds: int) -> bool:
     noise, end = np.random.default_rng(0).random(seconds * _RATE, np.float32) - 0.5, int(_END_SECONDS * _RATE)
     # The same samples backwards leave the loudness as it is, by which a processor may scale the whole.
     other = np.concatenate([noise[:-end], noise[-end:][::-1]])

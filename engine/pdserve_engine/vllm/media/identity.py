@@ -24,14 +24,14 @@ class EngineMedia(msgspec.Struct, frozen=True):
     """Gives the same media with the tensors of every item that reaches past so many tokens."""
 
 
-class _Item(msgspec.Struct):
+class _ItemIdentity(msgspec.Struct):
     modality: str
     hash: str
     placeholder: PlaceholderRange
     kept: MultiModalKwargsItem
 
 
-def _check_fit(items: Sequence[_Item], token_ids: Sequence[int]) -> None:
+def _check_fit(items: Sequence[_ItemIdentity], token_ids: Sequence[int]) -> None:
     if not items or not token_ids:
         raise ValueError("the prompt has no media or no token ids")
     for item in items:
@@ -60,7 +60,7 @@ def build(media: EngineMedia, token_ids: Sequence[int], metadata_fields: Callabl
             continue
         wanted = metadata_fields(modality)
         for place, digest, item in zip(places, media.hashes[modality], media.items[modality], strict=True):
-            items.append(_Item(modality, digest, place, kept(item, wanted)))
+            items.append(_ItemIdentity(modality, digest, place, kept(item, wanted)))
     _check_fit(items, token_ids)
     data, *oversized = MsgpackEncoder(size_threshold=_MOST_BYTES).encode(items)
     if oversized or len(data) > _MOST_BYTES:
@@ -70,11 +70,11 @@ def build(media: EngineMedia, token_ids: Sequence[int], metadata_fields: Callabl
 
 def restore(identity: bytes, token_ids: Sequence[int], needs_grids: bool) -> EngineMedia:
     """`needs_grids`: the model computes positions from them, and a missing one would kill its engine."""
-    items: list[_Item] = MsgpackDecoder(list[_Item]).decode(bytearray(identity))
+    items: list[_ItemIdentity] = MsgpackDecoder(list[_ItemIdentity]).decode(bytearray(identity))
     _check_fit(items, token_ids)
     if needs_grids and not all(item.kept for item in items):
         raise ValueError("an item has no grid, and this model's positions need one")
-    groups: dict[str, list[_Item]] = {}
+    groups: dict[str, list[_ItemIdentity]] = {}
     for item in items:
         groups.setdefault(item.modality, []).append(item)
     return EngineMedia(

@@ -21,7 +21,7 @@ from pdserve_engine.memory import MediaMemory, Processed, Sized
 from pdserve_engine.process.tasks import together
 from pdserve_engine.requests.bodies import MEDIA_SCHEME
 from pdserve_engine.vllm import failures
-from pdserve_engine.vllm.compat.processor import Bypassed, Call, Item, Place
+from pdserve_engine.vllm.compat.processor import Bypassed, ItemOutput, Place, ProcessorCall
 from pdserve_engine.vllm.media import identity
 from pdserve_engine.vllm.media.decoding import RequestMedia, on_a_thread
 from pdserve_engine.vllm.media.hearing import Hearing
@@ -39,7 +39,7 @@ _HEARING: weakref.WeakKeyDictionary[Any, Hearing] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
-class _File:
+class _StandIn:
     """Stands in for a decoded file."""
 
     number: int
@@ -66,6 +66,7 @@ class Processing:
         on_processed: Callable[[], None],
         whole: bool,
         eager: bool,
+        uuids: Sequence[str] | None,
     ) -> None:
         """`whole`: every item needs its tensors. `eager`: the renderer cannot take a stand-in."""
         self._files = files
@@ -74,6 +75,8 @@ class Processing:
         self._on_processed = on_processed
         self._whole = whole
         self._eager = eager
+        self._uuids = uuids
+        """The caller's id of each file, or "". None unless KV events must name the items as plain vLLM would."""
         self._media_io: dict[int, Any] = {}
         self._sources: dict[Place, Any] = {}
         self._hashes: Mapping[str, Sequence[str]] = {}
@@ -82,23 +85,18 @@ class Processing:
         """The places that are processed as one, by their key in the memory: a video goes with its own sound."""
         self._found: dict[str, Processed] = {}
         self._turns = asyncio.Semaphore(_ITEMS_AT_ONCE)
-        self._uuids: Sequence[str] | None = None
         self._names: Mapping[str, Sequence[str]] = {}
         """The items' hashes in the engine."""
 
-    def publish_as(self, uuids: Sequence[str]) -> None:
-        """Has KV events name the items as plain vLLM would. `uuids` has the caller's id of each file, or ""."""
-        self._uuids = uuids
-
     async def load(self, number: int, media_io: Any) -> Any:
         self._media_io[number] = media_io
-        return await self._files.load(number, media_io) if self._eager else _File(number, media_io)
+        return await self._files.load(number, media_io) if self._eager else _StandIn(number, media_io)
 
     async def decode_early(self, number: int) -> Any:
         """For a tokenizer that has to know an item's size. Its pixels are not kept, since it may be remembered."""
         return await self._files.load(number, self._media_io[number])
 
-    async def process(self, call: Call, data: Mapping[str, Sequence[Any]]) -> Any:
+    async def process(self, call: ProcessorCall, data: Mapping[str, Sequence[Any]]) -> Any:
         self._call = call
         self._sources = {(kind, n): source for kind, sources in data.items() for n, source in enumerate(sources)}
         try:
@@ -120,7 +118,7 @@ class Processing:
         self._hashes = await self._run_light(self._call.hashes)
         by_file: dict[Any, list[Place]] = {}
         for place, source in self._sources.items():
-            by_file.setdefault(source.number if isinstance(source, _File) else place, []).append(place)
+            by_file.setdefault(source.number if isinstance(source, _StandIn) else place, []).append(place)
         for places in by_file.values():
             key = " ".join(map(self._hash, places))
             self._units.setdefault(key, places)
@@ -130,7 +128,7 @@ class Processing:
             self._hashes if self._uuids is None else await self._run_light(self._with_public_names, self._uuids)
         )
         items = {
-            digest: Item(found.tensors.value[digest] if found.tensors else None, item.updates)
+            digest: ItemOutput(found.tensors.value[digest] if found.tensors else None, item.updates)
             for found in self._found.values()
             for digest, item in found.identity.value.items()
         }
@@ -140,7 +138,7 @@ class Processing:
         names: dict[str, list[str]] = {kind: [] for kind in self._hashes}
         for place, source in self._sources.items():
             own = self._hash(place)
-            if isinstance(source, _File) and uuids[source.number]:
+            if isinstance(source, _StandIn) and uuids[source.number]:
                 public = self._call.public_hash(place[0], None, uuids[source.number])
             else:
                 public = self._found[self._keys[place]].identity.value[own].public_hash
@@ -163,7 +161,7 @@ class Processing:
     async def _decode(self, places: Sequence[Place]) -> dict[Place, Any]:
         async def one(place: Place) -> Any:
             source = self._sources[place]
-            decoded = await self._files.load(source.number, source.media_io) if isinstance(source, _File) else source
+            decoded = await self._files.load(source.number, source.media_io) if isinstance(source, _StandIn) else source
             if place[0] == "audio":
                 await self._require_heard(place[1], *decoded)
             return decoded
@@ -183,7 +181,7 @@ class Processing:
         heavy = any(kind == "video" for kind, _ in places)
         async with self._turns:
             decoded = await self._decode(places)
-            made: dict[str, Item] = await self._run(heavy, self._call.process, decoded)
+            made: dict[str, ItemOutput] = await self._run(heavy, self._call.process, decoded)
             small = {}
             for place, item in decoded.items():
                 public = (
@@ -236,7 +234,7 @@ CURRENT: ContextVar[Processing] = ContextVar("processing")
 """vLLM builds the connector itself, so a request's media reaches it this way."""
 
 
-async def process(call: Call, data: Mapping[str, Sequence[Any]]) -> Any:
+async def process(call: ProcessorCall, data: Mapping[str, Sequence[Any]]) -> Any:
     return await CURRENT.get().process(call, data)
 
 

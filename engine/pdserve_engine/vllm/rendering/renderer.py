@@ -26,10 +26,10 @@ from pdserve_engine.text.pipeline import Pipeline
 from pdserve_engine.types import Inspected, LoadedMedia, Parsing, Plan, Prompt, Reading, Request
 from pdserve_engine.vllm import failures, sampling
 from pdserve_engine.vllm.compat import mistral, processor, quoting, renderers, tokenizing
+from pdserve_engine.vllm.compat.detokenizer import VllmDetokenizer
 from pdserve_engine.vllm.media import identity, processing
 from pdserve_engine.vllm.media.decoding import RequestMedia
 from pdserve_engine.vllm.media.fit import Fit, MediaTokens
-from pdserve_engine.vllm.rendering.detokenizer import VllmDetokenizer
 from pdserve_engine.vllm.rendering.dialects import READERS
 from pdserve_engine.vllm.rendering.dialects.reader import Reader, Rendered, Serving, paced
 from pdserve_engine.vllm.rendering.parsing import ParserInputs, StreamParser, WholeParser
@@ -60,7 +60,7 @@ class VllmRenderer:
         self._tokenizer = llm.renderer.get_tokenizer()
         self.online = renderers.online_renderer(llm, args)
         fingerprint = build_system_fingerprint(self._config, args.fingerprint_mode, args.fingerprint_value)
-        serving = Serving(self.online, args, llm, model, self._tokenizer, fingerprint)
+        serving = Serving(self.online, args, fingerprint)
         self.readers = {name: kind(serving) for name, kind in READERS.items()}
         self._media_tokens = MediaTokens(llm.renderer, model.max_model_len)
         events = self._config.kv_events_config
@@ -86,9 +86,8 @@ class VllmRenderer:
     ) -> AsyncIterator[processing.Processing]:
         reader = self.readers[reading.request.dialect]
         await paced(reading.request.fields, lambda: bodies.name_media(reader.messages(reading.body), files.items))
-        media = processing.Processing(files, self.memory, self.metadata_fields, on_processed, whole, self._eager)
-        if self._publishes:
-            media.publish_as([item.uuid for item in reading.media])
+        uuids = [item.uuid for item in reading.media] if self._publishes else None
+        media = processing.Processing(files, self.memory, self.metadata_fields, on_processed, whole, self._eager, uuids)
         token = processing.CURRENT.set(media)
         try:
             yield media

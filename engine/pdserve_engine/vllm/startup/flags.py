@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import itertools
 import json
 import math
 import secrets
@@ -109,14 +108,11 @@ def read(flags: Sequence[str]) -> Flags:
     parser.add_argument("--kv-transfer-config", type=json.loads)
     plain = vars(parser.parse_args([])) | {"api_server_count": 1}
     parser.allow_negations(name for name, default in plain.items() if default is False)
-    # vLLM accepts this spelling, and then does not read the file.
-    words = [word for flag in flags for word in (flag.split("=", 1) if flag.startswith("--config=") else [flag])]
-    source = next((file for flag, file in itertools.pairwise(words) if flag == "--config"), "the engine flags")
-    with explained(f"cannot read {source}"):
-        args = parser.parse_args([*words])
+    with explained("cannot read the engine flags"):
+        args = parser.parse_args([*flags])
         # argparse keeps what a namespace holds unless a flag names it. A list, since some flags append to it.
         unset: list[Any] = []
-        named = vars(parser.parse_args([*words], argparse.Namespace(**dict.fromkeys(vars(args), unset))))
+        named = vars(parser.parse_args([*flags], argparse.Namespace(**dict.fromkeys(vars(args), unset))))
     if not args.model_tag:
         del named["model_tag"]
     given = frozenset(name for name, value in named.items() if value is not unset)
@@ -198,15 +194,11 @@ def parse(config: EngineConfig, on: Device) -> Flags:
     with gathering(problems), explained("the parser flags are wrong"):
         _load_parsers(args)
     if args.data_parallel_multi_port_external_lb:
-        _serve_ranks_together(args)
+        # vLLM gives each rank a port so that a balancer can choose by cache and load. A worker chooses for itself.
+        args.data_parallel_multi_port_external_lb, args.data_parallel_hybrid_lb = False, True
     if not config.dry_run:
         refuse_all(problems)
     return replace(flags, problems=problems)
-
-
-def _serve_ranks_together(args: argparse.Namespace) -> None:
-    """vLLM gives each rank a port so that a balancer can choose by cache and load. A worker chooses for itself."""
-    args.data_parallel_multi_port_external_lb, args.data_parallel_hybrid_lb = False, True
 
 
 def _unfit_for_role(flags: Flags, role: Role) -> Iterator[tuple[str, str]]:

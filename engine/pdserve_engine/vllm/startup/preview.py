@@ -16,7 +16,7 @@ def check(settings: Settings) -> None:
     with gathering(problems), flags.explained("cannot read --chat-template"):
         load_chat_template(args.chat_template)
     with gathering(problems):
-        Adapters(args, args.served_model_name or [args.model])
+        Adapters(args)
     refuse_all(problems)
 
 

@@ -8,12 +8,12 @@ from vllm.entrypoints.openai.chat_completion import protocol
 from vllm.parser.utils import count_history_tool_calls
 
 from pdserve_engine.errors import invalid
-from pdserve_engine.requests.bodies import take_media, unknown_fields
+from pdserve_engine.requests.bodies import Json, objects, take_media, text_part, unknown_fields
 from pdserve_engine.types import Inspected, Reading, Request
 from pdserve_engine.vllm.compat import front
 from pdserve_engine.vllm.rendering.dialects import harmony
 from pdserve_engine.vllm.rendering.dialects.content import parts
-from pdserve_engine.vllm.rendering.dialects.content.parts import Json, objects, refused
+from pdserve_engine.vllm.rendering.dialects.content.parts import refused
 from pdserve_engine.vllm.rendering.dialects.reader import AnyLength, Reader, Rendered, paced, unwrap, validate
 from pdserve_engine.vllm.rendering.dialects.shape import reply_shape
 
@@ -54,9 +54,9 @@ def _part(part: Json) -> str | list[Any]:
         case "text" if "text" in part and part["text"] is None:
             return []
         case "text" | "input_text" | "output_text":
-            return [part | parts.text_part(parts.string(part, "text"))]
+            return [part | text_part(parts.string(part, "text"))]
         case "refusal":
-            return [parts.text_part(parts.string(part, "refusal"))]
+            return [text_part(parts.string(part, "refusal"))]
         case "file":
             return parts.openai_file(kind, part["file"] if isinstance(part.get("file"), dict) else {})
     if kind not in _VLLMS_PARTS:
@@ -78,7 +78,7 @@ def _rewrite(message: Any) -> None:
     if isinstance(content := message.get("content"), list):
         content = message["content"] = parts.rewritten(content, _part)
     if refusal := message.pop("refusal", None):
-        extended = [*content, parts.text_part(refusal)] if isinstance(content, list) else None
+        extended = [*content, text_part(refusal)] if isinstance(content, list) else None
         message["content"] = extended or parts.lines(content, refusal)
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from pdserve_engine.errors import invalid
+from pdserve_engine.requests.bodies import Json, text_part
 from pdserve_engine.types import Media
-from pdserve_engine.vllm.rendering.dialects.content.parts import Json, text_part
 
 _TEXT_KEYS = {"text": "text", "thinking": "thinking", "tool_reference": "name"}
 

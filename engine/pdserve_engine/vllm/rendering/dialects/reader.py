@@ -30,11 +30,7 @@ class Serving:
     online: Any
     """Its `OnlineRenderer`."""
     args: argparse.Namespace
-    llm: Any
-    model: Any
-    """Its `ModelConfig`."""
-    tokenizer: Any
-    fingerprint: str | None = None
+    fingerprint: str | None
 
 
 class Rendered(Struct, frozen=True):

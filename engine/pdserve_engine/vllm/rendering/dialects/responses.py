@@ -10,14 +10,13 @@ from vllm.parser.utils import count_history_tool_calls
 from vllm.tool_parsers.utils import build_responses_tool_call_name_map
 
 from pdserve_engine.errors import ServeError, invalid
-from pdserve_engine.requests.bodies import take_media, unknown_fields
+from pdserve_engine.requests.bodies import Json, take_media, unknown_fields
 from pdserve_engine.requests.outlines import CallForm, ResponseOutline
 from pdserve_engine.types import Reading, Request
 from pdserve_engine.vllm import denied
 from pdserve_engine.vllm.compat import front, releases
 from pdserve_engine.vllm.rendering.dialects import harmony
 from pdserve_engine.vllm.rendering.dialects.content import items
-from pdserve_engine.vllm.rendering.dialects.content.parts import Json
 from pdserve_engine.vllm.rendering.dialects.content.response_tools import Tools
 from pdserve_engine.vllm.rendering.dialects.reader import Reader, Rendered, paced, unwrap, validate
 

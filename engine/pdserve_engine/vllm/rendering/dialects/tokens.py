@@ -73,7 +73,7 @@ class ChatRenderReader(ChatReader):
 
     def __init__(self, serving: Serving) -> None:
         super().__init__(serving)
-        self._handler = ServingRender(OpenAIModelRegistry(serving.model, []), serving.online)
+        self._handler = ServingRender(OpenAIModelRegistry(serving.online.model_config, []), serving.online)
 
     async def render(self, reading: Reading) -> Rendered:
         return await Reader.render(self, reading)

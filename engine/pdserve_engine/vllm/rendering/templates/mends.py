@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from pdserve_engine.requests.bodies import text_part
+
 Message = dict[str, Any]
 
 _INSTRUCTS = ("system", "developer")
@@ -23,10 +25,6 @@ def is_reference(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") == "tool_reference"
 
 
-def _text(text: str) -> dict[str, str]:
-    return {"type": "text", "text": text}
-
-
 def _joined(parts: Sequence[Any], between: str) -> list[Any]:
     """Makes one part of each run of texts."""
     runs: list[Any] = []
@@ -37,13 +35,13 @@ def _joined(parts: Sequence[Any], between: str) -> list[Any]:
             runs[-1].append(text)
         else:
             runs.append([text])
-    return [_text(between.join(run)) if isinstance(run, list) else run for run in runs]
+    return [text_part(between.join(run)) if isinstance(run, list) else run for run in runs]
 
 
 def spell_references(messages: list[Message]) -> list[Message]:
     """Few templates know a reference to a tool. The others list every tool, so its name will do."""
     return [
-        message | {"content": [_text(str(part.get("name"))) if is_reference(part) else part for part in content]}
+        message | {"content": [text_part(str(part.get("name"))) if is_reference(part) else part for part in content]}
         if isinstance(content := message.get("content"), list)
         else message
         for message in messages

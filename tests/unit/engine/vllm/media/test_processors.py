@@ -12,7 +12,7 @@ from tokenizers.models import WordLevel
 from vllm.transformers_utils.processors.kimi_k25_vision_fused import KimiK25FusedVisionProcessor
 
 from pdserve_engine.errors import ServeError
-from pdserve_engine.vllm.compat.processor import Call
+from pdserve_engine.vllm.compat.processor import ProcessorCall
 from scripts import models
 from scripts.models import parts
 from scripts.samples import part, picture, tone, video
@@ -57,13 +57,17 @@ async def test_kimis_processor_never_runs_on_two_threads(tmp_path, monkeypatch):
 
 
 async def test_an_ordinary_processor_takes_items_side_by_side(monkeypatch):
-    renderer, real, both = renderer_for(models.qwen3_vl(), monkeypatch), Call.process, threading.Barrier(2, timeout=60)
+    renderer, real, both = (
+        renderer_for(models.qwen3_vl(), monkeypatch),
+        ProcessorCall.process,
+        threading.Barrier(2, timeout=60),
+    )
 
     def process(call, decoded):
         both.wait()
         return real(call, decoded)
 
-    monkeypatch.setattr(Call, "process", process)
+    monkeypatch.setattr(ProcessorCall, "process", process)
     await render(renderer, [part("image", picture(1)), part("video", video(1, 1))])
     assert not both.broken
 

@@ -101,19 +101,11 @@ def test_workers_draw_different_random_numbers_but_one_workers_hosts_the_same():
     assert hosts[0] == hosts[1] != hosts[2] == hosts[3]
 
 
-@pytest.mark.parametrize("spelling", ["--config={}", "--config {}"])
-def test_a_config_file_counts_as_given_and_yields_to_flags(tmp_path, spelling):
+def test_a_config_file_counts_as_given_and_yields_to_flags(tmp_path):
     (file := tmp_path / "engine.yaml").write_text("dtype: bfloat16\nmax_model_len: 99\n")
-    found = flags.parse(config("decode", *spelling.format(file).split(), "--max-model-len=7"), "cpu")
+    line = main.parse(["decode", "m", f"--config={file}", "--max-model-len=7"])
+    found = flags.parse(config("decode", *line.engine_flags), "cpu")
     assert (found.args.dtype, found.args.max_model_len, found.given) == ("bfloat16", 7, {"dtype", "max_model_len"})
-
-
-@pytest.mark.parametrize("text", [None, "", "a: [", "- a"])
-def test_a_config_file_that_cannot_be_read_gives_one_line(tmp_path, text):
-    if text is not None:
-        (tmp_path / "engine.yaml").write_text(text)
-    with pytest.raises(SetupError, match=r"\Acannot read \S+engine.yaml: .*\Z"):
-        parsed("decode", f"--config={tmp_path / 'engine.yaml'}")
 
 
 def connector(role, **given):

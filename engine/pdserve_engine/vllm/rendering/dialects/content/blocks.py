@@ -7,8 +7,9 @@ from typing import Any
 import msgspec
 
 from pdserve_engine.errors import invalid
+from pdserve_engine.requests.bodies import Json, objects, text_part
 from pdserve_engine.vllm.rendering.dialects.content import parts, tools
-from pdserve_engine.vllm.rendering.dialects.content.parts import Json, objects, refused, string
+from pdserve_engine.vllm.rendering.dialects.content.parts import refused, string
 
 # Claude Code's line differs in every request, so it would spoil the prefix cache. vLLM drops its whole block.
 _BILLING_LINES = re.compile(r"\A(?:x-anthropic-billing-header[^\n]*\n?)+")
@@ -39,7 +40,7 @@ def _source(block: Json) -> Json:
 
 
 def _blocks(content: Any, place: str) -> list[Any]:
-    given = content if isinstance(content, list) else [parts.text_part(content)] if content else []
+    given = content if isinstance(content, list) else [text_part(content)] if content else []
     if not all(isinstance(block, dict) for block in given):
         raise invalid(f"the content of a {place} must be a string or a list of blocks", "messages")
     return parts.rewritten(given, partial(_read, place=place))
@@ -55,16 +56,16 @@ def _document(block: Json, place: str) -> str | list[Any]:
             return parts.lines(heading, parts.file_text("document", url))
         case "content":
             inner = _blocks(source.get("content"), place if place == "system" else "document")
-            return [parts.text_part(heading + "\n"), *inner] if heading else inner
+            return [text_part(heading + "\n"), *inner] if heading else inner
     raise refused("document by URL", "send its text, or the pages of a PDF as pictures")
 
 
 def _tool_result(block: Json, place: str) -> list[Any]:
     # A chat message has no field that marks a failure.
-    content = [parts.text_part("Error:")] * (block.get("is_error") is True)
+    content = [text_part("Error:")] * (block.get("is_error") is True)
     content += _blocks(block.get("content"), "tool_result")
     if place == "assistant":  # vLLM would write a list as Python does, with a picture's base64 in it.
-        return [parts.text_part("Tool result: "), *_blocks(content, place)]
+        return [text_part("Tool result: "), *_blocks(content, place)]
     return [{**block, "content": content}]
 
 
@@ -72,7 +73,7 @@ def _read(block: Json, place: str) -> str | list[Any]:
     match kind := str(block.get("type")):
         case "text":
             text = string(block, "text")
-            return [parts.text_part(_BILLING_LINES.sub("", text))] if place == "system" else [block]
+            return [text_part(_BILLING_LINES.sub("", text))] if place == "system" else [block]
         case "document":
             return _document(block, place)
         case "search_result":
@@ -81,7 +82,7 @@ def _read(block: Json, place: str) -> str | list[Any]:
         case "web_fetch_tool_result":
             if not (isinstance(result := block.get("content"), dict) and isinstance(result.get("content"), dict)):
                 return parts.record(block)
-            return _blocks([parts.text_part(parts.record(result | {"content": None})), result["content"]], place)
+            return _blocks([text_part(parts.record(result | {"content": None})), result["content"]], place)
         case "compaction" if block.get("content") or not block.get("encrypted_content"):
             return parts.lines(block.get("content"))
         case "compaction":

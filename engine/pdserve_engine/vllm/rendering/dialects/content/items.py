@@ -5,9 +5,10 @@ from typing import Any
 from vllm.entrypoints.openai.responses.utils import encode_custom_tool_input
 
 from pdserve_engine.errors import invalid
+from pdserve_engine.requests.bodies import Json, objects, text_part
 from pdserve_engine.vllm import denied
 from pdserve_engine.vllm.rendering.dialects.content import parts
-from pdserve_engine.vllm.rendering.dialects.content.parts import Json, objects, refused, string
+from pdserve_engine.vllm.rendering.dialects.content.parts import refused, string
 
 # The caller ran these tools, so the model sees a call and its output.
 _CALLS = ("local_shell_call", "shell_call", "apply_patch_call", "computer_call", "clock_call")
@@ -30,9 +31,9 @@ _INSTEAD = {
 def _part(part: Json) -> str | list[Any]:
     match kind := str(part.get("type")):
         case "input_text" | "output_text" | "text":
-            return [parts.text_part(string(part, "text"))]
+            return [text_part(string(part, "text"))]
         case "refusal":
-            return [parts.text_part(string(part, "refusal"))]
+            return [text_part(string(part, "refusal"))]
         case "input_file":
             return parts.openai_file(kind, part)
         case "input_image" | "input_audio" | "computer_screenshot" if part.get("file_id"):

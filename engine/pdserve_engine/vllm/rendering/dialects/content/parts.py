@@ -8,8 +8,7 @@ import msgspec
 
 from pdserve_engine.errors import ServeError, invalid
 from pdserve_engine.requests import data_urls
-
-Json = dict[str, Any]
+from pdserve_engine.requests.bodies import Json, text_part
 
 NO_FILES = "pdserve keeps no files; send the content itself"
 _NAME_LENGTH = 64
@@ -17,16 +16,8 @@ _NAME_LENGTH = 64
 _BOOKKEEPING = ("id", "call_id", "tool_use_id", "cache_control", "caller", "fingerprint", "signature")
 
 
-def objects(given: Any) -> list[Json]:
-    return [each for each in given if isinstance(each, dict)] if isinstance(given, list) else []
-
-
 def refused(kind: Any, why: str, param: str = "messages") -> ServeError:
     return invalid(f"{str(kind)[:_NAME_LENGTH]!r} is not supported: {why}", param)
-
-
-def text_part(text: str) -> Json:
-    return {"type": "text", "text": text}
 
 
 def string(part: Json, key: str) -> str:

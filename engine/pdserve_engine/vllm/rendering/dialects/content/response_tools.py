@@ -12,10 +12,11 @@ from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.tool_parsers.utils import CUSTOM_TOOL_INPUT_KEY, custom_tool_parameters, flat_namespace_tool_name
 
 from pdserve_engine.errors import invalid
+from pdserve_engine.requests.bodies import Json, objects
 from pdserve_engine.requests.outlines import CallForm
 from pdserve_engine.vllm.compat import releases
 from pdserve_engine.vllm.rendering.dialects.content import tools
-from pdserve_engine.vllm.rendering.dialects.content.parts import Json, objects, refused
+from pdserve_engine.vllm.rendering.dialects.content.parts import refused
 
 _TOOLS: Any = (ResponsesRequest.model_fields["tools"].annotation, ...)
 _ECHO: Any = pydantic.create_model("Echo", tools=_TOOLS)

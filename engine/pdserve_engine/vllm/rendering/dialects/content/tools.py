@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from pdserve_engine.vllm.rendering.dialects.content.parts import Json, objects, refused
+from pdserve_engine.requests.bodies import Json, objects
+from pdserve_engine.vllm.rendering.dialects.content.parts import refused
 
 # The service would run these, so a caller that does without them misses no call. The types start with these words.
 _RUN_BY_SERVICE = (

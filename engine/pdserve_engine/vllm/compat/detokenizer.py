@@ -6,9 +6,10 @@ from typing import Any
 
 from vllm.sampling_params import SamplingParams
 from vllm.tokenizers.detokenizer_utils import convert_ids_list_to_tokens
+from vllm.v1.engine.detokenizer import IncrementalDetokenizer
+from vllm.v1.engine.logprobs import LogprobsProcessor
 
 from pdserve_engine.types import Prompt
-from pdserve_engine.vllm.compat import front
 
 
 def _context(tokenizer: Any, token_ids: list[int]) -> list[int]:
@@ -20,8 +21,8 @@ def _context(tokenizer: Any, token_ids: list[int]) -> list[int]:
     return token_ids
 
 
-class VllmDetokenizer(front.Detokenizer):
-    """vLLM's incremental detokenizer, for one choice."""
+class VllmDetokenizer:
+    """vLLM's incremental detokenizer for one choice, without the stop strings and the text that it would keep."""
 
     def __init__(self, tokenizer: Any, prompt: Prompt) -> None:
         options = prompt.plan.sampling
@@ -34,9 +35,18 @@ class VllmDetokenizer(front.Detokenizer):
                 spaces_between_special_tokens=options.get("spaces_between_special_tokens", True),
             ),
         )
-        super().__init__(tokenizer, request)
         self._tokenizer = tokenizer
+        self._inner = IncrementalDetokenizer.from_new_request(tokenizer, request)
+        self._speller = LogprobsProcessor(tokenizer, None, None, None, None, None)
+
+    def step(self, token_id: int) -> str:
+        self._inner.token_ids.append(token_id)
+        text: str = self._inner.decode_next(token_id)
+        return text
 
     def spell(self, token_ids: Sequence[int], context: Sequence[int]) -> list[str]:
         ids = list(token_ids)
-        return self.mend(convert_ids_list_to_tokens(self._tokenizer, ids), ids, list(context))
+        texts: list[str] = convert_ids_list_to_tokens(self._tokenizer, ids)
+        # vLLM replaces the text of each token that is only part of a character.
+        texts = self._speller._verify_tokens(texts, ids, list(context))
+        return texts
