@@ -1,1 +1,1 @@
-"""The engine seam: tokens in, tokens out, and the text pipeline above it. Knows no gRPC."""
+"""What a worker needs of any engine: the protocols, their types, the text pipeline and hand-offs. Knows no gRPC."""

@@ -42,7 +42,7 @@ class EngineConfig:
     json_logs: bool = False
     otlp_endpoint: str | None = None
     dry_run: bool = False
-    """No engine will start, so a refused flag does not end the checks."""
+    """Whether this is a dry run. No engine will start in one, so a refused flag does not end the checks."""
 
     @property
     def handoff_seconds(self) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 
 class Kind(enum.Enum):
-    """Mirrors `ErrorKind` in the contract, which describes each."""
+    """The kind of a failure. Mirrors `ErrorKind` in the contract, which describes each kind."""
 
     INVALID_REQUEST = 1
     MODEL_NOT_FOUND = 2

@@ -12,7 +12,7 @@ _MOST_SPARE_TOKENS = 128
 
 
 class KvGroup(Struct, frozen=True):
-    """Mirrors `KvGroup` in the contract, which describes each field."""
+    """Layers that keep the same part of a sequence. Mirrors `KvGroup` in the contract, which describes each field."""
 
     block_size: int = 0
     window: int = 0
@@ -38,11 +38,11 @@ class KvGroup(Struct, frozen=True):
 
 
 class Footprint(Struct, frozen=True):
-    """A model's groups on one engine."""
+    """A model's groups of layers on one engine, and the blocks that a sequence takes over all of them."""
 
     groups: Sequence[KvGroup]
     block_bytes: int = 0
-    """What loading one block moves."""
+    """The bytes that move when decode loads one block."""
     in_flight_tokens: int = 0
     """The most tokens of a prompt that the engine computes before it frees the blocks that have left a window."""
 

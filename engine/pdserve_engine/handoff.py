@@ -62,7 +62,7 @@ class Ledger:
         return handoff
 
     def claim(self, handoff: Handoff) -> bool:
-        """Whether this is its first use. If so, the caller must consume or release it."""
+        """Returns whether this is the hand-off's first use. If so, the caller must consume or release it."""
         if handoff.id in self._seen:
             return False
         self._seen[handoff.id] = handoff.transfer.seconds + _REMEMBER_SECONDS
@@ -87,7 +87,7 @@ class Claims:
             self._on_release()
 
     def claim_all(self, packed: list[bytes]) -> list[Handoff | None]:
-        """Claims every good one before it raises for a bad one, so that none is left behind."""
+        """Claims every good hand-off before it raises for a bad one, so that none is left unsettled."""
         handoffs: list[Handoff | None] = []
         refusal = None
         for data in packed:
@@ -111,7 +111,7 @@ class Claims:
 
 
 def check_fit(handoff: Handoff, job: Job) -> None:
-    """The KV must be this job's own: all of its tokens, or all but the one that prefill sampled."""
+    """Refuses a hand-off unless its KV covers this job's tokens, or all but the one that prefill sampled."""
     token_ids = job.token_ids
     covered = token_ids[: handoff.tokens]
     if len(token_ids) - handoff.tokens not in (0, 1) or job.prompt.plan.kv_digest(covered) != handoff.kv_digest:

@@ -6,7 +6,7 @@ MIB = 1 << 20
 
 BODY_BYTES = 64 * MIB
 JSON_DEPTH = 64
-# A parser keeps the interpreter from every other thread, for a time that grows with these.
+# A JSON parser blocks every other thread, for a time that grows with the number of values and nodes.
 JSON_VALUES = 8 * MIB
 PROMPT_JSON_VALUES = 2 * MIB
 JSON_NODES = MIB // 2
@@ -18,7 +18,7 @@ CHOICES = 1024
 MESSAGE_PARTS = 16384
 STOP_STRINGS = 64
 STOP_LENGTH = 1024
-# On a GPU, vLLM's sampler has room for this much, and more kills the engine. The model adds stop tokens of its own.
+# On a GPU, more listed tokens overflow vLLM's sampler and kill the engine. The model adds stop tokens of its own.
 LISTED_TOKENS = 1024
 STOP_TOKENS = 100
 BAD_WORD_TOKENS = 1024

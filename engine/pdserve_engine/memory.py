@@ -16,7 +16,7 @@ SHARES = {"tensors": 0.70, "files": 0.25, "identities": 0.04, "names": 0.01}
 
 
 class Shelf(LRUCache[K, V]):
-    """One kind's share. Its values have a `size` in bytes, and one that is too large is not kept."""
+    """An LRU cache with one kind's share of the memory. Values have a `size` in bytes; too large a one is not kept."""
 
     def __init__(self, kind: str, memory_bytes: int) -> None:
         super().__init__(int(memory_bytes * SHARES[kind]), attrgetter("size"))
@@ -36,14 +36,14 @@ class Sized(Struct, frozen=True):
 
 
 class Processed(Struct, frozen=True):
-    """One item, in an engine's own forms."""
+    """One processed media item, in the engine's own forms."""
 
     identity: Sized
-    """Enough to place it in a prompt, and to use its KV."""
+    """The small part of the item, which is enough to place it in a prompt and to reuse its KV."""
     tensors: Sized | None
-    """What its KV is computed from. None once they have been evicted."""
+    """The tensors that the item's KV is computed from. None once they have been evicted."""
     remembered: bool = False
-    """An earlier request had it, so the engine may have its KV."""
+    """Whether an earlier request had this item, so that the engine may have its KV."""
 
 
 class MediaMemory:
@@ -56,7 +56,7 @@ class MediaMemory:
         self._making: dict[str, asyncio.Future[Processed | None]] = {}
 
     def find(self, key: str, whole: bool) -> Processed | None:
-        """`whole`: the identity alone will not do."""
+        """Returns a remembered item, or None. With `whole`, an item whose tensors were evicted does not count."""
         identity, tensors = self.identities.get(key), self.tensors.get(key)
         return Processed(identity, tensors, remembered=True) if identity and (tensors or not whole) else None
 

@@ -29,7 +29,7 @@ class Stream(Protocol):
     """One submitted job's outputs."""
 
     async def next(self) -> Output:
-        """Waits for more tokens. Do not call it once the job has stopped or reached its length."""
+        """Waits for more tokens. It must not be called once the job has stopped or reached its length."""
 
     async def pump(self, take: Callable[[Output], bool]) -> None:
         """Gives `take` each further output until it returns true. Unlike `next`, it wakes no task per token."""
@@ -76,7 +76,7 @@ class Generator(Protocol):
         """Computes the job's KV and holds it. If it raises or is cancelled, nothing is held."""
 
     def free(self, transfer: Transfer) -> None:
-        """On the engine that holds the KV: frees it."""
+        """Frees a transfer's KV. It is called on the engine that holds the KV."""
 
     def check(self, transfer: Transfer, tokens: int) -> None:
         """Raises `ValueError` unless the transfer is safe to load as this many tokens."""
@@ -88,7 +88,7 @@ class Generator(Protocol):
         """
 
     def release(self, transfer: Transfer) -> None:
-        """On the engine that would have loaded the KV: tells its holder to free it."""
+        """Tells a transfer's holder to free it. It is called on the engine that would have loaded the KV."""
 
     async def reset_cache(self) -> bool:
         """Empties the prefix cache, unless some of its blocks are in use. Returns whether it did."""
@@ -101,13 +101,13 @@ class Generator(Protocol):
     def health(self) -> Health: ...
 
     def fail(self) -> None:
-        """Makes it report itself dead. Any thread may call this."""
+        """Makes the engine report itself dead. Any thread may call this."""
 
     async def close(self) -> None: ...
 
 
 class Engine(Generator, Protocol):
-    """Both halves, as prefill and decode workers have them. vLLM and the scripted engine fit it."""
+    """A generator with its renderer, as prefill and decode workers have. vLLM and the scripted engine fit it."""
 
     @property
     def renderer(self) -> Renderer: ...

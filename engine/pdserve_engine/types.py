@@ -1,4 +1,4 @@
-"""The values that cross the engine seam."""
+"""The values that pass between a worker and its engine."""
 
 from array import array
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ class Media(Struct, frozen=True):
 
     modality: Modality
     source: str | bytes | None
-    """A URL, or the file itself. None: it was sent earlier, with this `uuid`."""
+    """A URL, or the file itself. None means that the item was sent earlier, with this `uuid`."""
     uuid: str = ""
 
 
@@ -28,7 +28,7 @@ class LoadedMedia(Struct, frozen=True):
     data: bytes
     digest: str
     frame_list: bool = False
-    """vLLM's `video/jpeg` form: `data` is base64 pictures with commas between them."""
+    """Whether `data` is in vLLM's `video/jpeg` form: base64 pictures with commas between them."""
 
 
 class Request(Struct, frozen=True):
@@ -37,7 +37,7 @@ class Request(Struct, frozen=True):
     dialect: str
     fields: dict[str, Any]
     typed: bool = False
-    """It came in the contract's own messages, so no HTTP reply is written for it."""
+    """Whether the request came in the contract's own messages, so that no HTTP reply is written for it."""
 
 
 class Reading(Struct, frozen=True):
@@ -45,14 +45,14 @@ class Reading(Struct, frozen=True):
 
     request: Request
     body: Any
-    """The engine's own form of it."""
+    """The request in the engine's own form."""
     media: Sequence[Media] = ()
     ignored: Sequence[str] = ()
     """The fields that the engine does not know."""
     names: Mapping[str, str] = {}
-    """For errors: what the caller's request calls a field, by the engine's name for it."""
+    """Maps the engine's name for a field to the caller's name, which error messages use."""
     extra: Any = None
-    """What else its dialect keeps from reading to rendering."""
+    """Anything else that the dialect's reader keeps from reading until rendering."""
 
 
 class Inspected(Struct, frozen=True):
@@ -72,7 +72,7 @@ class Parsing(Struct, frozen=True, kw_only=True, eq=False, weakref=True):
     template_kwargs: Mapping[str, Any]
     call_id_seed: str
     reasons: bool
-    """There is a reasoning parser."""
+    """Whether the worker has a reasoning parser."""
     reasoning_ended: bool | None
 
 
@@ -81,7 +81,7 @@ class Adapter(Struct, frozen=True):
 
     name: str
     weights: str
-    """A digest of them."""
+    """A digest of the adapter's weights."""
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -92,25 +92,25 @@ class Plan(Struct, frozen=True, kw_only=True):
     min_tokens: int = 0
     seed: int | None = None
     stateful: bool = False
-    """Sampling tells the answer from the prompt or counts its draws, so decode samples every token."""
+    """Whether sampling tells answer from prompt, or counts its draws. If so, decode samples every token itself."""
     logprobs: int | None = None
-    """How many alternatives to give. -1: all that the engine reports."""
+    """How many alternatives to give for each token. -1 means all that the engine reports."""
     prompt_logprobs: int | None = None
     stop: Sequence[str] = ()
     include_stop: bool = False
     echo_only: bool = False
-    """The caller wants the prompt back and no answer."""
+    """Whether the caller wants only the prompt back, and no answer."""
     whole: bool = False
-    """The caller reads the answer only once it has ended, so a parser is given all of its text at once."""
+    """Whether the caller reads the answer only at its end, so that a parser can be given all the text at once."""
     cache_salt: str | None = None
     media_digests: Sequence[str] = ()
-    """Each covers an item's file, and the request's options for processing it."""
+    """A digest for each media item, over its file and the request's options for processing it."""
     file_digests: Sequence[str] = ()
     adapter: Adapter | None = None
     affinity: int = 0
-    """The same for every turn of a conversation."""
+    """A number that is the same for every turn of a conversation, and keeps the turns on one rank."""
     priority: int = 0
-    """The caller's."""
+    """The priority that the caller asked for."""
     session_id: str | None = None
     sampling: Mapping[str, Any] = {}
     """Every other sampling option that is not at its default, by the engine's own names."""
@@ -133,16 +133,16 @@ class Prompt(Struct, frozen=True):
     reply: bytes = b""
     """JSON for the writer of the HTTP reply."""
     ignored: Sequence[str] = ()
-    """As `Reading.ignored`."""
+    """The request's fields that the engine does not know."""
 
 
 class Transfer(Struct, frozen=True):
     """KV that a prefill engine holds."""
 
     params: Mapping[str, Any]
-    """The engine's own description of where it lies."""
+    """The engine's own description of where the KV lies."""
     held_since: float
-    """By the holder's `perf_counter`, which no other host's clock need agree with."""
+    """When the lease began, by the holder's `perf_counter`. No other host's clock need agree with it."""
     seconds: float
     """A load that ends more than this after `held_since` may have read other requests' blocks."""
 
@@ -157,7 +157,7 @@ class Job(Struct, frozen=True):
     priority: int = 0
     trace_headers: Mapping[str, str] | None = None
     rank: int | None = None
-    """The data-parallel rank that has room for it. None: the engine chooses."""
+    """The data-parallel rank that has room for the job. With None, the engine chooses."""
 
     @property
     def token_ids(self) -> list[int]:
@@ -199,14 +199,14 @@ class Output(Struct, gc=False):
     token_ids: Sequence[int]
     rows: Sequence[Row] = ()
     stopped: bool = False
-    """The last token is the end of the sequence or a stop token."""
+    """Whether the last token is the end of the sequence or a stop token."""
     stop_token_id: int | None = None
     cached_tokens: int = 0
     prompt_rows: Sequence[Row] = ()
-    """For the prompt from its second token on."""
+    """The logprobs of the prompt, from its second token on."""
     created_cache_tokens: int = 0
     repeated: bool = False
-    """With `stopped`: the last token is an ordinary one, at which the answer was found to repeat itself."""
+    """Whether the job stopped because the answer repeats itself. Its last token is then an ordinary one."""
 
 
 class Prefilled(Struct, frozen=True):
@@ -215,7 +215,7 @@ class Prefilled(Struct, frozen=True):
     output: Output
     transfer: Transfer | None
     token_usable: bool
-    """The sampled token is the one that a single server would have sampled."""
+    """Whether the sampled token is the one that a single server would have sampled."""
     kv_bytes: int = 0
     """The size of the transfer."""
 
@@ -249,25 +249,25 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
 
 
 class Facts(ModelFacts, frozen=True, kw_only=True):
-    """What holds for the life of an engine that generates."""
+    """The facts about a generating engine that do not change while it runs."""
 
     block_size: int
     blocks: int
-    """Over all ranks."""
+    """The number of KV blocks, summed over all ranks."""
     footprint: Footprint
     shares_prefixes: bool = True
     """Whether a request's choices share their prompt's full blocks."""
     kv_shape: KvShape = KvShape()
     attention_windows: Sequence[int] = ()
     sequences: int = 1 << 20
-    """How many jobs it runs at once, over all ranks."""
+    """How many jobs the engine runs at once, over all ranks."""
     watermark: float = 0
-    """The share of its blocks that it keeps free when it starts a job."""
+    """The share of its blocks that the engine keeps free when it starts a job."""
     ranks: int = 1
     step_tokens: int = 0
-    """The most prompt tokens that one step computes. 0: whole prompts."""
+    """The most prompt tokens that one step computes. 0 means that a step computes whole prompts."""
     generates: bool = True
-    """It can give whole answers, even as a prefill engine."""
+    """Whether the engine can generate whole answers, even if its role is prefill."""
 
     @property
     def rank_blocks(self) -> int:

@@ -13,7 +13,7 @@ Device = Literal["cpu", "cuda"]
 
 
 def vllm_version() -> str:
-    """Of the vLLM that comes first on the path. With "+cpu" for a CPU build."""
+    """The version of the vLLM that comes first on the path. It ends in "+cpu" for a CPU build."""
     found = (
         distribution.version + suffix
         for entry in sys.path
@@ -35,14 +35,14 @@ def _ask_driver(*query: str) -> list[str]:
 
 
 def visible_gpus() -> list[str]:
-    """As entries for CUDA_VISIBLE_DEVICES."""
+    """The GPUs that this process may use, as entries for CUDA_VISIBLE_DEVICES."""
     if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [entry for entry in map(str.strip, chosen.split(",")) if entry not in ("", "-1")]
     return _ask_driver("--query-gpu=index")
 
 
 def memory_bytes(gpus: Sequence[str]) -> list[int]:
-    """The sizes of those of these GPUs whose driver reports one."""
+    """The memory of each of these GPUs. A GPU whose driver reports no size is left out."""
     sizes = _ask_driver("--query-gpu=memory.total", f"--id={','.join(gpus)}")
     return [int(mebibytes) << 20 for mebibytes in sizes if mebibytes.isdigit()]
 

@@ -19,7 +19,7 @@ _MARK = b"pdserve follower: "
 _MOST_GREETING_BYTES = 8192
 
 OnLoss = Callable[[str], None]
-"""Is told, on another thread, what was lost and how."""
+"""A callback that is told, on another thread, which host was lost and how."""
 
 
 def _watch(link: socket.socket, peer: str, on_loss: OnLoss) -> None:
@@ -79,7 +79,7 @@ class Leader:
 
 
 def try_to_join(host: str, port: int, worker: str, on_loss: OnLoss) -> bool:
-    """Returns false if the leader is not taking followers yet."""
+    """Connects a follower to its leader. Returns false if the leader is not taking followers yet."""
     try:
         with socket.create_connection((host, port), _SILENCE_SECONDS) as link:
             link.sendall(_greeting(worker))

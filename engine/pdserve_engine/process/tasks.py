@@ -25,7 +25,7 @@ def _first_failure() -> Iterator[None]:
 
 
 async def together(work: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
-    """Runs them at once. The first failure cancels the rest, and is raised as it is."""
+    """Runs the coroutines concurrently. The first failure cancels the rest, and is raised as it is."""
     if len(work) <= 1:
         return [await each for each in work]
     with _first_failure():
@@ -44,7 +44,7 @@ async def meanwhile(work: Coroutine[Any, Any, T], other: Coroutine[Any, Any, U])
 
 
 def exit_with_parent() -> None:
-    """An engine's process that outlived a killed worker would keep its GPU and its KV port."""
+    """Ends this process with its parent. An engine that outlived a killed worker would keep its GPU and KV port."""
 
     def wait() -> None:
         if parent := multiprocessing.parent_process():

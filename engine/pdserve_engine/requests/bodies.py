@@ -13,9 +13,9 @@ from pdserve_engine.types import LoadedMedia, Media, Modality
 Json = dict[str, Any]
 
 MEDIA_SCHEME = "pdserve:"
-"""In a part's URL, it comes before the item's place in the request's media."""
+"""The scheme of the URL that stands in for a media item. The item's number in the request follows it."""
 
-# In the order in which vLLM tries them on a part that has no type.
+# The keys of media parts, in the order in which vLLM tries them on a part that has no type.
 _MODALITIES: dict[str, Modality] = {
     "image_url": "image",
     "audio_url": "audio",
@@ -24,9 +24,9 @@ _MODALITIES: dict[str, Modality] = {
 }
 _PART_TYPE = re.compile(r"\w{1,64}", re.ASCII)
 _NOT_FILES = ("image_pil", "image_embeds", "audio_embeds", "video_embeds", "prompt_embeds")
-# OpenAI's, with no effect on an answer. The router reads the last.
+# These fields of OpenAI's have no effect on an answer. The router reads `prompt_cache_key`.
 _BOOKKEEPING = ("metadata", "store", "service_tier", "safety_identifier", "prompt_cache_retention", "prompt_cache_key")
-# Many clients always send these, and at these values they ask for nothing.
+# Many clients always send these fields, and at these values they ask for nothing.
 _NEUTRAL = {"best_of": 1, "suffix": "", "modalities": ["text"]}
 
 
@@ -88,7 +88,7 @@ def _media_key(part: Mapping[str, Any]) -> str | None:
 
 
 def read_part(part: Mapping[str, Any]) -> Media | None:
-    """None for a part that is not media."""
+    """The media item that a message part holds, or None if the part is not media."""
     if not (key := _media_key(part)):
         return None
     given, uuid = part.get(key), "" if part.get("uuid") is None else part["uuid"]

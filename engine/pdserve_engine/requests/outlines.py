@@ -14,24 +14,24 @@ class CallForm(Struct, frozen=True):
 
 
 class ResponseOutline(Struct, frozen=True):
-    """For a Responses reply."""
+    """What the router needs, beside the deltas, to write a Responses reply."""
 
     response: dict[str, Any]
     """The response before it has any output. It repeats much of the request."""
     calls: dict[str, CallForm] = {}
-    """By the name that the model writes. Any other name is a plain function's."""
+    """Each tool's form of call, by the name that the model writes. Any other name is a plain function's."""
     marks_cuts: bool = True
-    """At the token limit, the last item and the last event say "incomplete", as well as the response."""
+    """Whether the last item and the last event also say "incomplete" when the answer reaches its token limit."""
     always_has_message: bool = False
-    """A whole reply with no text still has a message."""
+    """Whether a reply that is not streamed has a message even when it has no text."""
     tokens_as_ids: bool = False
-    """Logprobs name tokens by their ids."""
+    """Whether logprobs name tokens by their ids."""
 
 
 class MessageOutline(Struct, frozen=True):
-    """For a Messages reply."""
+    """What the router needs, beside the deltas, to write a Messages reply."""
 
     cache_usage: bool = False
-    """Usage counts the prompt tokens that were read from the cache or written to it apart from the others."""
+    """Whether usage counts the prompt tokens that were read from the cache, or written to it, apart from the rest."""
     cache_usage_at_start: bool = False
-    """So does the usage in a stream's first event."""
+    """Whether the usage in a stream's first event also counts the cached tokens apart."""

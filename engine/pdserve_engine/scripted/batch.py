@@ -26,7 +26,7 @@ class Batch:
         return not self.running or (len(self.running) < self._sequences and self.blocks_used + blocks <= self._blocks)
 
     async def join(self, job: object, priority: int, blocks: int, deadline: float) -> bool:
-        """Returns whether there was room in time."""
+        """Waits for room in the batch. Returns whether the job got it before the deadline."""
         self.queued += bool(self.waiting or not self._fits(blocks))
         self.waiting[job] = priority
         try:
@@ -55,7 +55,7 @@ class Batch:
 
 
 class Link:
-    """Loads share its speed equally."""
+    """A network link whose speed is shared equally among the loads on it."""
 
     def __init__(self, bytes_per_second: float) -> None:
         self._speed = bytes_per_second
@@ -64,7 +64,7 @@ class Link:
         self.bytes_moved = 0.0
 
     async def move(self, size: int, deadline: float) -> bool:
-        """Returns whether it was done in time."""
+        """Moves `size` bytes over the link. Returns whether that was done before the deadline."""
         left = 0.0 if math.isinf(self._speed) else size
         self.bytes_moved += size - left
         self._loads += 1

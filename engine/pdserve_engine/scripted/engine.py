@@ -164,7 +164,7 @@ class ScriptedEngine:
         self.tokens_generated = 0
         self.state: Health = "ok"
         self.hook: Hook | None = None
-        """Awaited at "render", "media", "prefill", "submit", "load", "step" and "ping". It may wait or raise."""
+        """A test's hook. It may wait or raise at "render", "media", "prefill", "submit", "load", "step", "ping"."""
 
     @classmethod
     async def start(cls, config: EngineConfig) -> "ScriptedEngine":
@@ -179,7 +179,7 @@ class ScriptedEngine:
             raise ServeError(Kind.WORKER_LOST, "the engine has died")
 
     def next_step(self) -> asyncio.Future[None]:
-        """All jobs step together, as they do in a batch."""
+        """Returns a future for the next step. All jobs step together, as they do in a batch."""
         loop = asyncio.get_running_loop()
         if not self._waiters:
             loop.call_later(self._step_seconds, self._step)
@@ -187,7 +187,7 @@ class ScriptedEngine:
         return waiter
 
     async def compute(self, job: Job) -> int:
-        """Returns how much of the prompt was cached. The rest takes its turn, and holds up every step meanwhile."""
+        """Returns the prompt's cached tokens. Computing the rest waits its turn, and holds up every step."""
         cached = self.cache.remember(job)
         if self._token_seconds:
             now = time.monotonic()

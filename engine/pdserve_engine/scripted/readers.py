@@ -50,7 +50,7 @@ _READ: dict[str, Any] = {
     "stream_options": _StreamOptions,
     "cache_salt": str,
 }
-# A script has no use for these.
+# The scripted engine accepts these fields and does nothing with them.
 _UNREAD = (
     *("model", "user", "priority", "request_id", "top_p", "top_k", "min_p", "logit_bias", "allowed_token_ids"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "bad_words", "tools", "tool_choice"),
@@ -63,7 +63,7 @@ class Script(Struct, frozen=True):
 
     prompt: str | list[int]
     options: Mapping[str, Any]
-    """By the names of a completion's fields."""
+    """The request's options, under the names that a completion request has for them."""
     reply: Callable[[list[int]], Any]
     """Gives what the router needs for the reply, from the prompt's tokens."""
 
@@ -145,7 +145,7 @@ def chat_render(request: Request) -> Reading:
 
 
 def _as_chat(request: Request, names: Mapping[str, str], system: str, **more: Any) -> Reading:
-    """`names` has the caller's for some of chat's fields."""
+    """Reads another dialect as chat. `names` maps some of chat's fields to that dialect's names for them."""
     given = request.fields
     fields = {name: value for name, value in given.items() if name not in (*names.values(), system, "include")}
     fields |= {ours: given[theirs] for ours, theirs in names.items() if theirs in given}

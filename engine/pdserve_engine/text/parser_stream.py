@@ -16,14 +16,14 @@ _MOST_GAPS = 16
 @dataclass
 class _ToolCall:
     pieces: list[ToolCallPiece] = field(default_factory=list)
-    """Those that have not been sent."""
+    """The pieces of the call that have not been sent to the caller."""
     sent: bool = False
     arguments: str = ""
     complete: bool = False
-    """Its arguments are a whole JSON object."""
+    """Whether the call's arguments are a whole JSON object."""
 
     def add(self, piece: ToolCallPiece) -> None:
-        """Some parsers go on past the arguments' end, with whatever the model wrote after them."""
+        """Adds a piece, cut at the arguments' end. Some parsers go on with whatever the model wrote after it."""
         if self.complete:
             piece = replace(piece, arguments="")
         before = len(self.arguments)
@@ -41,7 +41,7 @@ class _ToolCall:
 
 
 def _object_end(text: str) -> int:
-    """0 unless the text begins with a whole JSON object."""
+    """Where the JSON object that begins the text ends, or 0 if the text does not begin with a whole one."""
     start = len(text) - len(text.lstrip())
     try:
         return _JSON.raw_decode(text, start)[1] if text.startswith("{", start) else 0
@@ -66,7 +66,7 @@ class ParserStream:
     """
 
     def __init__(self, is_tool: Callable[[str], bool], read_whole: Callable[[], Parsed]) -> None:
-        """`read_whole` gives the other parser's reading of all the text so far."""
+        """`read_whole` parses all the text so far with the parser that does not stream."""
         self._is_tool = is_tool
         self._read_whole = read_whole
         self._text: list[str] = []
@@ -103,7 +103,7 @@ class ParserStream:
         return ready
 
     def _with_skipped_text(self, parsed: Parsed) -> Parsed:
-        """The parser goes on with text after it has skipped some, which may have only looked like a call."""
+        """Restores text that the parser skipped because it looked like the start of a tool call."""
         self._gaps += 1
         if self._gaps > _MOST_GAPS or any(call.sent for call in self._calls.values()):
             return parsed

@@ -42,7 +42,7 @@ def _engine_input(job: Job, length: int | None) -> Any:
 
 
 def _may_miss(job: Job) -> bool:
-    """Some of its media goes as identities, and this worker can supply the rest."""
+    """Whether some of the job's media goes as identities alone, and this worker could supply the tensors."""
     media = job.prompt.media
     return bool(media and media.bare and media.complete)
 
@@ -52,7 +52,7 @@ async def _completed(job: Job, computed: int) -> Job:
 
 
 def _reasoning(parsing: Parsing | None) -> dict[str, Any]:
-    """Tells the engine where a constraint starts."""
+    """The arguments that tell the engine where reasoning ends, which is where a constraint starts."""
     if parsing is None:
         return {}
     options = {"chat_template_kwargs": parsing.template_kwargs} if parsing.reasons else None
@@ -192,14 +192,14 @@ class VllmEngine:
         self._end_lease(transfer.params["remote_request_id"])
 
     def _end_lease(self, request_id: str) -> None:
-        """The guard takes an abort of a finished request as the end of its lease."""
+        """Frees a finished prefill's KV. Our scheduler takes an abort of such a request as the end of its lease."""
         self._spawn(front.abort_on_every_rank(self._llm, request_id))
 
     def check(self, transfer: Transfer, tokens: int) -> None:
         self.cache.check(transfer.params, tokens)
 
     async def submit(self, job: Job, transfer: Transfer | None) -> VllmStream:
-        self._check_request(job.prompt)  # Prefill has checked it, but under its own flags.
+        self._check_request(job.prompt)  # Prefill checked the prompt only under its own flags.
         plan, length = job.prompt.plan, None
         extra: dict[str, Any] = {}
         overrides: dict[str, Any] = {"extra_args": extra}
@@ -214,7 +214,7 @@ class VllmEngine:
                 guard.HELD_SINCE: transfer.held_since,
                 guard.GOOD_FOR: transfer.seconds,
             }
-            overrides["prompt_logprobs"] = None  # Asking for them would turn the load off.
+            overrides["prompt_logprobs"] = None  # Asking for prompt logprobs would turn the KV load off.
             if _may_miss(job):  # A second try would have no hand-off.
                 job = await _completed(job, 0)
 
@@ -232,7 +232,7 @@ class VllmEngine:
     async def _start(
         self, job: Job, overrides: dict[str, Any], on_close: Callable[[VllmStream], None], length: int | None
     ) -> VllmStream:
-        """Adds the job again for as long as the engine misses some of its media. Each time, more of it is sent."""
+        """Adds the job, and adds it again with more tensors each time that the engine misses some of its media."""
         while _may_miss(job):
             stream = await self._add(job, overrides, on_close, length)
             try:

@@ -9,7 +9,7 @@ _OWN_TRANSFER = "pdserve moves KV and media between its workers itself"
 _NOT_RETURNED = "workers do not return what it asks for"
 NO_STORE = "pdserve keeps no store of responses"
 
-# Fields of a request, in any dialect.
+# The refused fields of a request in any dialect, each with its reason.
 FIELDS = {
     "use_beam_search": "beams cannot be handed from prefill to decode",
     "prompt_embeds": "requests cannot carry embeddings",
@@ -21,7 +21,7 @@ FIELDS = {
     "background": NO_STORE,
     "previous_response_id": f"{NO_STORE}; send the earlier items in input",
 }
-# Fields of `SamplingParams`.
+# The refused fields of `SamplingParams`, each with its reason.
 SAMPLING = {
     "routed_experts_prompt_start": _NOT_RETURNED,
     "prompt_logprob_token_ids": _NOT_RETURNED,
@@ -37,7 +37,7 @@ def check(options: Any, refused: Mapping[str, str]) -> None:
 
 
 def check_extra_args(extra_args: Mapping[str, Any]) -> None:
-    """The hand-off and the resume speak to the engine through these too."""
+    """Refuses a caller's `vllm_xargs` that use the keys by which hand-offs and resumes instruct the engine."""
     for name in extra_args:
         if name.endswith("_transfer_params") or name.startswith("pdserve_"):
             raise invalid(f"vllm_xargs cannot have the key {name[:100]!r}: pdserve sets it", "vllm_xargs")

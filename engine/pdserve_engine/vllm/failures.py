@@ -18,7 +18,7 @@ _KEY = re.compile(r"(?!(str|int|float|bool|list|dict|none)$)[a-z_0-9]+")
 
 
 def _mismatch(error: pydantic.ValidationError) -> ServeError:
-    """The error's own text quotes the input, which may be the prompt."""
+    """Names the field that pydantic refused. Pydantic's own text quotes the input, which may be the prompt."""
     if error.error_count() > _MOST_LISTED:
         return invalid(f"{error.error_count():,} of the request's values have the wrong type")
     found = error.errors(include_url=False, include_context=False, include_input=False)
@@ -30,7 +30,7 @@ def _mismatch(error: pydantic.ValidationError) -> ServeError:
 
 
 def classify(error: Exception) -> Exception:
-    """Returns an exception that has no kind as it is, so that the worker's boundary logs it."""
+    """Turns vLLM's exception into a `ServeError`. An unknown one is returned as it is, for the worker to log."""
     if isinstance(error, ServeError):
         return error
     if isinstance(error, EngineDeadError):

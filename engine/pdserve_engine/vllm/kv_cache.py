@@ -65,9 +65,9 @@ class KvCache:
         return Footprint(self._groups, block_bytes, self._in_flight_tokens)
 
     def prefill_length(self, job: Job, samples: bool) -> int | None:
-        """How many of the job's tokens prefill is given. None: all of them, and there can be no hand-off.
+        """How many of the job's tokens prefill is given, or None if it gets all and there can be no hand-off.
 
-        `samples`: prefill's token can be the answer's.
+        `samples` says whether the token that prefill samples can be the answer's first.
         """
         length = job.length
         scored = job.prompt.plan.prompt_logprobs is not None
@@ -83,7 +83,7 @@ class KvCache:
         return not self.keeps_every_position and params["remote_num_tokens"] >= job.length
 
     def check(self, params: Mapping[str, Any], tokens: int) -> None:
-        """The connector trusts its parameters, and a wrong one kills the engine or hangs."""
+        """Raises `ValueError` for unsafe parameters. The connector trusts them, and would die or hang on one."""
         try:
             parsed = msgspec.convert(params, TransferParams)
         except msgspec.ValidationError as error:

@@ -20,7 +20,7 @@ _SUSPECT_SECONDS = 3.0
 
 
 class _Recorder(StatLoggerBase):  # type: ignore[misc]
-    """Does nothing that can raise: an exception here would end vLLM's output handler."""
+    """Keeps a rank's latest stats. It must never raise, since an exception would end vLLM's output handler."""
 
     def __init__(self, latest: dict[int, Any], engine_index: int) -> None:
         self._latest = latest
@@ -47,7 +47,7 @@ class Monitor:
         return _Recorder(self._latest, engine_index)
 
     def load(self, blocks: int) -> EngineLoad:
-        """`blocks` is the size of one rank's cache."""
+        """The engine's load, from each rank's latest stats. `blocks` is the size of one rank's cache."""
         ranks = [
             EngineLoad(
                 stats.num_running_reqs,
@@ -65,7 +65,7 @@ class Monitor:
         )
 
     async def watch(self, llm: AsyncLLM) -> None:
-        """The core answers between steps, so a ping stays open for as long as it is stuck."""
+        """Pings the engine core. It answers between steps, so a ping stays open for as long as a step is stuck."""
         with contextlib.suppress(EngineDeadError):
             while True:
                 self._asked_at = time.monotonic()
@@ -85,7 +85,7 @@ class Monitor:
 
 
 async def log_stats(llm: AsyncLLM) -> None:
-    """vLLM keeps the figures of each transfer and each speculative step until its server asks for them to be logged."""
+    """Has vLLM log its stats regularly. Until then it piles up figures for each transfer and speculative step."""
     while True:
         await asyncio.sleep(envs.VLLM_LOG_STATS_INTERVAL)
         await llm.do_log_stats()

@@ -37,7 +37,7 @@ class Weights:
 
 
 def _speculation(config: VllmConfig, cache: KvCache, drafter: Revision | None) -> str:
-    """Speculation matters only as far as it changes what is transferred."""
+    """Describes speculation only as far as it changes the transferred KV. Workers may differ in the rest."""
     speculative, parts = config.speculative_config, []
     if drafter:
         parts.append(f"{speculative.method} with {speculative.draft_model_config.model} at {drafter.wait()}")
@@ -82,7 +82,7 @@ def facts(
         "nixl_handshake": handshake.digest[:16],
         # NIXL can regroup blocks of another size in some cases, which have never been run here.
         "block_size": config.cache_config.block_size,
-        # It compares none of these.
+        # NIXL's handshake compares none of the following.
         "max_model_len": model.max_model_len,
         "model_names": args.served_model_name,
         "weights": "random" if config.load_config.load_format == "dummy" else weights.model.wait(),

@@ -8,9 +8,9 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOu
 from pdserve_engine.types import Job, Plan
 from pdserve_engine.vllm import denied
 
-# The plan has fields of its own for these, since the worker acts on them.
+# The plan has fields of its own for these options, since the worker acts on them.
 PLANNED = ("n", "max_tokens", "min_tokens", "seed", "logprobs", "prompt_logprobs", "stop", "include_stop_str_in_output")
-# No caller sets these. They follow from the others, or say how the engine hands its output to us.
+# No caller sets these options. They follow from the others, or say how the engine hands its output to us.
 DERIVED = (
     "detokenize",
     "output_kind",
@@ -19,8 +19,8 @@ DERIVED = (
     "output_text_buffer_length",
     "skip_reading_prefix_cache",
 )
-# These act alike whether a token is the prompt's or the answer's. Any other option makes a plan stateful, which is
-# right for every option, and only a little slower.
+# These options act alike whether a token is the prompt's or the answer's. Any other option makes a plan stateful,
+# which is always correct, and only a little slower.
 _STATELESS = {
     "temperature",
     "top_p",

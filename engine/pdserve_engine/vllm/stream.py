@@ -104,7 +104,7 @@ class VllmStream:
                 output.stopped = output.repeated = True
             elif choice.finish_reason != "length":
                 self.failure = _failure(choice.stop_reason)
-                if not choice.token_ids:  # Otherwise they are delivered first.
+                if not choice.token_ids:  # Any tokens are delivered first, and the next read raises.
                     raise self.failure
         return output
 

@@ -50,6 +50,6 @@ class Revision:
             return digest(json.dumps([(path.name, found) for path, found in named]).encode())[:16]
         try:
             cached = try_to_load_from_cache(self._name, "config.json", revision=self._revision)
-        except ValueError:  # It is not a name on the hub.
+        except ValueError:  # The model's name is not a valid name on the hub.
             cached = None
         return Path(cached).parent.name if isinstance(cached, str) else str(self._revision)

@@ -8,7 +8,7 @@ from pdserve_engine.vllm.compat import releases
 
 
 class _FirstResolver:
-    """In 0.32, the server itself finds the effort. It needs little of its state for that."""
+    """Finds the effort for disabled thinking on 0.32, where only vLLM's server can. A bare server is enough."""
 
     def __init__(self, online: Any, effort: str) -> None:
         self._server = server = object.__new__(serving.AnthropicServingMessages)
@@ -21,7 +21,7 @@ class _FirstResolver:
 
 
 class Converter:
-    """Two of its choices depend on the chat template, which vLLM tries out to make them."""
+    """Converts Messages requests. vLLM tries out the chat template to place system messages and turn thinking off."""
 
     def __init__(self, online: Any, disabled_effort: str) -> None:
         self._merges_system = serving.AnthropicServingMessages._should_merge_inline_system(online)

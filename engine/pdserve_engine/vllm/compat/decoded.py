@@ -41,7 +41,7 @@ class Agent(msgspec.Struct):
 
 
 class _SharedRegions(Agent):
-    """All cache groups share each region of memory."""
+    """A rank's metadata before 0.36, in which all cache groups share each region of memory."""
 
     physical_blocks_per_logical_kv_block: int
 
@@ -51,7 +51,7 @@ class _SharedRegions(Agent):
 
 
 class _GroupedRegions(Agent):
-    """Each cache group lists the regions as its own, though the groups still share their memory."""
+    """A rank's metadata from 0.36 on. Each cache group lists the regions as its own, though they still share them."""
 
     physical_blocks_per_group: list[int]
     region_group_ids: list[int] | None
@@ -72,9 +72,9 @@ class Structure(NamedTuple):
     """Something of vLLM's that we decode. A worker looks for its fields at start, and so does `make vllm-drift`."""
 
     owner: str
-    """Its class, or the function that writes it as a dictionary."""
+    """The structure's class, or the function that writes it as a dictionary."""
     fields: Mapping[str, Any]
-    """Those that we read, each with its type or None."""
+    """The fields that we read, each with its type, or with None where the type is not checked."""
 
 
 def structures(release: Release) -> tuple[Structure, ...]:

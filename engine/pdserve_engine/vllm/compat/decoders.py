@@ -9,7 +9,7 @@ from vllm.multimodal.video import VideoSourceMetadata
 
 
 def report_broken_pictures() -> None:
-    """vLLM first decodes a picture where it ignores errors, and Pillow then hands out the part that it could read."""
+    """Makes a broken picture raise. vLLM ignores errors on its first decode, and Pillow then gives a partial one."""
 
     def load_first(picture: Any) -> Any:
         picture.load()

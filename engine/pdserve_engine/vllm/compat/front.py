@@ -31,24 +31,24 @@ def media_threads() -> Executor:
 
 
 def media_has_no_place(error: Exception) -> bool:
-    """Before 0.35, vLLM only asserts that the prompt has a placeholder for each item."""
+    """Whether the error means that a media item has no placeholder. Before 0.35, vLLM only asserts this."""
     functions = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
     return functions[-1:] == [hooks.PLACES_MEDIA]
 
 
 def record_afterwards(llm: AsyncLLM) -> None:
-    """vLLM records a step's metrics before any task gets its outputs, which on prefill are first tokens."""
+    """Delays vLLM's recording of a step's metrics, which would otherwise hold up prefill's first tokens."""
     loop, record = asyncio.get_running_loop(), llm.logger_manager.record
     llm.logger_manager.record = lambda **stats: loop.call_later(_AFTERWARDS_SECONDS, functools.partial(record, **stats))
 
 
 def rank_count(llm: AsyncLLM) -> int:
-    """The data-parallel ranks that this process sends requests to."""
+    """The number of data-parallel ranks that this process sends requests to."""
     return len(llm.engine_core.core_engines)
 
 
 async def abort_on_every_rank(llm: AsyncLLM, request_id: str) -> None:
-    """AsyncLLM drops an abort for a finished request."""
+    """Sends an abort straight to each engine core, since AsyncLLM drops an abort for a finished request."""
     for rank in llm.engine_core.core_engines:
         await llm.engine_core._send_input(EngineCoreRequestType.ABORT, [request_id], rank)
 
@@ -87,7 +87,7 @@ async def handshake(llm: AsyncLLM) -> Handshake:
 
 @contextlib.contextmanager
 def diverted(collector: Any, put: Callable[[Any], None]) -> Iterator[None]:
-    """vLLM's output handler gives a request's outputs to `put`, not to its collector."""
+    """Within the block, vLLM's output handler gives a request's outputs to `put` and not to its collector."""
     collector.put = put
     try:
         yield
@@ -97,7 +97,7 @@ def diverted(collector: Any, put: Callable[[Any], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def bare_tokens(llm: AsyncLLM, request_id: str, take: Callable[[list[int]], None]) -> Iterator[None]:
-    """A step that brings a request nothing but tokens goes to `take`, and vLLM is spared building an output."""
+    """Within the block, a step that brings only tokens goes to `take`, which spares vLLM building an output."""
     state = llm.output_processor.request_states.get(request_id)
     if state is None or state.stream_interval > 1 or state.logprobs_processor.logprobs is not None:
         yield

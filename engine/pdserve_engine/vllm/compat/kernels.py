@@ -16,7 +16,7 @@ _WITHOUT_FLASHINFER = "PDSERVE_WITHOUT_FLASHINFER"
 
 
 def _has_nvcc() -> bool:
-    """Looks where FlashInfer does."""
+    """Whether `nvcc` is in one of the places where FlashInfer looks for it."""
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     return bool(not home and shutil.which("nvcc")) or Path(home or "/usr/local/cuda", "bin/nvcc").exists()
 
@@ -40,13 +40,13 @@ def settings() -> dict[str, str]:
 
 
 def hide_flashinfer() -> None:
-    """A vLLM plugin, so each of its processes calls it. vLLM passes over an attention backend that does not import."""
+    """Makes FlashInfer fail to import, so that vLLM picks another backend. Each vLLM process runs this plugin."""
     if _is_hidden():
         sys.modules["flashinfer"] = None  # type: ignore[assignment]
 
 
 def require_c_compiler() -> None:
-    """Triton, which vLLM cannot do without on a GPU, builds its launcher on first use."""
+    """Refuses to start without a C compiler. vLLM needs Triton on a GPU, which builds its launcher on first use."""
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     headers = sysconfig.get_path("include", vars={"installed_base": sys.base_prefix})
     if not (compiler and Path(headers, "Python.h").exists()):

@@ -32,7 +32,7 @@ def _blank(modality: str, decoded: Any) -> dict[str, Any]:
 
 
 def take_over(renderer: Any, decoded: Callable[[int], Awaitable[Any]]) -> None:
-    """`decoded` gives the current request's item of that number."""
+    """Gives mistral_common blank media. `decoded` returns the current request's item of a given number."""
     if not is_mistral_tokenizer(renderer.tokenizer):
         return
     apply = renderer._apply_chat_template_async

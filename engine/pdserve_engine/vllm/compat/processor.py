@@ -22,14 +22,14 @@ class ItemOutput(NamedTuple):
     """What the processor makes of one item."""
 
     fields: Any
-    """Its tensors. None where they have been left out."""
+    """The item's tensors, or None where they have been left out."""
     updates: Sequence[Any]
-    """How it changes the prompt."""
+    """The changes that the item makes to the prompt's tokens."""
 
 
 @dataclass
 class _Cache:
-    """Claims to have every item but the `missing` ones, and collects those."""
+    """A stand-in for vLLM's cache. It claims to have every item but the `missing` ones, and collects those."""
 
     modalities: list[str]
     known: Mapping[str, ItemOutput]
@@ -47,7 +47,7 @@ class _Cache:
         return self.made.setdefault(digest, ItemOutput(*made))
 
     def get_cached_item(self, digest: str) -> None:
-        """From 0.35 on, vLLM asks for this to keep an item from being evicted."""
+        """Does nothing. From 0.35 on, vLLM calls this to keep an item from being evicted."""
 
     def touch_sender_cache_item(self, digest: str) -> None:
         pass
@@ -70,7 +70,7 @@ class ProcessorCall:
     processor_options: Mapping[str, Any]
     reading_options: Mapping[str, Any]
     only_thread: Executor | None
-    """Where these methods have to run, unless the processor is known to be safe on several threads."""
+    """The one thread that the methods must run on. None if the processor is known to be thread-safe."""
 
     def hashes(self) -> Mapping[str, Sequence[str]]:
         """vLLM's names for the items, which cover every option that affects them."""
@@ -84,7 +84,7 @@ class ProcessorCall:
         return str(hashes[modality][0])
 
     def process(self, decoded: Mapping[Place, Any]) -> dict[str, ItemOutput]:
-        """Just these items, by their hashes."""
+        """Processes only the given items, and returns them by their hashes."""
         return self._cached(self.processor._cached_apply_hf_processor, decoded, {}, decoded)[1].made
 
     def assemble(self, items: Mapping[str, ItemOutput]) -> Any:
@@ -92,7 +92,7 @@ class ProcessorCall:
         return self._cached(self.processor.apply, {}, items)[0]
 
     def process_together(self, decoded: Mapping[Place, Any]) -> Any:
-        """The engine's input, with no cache."""
+        """Processes all items in one call, with no cache, and returns the engine's input."""
         with set_default_torch_num_threads():
             return self.processor.apply(self._inputs(decoded), TimingContext(enabled=False))
 
@@ -131,7 +131,7 @@ class ProcessorCall:
 
 
 def _is_thread_safe(processor: Any) -> bool:
-    """Only Transformers' own processors are known to be. Kimi's, for one, aborts the process on a second thread."""
+    """Only Transformers' own processors are known to be thread-safe. Kimi's aborts the process on a second thread."""
     try:
         inner = processor.info.get_hf_processor()
     except Exception:
@@ -143,7 +143,7 @@ def _is_thread_safe(processor: Any) -> bool:
 
 
 def take_over(renderer: Any, process: Callable[[ProcessorCall, Mapping[str, Sequence[Any]]], Awaitable[Any]]) -> None:
-    """vLLM would run the processor on one thread, a prompt at a time. Media that has no names is still left to it."""
+    """Sends media with uuids to `process`. vLLM would run the processor on one thread, a prompt at a time."""
     original = renderer._process_multimodal_async
     # vLLM's own calls of the processor run on this thread too, so that none overlaps one of ours.
     only_thread = None if renderer.mm_processor and _is_thread_safe(renderer.mm_processor) else renderer._mm_executor
@@ -165,5 +165,5 @@ def take_over(renderer: Any, process: Callable[[ProcessorCall, Mapping[str, Sequ
 
 
 def splits_videos(model: Any) -> bool:
-    """vLLM cuts such a model's videos into items before the processor, and so needs them decoded by then."""
+    """Whether vLLM cuts this model's videos into items before the processor runs, and so needs them decoded early."""
     return bool(getattr(model.hf_config, "use_unified_vision_chunk", False))

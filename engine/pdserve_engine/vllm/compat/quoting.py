@@ -4,7 +4,7 @@ import functools
 import logging
 from typing import Any
 
-# Their warnings quote an answer that they could not parse, or a grammar that they could not compile.
+# These loggers' warnings quote an answer that could not be parsed, or a grammar that could not be compiled.
 _LOGGERS = (
     *("vllm.parser", "vllm.reasoning", "vllm.tool_parsers", "vllm.v1.structured_output"),
     *("vllm.entrypoints.openai.parser", "vllm.entrypoints.openai.responses", "pdserve_engine.vllm.rendering.parsing"),
@@ -14,8 +14,11 @@ TEMPLATE_COMPLAINT = "Chat template rejected the request: %s"
 
 @functools.cache
 def withhold() -> None:
-    """Such a record keeps only its place and its error's type. A parser may fail for every token, so only the first
-    record from a place keeps its level. This replaces the factory, since vLLM resets its loggers as it starts."""
+    """Cuts each log record that may quote a request down to its place in the code and its error's type.
+
+    A parser may fail for every token, so only the first record from a place keeps its level. This replaces the record
+    factory, since vLLM resets its loggers as it starts.
+    """
     make, seen = logging.getLogRecordFactory(), set[tuple[str, int]]()
 
     def instead(*arguments: Any, **named: Any) -> logging.LogRecord:

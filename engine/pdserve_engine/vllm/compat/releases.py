@@ -15,9 +15,9 @@ class Release:
     cli_args: str
     """The module that defines the flags of `vllm serve`."""
     renderer_flags: tuple[str, ...] = ()
-    """Later flags that the renderer takes under their own names."""
+    """The flags, added after 0.32, that the renderer takes under their own names."""
     first_runner: bool = True
-    """It still has vLLM's first model runner."""
+    """The release still has vLLM's first model runner."""
     pipeline_prefill: bool = False
     """NIXL can pull KV from a pipeline-parallel engine."""
     effort_resolver: bool = False
@@ -64,7 +64,7 @@ def _series() -> tuple[int, ...]:
 
 @cache
 def installed() -> Release:
-    """The nearest supported release, if the installed one is not."""
+    """The installed release, or the nearest supported one if the installed release is not supported."""
     series = _series()
     return next((release for release in reversed(SUPPORTED) if release.series <= series), SUPPORTED[0])
 

@@ -6,7 +6,7 @@ from typing import Any
 from tokenizers import Tokenizer
 from vllm.utils.async_utils import make_async
 
-# For a text up to this long, the way to vLLM's thread and back takes longer than the work.
+# For a text up to this long, the switch to vLLM's thread and back takes longer than tokenizing.
 _SHORT_CHARACTERS = 1000
 
 _IDS_ONLY = ContextVar("ids_only", default=False)
@@ -14,7 +14,7 @@ _with_offsets = Tokenizer.encode_batch
 
 
 def _encode_batch(self: Tokenizer, *texts: Any, **options: Any) -> Any:
-    """Transformers always has each token's place in the text worked out, which is about a quarter of the work."""
+    """Skips the tokens' offsets unless they are wanted. Transformers always asks, at a quarter of the total cost."""
     return (Tokenizer.encode_batch_fast if _IDS_ONLY.get() else _with_offsets)(self, *texts, **options)
 
 

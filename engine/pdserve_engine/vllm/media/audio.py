@@ -33,7 +33,7 @@ def read(data: bytes, media_io: Any) -> File:
         if container.format.name == "flac" and seconds + _PADDING_SECONDS < (whole := files.seconds(container)):
             raise invalid(f"it is cut short: its header promises {whole:.1f} s, and it has {seconds:.1f}")
         _bound(seconds, int(seconds * stream.rate))
-        # vLLM's last resort takes any samples for these. Other kinds decode to the same values with every library.
+        # vLLM's fallback decoder reads all samples as planar floats. Other formats decode alike with every library.
         planar_floats = stream.format is not None and stream.format.name == "fltp"
 
     def decode() -> tuple[Any, float]:
@@ -48,7 +48,7 @@ def read(data: bytes, media_io: Any) -> File:
 
 
 def _bound(seconds: float, samples: int) -> None:
-    """vLLM's two limits, of which 0 turns one off."""
+    """Applies vLLM's limits on a recording's length and decoded size. A limit of 0 is off."""
     if envs.VLLM_MAX_AUDIO_DECODE_DURATION_S:
         limits.at_most(round(seconds), envs.VLLM_MAX_AUDIO_DECODE_DURATION_S, "its length in seconds")
     if envs.VLLM_MAX_AUDIO_DECODE_BYTES:
@@ -74,7 +74,7 @@ def _frames(container: Any) -> Iterator[Any]:
 
 
 def _as_floats(container: Any, rate: int) -> Iterator[Any]:
-    """A file that was joined from several may change its rate or its channels on the way."""
+    """Resamples the frames to floats at one rate. A joined file may change its rate or channels on the way."""
     for _, alike in itertools.groupby(
         _frames(container), lambda frame: (frame.format.name, frame.layout.name, frame.rate)
     ):

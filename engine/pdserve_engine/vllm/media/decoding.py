@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 _READERS = {"image": pictures.read, "video": video.read}
 _ADVICE = "install pdserve with its cuda or cpu extra"
 _PACKAGES = {"pillow_heif": "HEIC pictures", "soundfile": "sound", "scipy": "sound", "soxr": "sound"}
-# Enough to let text go first, and not so much that busy cores starve a video.
+# Video threads are nice enough to let text go first, but not so nice that busy cores starve a video.
 _VIDEO_NICENESS = 5
 _MOST_VIDEO_THREADS = 8
 
@@ -44,7 +44,7 @@ def on_a_thread(heavy: bool, work: Callable[..., Any], *arguments: Any) -> async
 
 
 class RequestMedia:
-    """One request's files."""
+    """Decodes one request's media files, and counts their pixels against the request's limit."""
 
     def __init__(self, items: Sequence[LoadedMedia], fit: Fit | None = None) -> None:
         self.items = items

@@ -9,7 +9,7 @@ import av
 
 from pdserve_engine.errors import invalid
 
-# Writers miscount a header or so, and that is no loss.
+# A file may be this much shorter than its header says, since some writers miscount a header.
 _SLACK_BYTES = 64
 # A writer that cannot seek back puts a size from here up in place of the true one.
 _PLACEHOLDER_BYTES = 1_000_000_000
@@ -33,9 +33,9 @@ class File:
 
     extent: Extent
     pixels: int
-    """How many decoding will produce, at most."""
+    """An upper bound on the pixels that decoding will produce."""
     decode: Callable[[], Any]
-    """Blocks, and returns what vLLM's own reader would."""
+    """Decodes the file, and returns what vLLM's own reader would. It blocks."""
 
 
 def open_container(data: bytes) -> Any:
@@ -48,13 +48,13 @@ def seconds(container: Any) -> float:
 
 
 def require_whole(data: bytes) -> None:
-    """Decoders read a video or a recording that was cut short as a shorter one, and say nothing."""
+    """Refuses a video or a recording that was cut short. Decoders would read it as a shorter one, in silence."""
     if len(data) + _SLACK_BYTES < (size := _declared_size(data)) < _PLACEHOLDER_BYTES:
         raise invalid(f"it is cut short: its header promises {size:,} bytes, and it has {len(data):,}")
 
 
 def _declared_size(data: bytes) -> int:
-    """For WAV, AVI, AIFF, Matroska and MP4. 0 where the file does not say."""
+    """The size that a WAV, AVI, AIFF, Matroska or MP4 file's header promises, or 0 if it promises none."""
     if data[:4] in (b"RIFF", b"FORM"):
         return 8 + int.from_bytes(data[4:8], "little" if data[:4] == b"RIFF" else "big")
     if data[:4] == _EBML and (start := data.find(_SEGMENT, 0, 256) + 4) > 4:

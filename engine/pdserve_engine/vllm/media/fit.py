@@ -21,7 +21,7 @@ from pdserve_engine.vllm.media.files import Extent
 
 logger = logging.getLogger(__name__)
 
-# A prompt that is over by less costs no more to process than one that fits, and gets its exact length.
+# Only media this far over the context is refused early. Less is cheap to process, and its error has the exact length.
 _MARGIN = 1.1
 _SHRINK = 0.9
 _SMALLEST_SIDE = 64
@@ -32,7 +32,7 @@ _AUDIO_RATE = 16000
 
 
 def _as_sampled(video: Extent, media_io: Any) -> Extent:
-    """The frames that the processor is sure to keep."""
+    """The video's extent after sampling, with only as many frames as the processor is sure to keep."""
     if not (video.seconds and video.frames):
         return replace(video, frames=1)
     loader = media_io.video_loader
@@ -65,7 +65,7 @@ class MediaTokens:
         self._measured: LRUCache[tuple[str, Extent], int] = LRUCache(_REMEMBERED)
 
     def estimate(self, modality: str, extent: Extent) -> int:
-        """0 if the model has no formula that we can call."""
+        """An item's tokens by the model's own formula, or 0 if the model has none that we can call."""
         if modality == "audio":
             return int(extent.seconds * _AUDIO_TOKENS_PER_SECOND)
         info = self._renderer.get_mm_processor().info
@@ -84,7 +84,7 @@ class MediaTokens:
         return int(formula(**{name: known[name] for name in inspect.signature(formula).parameters if name in known}))
 
     async def at_least(self, modality: str, extent: Extent, enough: int) -> int:
-        """What the processor gives for a blank item, shrunk for as long as it should still give `enough`."""
+        """The processor's tokens for a blank item, which is shrunk as far as it should still give `enough`."""
         enough = min(enough, self.estimate(modality, extent))
         key = modality, self._shrunk(modality, extent, enough)
         if key not in self._measured:
@@ -111,7 +111,7 @@ class MediaTokens:
 
 
 class Fit:
-    """Adds up one request's media, item by item."""
+    """Adds up the tokens of one request's media, item by item, and refuses it once they fill the context."""
 
     def __init__(self, tokens: MediaTokens) -> None:
         self._tokens = tokens

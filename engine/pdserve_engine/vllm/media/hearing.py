@@ -19,7 +19,7 @@ from pdserve_engine.vllm.compat.processor import ProcessorCall
 logger = logging.getLogger(__name__)
 
 _RATE = 16000
-# Processors round a length down to their own frames, which are shorter than this.
+# The two noises differ for this long. Processors round a length down to their own frames, which are shorter.
 _END_SECONDS = 0.25
 _REMEMBERED = 64
 

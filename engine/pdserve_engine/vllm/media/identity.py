@@ -21,7 +21,7 @@ class EngineMedia(msgspec.Struct, frozen=True):
     bare: Set[tuple[str, int]] = frozenset()
     """The items that are only identities, by modality and number."""
     complete: Callable[[int], Awaitable["EngineMedia"]] | None = None
-    """Gives the same media with the tensors of every item that reaches past so many tokens."""
+    """Returns the same media, with the tensors of every item that ends after the given number of tokens."""
 
 
 class _ItemIdentity(msgspec.Struct):
@@ -43,7 +43,7 @@ def _check_fit(items: Sequence[_ItemIdentity], token_ids: Sequence[int]) -> None
 
 
 def kept(item: Any, metadata_fields: Set[str]) -> Any:
-    """What vLLM itself leaves on the CPU or calls metadata, so it needs no list of models."""
+    """The fields that an identity keeps: what vLLM leaves on the CPU or calls metadata, so no models are listed."""
     fields = {key: element for key, element in item.items() if element.field.keep_on_cpu or key in metadata_fields}
     return MultiModalKwargsItem(fields)
 
@@ -69,7 +69,7 @@ def build(media: EngineMedia, token_ids: Sequence[int], metadata_fields: Callabl
 
 
 def restore(identity: bytes, token_ids: Sequence[int], needs_grids: bool) -> EngineMedia:
-    """`needs_grids`: the model computes positions from them, and a missing one would kill its engine."""
+    """Reads an identity. With `needs_grids`, positions come from grids, and a missing one would kill the engine."""
     items: list[_ItemIdentity] = MsgpackDecoder(list[_ItemIdentity]).decode(bytearray(identity))
     _check_fit(items, token_ids)
     if needs_grids and not all(item.kept for item in items):

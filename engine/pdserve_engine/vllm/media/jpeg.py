@@ -8,13 +8,13 @@ from PIL import Image
 
 END = b"\xff\xd9"
 _GREY = (128, 128, 128)
-# The decoder reads a few bytes ahead. These share no bit, and are no marker.
+# The decoder reads a few bytes past the data. These two fillers differ in every bit, and neither is a marker.
 _FILLERS = (b"\x55" * 16, b"\xaa" * 16)
 _SCAN = re.compile(rb"\xff\xda\x00(?:\x08\x01..|\x0a\x02.{4}|\x0c\x03.{6}|\x0e\x04.{8})(...)", re.DOTALL)
 
 
 def may_be_padded(picture: Any) -> bool:
-    """If the end marker comes too soon, the decoder paints the rest grey. The picture may since have been turned."""
+    """Whether a corner is the grey that the decoder paints after an early end marker. Rotation may move it."""
     corners = ((0, 0), (-1, 0), (0, -1), (-1, -1))
     return isinstance(picture, Image.Image) and any(picture.getpixel(corner) == _GREY for corner in corners)
 
@@ -37,6 +37,6 @@ def is_whole(data: bytes) -> bool:
 
 
 def _coefficients(data: bytes) -> int:
-    """How many of them the progressive scans bring to their last bit. A scan of all 64 is a thumbnail's."""
+    """How many coefficients the progressive scans bring to their last bit. A scan of all 64 is a thumbnail's."""
     scans = ((scan[0][4], *scan[1]) for scan in _SCAN.finditer(data))
     return sum(count * (last - first + 1) for count, first, last, bits in scans if not bits & 15 and last - first < 63)

@@ -33,7 +33,7 @@ def read(data: bytes, media_io: Any) -> File:
 
 
 def read_frames(data: bytes, media_io: Any) -> File:
-    """A video that comes as base64 pictures, with commas between them."""
+    """Reads a video that comes as base64 pictures, with commas between them."""
     limits.at_most(count := data.count(b",") + 1, limits.VIDEO_FRAMES, "its frame count")
     texts, media_io, image_io = data.split(b","), copy.copy(media_io), media_io.image_io
     if 0 < media_io.num_frames < count:  # vLLM would keep the first frames, and drop the rest of the video.
@@ -90,7 +90,7 @@ def _decode_jpeg(data: bytes, media_io: Any) -> Any:
     try:
         loaded = media_io.load_bytes(data)
     except ValueError as error:
-        if not isinstance(error.__cause__, OSError):  # One of vLLM's limits.
+        if not isinstance(error.__cause__, OSError):  # The picture is over one of vLLM's limits.
             raise
         if jpeg.is_whole(data):
             return media_io.load_bytes(data + jpeg.END)
@@ -101,7 +101,7 @@ def _decode_jpeg(data: bytes, media_io: Any) -> Any:
 
 
 def _plain(picture: Image.Image, data: bytes) -> Image.Image | None:
-    """The same picture in a form that vLLM reads rightly. None if it has one."""
+    """The same picture in a form that vLLM reads correctly, or None if it is in such a form already."""
     if picture.mode[0] in "IF":  # Pillow narrows deep colour as it reads it, but clips deep grey.
         return _in_eight_bits(picture)
     if picture.format == "PNG" and picture.mode in ("L", "RGB") and "transparency" in picture.info:
@@ -114,7 +114,7 @@ def _plain(picture: Image.Image, data: bytes) -> Image.Image | None:
 
 
 def _with_alpha(picture: Image.Image, data: bytes) -> Image.Image:
-    """A PNG names its transparent colour at the file's own depth, and Pillow has the pixels in 8 bits."""
+    """Turns a PNG's transparent colour into alpha. The file names it at its own depth, but Pillow reads 8 bits."""
     picture.load()
     colour, depth, values = picture.info.pop("transparency"), data[_PNG_DEPTH_BYTE], np.asarray(picture)
     if depth == 16:

@@ -29,13 +29,13 @@ from pdserve_engine.vllm.media.identity import EngineMedia
 
 logger = logging.getLogger(__name__)
 
-# What Python spends on an item's objects, and on a token in a list.
+# The bytes that Python spends on an item's objects, and on a token in a list.
 _ITEM_BYTES, _TOKEN_BYTES = 4096, 40
 # A request's other items wait undecoded, so that they neither fill the memory nor hold up other requests' items.
 _ITEMS_AT_ONCE = 16
 
 _HEARING: weakref.WeakKeyDictionary[Any, Hearing] = weakref.WeakKeyDictionary()
-"""By the model's processor."""
+"""What each model is known to hear, keyed by its processor."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class _Identity(NamedTuple):
     fields: Any
     updates: Sequence[Any]
     public_hash: str
-    """Of its content, on a worker that publishes KV events."""
+    """Plain vLLM's hash of the item's content. It is empty unless the worker publishes KV events."""
 
 
 class Processing:
@@ -68,7 +68,7 @@ class Processing:
         eager: bool,
         uuids: Sequence[str] | None,
     ) -> None:
-        """`whole`: every item needs its tensors. `eager`: the renderer cannot take a stand-in."""
+        """With `whole`, every item needs its tensors. With `eager`, the renderer cannot take stand-ins for files."""
         self._files = files
         self._memory = memory
         self._metadata_fields = metadata_fields
@@ -93,7 +93,7 @@ class Processing:
         return await self._files.load(number, media_io) if self._eager else _StandIn(number, media_io)
 
     async def decode_early(self, number: int) -> Any:
-        """For a tokenizer that has to know an item's size. Its pixels are not kept, since it may be remembered."""
+        """Decodes an item for a tokenizer that needs its size. The pixels are dropped, as it may be remembered."""
         return await self._files.load(number, self._media_io[number])
 
     async def process(self, call: ProcessorCall, data: Mapping[str, Sequence[Any]]) -> Any:
@@ -149,7 +149,7 @@ class Processing:
         return self._run_light(work, *arguments) if self._call.only_thread else on_a_thread(heavy, work, *arguments)
 
     def _run_light(self, work: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
-        """Where the processor allows it, this work does not wait behind any item."""
+        """Runs quick work. Unless the processor has only one thread, the work does not wait behind any item."""
         return asyncio.get_running_loop().run_in_executor(self._call.only_thread, work, *arguments)
 
     def _hash(self, place: Place) -> str:
@@ -200,7 +200,7 @@ class Processing:
         )
 
     def for_engine(self, engine_input: Any) -> EngineMedia:
-        """An item goes as its identity alone if the engine may have its KV, which it has for none after a new one."""
+        """Sends items before the first new one as identities alone, since the engine may have their KV."""
         hashes, ranges = engine_input["mm_hashes"], engine_input["mm_placeholders"]
         if not self._found:
             return EngineMedia(engine_input["mm_kwargs"], hashes, ranges)
@@ -208,7 +208,7 @@ class Processing:
         return self._media(ranges, min(new, default=len(engine_input["prompt_token_ids"])))
 
     def _media(self, ranges: Mapping[str, Sequence[Any]], cached: int) -> EngineMedia:
-        """`cached`: how many tokens the engine may have the KV of."""
+        """The media for the engine. Items within the first `cached` tokens go without their tensors."""
         ends = {(kind, n): ranges[kind][n].offset + ranges[kind][n].length for kind, n in self._sources}
         items: dict[str, list[Any]] = {kind: [] for kind in self._hashes}
         bare = set()
@@ -231,7 +231,7 @@ class Processing:
 
 
 CURRENT: ContextVar[Processing] = ContextVar("processing")
-"""vLLM builds the connector itself, so a request's media reaches it this way."""
+"""The media of the request being rendered. vLLM builds the media connector itself, so it takes no arguments of ours."""
 
 
 async def process(call: ProcessorCall, data: Mapping[str, Sequence[Any]]) -> Any:

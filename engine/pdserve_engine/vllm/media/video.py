@@ -22,11 +22,11 @@ from pdserve_engine.vllm.compat import decoders
 from pdserve_engine.vllm.media import files
 from pdserve_engine.vllm.media.files import Extent, File, open_container
 
-# The most that vLLM's video loaders sample by default.
+# Upper bounds on how vLLM's video loaders sample frames by default.
 _SAMPLED_PER_SECOND, _FEWEST_SAMPLED, _MOST_SAMPLED = 2, 32, 768
 _USUAL_RATE = Fraction(25)
 _SLOWEST_RATE, _FASTEST_RATE = 2, 60
-# A camera's jitter and a few dropped frames stay below this, and such a file keeps vLLM's frames.
+# A video whose frames drift less than this from a constant rate, as with a camera's jitter, keeps vLLM's frames.
 _DRIFT_SECONDS = 0.25
 # Containers round a frame's time to a millisecond.
 _ROUNDING_SECONDS = 0.001
@@ -74,7 +74,7 @@ def read(data: bytes, media_io: Any) -> File:
 
 
 def _has_alpha(stream: Any) -> bool:
-    """FFmpeg itself makes a GIF's transparent pixels white."""
+    """Whether the video has transparency to fill in. A GIF has none, since FFmpeg makes those pixels white."""
     marked = any(key.lower() == "alpha_mode" and value == "1" for key, value in stream.metadata.items())
     components = stream.format.components if stream.format and stream.codec_context.name != "gif" else ()
     return marked or any(component.is_alpha for component in components)
@@ -91,7 +91,7 @@ def _packets(container: Any) -> Iterator[Any]:
 
 
 def _timeline(container: Any) -> _Timeline:
-    """From the times of the frames, none of which is decoded."""
+    """Works out the timeline from the times of the frames, without decoding any."""
     stream = container.streams.video[0]
     rate, tick = float(stream.average_rate or stream.guessed_rate or _USUAL_RATE), float(stream.time_base)
     shown = [(each.pts, each.duration or 0) for each in _packets(container) if not each.is_discard]
@@ -114,7 +114,7 @@ def _timeline(container: Any) -> _Timeline:
 
 
 def _by_time(data: bytes, timeline: _Timeline, media_io: Any) -> Any:
-    """The model's own loader still chooses the moments, and reports them as the numbers of the timeline's frames."""
+    """Samples a video by time. The model's own loader still picks the moments, as frame numbers on the timeline."""
     media_io, background = copy.copy(media_io), media_io.image_io.rgba_background_color
     loader, backend = media_io.video_loader, media_io.kwargs.get("backend")
     if loader.__class__ is VIDEO_LOADER_REGISTRY.load("pynvvideocodec").__class__:
@@ -181,7 +181,7 @@ def _decoded(container: Any) -> Iterator[Any]:
 
 
 def _pixels(frame: Any, size: tuple[int, int], background: tuple[int, int, int] | None) -> Any:
-    """These settings give the very pixels that OpenCV does."""
+    """Converts a frame to RGB, with the settings that give exactly OpenCV's pixels."""
     options = {"width": size[0], "height": size[1], "interpolation": "BICUBIC"}
     pixels = frame.to_ndarray(format="bgr24", **options)[..., ::-1]
     if background:

@@ -88,7 +88,7 @@ class WholeParser:
         return Parsed(content or "", (self._request.include_reasoning and reasoning) or "", pieces)
 
     def _may_call(self, index: int) -> bool:
-        """gpt-oss's parser finds calls whatever the request allows."""
+        """Whether the request allows the call at this index. gpt-oss's parser finds calls whatever it allows."""
         return self._request.tool_choice != "none" and not (index and self._request.parallel_tool_calls is False)
 
     def _piece(self, index: int, call_id: str, function: Any) -> ToolCallPiece:

@@ -73,7 +73,7 @@ class VllmRenderer:
             else self._defaults.get("max_tokens")
         )
         self._keeps_state = bool(model.logits_processors or self._config.watermark_config)
-        # With many tools one takes long to make, so a prompt's choices share it, as they do in vLLM.
+        # A parser's request is slow to build with many tools, so a prompt's choices share one, as they do in vLLM.
         self._parser_requests: weakref.WeakKeyDictionary[Parsing, Any] = weakref.WeakKeyDictionary()
 
     async def read(self, request: Request) -> Reading:
@@ -167,7 +167,7 @@ class VllmRenderer:
         return plan
 
     def _verify(self, params: Any) -> None:
-        """Finds the mistakes that decode would find only after a prefill. It rewrites a constraint."""
+        """Finds the mistakes that decode would find only after a prefill. It changes the constraint in `params`."""
         config = self._config
         params.verify(self._model, config.speculative_config, config.structured_outputs_config, self._tokenizer)
         params.update_from_tokenizer(self._tokenizer)

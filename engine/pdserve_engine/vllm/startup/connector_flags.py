@@ -11,7 +11,7 @@ from pdserve_engine.process.device import Device
 
 _MODULE = "pdserve_engine.vllm.compat.core.connector"
 _FLAG = "kv_transfer_config"
-# vLLM's own examples give these, and they allow what the role needs.
+# vLLM's own examples give these settings. They allow what the role needs, so they are dropped and not refused.
 _SYNONYMS = (("kv_role", "kv_both"), ("kv_connector", "NixlPullConnector"))
 
 
@@ -23,7 +23,7 @@ def _merge(given: dict[str, Any], required: dict[str, tuple[Any, str]]) -> dict[
 
 
 def connector_config(given: Any, config: EngineConfig, on: Device) -> KVTransferConfig:
-    """`given` is the flag's JSON, which may leave out all that the role settles."""
+    """Builds the connector's settings. `given` is the flag's JSON, which may leave out all that the role settles."""
     if not isinstance(given, dict):
         raise unsupported(_FLAG, "it has to be a JSON object")
     if unknown := given.keys() - {field.name for field in dataclasses.fields(KVTransferConfig)}:

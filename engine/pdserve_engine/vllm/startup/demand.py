@@ -15,7 +15,7 @@ class Demand:
 
     gpus: int = 1
     memory_share: float | None = None
-    """Of each GPU, if the user has set it."""
+    """The share of each GPU's memory that the worker takes, if the user has set it."""
     given: frozenset[str] = frozenset()
     """The settings that the user named."""
     notes: Sequence[str] = ()
@@ -23,7 +23,7 @@ class Demand:
 
 
 def read(flags: Sequence[str]) -> Demand:
-    """Refuses at once all that either worker would, or that one machine cannot do."""
+    """Reads the flags, and refuses at once all that either worker would refuse or that one machine cannot do."""
     from pdserve_engine.vllm.startup import flags as engine_flags
 
     parsed = engine_flags.read(flags)
@@ -53,6 +53,6 @@ def _silence() -> None:
 
 
 def read_apart(flags: Sequence[str]) -> Demand:
-    """`up` lives as long as the workers do, and vLLM's imports would hold a gigabyte all that time."""
+    """Runs `read` in a short-lived process. vLLM's imports would hold a gigabyte for as long as `up` runs."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _silence) as process:
         return process.submit(read, flags).result()

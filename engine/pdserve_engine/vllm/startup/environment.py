@@ -27,7 +27,7 @@ LOOPBACK = {"UCX_NET_DEVICES": "lo", "GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP":
 
 
 def for_device(on: Device) -> dict[str, str]:
-    """What any vLLM process needs on this machine."""
+    """The variables that any vLLM process needs on this machine."""
     # With no NVLink, UCX would turn reads between GPUs off, and KV would go over TCP.
     own = CPU if on == "cpu" else {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on", **kernels.variables()}
     return {"VLLM_NO_USAGE_STATS": "1", **own}
@@ -39,7 +39,7 @@ def _set_defaults(defaults: dict[str, str]) -> None:
 
 
 def prepare(config: EngineConfig, on: Device) -> None:
-    """A variable that the user has set is kept, unless a flag of ours or the design settles it."""
+    """Sets a worker's variables. One that the user has set is kept, unless a flag of ours or the design settles it."""
     # NIXL can move a recurrent state only in this layout.
     _set_defaults({CONV_STATE_LAYOUT: "DS", **for_device(on)})
     if is_loopback(config.kv_host):
@@ -54,7 +54,7 @@ def prepare(config: EngineConfig, on: Device) -> None:
         VLLM_WORKER_MULTIPROC_METHOD="spawn",
         VLLM_MEDIA_CONNECTOR="pdserve",
         VLLM_MAX_STOP_STRINGS=str(limits.STOP_STRINGS),
-        # They size the GPU sampler's buffers. vLLM counts each spelling of a word, and a spelling has a token or more.
+        # These two size the GPU sampler's buffers. vLLM counts each spelling of a word, which has a token or more.
         VLLM_MAX_NUM_BAD_WORDS=str(limits.BAD_WORD_TOKENS),
         VLLM_MAX_BAD_WORDS_TOTAL_TOKENS=str(limits.BAD_WORD_TOKENS),
     )

@@ -23,7 +23,7 @@ from pdserve_engine.vllm.compat.front import cli_args
 from pdserve_engine.vllm.startup import refused
 from pdserve_engine.vllm.startup.connector_flags import connector_config
 
-# The flags of `vllm serve` that shape answers. Its others configure its own HTTP server.
+# The flags of `vllm serve` that shape answers. Most of its other flags configure its own HTTP server.
 RENDERING_FLAGS = (
     "anthropic_disabled_thinking_effort",
     "chat_template",
@@ -40,7 +40,7 @@ RENDERING_FLAGS = (
     "trust_request_mm_kwargs",
     *releases.installed().renderer_flags,
 )
-# The worker that first renders a request tells the router of these, so partners need not agree on them.
+# The worker that first renders a request tells the router of these flags, so paired workers need not agree on them.
 _REPLY_FLAGS = (
     "enable_force_include_usage",
     "enable_prompt_tokens_details",
@@ -60,11 +60,11 @@ class Flags:
     given: frozenset[str]
     """The settings that the user named, on the command line or in a `--config` file."""
     changed: frozenset[str]
-    """Those of them that are not at vLLM's default."""
+    """The named settings that are not at vLLM's default."""
     unknown: Sequence[str]
     """The words that vLLM does not know."""
     defaults: Mapping[str, Any]
-    """vLLM's own."""
+    """vLLM's own default for each setting."""
     problems: Sequence[str] = ()
     """In a dry run, the refusals so far. Each refused setting is back at its default."""
 
@@ -95,14 +95,14 @@ class _Parser(FlexibleArgumentParser):  # type: ignore[misc]
         return namespace, []
 
     def allow_negations(self, switches: Iterable[str]) -> None:
-        """A file's `false` arrives in the `--no-` form, which vLLM gives only some of its switches."""
+        """Adds a `--no-` form to each switch that lacks one, since a `--config` file's `false` arrives so."""
         for name in switches:
             if (flag := f"--no-{name.replace('_', '-')}") not in self._option_string_actions:
                 self.add_argument(flag, dest=name, action="store_false", default=False)
 
 
 def read(flags: Sequence[str]) -> Flags:
-    """Reads them as `vllm serve` does, with no default or refusal of ours."""
+    """Reads the flags as `vllm serve` does, with no default or refusal of ours. The CLI has expanded `--config`."""
     parser = cli_args.make_arg_parser(_Parser(conflict_handler="resolve"))
     # vLLM's own type would insist on the settings that the role supplies.
     parser.add_argument("--kv-transfer-config", type=json.loads)
@@ -121,7 +121,7 @@ def read(flags: Sequence[str]) -> Flags:
 
 
 def why_refused(name: str) -> str | None:
-    """None for a setting that a worker accepts."""
+    """The reason why a worker refuses this setting, or None if it accepts it."""
     if name in (*HONOURED, *refused.ALWAYS_SO, *refused.REPLACED):
         return None
     otherwise = None if name in AsyncEngineArgs.__dataclass_fields__ else refused.OTHERWISE
@@ -129,7 +129,7 @@ def why_refused(name: str) -> str | None:
 
 
 def refusals(flags: Flags, role: Role) -> list[str]:
-    """All that a worker of this role cannot honour."""
+    """One line for each flag that a worker of this role cannot honour."""
     # Values are left out, since one may be a key.
     strangers = [word.partition("=")[0] for word in flags.unknown if word.startswith("-")]
     problems = [f"{flag} is not a flag of pdserve or of `vllm serve`" for flag in strangers]
@@ -163,7 +163,7 @@ def notes(flags: Flags, role: Role) -> list[str]:
 
 
 def reorders_by_cache(args: argparse.Namespace) -> bool:
-    """Releases before 0.34 have no such flag."""
+    """Whether vLLM is to admit cached prompts first. Releases before 0.34 have no such flag."""
     return bool(vars(args).get("cache_aware_admission_window"))
 
 

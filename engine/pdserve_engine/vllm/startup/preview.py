@@ -51,7 +51,7 @@ def _parallel_sizes(settings: Settings) -> str:
 
 
 def _cache(settings: Settings) -> str:
-    """The number and the size of the blocks are known only once the weights have loaded."""
+    """Describes the KV cache's budget. The number and size of its blocks are known only once weights have loaded."""
     cache = settings.resolved.cache_config
     if cache.num_gpu_blocks_override:
         size = f"{cache.num_gpu_blocks_override:,} blocks"

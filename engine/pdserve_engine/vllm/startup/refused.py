@@ -10,7 +10,7 @@ _NO_SLEEP = "there is no route that would put a worker to sleep"
 _ONLY_TEXT = "only decoder-only models that generate text are served; leave it out"
 _NO_PRUNING = "pruned positions come from embeddings that decode never has; sample fewer frames instead"
 
-# These ask for what is so in any case.
+# These flags ask for what pdserve does in any case, so they are accepted in silence.
 ALWAYS_SO = (
     "disable_access_log_for_endpoints",
     "disable_fastapi_docs",
@@ -19,7 +19,7 @@ ALWAYS_SO = (
     "enable_ssl_refresh",
 )
 
-# The commands take these for themselves. One gets as far as the engine if it is cut short or given to the wrong one.
+# pdserve's commands read these flags themselves. One reaches the engine only if abbreviated or on the wrong command.
 TAKEN_EARLIER = {
     **dict.fromkeys(("api_key", "grpc_port", "sse_keep_alive_interval"), _ROUTERS),
     **dict.fromkeys(("allow_credentials", "allowed_headers", "allowed_methods", "allowed_origins"), _ROUTERS),
@@ -31,7 +31,7 @@ TAKEN_EARLIER = {
     **dict.fromkeys(("data_parallel_supervisor_port", "shutdown_timeout", "uvicorn_log_level"), _IN_FULL),
 }
 
-# These tune a part of `vllm serve` that a worker does not run. Each is accepted, with one line that gives the reason.
+# These flags tune a part of `vllm serve` that a worker does not run. Each is accepted, with a line that says so.
 REPLACED = {
     "allowed_local_media_path": "workers read no local files, so a file: URL gets a 400; send the media inline",
     "api_server_count": "routers take the place of API servers; run more of them",
@@ -60,7 +60,7 @@ REPLACED_ON_DECODE = dict.fromkeys(
     ("cache_aware_admission_threshold", "cache_aware_admission_window"),
     "decode takes the oldest request first, so that resumed requests advance; only prefill applies it",
 )
-# These have a part of their effect, and one line says which.
+# These flags have only a part of their effect, and one line says which part.
 PARTLY = {
     "data_parallel_multi_port_external_lb": "one worker serves this host's ranks on --port, and picks among them",
     "enable_sleep_mode": f"it picks the memory allocator, but {_NO_SLEEP}",

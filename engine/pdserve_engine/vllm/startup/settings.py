@@ -40,7 +40,7 @@ class Settings:
 
     @property
     def gpus(self) -> int:
-        """How many this host has to have. Ray finds its own."""
+        """How many GPUs this host must have. It is 0 on a CPU, and under Ray, which finds its own."""
         parallel = self.resolved.parallel_config
         if self.on == "cpu" or parallel.use_ray or parallel.data_parallel_backend == "ray":
             return 0
@@ -129,7 +129,7 @@ def _hosts(parallel: Any, headless: bool, config: EngineConfig) -> Hosts:
 
 
 def _join(first_host: str, config: EngineConfig) -> None:
-    """Ranks on several hosts compute together, whether they make up one worker or several."""
+    """Lets this host's ranks reach the other hosts' ranks, whether they make up one worker or several."""
     if is_loopback(config.kv_host) and not is_loopback(first_host):
         raise SetupError("other hosts cannot reach this one on loopback: give --host or --kv-host")
     environment.reach_other_hosts(config.kv_host)

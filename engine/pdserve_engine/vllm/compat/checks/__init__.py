@@ -1,1 +1,1 @@
-"""Holds what we use of vLLM against the installed release, before any weights are loaded."""
+"""Checks what we use of vLLM against the installed release, before any weights are loaded."""

@@ -27,7 +27,7 @@ _RELEASE = ("release", "releases.installed()")
 
 @dataclass(frozen=True)
 class Call:
-    """One call in our source."""
+    """One call into vLLM, as our source writes it."""
 
     place: str
     target: str
@@ -36,7 +36,7 @@ class Call:
     positional: int
     keywords: tuple[str, ...]
     whole: bool
-    """It unpacks no arguments that only a run would show."""
+    """Whether the source shows all of the call's arguments, with none unpacked at run time."""
 
     def misfit(self, signature: inspect.Signature) -> str | None:
         """Why a function of this signature would refuse the call. A method's signature starts with `self`."""
@@ -49,7 +49,7 @@ class Call:
 
 
 def _holds(test: ast.expr, release: Release) -> bool | None:
-    """None unless the release's switches settle the test."""
+    """The value of an `if` test on this release, or None if the release's switches do not settle it."""
     match test:
         case ast.UnaryOp(ast.Not(), operand) if (holds := _holds(operand, release)) is not None:
             return not holds
@@ -86,7 +86,7 @@ def _target(function: str, imported: Mapping[str, str]) -> tuple[str, bool] | No
 
 
 def _keywords(call: ast.Call, written: Mapping[str, ast.expr]) -> Iterator[str | None]:
-    """None stands for keywords that the source does not spell out."""
+    """The names of a call's keyword arguments. None stands for those that the source does not spell out."""
     for keyword in call.keywords:
         unpacked = written.get(keyword.value.id) if isinstance(keyword.value, ast.Name) else keyword.value
         if keyword.arg is None and isinstance(unpacked, ast.Dict):

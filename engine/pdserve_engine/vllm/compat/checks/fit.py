@@ -1,4 +1,4 @@
-"""Holds our calls, and the structures that we decode, against the installed vLLM, before any weights are loaded."""
+"""Checks our calls, and the structures that we decode, against the installed vLLM, before any weights are loaded."""
 
 import inspect
 import pkgutil
@@ -19,13 +19,13 @@ def _of_call(call: calls.Call) -> str | None:
         return None if call.on_instance and name in pkgutil.resolve_name(owner).__init__.__code__.co_names else "gone"
     try:
         signature = inspect.signature(target)
-    except (TypeError, ValueError):  # It is a property, or compiled code.
+    except (TypeError, ValueError):  # The target is a property, or compiled code.
         return None
     return call.misfit(signature)
 
 
 def _keys(function: Any) -> set[str]:
-    """Its texts, among which are the keys of each dictionary that it writes."""
+    """A function's string constants, which include the keys of each dictionary that it writes."""
     constants = inspect.unwrap(function).__code__.co_consts
     return {key for each in constants for key in (each if isinstance(each, tuple) else (each,)) if isinstance(key, str)}
 

@@ -56,7 +56,7 @@ class Symbol:
 
 @dataclass(frozen=True)
 class Use:
-    """A name or a text that a function of theirs has to use, for a change of ours to have its effect."""
+    """A name or a string that a function of vLLM or NIXL has to use, for a change of ours to have its effect."""
 
     owner: str
     name: str

@@ -19,7 +19,7 @@ from vllm.utils.network_utils import make_zmq_path
 
 # The most that two clocks' rates differ by. NTP slews each by half of this at most.
 _DRIFT = 1e-3
-# A reading is taken again in the background after this long. Past the second, drift costs too much to use it.
+# A reading is refreshed in the background after the first limit. After the second, it has drifted too far to use.
 _REFRESH_SECONDS, _USABLE_SECONDS = 30, 300
 _ANSWER_MILLISECONDS = 5000
 _TRIES, _QUICK_SECONDS = 3, 0.05
@@ -27,13 +27,13 @@ _TRIES, _QUICK_SECONDS = 3, 0.05
 
 @dataclass(frozen=True)
 class ClockReading:
-    """Their clock read `theirs` at some time after ours read `asked`. So the round trip only ever costs us time."""
+    """A prefill engine's clock read `theirs` after ours read `asked`, so the round trip only shortens a lease."""
 
     asked: float
     theirs: float
 
     def earliest(self, their_time: float) -> float:
-        """The earliest that our clock can read when theirs reads this."""
+        """The earliest that our clock can read when the prefill engine's clock reads `their_time`."""
         span = their_time - self.theirs
         return self.asked + span - _DRIFT * abs(span)
 
@@ -60,7 +60,7 @@ class Peer:
         self.used_at = self.failed_at = -math.inf
 
     def reading(self, held_since: float, now: float) -> ClockReading | None:
-        """None until there is one that can judge a hand-off with this stamp."""
+        """A reading that can judge a hand-off stamped `held_since`, or None while one is being fetched."""
         self.used_at, reading = now, self._reading
         age = now - reading.asked if reading else math.inf
         # A stamp from the future shows that our clock stood still, as it does while a host is suspended.
@@ -73,7 +73,7 @@ class Peer:
     def _ask(self) -> None:
         try:
             self._reading = read(*self._address)
-        except (zmq.ZMQError, ValueError):  # The loads that wait for it report this.
+        except (zmq.ZMQError, ValueError):  # The loads that wait for this clock report the failure.
             self.failed_at = time.perf_counter()
         finally:
             self._asking = False

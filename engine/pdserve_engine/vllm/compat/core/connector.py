@@ -12,8 +12,8 @@ from vllm.platforms import current_platform
 from pdserve_engine.vllm.compat.core import continuing
 
 _PROGRESS_DELAY_MICROS = 100_000
-# In place of a lease's deadline, on its way from the scheduler to the ranks. From 0.35 on, one in the past
-# would be counted as expired before we saw it.
+# The scheduler sends the ranks this deadline to end a lease. From 0.35 on, vLLM would count a deadline in the past
+# as expired before we saw it.
 _ENDED = math.inf
 
 
@@ -29,7 +29,7 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def sparing_cores() -> Iterator[None]:
-    """Undoes two habits that each cost a CPU worker a core. Neither has been tried over RDMA, so CUDA keeps them."""
+    """Stops NIXL's spinning and pinning, which each cost a CPU worker a core. CUDA keeps both: RDMA is untested."""
     from nixl import _api
 
     make_agent = _api.nixlBind.nixlAgent
@@ -46,7 +46,7 @@ def sparing_cores() -> Iterator[None]:
 
 # vLLM goes by this name wherever it treats NIXL specially.
 class NixlConnector(nixl.NixlConnector):  # type: ignore[misc]
-    """The scheduler has one, and so has each rank."""
+    """Our subclass of vLLM's connector. The scheduler has an instance, and so has each rank."""
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         with sparing_cores() if current_platform.is_cpu() else contextlib.nullcontext():
@@ -60,8 +60,8 @@ class NixlConnector(nixl.NixlConnector):  # type: ignore[misc]
             continuing.teach_runner(vllm_config.model_config)
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> Any:
-        """vLLM guesses from the prompt how much prefill computed. NIXL lines the two block lists up at their ends,
-        so a guess that is a block off kills the engine or loads every block into the wrong place."""
+        """Loads exactly as many tokens as prefill computed, where vLLM would guess from the prompt. NIXL lines the two
+        block lists up at their ends, so a guess that is a block off kills the engine or misplaces every block."""
         params = request.kv_transfer_params or {}
         if not params.get("do_remote_prefill"):
             return super().get_num_new_matched_tokens(request, num_computed_tokens)
@@ -69,7 +69,7 @@ class NixlConnector(nixl.NixlConnector):  # type: ignore[misc]
         return count, count > 0
 
     def end_lease(self, request_id: str) -> None:
-        """On the scheduler: frees KV that nobody will read, without calling it expired."""
+        """Frees KV that nobody will read, without counting it as expired. The scheduler calls this."""
         self.connector_scheduler._reqs_need_send[request_id] = _ENDED
 
     def start_load_kv(self, forward_context: Any, **options: Any) -> None:

@@ -13,7 +13,7 @@ from vllm.v1.request import Request
 
 from pdserve_engine.vllm.compat import releases
 
-# The adapter adds this to a request's extra_args.
+# The key in a request's extra_args under which the adapter passes the tokens of the answer so far.
 ANSWERED = "pdserve_answered"
 
 # Each draw moves a CUDA generator on by this much. vLLM takes a draw back in the same way.
@@ -26,10 +26,10 @@ def _answered(sampling_params: Any) -> Sequence[int]:
 
 
 def restore_output(request: Request) -> None:
-    """Call it before the scheduler has seen the request."""
+    """Makes the answer so far the request's output. It must run before the scheduler has seen the request."""
     if tokens := _answered(request.sampling_params):
         request.append_output_token_ids(list(tokens))
-        request.prefill_stats = None  # They cannot count more cached tokens than the prompt has.
+        request.prefill_stats = None  # The stats cannot count more cached tokens than the prompt has.
 
 
 def restore_grammar(manager: Any, request: Request) -> bool:
@@ -58,7 +58,7 @@ def _skip_draws(generator: torch.Generator, draws: int, model: Any) -> None:
 
 
 def teach_runner(model: Any) -> None:
-    """The first model runner takes every new request to have no output. The second needs no help."""
+    """Lets vLLM's first model runner start a request that has output already. The second runner can as it is."""
     if not releases.installed().first_runner:
         return
     from vllm.v1.worker import gpu_input_batch, gpu_model_runner

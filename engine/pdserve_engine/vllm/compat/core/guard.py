@@ -1,4 +1,4 @@
-"""The scheduler that keeps the engine alive and its cache true. Runs in the engine's process."""
+"""The scheduler that keeps the engine alive and keeps wrong KV out of its cache. Runs in the engine's process."""
 
 import math
 import time
@@ -14,14 +14,14 @@ from pdserve_engine.process.tasks import exit_with_parent
 from pdserve_engine.vllm.compat import quoting
 from pdserve_engine.vllm.compat.core import clocks, continuing, events
 
-# The adapter adds this to a request's kv_transfer_params.
+# The key in kv_transfer_params under which the adapter says for how many seconds a hand-off is good.
 GOOD_FOR = "pdserve_good_for"
-# The adapter adds this to a request's extra_args: where each item starts that has come without its tensors.
+# The key in extra_args under which the adapter lists the offsets of the media items that come without tensors.
 BARE = "pdserve_bare"
-# The scheduler adds this to the ones that prefill returns.
+# The key in kv_transfer_params under which prefill's scheduler records when the lease began.
 HELD_SINCE = "pdserve_held_since"
 
-# As long as vLLM itself rests after an empty step.
+# The scheduler pauses after a hand-off for as long as vLLM itself rests after an empty step.
 _REST_SECONDS = 0.001
 
 
@@ -44,7 +44,7 @@ class _Load:
         return bool(self.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
 
     def may_start(self, now: float) -> bool:
-        """Once its holder's clock has been read, and until it expires."""
+        """A load may start once its holder's clock has been read, and until its hand-off expires."""
         if math.isinf(self._expires):
             held_since, seconds = (self.request.kv_transfer_params[name] for name in (HELD_SINCE, GOOD_FOR))
             if reading := self._holder.reading(held_since, now):
@@ -62,7 +62,7 @@ class _Load:
 
 
 class GuardedScheduler(Scheduler):  # type: ignore[misc]
-    """Its own names have two underscores, so that none can hide one that a later vLLM adds."""
+    """vLLM's scheduler with our guards. Our names have two underscores, so that none hides one that vLLM adds."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -74,7 +74,7 @@ class GuardedScheduler(Scheduler):  # type: ignore[misc]
         self.__allocate = self.kv_cache_manager.allocate_slots
         self.kv_cache_manager.allocate_slots = self.__allocate_unless_compiling
         self.__failures: dict[str, Kind | int] = {}
-        """A number is how many tokens had their KV when a media item turned out to be missing."""
+        """Why each request failed in this step. A number means missing media, and counts the tokens with KV."""
         self.__last_load: tuple[Any, ...] = ()
         self.__idle_step = self.__handed_off = False
         events.publish_public_names(self.kv_event_publisher)
@@ -87,8 +87,8 @@ class GuardedScheduler(Scheduler):  # type: ignore[misc]
         self.encoder_cache_mismatch_reqs.add(request.request_id)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        """Another thread sends a step's outputs, once this one lets go of the interpreter. A hand-off would wait for
-        the empty step that follows it."""
+        """Pauses after a hand-off, so that it leaves at once. Another thread sends a step's outputs, but only once this
+        one lets go of the interpreter, which would otherwise be after the empty step that follows."""
         if self.__handed_off and not self.get_num_unfinished_requests():
             time.sleep(_REST_SECONDS)
         self.__handed_off = False
@@ -97,10 +97,10 @@ class GuardedScheduler(Scheduler):  # type: ignore[misc]
     def _try_schedule_encoder_inputs(
         self, request: Request, computed: int, wanted: int, budget: int, *args: Any, **kwargs: Any
     ) -> Any:
-        """Encoding media that the model runner does not have would kill the engine.
+        """Fails a request whose media the model runner does not have, since encoding that would kill the engine.
 
-        It has none after an identity. It may have none after a preemption, since media whose KV was loaded or
-        cached is never passed to it. From 0.35 on, vLLM refuses an identity first, but gives no reason.
+        The runner has no media after an identity. It may have none after a preemption, since it is never passed media
+        whose KV was loaded or cached. From 0.35 on, vLLM refuses an identity first, but gives no reason.
         """
         result = super()._try_schedule_encoder_inputs(request, computed, wanted, budget, *args, **kwargs)
         refused = request.request_id in self.encoder_cache_mismatch_reqs
@@ -175,7 +175,7 @@ class GuardedScheduler(Scheduler):  # type: ignore[misc]
                     # The lease runs from now, however late the worker's own process reads this.
                     output.kv_transfer_params[HELD_SINCE] = now
                     self.__handed_off = True
-                    # From 0.35 on. Decode takes its positions from the media identity in every release.
+                    # vLLM adds this from 0.35 on, but decode takes its positions from the media identity.
                     output.kv_transfer_params.pop("mrope_position_delta", None)
                 elif not output.new_token_ids and output.request_id in self.__failures:
                     cause = self.__failures[output.request_id]
@@ -184,8 +184,8 @@ class GuardedScheduler(Scheduler):  # type: ignore[misc]
         return outputs
 
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:
-        """While KV is held or moving, the engine runs an empty step each millisecond. Reports of nothing new
-        would keep the worker's own process as busy."""
+        """Drops the stats of an empty step that changed nothing. While KV is held or moving, the engine runs such a
+        step each millisecond, and their reports would keep the worker's own process busy."""
         stats = super().make_stats(*args, **kwargs)
         if stats is None:
             return None

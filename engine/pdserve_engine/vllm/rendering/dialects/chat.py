@@ -17,7 +17,7 @@ from pdserve_engine.vllm.rendering.dialects.content.parts import refused
 from pdserve_engine.vllm.rendering.dialects.reader import AnyLength, Reader, Rendered, paced, unwrap, validate
 from pdserve_engine.vllm.rendering.dialects.shape import reply_shape
 
-# Parsers count the earlier tool calls, and get the constraint from the plan.
+# Parsers are not sent these fields. They get a count of the earlier tool calls, and the constraint from the plan.
 _NOT_FOR_PARSERS = {"messages", "structured_outputs", "response_format", "documents", "chat_template"}
 _VLLMS_PARTS = (None, "image_url", "input_image", "video_url", "audio_url", "input_audio", "thinking", "tool_reference")
 # vLLM would leave these fields of a message out of the prompt.
@@ -30,7 +30,7 @@ class _AnyLength(AnyLength, protocol.ChatCompletionRequest):  # type: ignore[mis
 
 
 def _forgive(fields: dict[str, Any]) -> None:
-    """Mends what vLLM would refuse and our first release took."""
+    """Mends requests that vLLM would refuse, but that pdserve's first release accepted."""
     if fields.get("tools") == []:
         del fields["tools"]
     if fields.get("continue_final_message"):
@@ -83,7 +83,7 @@ def _rewrite(message: Any) -> None:
 
 
 def read_messages(request: Request, kind: Any) -> Reading:
-    """For any of vLLM's request classes that has chat's `messages`."""
+    """Reads a request as `kind`, which is any of vLLM's request classes that has chat's `messages`."""
     fields = request.fields
     if not (isinstance(messages := fields.get("messages"), list) and messages):
         raise invalid("messages must be a list of at least one message", "messages")
@@ -102,7 +102,7 @@ def read_messages(request: Request, kind: Any) -> Reading:
         names["max_tokens"] = "max_completion_tokens"
     if "response_format" in fields and "structured_outputs" not in fields:
         names["structured_outputs"] = "response_format"
-    known = {*kind.model_fields, "cache_salt"}  # Even where vLLM has no such field, it says whose the media's ids are.
+    known = {*kind.model_fields, "cache_salt"}  # The salt scopes media ids, even where vLLM has no such field.
     return Reading(request, body, media, unknown_fields(fields, known), names)
 
 
@@ -127,7 +127,7 @@ class ChatReader(Reader):
         role = serving.args.response_role if body.add_generation_prompt else body.messages[-1]["role"]
         echo = _continued_text(role, conversation) if body.echo else ""
         if body.stream or reading.request.typed:
-            body.echo = False  # It would cost the prompt's logprobs, which such a reply does not have.
+            body.echo = False  # Echo would compute the prompt's logprobs, which such a reply does not have.
         hidden = bool(serving.online.parser) and not body.include_reasoning  # Tokens would spell out the reasoning.
         places = prompt.get("mm_placeholders") or {}
         shape = reply_shape(

@@ -11,7 +11,7 @@ from pdserve_engine.types import Inspected, Reading, Request
 from pdserve_engine.vllm.rendering.dialects.reader import AnyLength, Reader, Rendered, paced, unwrap, validate
 from pdserve_engine.vllm.rendering.dialects.shape import reply_shape
 
-# A tokenizer overflows on any other, before the engine has compared it with the vocabulary.
+# A tokenizer overflows on a token id from here up, before the engine has compared it with the vocabulary.
 _TOKEN_IDS = 2**32
 
 
@@ -20,7 +20,7 @@ class _AnyLength(AnyLength, CompletionRequest):  # type: ignore[misc]
 
 
 def validate_with_tokens(kind: Any, fields: dict[str, Any], name: str) -> Any:
-    """Checks the token ids of this field itself. Pydantic would hold the interpreter for too long."""
+    """Validates a body, but checks the token ids in `name` without pydantic, which would block other threads."""
     if not isinstance(given := fields.get(name), list):
         return validate(kind, fields)
     if not all(type(token_id) is int and 0 <= token_id < _TOKEN_IDS for token_id in given):
@@ -37,7 +37,7 @@ def _read(request: Request) -> Reading:
     if fields.get("suffix") == "":
         del fields["suffix"]
     body = validate_with_tokens(CompletionRequest, fields, "prompt")
-    if request.typed:  # It has no default of 16.
+    if request.typed:  # A typed request does not have the HTTP API's default of 16.
         body.max_tokens = fields.get("max_tokens")
     return Reading(request, body, ignored=unknown_fields(fields, CompletionRequest.model_fields))
 

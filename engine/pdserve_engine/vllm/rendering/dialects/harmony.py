@@ -22,7 +22,7 @@ def _text(part: Any) -> str:
 
 
 def as_text(messages: list[Json]) -> list[Json]:
-    """vLLM also drops an answer whose first part is empty."""
+    """Turns each message's parts into text parts, and drops empty ones. vLLM drops an answer that starts with one."""
     return [
         message | {"content": [text_part(text) for text in map(_text, content) if text]}
         if isinstance(content := message.get("content"), list)

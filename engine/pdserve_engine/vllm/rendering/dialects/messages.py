@@ -26,7 +26,7 @@ _NAMES = {
 
 
 def _continue_answer(body: Any) -> None:
-    """In this API, the model goes on with the assistant's last turn. vLLM would start a new one."""
+    """Has the model go on with the assistant's last turn, as the Messages API does. vLLM would start a new turn."""
     last = body.messages[-1]
     if last.get("tool_calls"):
         return
@@ -71,7 +71,7 @@ class MessagesReader(ChatReader):
 
 
 class CountTokensReader(MessagesReader):
-    """Renders the same only to count its tokens."""
+    """Renders a Messages body only to count its tokens."""
 
     kind = protocol.AnthropicCountTokensRequest
 

@@ -28,7 +28,7 @@ class Serving:
     """vLLM's parts, set up as `vllm serve` has them."""
 
     online: Any
-    """Its `OnlineRenderer`."""
+    """vLLM's `OnlineRenderer`."""
     args: argparse.Namespace
     fingerprint: str | None
 
@@ -38,42 +38,42 @@ class Rendered(Struct, frozen=True):
 
     engine_input: Any
     max_tokens: int | None
-    """As the caller asked."""
+    """The limit that the caller asked for, before any default or cap."""
     reply: Any = None
-    """For the router's writer, which gets it as JSON."""
+    """What the router needs to write the reply. It travels as JSON."""
     echo: str = ""
     echo_only: bool = False
     hide_logprobs: bool = False
 
 
 class Reader(abc.ABC):
-    """One dialect, for the life of an engine."""
+    """Reads and renders the requests of one dialect. It lives as long as the engine."""
 
     shows_tensors = False
-    """What `inspect` returns has the processed media in it."""
+    """Whether the result of `inspect` holds the processed media, so that every item needs its tensors."""
 
     def __init__(self, serving: Serving) -> None:
         self.serving = serving
 
     @abc.abstractmethod
     async def read(self, request: Request) -> Reading:
-        """Its `body` is vLLM's request, with the media taken out."""
+        """Checks a request. The reading's `body` is vLLM's request, with the media taken out."""
 
     def messages(self, body: Any) -> Iterable[Any]:
-        """Those that the media was taken from."""
+        """The body's messages, from which the media was taken."""
         messages: Iterable[Any] = body.messages
         return messages
 
     async def render(self, reading: Reading) -> Rendered:
-        """For an answer."""
+        """Renders a request that is to be answered."""
         raise invalid(f"a {reading.request.dialect} body has no answer to generate; send it to Render", "dialect")
 
     def reply(self, reading: Reading, rendered: Rendered, params: Any) -> Any:
-        """`Rendered.reply`, now that the sampling options are resolved."""
+        """What the router needs to write the reply, now that the sampling options are resolved."""
         return rendered.reply
 
     async def inspect(self, reading: Reading) -> Inspected:
-        """For the `Render` call."""
+        """Renders a request for the `Render` call, which generates nothing."""
         raise invalid(f"a {reading.request.dialect} body can only be answered", "dialect")
 
     def parser_inputs(self, body: Any) -> dict[str, Any] | None:
@@ -81,7 +81,7 @@ class Reader(abc.ABC):
         return None
 
     def parser_request(self, inputs: Mapping[str, Any]) -> Any:
-        """The request, as far as parsers read it."""
+        """Rebuilds the request from `parser_inputs`, as far as parsers read it."""
         raise NotImplementedError
 
     def reasoning_ended(self, body: Any, parser: Any, token_ids: list[int]) -> bool | None:
@@ -100,12 +100,12 @@ def _is_quick(fields: Mapping[str, Any]) -> bool:
 
 
 async def paced(fields: Mapping[str, Any], work: Callable[[], T]) -> T:
-    """Does work that takes as long as the fields are large."""
+    """Does work whose time grows with the request: at once for a small request, and on a thread for a large one."""
     return work() if _is_quick(fields) else await asyncio.to_thread(work)
 
 
 def _checked(kind: Any, fields: dict[str, Any]) -> Any:
-    """vLLM's own checks run before pydantic's, and trip over a value of the wrong shape."""
+    """Validates fields, and names a misshapen one. vLLM's own checks run before pydantic's, and trip over it."""
     try:
         return kind.model_validate(fields)
     except _TRIPPED as error:
@@ -140,14 +140,14 @@ def validate(kind: Any, fields: dict[str, Any]) -> Any:
 
 
 def unwrap(result: Any) -> Any:
-    """vLLM returns some of its refusals."""
+    """Raises the refusal that vLLM has returned in place of a result, if it has."""
     if error := getattr(result, "error", None):
         raise invalid(error.message, error.param or "")
     return result
 
 
 class AnyLength:
-    """Put before a request class, it takes a prompt that is too long for the model."""
+    """A mixin that lets one of vLLM's request classes take a prompt that is too long for the model."""
 
     def build_tok_params(self, model_config: Any) -> Any:
         params = super().build_tok_params(model_config)  # type: ignore[misc]

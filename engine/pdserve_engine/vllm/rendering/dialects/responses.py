@@ -22,7 +22,7 @@ from pdserve_engine.vllm.rendering.dialects.reader import Reader, Rendered, pace
 
 _KNOWN = protocol.ResponsesRequest.model_fields
 _NAMES = {"max_tokens": "max_output_tokens", "logprobs": "top_logprobs", "messages": "input"}
-# Parsers count the earlier tool calls, and get the constraint from the plan.
+# Parsers are not sent these fields. They get a count of the earlier tool calls, and the constraint from the plan.
 _NOT_FOR_PARSERS = {"input", "instructions", "previous_input_messages", "metadata", "structured_outputs", "text"}
 _PARTS_KEYS = {"message": "content", "function_call_output": "output"}
 

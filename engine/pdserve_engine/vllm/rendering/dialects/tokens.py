@@ -20,7 +20,7 @@ _QUICK_TOKENS = 4096
 
 
 def _any_model(body: Any) -> Any:
-    """The worker has resolved the name already."""
+    """The body without its model's name, which the worker has resolved already."""
     return body.model_copy(update={"model": None})
 
 
@@ -37,7 +37,7 @@ def _read(request: Request, kind: Any) -> Reading:
 
 
 class TokenizeReader(Reader):
-    """For `/tokenize`."""
+    """Reads and answers a `/tokenize` body."""
 
     def __init__(self, serving: Serving) -> None:
         super().__init__(serving)
@@ -57,7 +57,7 @@ class TokenizeReader(Reader):
 
 
 class DetokenizeReader(TokenizeReader):
-    """For `/detokenize`."""
+    """Reads and answers a `/detokenize` body."""
 
     async def read(self, request: Request) -> Reading:
         return await paced(request.fields, lambda: _read(request, protocol.DetokenizeRequest))
@@ -67,7 +67,7 @@ class DetokenizeReader(TokenizeReader):
 
 
 class ChatRenderReader(ChatReader):
-    """For `/v1/chat/completions/render`."""
+    """Reads and answers a `/v1/chat/completions/render` body."""
 
     shows_tensors = True
 

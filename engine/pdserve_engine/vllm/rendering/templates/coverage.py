@@ -20,7 +20,7 @@ _MARK = re.compile(r"zq(?:\d+|listed)zq")
 
 
 def _shapes(messages: Sequence[Message]) -> Iterator[Hashable]:
-    """All that templates are known to look at when they leave something out."""
+    """Yields each message's shape: all that templates are known to look at when they leave something out."""
     roles = [message["role"][:_ROLE_LENGTH] for message in messages]
     last_question = max((index for index, role in enumerate(roles) if role == "user"), default=-1)
     for index, message in enumerate(messages):
@@ -112,7 +112,7 @@ class Coverage:
         return messages
 
     async def _missing(self, messages: Sequence[Message], params: Any) -> list[str] | None:
-        """None if the template rejects the conversation, which it then does again with the caller's own text."""
+        """What the template leaves out. None if it rejects the conversation, as it then will the real one too."""
         marked = _Marked(messages, params)
         try:
             _, prompt = await self._renderer.render_messages_async(marked.messages, marked.params)

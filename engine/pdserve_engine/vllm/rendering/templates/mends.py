@@ -16,7 +16,7 @@ def parts_of(message: Message) -> list[Any]:
 
 
 def text_of(part: Any) -> str:
-    """Empty for a part that is not text."""
+    """A part's text, or "" for a part that is not text."""
     text: str = part if isinstance(part, str) else (part.get("type") == "text" and part.get("text")) or ""
     return text
 
@@ -39,7 +39,7 @@ def _joined(parts: Sequence[Any], between: str) -> list[Any]:
 
 
 def spell_references(messages: list[Message]) -> list[Message]:
-    """Few templates know a reference to a tool. The others list every tool, so its name will do."""
+    """Replaces each reference to a tool with its name. Few templates know references, and the rest list every tool."""
     return [
         message | {"content": [text_part(str(part.get("name"))) if is_reference(part) else part for part in content]}
         if isinstance(content := message.get("content"), list)
@@ -49,19 +49,19 @@ def spell_references(messages: list[Message]) -> list[Message]:
 
 
 def _join_texts(messages: list[Message]) -> list[Message]:
-    """For a template that reads only a message's first part."""
+    """Joins each message's texts, for a template that reads only a message's first part."""
     return [each | {"content": _joined(parts, "\n")} if len(parts := parts_of(each)) > 1 else each for each in messages]
 
 
 def _gather_instructions(messages: list[Message]) -> list[Message]:
-    """For a template that reads a system message only if it is the first."""
+    """Gathers all system messages at the start, for a template that reads one only if it comes first."""
     parts = [part for message in messages if message["role"] in _INSTRUCTS for part in parts_of(message)]
     others = [message for message in messages if message["role"] not in _INSTRUCTS]
     return [{"role": "system", "content": _joined(parts, "\n\n")}, *others] if parts else messages
 
 
 def _instruct_as_user(messages: list[Message]) -> list[Message]:
-    """For a template that has no system role."""
+    """Moves the system text into the first user message, for a template that has no system role."""
     first, *others = _gather_instructions(messages)
     if first["role"] != "system" or not others or others[0]["role"] != "user":
         return messages
@@ -69,7 +69,7 @@ def _instruct_as_user(messages: list[Message]) -> list[Message]:
 
 
 def _speak_before_calling(messages: list[Message]) -> list[Message]:
-    """For a template that writes either a message's text or its calls."""
+    """Splits a message into its text and its calls, for a template that writes only one of the two."""
     made = []
     for message in messages:
         if message.get("tool_calls") and parts_of(message):

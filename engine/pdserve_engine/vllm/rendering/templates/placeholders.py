@@ -20,7 +20,7 @@ from pdserve_engine.vllm.rendering.templates.mends import Message, parts_of, tex
 
 T = TypeVar("T")
 
-# Unicode keeps these for a program's own use, so no vocabulary joins one to its neighbours.
+# Unicode reserves these characters for a program's own use, so no vocabulary joins one to its neighbours.
 _BREAKS = tuple(map(chr, range(0xFDD0, 0xFDF0)))
 _SHORTEST_TOKEN = 3
 _MODALITIES = ("image", "video", "audio")
@@ -43,7 +43,7 @@ def _either(patterns: Iterable[str]) -> re.Pattern[str]:
 
 
 def _for_any_item(spelling: str) -> str:
-    """Some models number their placeholders."""
+    """A pattern that matches this placeholder with any number in it, since some models number their placeholders."""
     return re.sub(r"\d+", r"\\d+", re.escape(spelling))
 
 
@@ -52,7 +52,7 @@ def _json(value: Any) -> str:
 
 
 class Placeholders:
-    """One model's. A model that takes no media has none, and is false."""
+    """One model's placeholders for media. For a model that takes no media there are none, and the object is false."""
 
     def __init__(self, renderer: Any) -> None:
         self._tokenizer = renderer.get_tokenizer()
@@ -69,7 +69,7 @@ class Placeholders:
         return bool(self._pieces.pattern)
 
     def break_for(self, value: Any) -> str | None:
-        """A character that no string in the value has. None if none of them spells a placeholder."""
+        """A break character that the value does not contain, or None if no text in it spells a placeholder."""
         if not self._pieces.search(text := _json(value)):
             return None
         if not (unused := [each for each in _BREAKS if each not in text]):

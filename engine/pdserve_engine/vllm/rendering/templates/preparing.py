@@ -13,7 +13,7 @@ from pdserve_engine.vllm.rendering.templates.placeholders import Placeholders
 
 
 def _read_arguments(message: Message) -> None:
-    """Templates want an object. vLLM would give them an empty one for any other arguments of an earlier call."""
+    """Parses each earlier call's arguments into an object. vLLM would give the template {} for any other form."""
     message["tool_calls"] = list(message["tool_calls"])
     for function in (call.get("function") or {} for call in message["tool_calls"]):
         if isinstance(text := function.get("arguments"), str) and text.strip() not in ("", "null"):
@@ -37,7 +37,7 @@ class _Preparer:
         for message in messages:
             if message.get("tool_calls"):
                 _read_arguments(message)
-        # What a caller's own template leaves out, the caller has chosen to.
+        # A caller that sends its own template has chosen what that leaves out, so it is not checked.
         if params.get_apply_chat_template_kwargs().get("chat_template") in (None, self._template):
             messages = await self._coverage.whole(messages, params)
         placeholders, options = self._placeholders, params.chat_template_kwargs
@@ -59,5 +59,5 @@ class _Preparer:
 
 
 def take_over(renderer: Any, template: str | None) -> None:
-    """`template` is the worker's `--chat-template`."""
+    """Has the renderer prepare each conversation first. `template` is the worker's `--chat-template`."""
     renderer.render_chat_async = _Preparer(renderer, template)

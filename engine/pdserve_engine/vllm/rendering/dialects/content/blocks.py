@@ -119,7 +119,7 @@ def _has_schema(tool: Json) -> bool:
 
 
 def rewrite(fields: Json) -> list[str]:
-    """Returns the names of what is ignored."""
+    """Rewrites a Messages body in place. Returns the names of the fields and tools that are ignored."""
     if "system" in fields:
         fields["system"] = _content(fields["system"], "system")
     unread: dict[str, None] = {}

@@ -13,13 +13,13 @@ from pdserve_engine.vllm.rendering.dialects.content.parts import refused, string
 # The caller ran these tools, so the model sees a call and its output.
 _CALLS = ("local_shell_call", "shell_call", "apply_patch_call", "computer_call", "clock_call")
 _OUTPUTS = tuple(f"{kind}_output" for kind in _CALLS)
-# These tell what a service did or was told, and become text in a turn of this role.
+# These items tell what a service did or was told. Each becomes text in a turn of the given role.
 _RECORDS = {
     **dict.fromkeys(("web_search_call", "file_search_call", "code_interpreter_call", "program"), "assistant"),
     **dict.fromkeys(("program_output", "mcp_list_tools", "mcp_call", "mcp_approval_request"), "assistant"),
     **dict.fromkeys(("mcp_approval_response", "current_time_reminder"), "user"),
 }
-# vLLM reads these itself, or refuses them by name in a release that cannot.
+# vLLM reads these items itself, or refuses them by name in a release that cannot.
 _AS_THEY_ARE = ("function_call", "tool_search_call", "tool_search_output")
 _INSTEAD = {
     "item_reference": f"{denied.NO_STORE}; send the item itself",
@@ -104,7 +104,7 @@ def _item(item: Json) -> Json | None:
         case "computer_call_output":
             return _output(item, [item.get("output")])
         case "additional_tools":
-            return None  # They have joined the request's tools.
+            return None  # These tools have been added to the request's own.
     if kind in _AS_THEY_ARE:
         for tool in objects(item.get("tools")):
             if tool.get("type") not in ("function", "custom", "namespace"):
@@ -120,7 +120,7 @@ def _item(item: Json) -> Json | None:
 
 
 def rewritten(given: list[Any]) -> list[Json]:
-    """A record shares a turn with its neighbour of the same role, since many templates want roles to alternate."""
+    """Rewrites the items. A record joins a neighbour of the same role, since many templates want roles to alternate."""
     items: list[Json] = []
     after_record = False
     for each in given:

@@ -21,14 +21,14 @@ def refused(kind: Any, why: str, param: str = "messages") -> ServeError:
 
 
 def string(part: Json, key: str) -> str:
-    """A field that the part has to have."""
+    """Returns a part's required string field, or refuses the part."""
     if not isinstance(value := part.get(key), str):
         raise invalid(f"a part of type {str(part.get('type'))[:_NAME_LENGTH]!r} needs a string as {key}", "messages")
     return value
 
 
 def rewritten(parts: Sequence[Any], read: Callable[[Json], str | list[Any]]) -> list[Any]:
-    """`read` gives the parts that stand for one, or a document's text, which is kept apart from its neighbours."""
+    """Rewrites each part with `read`, which returns parts, or a document's text to be set on lines of its own."""
     made: list[Any] = []
     for part in parts:
         found = read(part) if isinstance(part, dict) else [part]

@@ -31,7 +31,7 @@ def _description(tool: Json) -> Any:
 
 
 def _as_function(tool: Any) -> Any:
-    """Any other kind of tool stays as it is."""
+    """Turns a custom tool into a function of one string, also inside a namespace. Other tools stay as they are."""
     if not isinstance(tool, dict):
         return tool
     if tool.get("type") == "namespace" and isinstance(tool.get("tools"), list):
@@ -43,7 +43,7 @@ def _as_function(tool: Any) -> Any:
 
 
 def _call_forms(tools: list[Json], namespace: str | None = None) -> Iterator[tuple[str, CallForm]]:
-    """Each custom tool's, by the name that the model writes."""
+    """Yields the name that the model writes for each custom tool, with the form of that tool's calls."""
     for tool in tools:
         name = str(tool.get("name"))
         if tool.get("type") == "namespace":
