@@ -8,7 +8,7 @@ from pdserve_engine.errors import SetupError
 
 DRAW = """
 import sys
-from pdserve import net
+from pdserve.transport import net
 print(*(net.free_port() for _ in range(500)), flush=True)
 sys.stdin.read()
 """
