@@ -33,7 +33,7 @@ def _some_of(known: Collection[str]) -> Callable[[str], list[str]]:
 
 
 def parse(argv: Sequence[str]) -> Config:
-    parser = options.Parser(
+    parser = options.CommandParser(
         prog="python -m scripts.compare",
         description="Measures pdserve beside `vllm serve`, SMG and vllm-router.",
         epilog="Flags after -- go to every engine, under the names that `vllm serve` uses.",

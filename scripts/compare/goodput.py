@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 
 from pdserve.tools.bench import figures
-from pdserve.tools.bench.targets.target import Trace
+from pdserve.tools.bench.targets.target import BenchRecord
 from pdserve.tools.bench.workloads.synthetic import Synthetic
 from scripts.compare import commands, shares
 from scripts.compare.config import AUTO, PAIR
@@ -42,15 +42,15 @@ class Terms:
         streams = math.ceil(_OPEN_STREAMS * seconds / (_STREAM_TOKENS * per_token_ms / 1000))
         return cls(seconds, streams, _FIRST_TOKEN_SLOWDOWN * picture_ms, math.ceil(_GAP_SLOWDOWN * per_token_ms))
 
-    def starts_in_time(self, trace: Trace) -> bool:
-        return 1000 * ((trace.chunks or [trace.ended])[0] - trace.sent) <= self.first_token_ms
+    def starts_in_time(self, record: BenchRecord) -> bool:
+        return 1000 * ((record.chunks or [record.ended])[0] - record.sent) <= self.first_token_ms
 
-    def met_by(self, trace: Trace) -> bool:
-        return self.starts_in_time(trace) and 1000 * _longest_gap(trace) <= self.gap_ms
+    def met_by(self, record: BenchRecord) -> bool:
+        return self.starts_in_time(record) and 1000 * _longest_gap(record) <= self.gap_ms
 
 
-def _longest_gap(trace: Trace) -> float:
-    return max((after - before for before, after in itertools.pairwise(trace.chunks)), default=0)
+def _longest_gap(record: BenchRecord) -> float:
+    return max((after - before for before, after in itertools.pairwise(record.chunks)), default=0)
 
 
 async def _unloaded(stack: Stack) -> Terms:
@@ -95,16 +95,18 @@ class Goodput:
         rng.shuffle(payloads)
         times = sorted(rng.uniform(0, terms.seconds) for _ in payloads)
         async with _told(stack, terms.gap_ms) as told, shares.noted(told, "goodput") as placed:
-            traces = await told.sender.at_times(payloads, times)
-        stack.summed_up([trace for trace in traces if trace.output_tokens != _STREAM_TOKENS], PICTURES.output_tokens)
-        stack.require_success(traces)
+            records = await told.sender.at_times(payloads, times)
+        stack.summed_up(
+            [record for record in records if record.output_tokens != _STREAM_TOKENS], PICTURES.output_tokens
+        )
+        stack.require_success(records)
         return {
-            "goodput_per_second": sum(map(terms.met_by, traces)) / terms.seconds,
-            "goodput_without_gap_limit_per_second": sum(map(terms.starts_in_time, traces)) / terms.seconds,
-            "goodput_offered_per_second": len(traces) / terms.seconds,
+            "goodput_per_second": sum(map(terms.met_by, records)) / terms.seconds,
+            "goodput_without_gap_limit_per_second": sum(map(terms.starts_in_time, records)) / terms.seconds,
+            "goodput_offered_per_second": len(records) / terms.seconds,
             "goodput_first_token_limit_ms": terms.first_token_ms,
             "goodput_gap_limit_ms": terms.gap_ms,
-            "goodput_first_token_p90_ms": timed(figures.spread(map(figures.first_token, traces))).p90,
-            "goodput_longest_gap_ms": 1000 * statistics.median(map(_longest_gap, traces)),
+            "goodput_first_token_p90_ms": timed(figures.spread(map(figures.first_token, records))).p90,
+            "goodput_longest_gap_ms": 1000 * statistics.median(map(_longest_gap, records)),
             **placed,
         }

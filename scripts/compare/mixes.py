@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from pdserve.cli.up.children import PDSERVE
 from pdserve.tools.bench.load import Sender
-from pdserve.tools.bench.targets.target import Trace
+from pdserve.tools.bench.targets.target import BenchRecord
 from pdserve.tools.bench.workloads.synthetic import Synthetic
 from scripts.compare import shares
 from scripts.compare.commands import HOST
@@ -46,20 +46,20 @@ async def warm_up(stack: Stack, measures: Collection[str]) -> None:
             stack.summed_up(await stack.sender.at_concurrency(stack.payloads(mix.prompt, 8, 4), 4), 8)
 
 
-async def steady(sender: Sender, payloads: Iterator[bytes]) -> tuple[list[Trace], list[Trace]]:
+async def steady(sender: Sender, payloads: Iterator[bytes]) -> tuple[list[BenchRecord], list[BenchRecord]]:
     """Returns the requests that ran wholly under full load, and all that were sent.
 
     The callers' first requests meet an empty stack, so they are left out. The load stays on until the last measured
     request has ended, and what is open then is cancelled.
     """
-    traces: list[Trace] = []
+    records: list[BenchRecord] = []
     done = asyncio.Event()
 
     async def caller() -> None:
         while not done.is_set():
-            traces.append(trace := Trace())
-            await sender.one(next(payloads), trace)
-            if trace.failure or sum(bool(each.ended) for each in traces[CALLERS : CALLERS + MEASURED]) == MEASURED:
+            records.append(record := BenchRecord())
+            await sender.one(next(payloads), record)
+            if record.failure or sum(bool(each.ended) for each in records[CALLERS : CALLERS + MEASURED]) == MEASURED:
                 done.set()
 
     async with asyncio.TaskGroup() as group:
@@ -67,12 +67,12 @@ async def steady(sender: Sender, payloads: Iterator[bytes]) -> tuple[list[Trace]
         await done.wait()
         for task in callers:
             task.cancel()
-    return traces[CALLERS : CALLERS + MEASURED], traces
+    return records[CALLERS : CALLERS + MEASURED], records
 
 
-def per_second(measured: list[Trace]) -> float:
+def per_second(measured: list[BenchRecord]) -> float:
     """By Little's law. Answers end in waves, so a count over a short time would depend on where it was cut off."""
-    return CALLERS / statistics.fmean(trace.ended - trace.sent for trace in measured)
+    return CALLERS / statistics.fmean(record.ended - record.sent for record in measured)
 
 
 async def measure(mix: Mix, predict: bool, stack: Stack) -> Figures:

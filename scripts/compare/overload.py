@@ -6,7 +6,7 @@ import random
 import statistics
 from collections.abc import Sequence
 
-from pdserve.tools.bench.targets.target import Trace
+from pdserve.tools.bench.targets.target import BenchRecord
 from pdserve.tools.bench.workloads.synthetic import Synthetic
 from scripts.compare.serving import Figures
 from scripts.compare.stack import Stack
@@ -35,20 +35,20 @@ def _payloads(stack: Stack, count: int, priority: int = 0) -> list[bytes]:
     return list(map(stack.sender.target.encode, bodies))
 
 
-def _rate(traces: Sequence[Trace]) -> float:
-    return len(traces) / (max(trace.ended for trace in traces) - min(trace.sent for trace in traces))
+def _rate(records: Sequence[BenchRecord]) -> float:
+    return len(records) / (max(record.ended for record in records) - min(record.sent for record in records))
 
 
-def _first_token_ms(traces: Sequence[Trace]) -> float:
-    return 1000 * statistics.median(trace.chunks[0] - trace.sent for trace in traces)
+def _first_token_ms(records: Sequence[BenchRecord]) -> float:
+    return 1000 * statistics.median(record.chunks[0] - record.sent for record in records)
 
 
-async def _closed(stack: Stack, payloads: Sequence[bytes], callers: int) -> list[Trace]:
-    stack.require_success(traces := await stack.sender.at_concurrency(payloads, callers))
-    return traces
+async def _closed(stack: Stack, payloads: Sequence[bytes], callers: int) -> list[BenchRecord]:
+    stack.require_success(records := await stack.sender.at_concurrency(payloads, callers))
+    return records
 
 
-async def _overloaded(stack: Stack, rate: float) -> tuple[list[Trace], list[Trace]]:
+async def _overloaded(stack: Stack, rate: float) -> tuple[list[BenchRecord], list[BenchRecord]]:
     """Returns the ordinary requests, and the urgent ones that were sent in turn while those queued."""
     spare, urgent = _payloads(stack, _REQUESTS, priority=-1), []
     async with asyncio.TaskGroup() as group:
@@ -56,8 +56,8 @@ async def _overloaded(stack: Stack, rate: float) -> tuple[list[Trace], list[Trac
         while spare and not (await asyncio.wait([flood], timeout=_URGENT_APART_SECONDS))[0]:
             urgent += await _closed(stack, [spare.pop()], 1)
     stack.require_success(ordinary := flood.result())
-    last_start = max(trace.chunks[0] for trace in ordinary)
-    return ordinary, [trace for trace in urgent if trace.sent < last_start]
+    last_start = max(record.chunks[0] for record in ordinary)
+    return ordinary, [record for record in urgent if record.sent < last_start]
 
 
 async def measure(stack: Stack) -> Figures:
@@ -68,7 +68,7 @@ async def measure(stack: Stack) -> Figures:
     streams = [*ordinary, *urgent]
     for workload, count, tokens in _BURSTS:
         streams += await _closed(stack, stack.payloads(workload, tokens, count), count)
-    gaps = (after - before for trace in streams for before, after in itertools.pairwise(trace.chunks))
+    gaps = (after - before for record in streams for before, after in itertools.pairwise(record.chunks))
     return {
         **{f"overload_{n}_callers_per_second": rate for n, rate in rates.items()},
         "overload_per_second": _rate([*ordinary, *urgent]),

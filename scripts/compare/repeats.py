@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 
 from pdserve.tools.bench import figures
-from pdserve.tools.bench.load import Conversation
+from pdserve.tools.bench.load import ConversationScript
 from pdserve.tools.bench.targets.target import Body
 from pdserve.tools.bench.workloads import media
 from pdserve.tools.bench.workloads.synthetic import Synthetic
@@ -54,9 +54,9 @@ async def conversation(stack: Stack) -> Figures:
     """Five turns that each bring a new picture, then turns of text. All send the whole history."""
     (opening,) = stack.payloads(_CONVERSATION, _ANSWER_TOKENS, 1)
     questions = [stack.sender.target.encode_message(each) for each in _CONVERSATION.questions(random.Random())]
-    traces = await stack.sender.at_concurrency([Conversation(opening, questions)], 1)
-    stack.summed_up(traces, _ANSWER_TOKENS)
-    mixed, texts = traces[1:_PICTURE_TURNS], traces[_PICTURE_TURNS:]
+    records = await stack.sender.at_concurrency([ConversationScript(opening, questions)], 1)
+    stack.summed_up(records, _ANSWER_TOKENS)
+    mixed, texts = records[1:_PICTURE_TURNS], records[_PICTURE_TURNS:]
     return {
         "conversation_text_first_token_ms": timed(figures.spread(map(figures.first_token, texts))).p50,
         "conversation_picture_first_token_ms": timed(figures.spread(map(figures.first_token, mixed))).p50,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-from pdserve.tools.bench.targets.target import Trace
+from pdserve.tools.bench.targets.target import BenchRecord
 from pdserve.tools.bench.workloads.synthetic import Synthetic
 from scripts.compare import commands, processes
 from scripts.compare.serving import Figures
@@ -33,13 +33,13 @@ async def _steady(stack: Stack, streams: int) -> Figures:
     stack.summed_up(await stack.sender.at_concurrency(stack.payloads(_PROMPT, 3, 4), 4), 3)
     router = psutil.Process(stack.children["router"].process.pid)
     idle_bytes = router.memory_info().rss
-    traces = [Trace() for _ in range(streams)]
+    records = [BenchRecord() for _ in range(streams)]
 
     def chunks() -> list[int]:
-        return [_TOKENS if trace.ended else len(trace.chunks) for trace in traces]
+        return [_TOKENS if record.ended else len(record.chunks) for record in records]
 
     async with asyncio.TaskGroup() as group:
-        for pair in zip(stack.payloads(_PROMPT, _TOKENS, streams), traces, strict=True):
+        for pair in zip(stack.payloads(_PROMPT, _TOKENS, streams), records, strict=True):
             group.create_task(stack.sender.one(*pair))
         while min(chunks()) < 3:
             await asyncio.sleep(0.05)
@@ -48,10 +48,10 @@ async def _steady(stack: Stack, streams: int) -> Figures:
             await asyncio.sleep(0.05)
         used, cores, counted = meter.seconds(), meter.cores(), sum(chunks()) - before
         busy_bytes = router.memory_info().rss
-    level = stack.summed_up(traces, _TOKENS)
+    level = stack.summed_up(records, _TOKENS)
     if counted < 5 * streams:
         raise Failed(f"{streams} streams were hardly ever open together: this machine is too busy")
-    tokens_per_chunk = level.output_tokens / sum(len(trace.chunks) for trace in traces)
+    tokens_per_chunk = level.output_tokens / sum(len(record.chunks) for record in records)
     micros = 1e6 / (counted * tokens_per_chunk)
     return {
         "cpu_us_per_token": used["router"] * micros,

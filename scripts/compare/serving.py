@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 from pdserve.tools.bench import figures
 from pdserve.tools.bench.results import Spread
-from pdserve.tools.bench.targets.target import Trace
+from pdserve.tools.bench.targets.target import BenchRecord
 from pdserve.tools.bench.workloads.synthetic import Synthetic
 from scripts.compare import footage, processes
 from scripts.compare.stack import Failed, Stack
@@ -41,11 +41,11 @@ async def warm_up(stack: Stack, measures: Collection[str]) -> None:
 
 async def one_by_one(stack: Stack, name: str, payloads: Sequence[bytes]) -> Figures:
     """Answers have two tokens, so the last chunk is the second token even where a stack merges chunks."""
-    traces = []
+    records = []
     for payload in payloads:
         await asyncio.sleep(PAUSE_SECONDS)  # The engines free the last request's KV after it has ended.
-        traces += await stack.sender.at_concurrency([payload], 1)
-    level = stack.summed_up(traces, 2)
+        records += await stack.sender.at_concurrency([payload], 1)
+    level = stack.summed_up(records, 2)
     return {
         f"{name}_first_token_ms": timed(level.first_token_ms).p50,
         f"{name}_second_token_ms": timed(level.second_token_ms).p50,
@@ -64,16 +64,16 @@ async def text(stack: Stack) -> Figures:
 async def streams(stack: Stack) -> Figures:
     payloads = stack.payloads(_SHORT, _STREAM_TOKENS, _STREAMS)
     meter = processes.Meter(stack.children.values())
-    traces = await stack.sender.at_concurrency(payloads, _STREAMS)
+    records = await stack.sender.at_concurrency(payloads, _STREAMS)
     used = meter.seconds()
-    level = stack.summed_up(traces, _STREAM_TOKENS)
+    level = stack.summed_up(records, _STREAM_TOKENS)
     if sum(name.endswith(processes.ENGINE) for name in used) != len(stack.recipe.engines):
         raise Failed(f"cannot tell {stack.name}'s engine cores from its other processes by their titles")
     micros = 1e6 / level.output_tokens
     return {
         "streams_cpu_us_per_token": processes.outside_engines(used) * micros,
         "streams_tokens_per_second": level.output_tokens_per_second,
-        "streams_tokens_per_chunk": level.output_tokens / max(1, sum(len(trace.chunks) for trace in traces)),
+        "streams_tokens_per_chunk": level.output_tokens / max(1, sum(len(record.chunks) for record in records)),
         **{f"streams_cpu_us_per_token:{name}": seconds * micros for name, seconds in used.items()},
     }
 
@@ -81,23 +81,23 @@ async def streams(stack: Stack) -> Figures:
 async def interference(stack: Stack) -> Figures:
     """Times the gaps in long streams while picture requests come one after another."""
     pictures = stack.payloads(_PICTURE, 2, _ARRIVING_PICTURES)
-    running = [Trace() for _ in range(_RUNNING_STREAMS)]
+    running = [BenchRecord() for _ in range(_RUNNING_STREAMS)]
     payloads = stack.payloads(_SHORT, _RUNNING_TOKENS, len(running))
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(stack.sender.one(*pair)) for pair in zip(payloads, running, strict=True)]
-        while not all(len(trace.chunks) > 8 or trace.ended for trace in running):
+        while not all(len(record.chunks) > 8 or record.ended for record in running):
             await asyncio.sleep(0.02)
         began = time.perf_counter()
         arrived = await stack.sender.at_concurrency(pictures, 1)
         ended = time.perf_counter()
         # A gap that is still open belongs to the pictures too.
-        while not all(trace.ended or trace.chunks[-1] > ended for trace in running):
+        while not all(record.ended or record.chunks[-1] > ended for record in running):
             await asyncio.sleep(0.02)
         for task in tasks:
             task.cancel()
     stack.require_success(running)
     level = stack.summed_up(arrived, 2)
-    pairs = (pair for trace in running for pair in itertools.pairwise(trace.chunks))
+    pairs = (pair for record in running for pair in itertools.pairwise(record.chunks))
     gaps = timed(figures.spread(after - before for before, after in pairs if after > began and before < ended))
     return {
         "interference_p50_ms": gaps.p50,
@@ -113,7 +113,7 @@ async def beside_videos(stack: Stack) -> Figures:
     The texts keep to a schedule. Sent one after another, few of them would fall in a stall, however long it was.
     """
     videos = [stack.question_about(footage.video()) for _ in range(_VIDEOS)]
-    texts: list[Trace] = []
+    texts: list[BenchRecord] = []
     async with asyncio.TaskGroup() as group:
         arriving = group.create_task(stack.sender.at_concurrency(videos, len(videos)))
         while not arriving.done():

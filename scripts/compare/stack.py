@@ -16,7 +16,7 @@ from pdserve.tools.bench import figures
 from pdserve.tools.bench.load import Sender
 from pdserve.tools.bench.results import Level
 from pdserve.tools.bench.targets.openai_target import OpenAiTarget
-from pdserve.tools.bench.targets.target import Body, Trace
+from pdserve.tools.bench.targets.target import BenchRecord, Body
 from pdserve.tools.bench.workloads.synthetic import Synthetic
 from scripts.compare import processes
 from scripts.compare.commands import HOST, Command, Recipe
@@ -64,10 +64,10 @@ class Stack:
                     await self._wait(deadline, f"{command.name} does not listen")
         # Routers listen before they have found their workers.
         while True:
-            await self.sender.one(self.payloads(Synthetic(input_tokens=8), 2, 1)[0], trace := Trace())
-            if not trace.failure:
+            await self.sender.one(self.payloads(Synthetic(input_tokens=8), 2, 1)[0], record := BenchRecord())
+            if not record.failure:
                 return
-            await self._wait(deadline, f"{trace.failure.cause}: {trace.failure.detail}")
+            await self._wait(deadline, f"{record.failure.cause}: {record.failure.detail}")
 
     def _spawn(self, command: Command) -> None:
         log = self.logs / f"{self.name}-{command.name}.log"
@@ -125,17 +125,17 @@ class Stack:
         message["content"] = [part, {"type": "text", "text": message["content"]}]
         return self.sender.target.encode(body)
 
-    def require_success(self, traces: Iterable[Trace]) -> None:
-        if failure := next(filter(None, (trace.failure for trace in traces)), None):
+    def require_success(self, records: Iterable[BenchRecord]) -> None:
+        if failure := next(filter(None, (record.failure for record in records)), None):
             self.check()
             raise Failed(f"a request to {self.name} failed with {failure.cause}: {line(failure.detail)}")
 
-    def summed_up(self, traces: list[Trace], output_tokens: int) -> Level:
-        self.require_success(traces)
+    def summed_up(self, records: list[BenchRecord], output_tokens: int) -> Level:
+        self.require_success(records)
         # A stack that dropped `ignore_eos` would be doing less work than the others.
-        if odd := [trace.output_tokens for trace in traces if trace.output_tokens != output_tokens]:
+        if odd := [record.output_tokens for record in records if record.output_tokens != output_tokens]:
             raise Failed(f"{self.name} gave {odd[0]} tokens where {output_tokens} were asked for")
-        return figures.level(traces)
+        return figures.level(records)
 
 
 async def _listens(port: int) -> bool:

@@ -64,9 +64,7 @@ def read(line: Sequence[str]) -> tuple[str, list[str]]:
     named = {setting.flag for setting in typed if "." not in setting.words[0].partition("=")[0]}
     stored = [each for file, *_ in files for each in settings(_from_file(Path(file))) if each.flag not in named]
     # After any other flag, a model could not be told from that flag's value.
-    models = [word for each in typed if each.flag == "" for word in each.words] + [
-        word for file in files for word in file[1:]
-    ]
+    models = words(each for each in typed if each.flag == "") + [word for file in files for word in file[1:]]
     models += [value for each in typed if each.flag == "--model" for value in each.values]
     models = models or [value for each in stored if each.flag == "--model" for value in each.values]
     if len(set(models)) > 1:
@@ -75,14 +73,22 @@ def read(line: Sequence[str]) -> tuple[str, list[str]]:
     return next(iter(models), ""), flags
 
 
-def _from_file(path: Path) -> list[str]:
+def _load_yaml(path: Path) -> tuple[Any, list[str]]:
+    """Returns the file's content, and its top-level keys as they are written, with any repeats."""
     try:
-        content = yaml.safe_load(source := text.read(path))
+        root = yaml.compose(text.read(path), yaml.SafeLoader)
+        # Building the content rewrites the tree where it merges mappings, so the keys are listed first.
+        written = [key.value for key, _ in root.value] if isinstance(root, yaml.MappingNode) else []
+        return root and yaml.constructor.SafeConstructor().construct_document(root), written
     except (yaml.YAMLError, ValueError) as error:
         # Its own text quotes the line, which may hold a key.
         mark = getattr(error, "problem_mark", None)
         where = f"line {mark.line + 1}, column {mark.column + 1}," if mark else "it"
         raise SetupError(f"cannot read {path}: {where} is not valid YAML") from None
+
+
+def _from_file(path: Path) -> list[str]:
+    content, written = _load_yaml(path)
     if not isinstance(content, dict) or not content:
         raise SetupError(f"cannot read {path}: it has to hold settings, such as `port: 8000`, one to a line")
     for key in content:
@@ -90,21 +96,21 @@ def _from_file(path: Path) -> list[str]:
             raise SetupError(f"cannot read {path}: {str(key).split(' ')[0][:60]!r} is not the name of a flag")
     if content.keys() & {"config", "--config"}:
         raise SetupError(f"cannot read {path}: it cannot name another file; give --config once for each")
-    # Their flags may be repeated, but YAML would keep only the last.
-    written = [key.value for key, _ in yaml.compose(source, yaml.SafeLoader).value]
+    # --prefill and --decode may be repeated, but YAML keeps only the last of a repeated key.
     if role := next((role for role in ("prefill", "decode") if written.count(role) > 1), None):
         raise SetupError(f"cannot read {path}: {role} is there twice; write `{role}: [HOST:PORT, HOST:PORT]`")
     return [word for key, value in content.items() for word in _as_words(str(key).removeprefix("--"), value)]
 
 
 def _as_words(name: str, value: Any) -> list[str]:
-    if name.replace("_", "-") == "api-key":
+    dashed = name.replace("_", "-")
+    if dashed == "api-key":
         # A key may start with a dash. One that is missing must not leave the router open.
         keys = value if isinstance(value, list) and value else [value]
         if any(type(key) in (int, float) for key in keys):
             raise SetupError(f"{name}: put quotes around a key that looks like a number, since YAML reads 0123 as 83")
         return [f"--api-key={key if isinstance(key, str) else ''}" for key in keys]
-    if name.replace("_", "-") in _GUARDS and value in (None, []):
+    if dashed in _GUARDS and value in (None, []):
         raise SetupError(f"{name} has no value: give a file, or remove the line to let every caller in")
     if isinstance(value, dict) or ("." in name and not isinstance(value, str)):
         return [f"--{name}={json.dumps(value, default=str)}"]
@@ -115,9 +121,9 @@ def _as_words(name: str, value: Any) -> list[str]:
     if value is None or value == []:
         return []
     if isinstance(value, list):
-        if name.replace("_", "-") == _COMMA_LIST:
+        if dashed == _COMMA_LIST:
             return [f"--{name}={','.join(map(str, value))}"]
-        if name.replace("_", "-") in _JSON_LISTS and not str(value[0]).startswith("["):
+        if dashed in _JSON_LISTS and not str(value[0]).startswith("["):
             return [f"--{name}={json.dumps(value, default=str)}"]
         return [
             f"--{name}",

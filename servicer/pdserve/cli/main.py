@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from pdserve.cli import launch_line
-from pdserve.cli.options import Parser
+from pdserve.cli.options import CommandParser
 from pdserve_engine.errors import SetupError
 
 # Each module has `add_arguments(parser, command)` and `run(args) -> int`, and is loaded only when it is needed.
@@ -26,13 +26,13 @@ COMMANDS = {
 _TAKE_ENGINE_FLAGS = ("up", "prefill", "decode")
 
 
-def command_parser(command: str) -> Parser:
+def command_parser(command: str) -> CommandParser:
     module_name, description = COMMANDS[command]
     module = importlib.import_module(f"pdserve.cli.{module_name}")
     epilog = (
         "Other flags go to vLLM, under the names that `vllm serve` uses." if command in _TAKE_ENGINE_FLAGS else None
     )
-    parser = Parser(prog=f"pdserve {command}", description=description, epilog=epilog, allow_abbrev=False)
+    parser = CommandParser(prog=f"pdserve {command}", description=description, epilog=epilog, allow_abbrev=False)
     module.add_arguments(parser, command)
     parser.set_defaults(command=command, run=module.run)
     return parser
@@ -40,7 +40,7 @@ def command_parser(command: str) -> Parser:
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     if not argv or argv[0] not in COMMANDS:
-        top = Parser(prog="pdserve", description="Disaggregated prefill/decode serving on vLLM.")
+        top = CommandParser(prog="pdserve", description="Disaggregated prefill/decode serving on vLLM.")
         top.add_argument("--version", action="version", version=metadata.version("pdserve"))
         commands = top.add_subparsers(required=True, metavar="COMMAND")
         for name, (_, description) in COMMANDS.items():

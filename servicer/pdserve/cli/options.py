@@ -17,7 +17,7 @@ API_KEY_VARIABLE = "PDSERVE_API_KEY"
 VLLM_API_KEY_VARIABLE = "VLLM_API_KEY"
 
 
-class Parser(argparse.ArgumentParser):
+class CommandParser(argparse.ArgumentParser):
     """Raises `SetupError` where argparse would print its usage and exit."""
 
     def error(self, message: str) -> NoReturn:
@@ -85,6 +85,11 @@ def _guard_file(text: str) -> str:
 def add(parser: argparse.ArgumentParser, flag: str, metavar: str, text: str, **options: Any) -> None:
     default = " Default: %(default)s." if options.get("default") not in (None, []) else ""
     parser.add_argument(flag, metavar=metavar, help=text + default, **options)
+
+
+def add_list(parser: argparse.ArgumentParser, flag: str, metavar: str, text: str, **options: Any) -> None:
+    """Adds a flag that takes several values and may be repeated."""
+    add(parser, flag, metavar, text, nargs="+", action="extend", default=[], **options)
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:

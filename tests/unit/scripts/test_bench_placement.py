@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from pdserve.tools.bench.load import Sender
-from pdserve.tools.bench.targets.target import RequestFailed, Trace
+from pdserve.tools.bench.targets.target import BenchRecord, RequestFailed
 from scripts.compare import commands, follow_up, goodput, mixes, report, targets
 from scripts.compare.__main__ import parse
 from scripts.compare.run import Run
@@ -76,14 +76,14 @@ async def test_a_failure_ends_a_mix():
 
 
 def test_the_rate_is_the_callers_over_the_mean_duration():
-    assert mixes.per_second([Trace(sent=0, ended=3), Trace(sent=50, ended=55)]) == mixes.CALLERS / 4
+    assert mixes.per_second([BenchRecord(sent=0, ended=3), BenchRecord(sent=50, ended=55)]) == mixes.CALLERS / 4
 
 
 def test_goodput_has_its_load_and_its_limits_from_unloaded_times():
     terms = goodput.Terms.of(picture_ms=400, per_token_ms=5)
     assert terms == goodput.Terms(seconds=16, streams=64, first_token_ms=2000, gap_ms=125)
     chunks = {(2, 2.125, 2.25): True, (2.1, 2.11): False, (1, 1.01, 1.14, 1.15): False}
-    assert {each: terms.met_by(Trace(chunks=list(each))) for each in chunks} == chunks
+    assert {each: terms.met_by(BenchRecord(chunks=list(each))) for each in chunks} == chunks
 
 
 def test_each_placement_target_has_its_row():

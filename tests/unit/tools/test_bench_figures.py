@@ -7,7 +7,7 @@ import pytest
 
 from pdserve.tools.bench import figures, load
 from pdserve.tools.bench.results import Limits
-from pdserve.tools.bench.targets.target import RequestFailed, Trace
+from pdserve.tools.bench.targets.target import BenchRecord, RequestFailed
 
 
 def test_percentiles_are_interpolated():
@@ -23,7 +23,7 @@ def test_percentiles_are_interpolated():
 
 
 def test_tokens_come_from_usage_and_gaps_from_chunks():
-    level = figures.level([Trace(sent=10, chunks=[11, 11.5, 13], ended=14, output_tokens=9)])
+    level = figures.level([BenchRecord(sent=10, chunks=[11, 11.5, 13], ended=14, output_tokens=9)])
     assert (level.first_token_ms.p50, level.second_token_ms.p50, level.request_ms.p50) == (1000, 1500, 4000)
     assert (level.between_tokens_ms.samples, level.between_tokens_ms.max) == (2, 1500)
     assert level.per_token_ms.p50 == 250
@@ -32,15 +32,15 @@ def test_tokens_come_from_usage_and_gaps_from_chunks():
 
 @pytest.mark.parametrize(("chunks", "tokens", "second"), [([1], 5, 1), ([1], 1, None), ([], 1, None)])
 def test_the_second_token_of_short_answers(chunks, tokens, second):
-    assert figures.second_token(Trace(chunks=chunks, output_tokens=tokens)) == second
+    assert figures.second_token(BenchRecord(chunks=chunks, output_tokens=tokens)) == second
 
 
 def test_failed_requests_are_grouped_by_cause_and_left_out_of_the_figures():
     failed = [
-        Trace(chunks=[0.1], ended=2, output_tokens=50, failure=RequestFailed(cause, f"detail {index}"))
+        BenchRecord(chunks=[0.1], ended=2, output_tokens=50, failure=RequestFailed(cause, f"detail {index}"))
         for index, cause in enumerate(["timeout", "HTTP 429", "HTTP 429"])
     ]
-    level = figures.level([*failed, Trace(chunks=[1], ended=1, output_tokens=4)], limits=Limits(request_ms=9000))
+    level = figures.level([*failed, BenchRecord(chunks=[1], ended=1, output_tokens=4)], limits=Limits(request_ms=9000))
     assert [(f.cause, f.count, f.example) for f in level.failures] == [
         ("HTTP 429", 2, "detail 1"),
         ("timeout", 1, "detail 0"),
@@ -60,8 +60,8 @@ def test_failed_requests_are_grouped_by_cause_and_left_out_of_the_figures():
 )
 def test_goodput_needs_every_limit(limits, good):
     quick, late, slow = ([1, 2], [3, 4], [1, 4])
-    traces = [Trace(chunks=chunks, ended=chunks[-1], output_tokens=2) for chunks in (quick, late, slow)]
-    assert figures.level(traces, limits=limits).good_requests_per_second == good / 4
+    records = [BenchRecord(chunks=chunks, ended=chunks[-1], output_tokens=2) for chunks in (quick, late, slow)]
+    assert figures.level(records, limits=limits).good_requests_per_second == good / 4
 
 
 async def test_arrivals_at_a_rate_are_exponential_and_do_not_drift(monkeypatch):
@@ -73,12 +73,12 @@ async def test_arrivals_at_a_rate_are_exponential_and_do_not_drift(monkeypatch):
         now += seconds + 0.001
 
     class Instant:
-        async def send(self, payload, trace):
+        async def send(self, payload, record):
             pass
 
     monkeypatch.setattr(load, "time", type("Clock", (), {"perf_counter": lambda: now}))
     monkeypatch.setattr(load.asyncio, "sleep", oversleep)
-    traces = await load.Sender(Instant(), 60).at_rate([b""] * 4000, 50, random.Random(1))
-    gaps = [b.sent - a.sent for a, b in itertools.pairwise(traces)]
+    records = await load.Sender(Instant(), 60).at_rate([b""] * 4000, 50, random.Random(1))
+    gaps = [b.sent - a.sent for a, b in itertools.pairwise(records)]
     assert statistics.mean(gaps) == pytest.approx(1 / 50, rel=0.03)
     assert statistics.stdev(gaps) == pytest.approx(1 / 50, rel=0.1)

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pdserve.tools.bench.targets.sse import Parser
+from pdserve.tools.bench.targets.sse import EventParser
 
 
 def parse(*pieces):
-    parser = Parser()
+    parser = EventParser()
     return [event for piece in pieces for event in parser.feed(piece)] + parser.close()
 
 
@@ -41,7 +41,7 @@ def test_any_spelling_and_any_split_give_the_same_events(sent, data):
 
 @pytest.mark.parametrize("ending", [b"\n", b"\r", b"\r\n"])
 def test_an_event_is_given_as_soon_as_its_blank_line_ends(ending):
-    assert Parser().feed(b"data: x" + 2 * ending) == [(b"", b"x")]
+    assert EventParser().feed(b"data: x" + 2 * ending) == [(b"", b"x")]
 
 
 def test_a_line_may_be_of_any_length():

@@ -19,7 +19,7 @@ _KINDS = {"image": "images", "video": "videos", "audio": "audio"}
 _ATTACH = re.compile(rf"/({'|'.join(_KINDS)})(?:\s+(?P<quote>['\"]?)(?P<source>.+)(?P=quote))?")
 _HOW = "Ask a question per line. /image, /video or /audio FILE_OR_URL adds media to the next. Ctrl-D ends."
 
-Media = dict[str, list[str | bytes]]
+Attachments = dict[str, list[str | bytes]]
 
 
 def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
@@ -72,7 +72,7 @@ def _lines() -> Iterator[str]:
         print(prompt, end="", file=sys.stderr, flush=True)
 
 
-def _converse(conversation: Conversation, media: Media, show_legs: bool) -> None:
+def _converse(conversation: Conversation, media: Attachments, show_legs: bool) -> None:
     """At a terminal, a mistake costs only its own turn."""
     for line in _lines():
         try:
@@ -90,7 +90,7 @@ def _converse(conversation: Conversation, media: Media, show_legs: bool) -> None
 
 
 def run(args: argparse.Namespace) -> int:
-    media: Media = {name: [*map(_source, getattr(args, kind))] for kind, name in _KINDS.items()}
+    media: Attachments = {name: [*map(_source, getattr(args, kind))] for kind, name in _KINDS.items()}
     system, model = args.system and _text(args.system), _text(args.model or "")
     sampling = {"max_tokens": args.max_tokens, "temperature": args.temperature}
     with connect.client(args) as client:

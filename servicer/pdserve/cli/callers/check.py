@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -56,12 +57,10 @@ def _table(reports: Sequence[PairReport]) -> Table:
 
 
 def _remarks(report: PairReport) -> Iterator[str]:
-    skipped: dict[str, int] = {}
     for result in report.results:
         if result.verdict in ("wrong", "failed"):
             yield f"{result.verdict} at {result.case}: {result.reason}"
-        elif result.verdict == "skipped":
-            skipped[result.reason] = skipped.get(result.reason, 0) + 1
+    skipped = Counter(result.reason for result in report.results if result.verdict == "skipped")
     yield from (f"skipped {count}: {reason}" for reason, count in skipped.items())
     yield from (f"warning: {warning}" for warning in report.warnings)
     yield from (f"likely cause: {cause}" for cause in report.link_causes)

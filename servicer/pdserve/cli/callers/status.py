@@ -57,14 +57,6 @@ def _row(member: router_pb2.Member) -> list[str]:
     ]
 
 
-def _unready(reply: router_pb2.ListWorkersResponse) -> str:
-    if reply.version:
-        return reply.unready
-    # An older router does not say, so its workers have to tell.
-    usable = {member.role for member in reply.members if member.HasField("status") and not member.left_out}
-    return "" if usable >= {pb.ROLE_DECODE, *(each.role for each in reply.members)} else "a role has no worker"
-
-
 def _notes(reply: router_pb2.ListWorkersResponse) -> Iterator[str]:
     for member in reply.members:
         if member.left_out:
@@ -72,11 +64,10 @@ def _notes(reply: router_pb2.ListWorkersResponse) -> Iterator[str]:
         elif member.role == pb.ROLE_PREFILL:
             for address, reason in sorted(member.mismatches.items()):
                 yield f"{member.address} is not paired with {address}: {reason}"
-    if problem := _unready(reply):
-        yield f"The router is not ready: {problem}"
-    if reply.version:
-        load = f"{reply.open_requests} requests open, {reply.queued} queued"
-        yield f"Router {reply.version}: {load}, serving {', '.join(reply.models) or 'no model'}"
+    if reply.unready:
+        yield f"The router is not ready: {reply.unready}"
+    load = f"{reply.open_requests} requests open, {reply.queued} queued"
+    yield f"Router {reply.version}: {load}, serving {', '.join(reply.models) or 'no model'}"
 
 
 def _show(reply: router_pb2.ListWorkersResponse, args: argparse.Namespace) -> None:
@@ -123,4 +114,4 @@ def _watch(reply: router_pb2.ListWorkersResponse | SetupError, args: argparse.Na
 def run(args: argparse.Namespace) -> int:
     reply = _ask(args)
     (_watch if args.watch else _show)(reply, args)
-    return 1 if args.check and _unready(reply) else 0
+    return 1 if args.check and reply.unready else 0

@@ -108,7 +108,7 @@ def _add_access_log(parser: argparse.ArgumentParser) -> None:
 def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     for role in ("prefill", "decode"):
         text = f"{role.title()} workers, or DNS names for many. Repeatable."
-        add(parser, f"--{role}", "HOST:PORT", text, type=options.address, nargs="+", action="extend", default=[])
+        options.add_list(parser, f"--{role}", "HOST:PORT", text, type=options.address)
     for flag, field, kind, text in _SETTINGS:
         metavar = "SECONDS" if field.endswith("_seconds") else "N"
         add(parser, flag, metavar, text, dest=field, type=kind, default=getattr(RouterConfig, field))
@@ -141,7 +141,7 @@ def _add_vllm_names(parser: argparse.ArgumentParser) -> None:
         "--port", metavar="N", dest="http_port", type=port, default=argparse.SUPPRESS, help="The same as --http-port."
     )
     text = "Require one of these keys. Any user can read a command line, so prefer --api-key-file."
-    add(parser, "--api-key", "KEY", text, nargs="+", action="extend", default=[])
+    options.add_list(parser, "--api-key", "KEY", text)
     add(parser, "--ssl-certfile", "FILE", "As --tls-cert. Without --ssl-keyfile, it holds the key too.")
     add(parser, "--ssl-keyfile", "FILE", "As --tls-key.")
     add(parser, "--ssl-ca-certs", "FILE", "With --ssl-cert-reqs 2, as --tls-client-ca.")
@@ -214,8 +214,8 @@ def _config(args: argparse.Namespace) -> RouterConfig:
 
 
 def run(args: argparse.Namespace) -> int:
-    async def main(started: serving.Started) -> int:
-        await RouterServer(_config(args)).run(started())
+    async def main() -> int:
+        await RouterServer(_config(args)).run(serving.drain_on_signal())
         return 0
 
     return serving.serve(args, main)

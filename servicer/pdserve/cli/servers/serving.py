@@ -15,12 +15,10 @@ from pdserve_engine.errors import SetupError
 
 logger = logging.getLogger(__name__)
 
-Started = Callable[[], asyncio.Event]
 
-
-def _started() -> asyncio.Event:
+def drain_on_signal() -> asyncio.Event:
     """Returns the event that the first signal sets, to start a drain. A second ends the process at once."""
-    gc_policy.set_aside_the_living()
+    gc_policy.freeze_startup_objects()
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
 
     def drain() -> None:
@@ -34,14 +32,14 @@ def _started() -> asyncio.Event:
     return stop
 
 
-def serve(args: argparse.Namespace, main: Callable[[Started], Awaitable[int]]) -> int:
-    """`main` calls its argument once it has something to drain. Until then, a signal just ends the process."""
+def serve(args: argparse.Namespace, main: Callable[[], Awaitable[int]]) -> int:
+    """Runs `main` with logs and tracing set up. Until it calls `drain_on_signal`, a signal just ends the process."""
     net.allow_many_sockets()
     logs.configure(args.log_format, args.log_level)
 
     async def run() -> int:
         tracing.configure(f"pdserve-{args.command}")
-        return await main(_started)
+        return await main()
 
     try:
         return uvloop.run(run())

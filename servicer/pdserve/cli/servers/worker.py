@@ -60,24 +60,10 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
         type=options.port,
         default=follower_port,
     )
-    add(
-        parser,
-        "--allow-media-host",
-        "HOST",
-        "Let media URLs reach this name, address or network although it is not public. Repeatable.",
-        nargs="+",
-        action="extend",
-        default=[],
-    )
-    add(
-        parser,
-        "--allowed-media-domains",
-        "HOST",
-        "Let media URLs and their redirects reach only these hosts.",
-        nargs="+",
-        action="extend",
-        default=[],
-    )
+    text = "Let media URLs reach this name, address or network although it is not public. Repeatable."
+    options.add_list(parser, "--allow-media-host", "HOST", text)
+    text = "Let media URLs and their redirects reach only these hosts."
+    options.add_list(parser, "--allowed-media-domains", "HOST", text)
     add(
         parser,
         "--max-requests",
@@ -225,7 +211,7 @@ def run(args: argparse.Namespace) -> int:
         dry_run.show([preview(args)])
         return 0
 
-    async def main(started: serving.Started) -> int:
+    async def main() -> int:
         config = _config(args, _engine_config(args))
         settings = launch.resolve(config.engine) if args.engine == "vllm" else None
         hosts = settings.hosts if settings else Hosts(range(1))
@@ -237,9 +223,9 @@ def run(args: argparse.Namespace) -> int:
         if hosts.leader and hosts.follows:
             worker = _describe(config.engine)
             follower = Follower(config, hosts.leader, worker, lambda: launch.start_headless(config.engine))
-            return 0 if await follower.run(started()) else 1
+            return 0 if await follower.run(serving.drain_on_signal()) else 1
         starting = launch.start(settings) if settings else ScriptedEngine.start(config.engine)
         engine = await (lead(config, _describe(config.engine), starting) if hosts.leader else starting)
-        return 0 if await WorkerServer(config, engine).run(started()) else 1
+        return 0 if await WorkerServer(config, engine).run(serving.drain_on_signal()) else 1
 
     return serving.serve(args, main)

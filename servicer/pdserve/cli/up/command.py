@@ -1,6 +1,7 @@
 """`pdserve up`."""
 
 import argparse
+import contextlib
 import http.client
 import json
 import shlex
@@ -61,14 +62,12 @@ def _dialled(host: str) -> str:
 
 
 def is_ready(host: str, port: int) -> bool:
-    connection = http.client.HTTPConnection(host, port, timeout=2)
     try:
-        connection.request("GET", "/ready")
-        return connection.getresponse().status == 200
+        with contextlib.closing(http.client.HTTPConnection(host, port, timeout=2)) as connection:
+            connection.request("GET", "/ready")
+            return connection.getresponse().status == 200
     except (OSError, http.client.HTTPException):
         return False
-    finally:
-        connection.close()
 
 
 class _Stack:

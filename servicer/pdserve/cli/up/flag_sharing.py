@@ -6,9 +6,9 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pdserve.cli import launch_line, options
+from pdserve.cli import launch_line, main, options
 from pdserve.cli.launch_line import Setting
-from pdserve.cli.servers import router, worker
+from pdserve.cli.servers import router
 from pdserve_engine.errors import refusal
 
 _BY_HAND = "start `pdserve router`, `pdserve prefill` and `pdserve decode` yourself"
@@ -35,9 +35,8 @@ class Shares:
     refusals: Sequence[str]
 
 
-def _parser(command: str) -> options.Parser:
-    parser = options.Parser(prog=f"pdserve {command}", allow_abbrev=False)
-    (router if command == "router" else worker).add_arguments(parser, command)
+def _parser(command: str) -> options.CommandParser:
+    parser = main.command_parser(command)
     parser.allow_negations()
     return parser
 

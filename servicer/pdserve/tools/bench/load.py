@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from pdserve.tools.bench.targets.target import RequestFailed, Target, Trace
+from pdserve.tools.bench.targets.target import BenchRecord, RequestFailed, Target
 from pdserve.transport import net
 
 
@@ -25,13 +25,17 @@ def undisturbed() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Conversation:
+class ConversationScript:
     """All of it that is known before the server has answered, as the target encoded it."""
 
     opening: bytes
     """The first turn's request."""
     questions: Sequence[bytes]
     """The user's message of each later turn."""
+
+
+CallerScript = bytes | ConversationScript
+"""What one caller sends: a single encoded request, or a conversation."""
 
 
 @dataclass(frozen=True)
@@ -42,55 +46,55 @@ class Sender:
     timeout_seconds: float
     on_end: Callable[[], None] = lambda: None
 
-    async def one(self, payload: bytes, trace: Trace) -> None:
-        trace.sent = time.perf_counter()
+    async def one(self, payload: bytes, record: BenchRecord) -> None:
+        record.sent = time.perf_counter()
         try:
             async with asyncio.timeout(self.timeout_seconds):
-                await self.target.send(payload, trace)
+                await self.target.send(payload, record)
         except RequestFailed as failure:
-            trace.failure = failure
+            record.failure = failure
         except TimeoutError:
-            trace.failure = RequestFailed("timeout", f"not finished after {self.timeout_seconds:g} s")
-        trace.ended = time.perf_counter()
+            record.failure = RequestFailed("timeout", f"not finished after {self.timeout_seconds:g} s")
+        record.ended = time.perf_counter()
         self.on_end()
 
-    async def converse(self, script: bytes | Conversation, traces: list[Trace]) -> None:
-        """Adds a trace for each turn that is sent. A failure ends the conversation, which then has no answer."""
+    async def converse(self, script: CallerScript, records: list[BenchRecord]) -> None:
+        """Adds a record for each turn that is sent. A failure ends the conversation, which then has no answer."""
         payload, questions = (script, ()) if isinstance(script, bytes) else (script.opening, script.questions)
         for turn, question in enumerate([*questions, None]):
-            traces.append(trace := Trace(turn=turn, answer=[] if question else None))
-            await self.one(payload, trace)
-            if trace.failure or not question:
+            records.append(record := BenchRecord(turn=turn, answer=[] if question else None))
+            await self.one(payload, record)
+            if record.failure or not question:
                 return
-            answer = self.target.encode_message({"role": "assistant", "content": "".join(trace.answer or ())})
-            payload, trace.answer = self.target.extended(payload, [answer, question]), None
+            answer = self.target.encode_message({"role": "assistant", "content": "".join(record.answer or ())})
+            payload, record.answer = self.target.extended(payload, [answer, question]), None
 
-    async def at_concurrency(self, scripts: Sequence[bytes | Conversation], concurrency: int) -> list[Trace]:
+    async def at_concurrency(self, scripts: Sequence[CallerScript], concurrency: int) -> list[BenchRecord]:
         """Each of `concurrency` callers starts its next request or conversation as soon as its last has ended."""
-        traces: list[Trace] = []
+        records: list[BenchRecord] = []
         waiting = iter(scripts)
 
         async def caller() -> None:
             for script in waiting:
-                await self.converse(script, traces)
+                await self.converse(script, records)
 
         async with asyncio.TaskGroup() as group:
             for _ in range(min(concurrency, len(scripts))):
                 group.create_task(caller())
-        return traces
+        return records
 
-    async def at_rate(self, scripts: Sequence[bytes | Conversation], rate: float, rng: random.Random) -> list[Trace]:
+    async def at_rate(self, scripts: Sequence[CallerScript], rate: float, rng: random.Random) -> list[BenchRecord]:
         """Poisson arrivals."""
         gaps = (rng.expovariate(rate) for _ in scripts)
         return await self.at_times(scripts, itertools.accumulate(gaps, initial=0.0))
 
-    async def at_times(self, scripts: Iterable[bytes | Conversation], seconds: Iterable[float]) -> list[Trace]:
+    async def at_times(self, scripts: Iterable[CallerScript], seconds: Iterable[float]) -> list[BenchRecord]:
         """Each starts on schedule, however many are still open. It is drawn once the one before it has started."""
-        traces: list[Trace] = []
+        records: list[BenchRecord] = []
         began = time.perf_counter()
         async with asyncio.TaskGroup() as group:
             for due, script in zip(seconds, scripts, strict=False):
                 await asyncio.sleep(max(0, began + due - time.perf_counter()))
-                group.create_task(self.converse(script, traces))
+                group.create_task(self.converse(script, records))
                 await asyncio.sleep(0)  # It goes out before the next is drawn, which may take a while.
-        return traces
+        return records

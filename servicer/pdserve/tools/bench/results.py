@@ -13,26 +13,26 @@ FORMAT = "pdserve-bench"
 VERSION = 1
 
 Count = Annotated[int, Meta(ge=0, le=2**53)]
-Amount = Annotated[float, Meta(ge=0, le=1e15)]
+NonNegative = Annotated[float, Meta(ge=0, le=1e15)]
 
 
 class Spread(Struct, frozen=True, kw_only=True):
     """A latency's distribution, in milliseconds."""
 
     samples: Count
-    mean: Amount
-    p50: Amount
-    p90: Amount
-    p99: Amount
-    max: Amount
+    mean: NonNegative
+    p50: NonNegative
+    p90: NonNegative
+    p99: NonNegative
+    max: NonNegative
 
 
 class Limits(Struct, frozen=True, kw_only=True):
     """A request counts towards goodput if it keeps to each one that is set."""
 
-    first_token_ms: Amount | None = None
-    per_token_ms: Amount | None = None
-    request_ms: Amount | None = None
+    first_token_ms: NonNegative | None = None
+    per_token_ms: NonNegative | None = None
+    request_ms: NonNegative | None = None
 
 
 class Failure(Struct, frozen=True, kw_only=True):
@@ -56,26 +56,26 @@ class Level(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One step of a sweep. Tokens and times are those of the requests that succeeded."""
 
     concurrency: Count | None
-    rate: Amount | None
+    rate: NonNegative | None
     requests: Count
     failed: Count
     failures: list[Failure]
-    seconds: Amount
+    seconds: NonNegative
     prompt_tokens: Count
     cached_tokens: Count
     output_tokens: Count
-    requests_per_second: Amount
-    output_tokens_per_second: Amount
-    good_requests_per_second: Amount | None
+    requests_per_second: NonNegative
+    output_tokens_per_second: NonNegative
+    good_requests_per_second: NonNegative | None
     first_token_ms: Spread | None
     second_token_ms: Spread | None
     between_tokens_ms: Spread | None
     per_token_ms: Spread | None
     request_ms: Spread | None
-    generator_cores: Amount
+    generator_cores: NonNegative
     turns: Turns | None = None
     """Left out of a step with no conversations, so that a file from before them is written again unchanged."""
-    speed: Amount | None = None
+    speed: NonNegative | None = None
     """Only the replay of a trace has one."""
 
 
@@ -93,7 +93,7 @@ class Results(Struct, frozen=True, kw_only=True):
     seed: int
     workload: dict[str, Any]
     goodput_limits: Limits | None
-    max_failure_rate: Amount
+    max_failure_rate: NonNegative
     warm_up: Level | None
     levels: Annotated[list[Level], Meta(min_length=1)]
 

@@ -1,11 +1,10 @@
 """One run: warm up, then build, send and sum up the requests of each step."""
 
 import asyncio
-import contextlib
 import dataclasses
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import UTC, datetime
 from importlib import metadata
 from typing import Any
@@ -25,12 +24,22 @@ from pdserve.tools.bench.workloads.synthetic import Synthetic
 
 
 async def measure(config: BenchConfig) -> Results:
-    started, rng = datetime.now(UTC).isoformat(timespec="seconds"), random.Random(config.seed)
-    async with contextlib.aclosing(_Run(config, rng)) as run:
-        model = config.model or await run.target.model()
-        await run.prepare(model)
+    started = datetime.now(UTC).isoformat(timespec="seconds")
+    target: Target = (
+        GrpcTarget(config.endpoint, config.api_key, config.tls)
+        if config.grpc
+        else OpenAiTarget(config.endpoint, config.api, config.api_key, config.tls)
+    )
+    try:
+        model = config.model or await target.model()
+        if isinstance(replay := config.workload, Replay):
+            context = replay.context_tokens or await target.context_tokens(model)
+            config = dataclasses.replace(config, workload=replay.fitted(context, config.api))
+        run = _Run(config, target, model)
         warm_up = await run.step(Step(config.warm_up, concurrency=1), "warm-up") if config.warm_up else None
         levels = [await run.step(each, report.load_name(each)) for each in config.steps]
+    finally:
+        await target.close()
     return Results(
         pdserve_version=metadata.version("pdserve"),
         started=started,
@@ -39,7 +48,7 @@ async def measure(config: BenchConfig) -> Results:
         api=config.api,
         model=model,
         seed=config.seed,
-        workload=_describe(run.workload, config),
+        workload=_describe(config.workload, config),
         goodput_limits=config.limits,
         max_failure_rate=float(config.max_failure_rate),
         warm_up=warm_up,
@@ -71,35 +80,23 @@ def _progress() -> Progress:
 
 
 class _Run:
-    def __init__(self, config: BenchConfig, rng: random.Random) -> None:
+    """Sends the steps of one run. All draw from one seeded generator, so that a seed repeats the whole run."""
+
+    def __init__(self, config: BenchConfig, target: Target, model: str) -> None:
         self._config = config
-        self._rng = rng
-        self._model = ""
-        self._prompts: Iterator[Body] = iter(())
-        self.workload = config.workload
-        self._turns = config.workload.turns if isinstance(config.workload, Synthetic) else 1
-        self.target: Target = (
-            GrpcTarget(config.endpoint, config.api_key, config.tls)
-            if config.grpc
-            else OpenAiTarget(config.endpoint, config.api, config.api_key, config.tls)
-        )
-
-    async def prepare(self, model: str) -> None:
-        if isinstance(replay := self.workload, Replay):
-            context = replay.context_tokens or await self.target.context_tokens(model)
-            self.workload = replay.fitted(context, self._config.api)
+        self._target = target
         self._model = model
-        self._start_prompts()
+        self._workload = config.workload
+        self._rng = random.Random(config.seed)
+        self._prompts = config.workload.prompts(config.api, self._rng)
+        self._turns = config.workload.turns if isinstance(config.workload, Synthetic) else 1
 
-    def _start_prompts(self) -> None:
-        self._prompts = self.workload.prompts(self._config.api, self._rng)
-
-    def _script(self) -> load.Conversation:
+    def _script(self) -> load.ConversationScript:
         body = _complete(next(self._prompts), self._model, self._config)
-        questions = self.workload.questions(self._rng) if isinstance(self.workload, Synthetic) else []
-        return load.Conversation(self.target.encode(body), [self.target.encode_message(each) for each in questions])
+        questions = self._workload.questions(self._rng) if isinstance(self._workload, Synthetic) else []
+        return load.ConversationScript(self._target.encode(body), list(map(self._target.encode_message, questions)))
 
-    async def _build(self, count: int, on_built: Callable[[], None]) -> list[load.Conversation]:
+    async def _build(self, count: int, on_built: Callable[[], None]) -> list[load.ConversationScript]:
         scripts = []
         for _ in range(count):
             scripts.append(self._script())
@@ -111,11 +108,11 @@ class _Run:
     async def step(self, step: Step, name: str) -> Level:
         with _progress() as progress:
             bar = progress.add_task(f"{name}: building requests", total=step.requests)
-            sender = load.Sender(self.target, self._config.timeout_seconds, lambda: progress.advance(bar))
-            if step.speed and isinstance(self.workload, Replay):
+            sender = load.Sender(self._target, self._config.timeout_seconds, lambda: progress.advance(bar))
+            if step.speed and isinstance(self._workload, Replay):
                 # A trace's prompts may come to gigabytes, so each is built only when it is next.
-                self._start_prompts()
-                times = self.workload.seconds(step.speed)
+                self._prompts = self._workload.prompts(self._config.api, self._rng)
+                times = self._workload.seconds(step.speed)
                 count, sending = len(times), sender.at_times((self._script() for _ in times), times)
             else:
                 count, scripts = step.requests, await self._build(step.requests, sender.on_end)
@@ -127,10 +124,10 @@ class _Run:
             progress.reset(bar, description=name, total=count * self._turns)
             with load.undisturbed():
                 cpu = time.process_time()
-                traces = await sending
+                records = await sending
                 cpu = time.process_time() - cpu
         return figures.level(
-            traces,
+            records,
             concurrency=step.concurrency,
             rate=step.rate,
             speed=step.speed,
@@ -138,6 +135,3 @@ class _Run:
             cpu_seconds=cpu,
             turns=self._turns,
         )
-
-    async def aclose(self) -> None:
-        await self.target.close()

@@ -8,7 +8,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from pdserve.contract import errors
 from pdserve.runtime.text import line
-from pdserve.tools.bench.targets.target import Body, RequestFailed, Trace
+from pdserve.tools.bench.targets.target import BenchRecord, Body, RequestFailed
 from pdserve.tools.bench.targets.typed import to_request
 from pdserve.transport import rpc
 from pdserve.transport.tls import Tls
@@ -64,14 +64,14 @@ class GrpcTarget:
             request.chat.MergeFromString(message)
         return request.SerializeToString()
 
-    async def send(self, payload: bytes, trace: Trace) -> None:
+    async def send(self, payload: bytes, record: BenchRecord) -> None:
         call, usage = self._generate(payload, metadata=self._metadata), None
         try:
             async for event in call:
-                if trace.answer is not None:
-                    trace.answer.append(event.delta.text)
+                if record.answer is not None:
+                    record.answer.append(event.delta.text)
                 if event.delta.token_ids:
-                    trace.chunks.append(time.perf_counter())
+                    record.chunks.append(time.perf_counter())
                 elif event.HasField("summary"):
                     usage = event.summary.usage
         except grpc.RpcError as error:
@@ -80,8 +80,8 @@ class GrpcTarget:
             call.cancel()
         if usage is None:
             raise RequestFailed("stream cut short", "it ended before its summary")
-        trace.prompt_tokens, trace.cached_tokens = usage.prompt_tokens, usage.cached_tokens
-        trace.output_tokens = usage.completion_tokens
+        record.prompt_tokens, record.cached_tokens = usage.prompt_tokens, usage.cached_tokens
+        record.output_tokens = usage.completion_tokens
 
     async def close(self) -> None:
         await self._channel.close()

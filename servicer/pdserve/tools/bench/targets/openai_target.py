@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from pdserve.runtime.text import line
 from pdserve.tools.bench.targets import sse
-from pdserve.tools.bench.targets.target import Api, Body, RequestFailed, Trace
+from pdserve.tools.bench.targets.target import Api, BenchRecord, Body, RequestFailed
 from pdserve.transport.tls import Tls
 from pdserve_engine.errors import SetupError
 
@@ -73,8 +73,8 @@ def _message(data: bytes) -> str:
 class _Reader:
     """Follows one response's events."""
 
-    def __init__(self, trace: Trace) -> None:
-        self._trace = trace
+    def __init__(self, record: BenchRecord) -> None:
+        self._record = record
         self._usage: _Usage | None = None
         self._finished = False
         self._done = False
@@ -99,9 +99,9 @@ class _Reader:
                 d = choice.delta
                 said = d and (d.content or d.reasoning or d.reasoning_content or d.tool_calls or d.refusal)
                 if said or choice.text or choice.token_ids:
-                    self._trace.chunks.append(now)
-                if self._trace.answer is not None and d and isinstance(d.content, str):
-                    self._trace.answer.append(d.content)
+                    self._record.chunks.append(now)
+                if self._record.answer is not None and d and isinstance(d.content, str):
+                    self._record.answer.append(d.content)
                 if choice.finish_reason:
                     if choice.finish_reason in ("error", "abort"):
                         raise RequestFailed("error event", f"finish_reason is {choice.finish_reason}")
@@ -114,13 +114,13 @@ class _Reader:
             if failure.cause != "malformed event":
                 raise
             raise RequestFailed("stream cut short", "it ended inside an event") from None
-        usage, trace = self._usage, self._trace
+        usage, record = self._usage, self._record
         if not self._done and not (self._finished and usage):
             raise RequestFailed("stream cut short", "it ended before [DONE]")
         if usage is None or usage.completion_tokens is None:
             raise RequestFailed("no usage", "the server does not honour stream_options.include_usage")
-        trace.prompt_tokens, trace.output_tokens = usage.prompt_tokens or 0, usage.completion_tokens
-        trace.cached_tokens = (usage.prompt_tokens_details or _PromptDetails()).cached_tokens or 0
+        record.prompt_tokens, record.output_tokens = usage.prompt_tokens or 0, usage.completion_tokens
+        record.cached_tokens = (usage.prompt_tokens_details or _PromptDetails()).cached_tokens or 0
 
 
 def _client_context(tls: Tls) -> ssl.SSLContext:
@@ -189,14 +189,14 @@ class OpenAiTarget:
     def extended(self, payload: bytes, messages: Sequence[bytes]) -> bytes:
         return b"".join([memoryview(payload)[: -len(_END_OF_CHAT)], *messages, _END_OF_CHAT])
 
-    async def send(self, payload: bytes, trace: Trace) -> None:
+    async def send(self, payload: bytes, record: BenchRecord) -> None:
         try:
             response = await self._session.post(self._url, data=payload, **self._options)
         except (aiohttp.ClientError, OSError) as error:
             raise RequestFailed("connection failed", str(error)) from None
         try:
             async with response:
-                await _read(response, trace)
+                await _read(response, record)
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
             raise RequestFailed("stream cut short", str(error)) from None
 
@@ -204,12 +204,12 @@ class OpenAiTarget:
         await self._session.close()
 
 
-async def _read(response: aiohttp.ClientResponse, trace: Trace) -> None:
+async def _read(response: aiohttp.ClientResponse, record: BenchRecord) -> None:
     if response.status != 200:
         raise RequestFailed(f"HTTP {response.status}", _message(await response.content.read(_ERROR_BYTES)))
     if response.content_type in ("application/json", "text/html"):
         raise RequestFailed("not a stream", f"the answer is {response.content_type}")
-    parser, reader, read = sse.Parser(), _Reader(trace), response.content.readany
+    parser, reader, read = sse.EventParser(), _Reader(record), response.content.readany
     while piece := await read():
         now = time.perf_counter()
         reader.take(parser.feed(piece), now)

@@ -6,7 +6,7 @@ Event = tuple[bytes, bytes]
 """Its type, empty for the default, and its data. Both stay bytes, so a split inside a character is harmless."""
 
 
-class Parser:
+class EventParser:
     """Keeps one stream's unfinished event between reads."""
 
     def __init__(self) -> None:

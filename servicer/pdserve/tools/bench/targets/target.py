@@ -20,7 +20,7 @@ class RequestFailed(Exception):
 
 
 @dataclass(slots=True)
-class Trace:
+class BenchRecord:
     """Times are readings of `time.perf_counter`."""
 
     sent: float = 0
@@ -55,7 +55,7 @@ class Target(Protocol):
     def extended(self, payload: bytes, messages: Sequence[bytes]) -> bytes:
         """A chat request with more messages at its end. It only copies, since other streams are being timed."""
 
-    async def send(self, payload: bytes, trace: Trace) -> None:
+    async def send(self, payload: bytes, record: BenchRecord) -> None:
         """Fills in the chunks as they arrive, and then the counts. Raises `RequestFailed`."""
 
     async def close(self) -> None: ...
