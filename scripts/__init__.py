@@ -1,1 +1,1 @@
-"""The programs behind the make targets."""
+"""The programs behind the make targets, and the helpers that they share with the tests. None is shipped."""

@@ -19,7 +19,7 @@ from pdserve.transport import net
 from pdserve_engine.process import device
 from pdserve_engine.vllm.startup import environment
 
-# The same on a CPU and on a GPU, so that several engines fit and their answers compare.
+# These flags are the same on a CPU and on a GPU, so that several engines fit and their answers compare.
 SMALL_ENGINE = (
     "--served-model-name=tiny",
     "--enable-prompt-tokens-details",
@@ -45,7 +45,7 @@ def wait_until(condition: Callable[[], object], seconds: float, what: str) -> No
 
 
 def sum_of_samples(exposed: str, name: str, labels: Mapping[str, str]) -> float:
-    """Of those that have these labels. A metric or a label that does not exist is an error, and not 0."""
+    """Sums a metric's samples that have these labels. A metric or a label that does not exist is an error, not 0."""
     family = re.sub(r"_(sum|count|bucket)$", "", name)
     if f"# TYPE {name} " not in exposed and f"# TYPE {family} histogram" not in exposed:
         raise LookupError(f"the server has no metric {name}")
@@ -74,7 +74,7 @@ class Process:
         self.child = self._make()
 
     def get(self, path: str) -> str | None:
-        """None if the server answers with an error. Raises `OSError` if it does not answer."""
+        """Returns the body at `path`, or None for an error status. Raises `OSError` if the server does not answer."""
         try:
             with _NO_PROXY.open(self.url + path, timeout=5) as response:
                 return str(response.read().decode())
@@ -131,7 +131,7 @@ class Fleet:
     def worker(
         self, role: str, model: Path | str, *flags: str, program: Sequence[str] = PDSERVE, skew: float | None = None
     ) -> Process:
-        """`skew` sets its clocks wrong by that many seconds."""
+        """Starts a worker. `skew` sets its clocks wrong by that many seconds."""
         port, http_port = net.free_port(), net.free_port()
         ports = [f"--port={port}", f"--kv-port={net.free_port(_MOST_RANKS)}", f"--metrics-port={http_port}"]
         return _in_turn(self._add(role, [*program, role, str(model), *ports, *flags], _skewed(skew), port, http_port))
@@ -163,5 +163,5 @@ def _skewed(seconds: float | None) -> dict[str, str]:
 
 
 def _in_turn(process: Process) -> Process:
-    """Engines that start on one GPU at once misjudge its free memory."""
+    """On a GPU, waits until the process is ready, since engines that start at once misjudge its free memory."""
     return process.wait_ready() if device.detect() == "cuda" else process

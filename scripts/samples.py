@@ -33,7 +33,7 @@ def picture(seed: int, width: int = 320, height: int = 192) -> bytes:
 
 
 class Pipe(io.BytesIO):
-    """A writer cannot go back in it to fill in a duration."""
+    """A buffer that cannot seek, so that a media writer cannot go back to fill in a duration."""
 
     def seekable(self) -> bool:
         return False

@@ -52,7 +52,7 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 def _signature(function: Function) -> list[str]:
-    """Without annotations, which change far more often than what a call must look like."""
+    """Lists a function's parameters without annotations, which change far more often than the form of a call."""
     args = function.args
     positional = [*args.posonlyargs, *args.args]
     required = len(positional) - len(args.defaults)
@@ -108,7 +108,7 @@ class Source:
         self._module = cache(self._parse)
 
     def _parse(self, module: str) -> tuple[list[ast.stmt], str]:
-        """Its statements, and the package that its relative imports start from."""
+        """Returns a module's statements, and the package that its relative imports start from."""
         base = self._folder.joinpath(*module.split("."))
         for path, package in ((base / "__init__.py", module), (base.with_suffix(".py"), module.rpartition(".")[0])):
             if path.exists():
@@ -128,7 +128,7 @@ class Source:
         return None
 
     def resolve(self, dotted: str) -> ast.stmt | None:
-        """A name in a module, or a member of a class there."""
+        """Finds the definition of a dotted name, which is in a module or is a member of a class there."""
         module, _, name = dotted.replace(":", ".").rpartition(".")
         if self._module(module)[0]:
             return self.find(module, name)
@@ -148,7 +148,7 @@ class Source:
         return replace(call, on_instance=call.on_instance or bound).misfit(_bindable(function))
 
     def describe(self, module: str, name: str) -> dict[str, list[str]]:
-        """The name, and if it is a class its members, each with its signature."""
+        """Maps a name, and if it is a class each of its members, to its signature."""
         node = self.find(module, name)
         if not isinstance(node, ast.ClassDef):
             return {} if node is None else {name: _signature(node) if isinstance(node, Function) else []}
@@ -189,7 +189,7 @@ def _edits(before: Sequence[str], after: Sequence[str]) -> str:
 
 
 def _refused_calls(old: Source, new: Source, release: Release) -> Iterator[str]:
-    """Inherited members and fields are not followed, so only a call that fits the old source can be judged."""
+    """Yields our calls that fit the old release and not the new. Inheritance is not followed, so some fit neither."""
     for call in calls.made_on(release):
         if (problem := new.misfit(call)) and not old.misfit(call):
             yield f"{call.target}: refuses our call at {call.place} ({problem})"
@@ -205,7 +205,7 @@ def _changed_structures(old: Source, new: Source, release: Release) -> Iterator[
 
 
 def changes(old: Path, new: Path, release: Release = SUPPORTED[-1]) -> Iterator[str]:
-    """`release` is the one in `old`."""
+    """Yields each change that affects us between the sources in two folders. `release` is the one in `old`."""
     imports, words = _our_uses()
     both = Source(old), Source(new)
     yield from _refused_calls(*both, release)

@@ -25,7 +25,7 @@ from scripts.processes import Fleet, Process, wait_until
 _CASES = 160
 _FLAT = 1.1
 _SHARE_WITH_IDS = 0.25
-# By engine: the requests of a run, the steady callers, and the requests of a burst, which is far more than fit.
+# Each engine's load: the requests of a run, the steady callers, and the requests of a burst, far more than fit.
 _SIZES = {"vllm": (3000, 16, 80), "scripted": (100_000, 48, 400)}
 _PLACEMENTS = {"both": ("auto", "split"), "auto": ("auto", "auto"), "split": ("split", "split")}
 _BETWEEN_BURSTS_SECONDS = (10, 30)
@@ -40,7 +40,7 @@ def _megabytes(process: Process) -> float:
 
 
 def _memory_is_flat(samples: Mapping[str, Sequence[float]]) -> bool:
-    """The first quarter is left out: caches and allocators fill in it."""
+    """Checks that memory does not grow. The run's first quarter is left out, since caches and allocators fill then."""
     flat = True
     for name, values in samples.items():
         quarter = len(values) // 4

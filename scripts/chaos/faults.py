@@ -1,4 +1,4 @@
-"""Kills, freezes and drains workers, and freezes routers. The faults of the three overlap freely."""
+"""Kills, freezes and drains workers, and freezes routers. Faults of prefill, decode and routers overlap freely."""
 
 import asyncio
 import itertools
@@ -12,7 +12,7 @@ from scripts.processes import Process, wait_until
 
 _SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "drain": signal.SIGTERM}
 _FAULTS = ("kill worker", "drain worker", "freeze all")
-# These need an engine that has a process of its own.
+# These faults need an engine that has a process of its own.
 _ENGINE_FAULTS = ("kill engine", "freeze engine", "freeze worker")
 # The second of two freezes comes before a router can have noticed the first.
 _FREEZES_APART_SECONDS = 1.5
@@ -30,7 +30,7 @@ class Faults:
         return not self._stop.is_set()
 
     async def on_workers(self, role: str, workers: Sequence[Process]) -> None:
-        """One worker is always left. The last is never restarted, so that a leak has the whole run to show in it."""
+        """Disturbs a role's workers, always sparing one. The last is never restarted, so that a leak shows in it."""
         rng, faults = self._rng, [*_FAULTS, *_ENGINE_FAULTS * self._stack.real]
         rounds = [(fault, count) for fault in faults for count in range(1, len(workers))]
         for fault, count in itertools.cycle(rng.sample(rounds, len(rounds))):
@@ -56,7 +56,7 @@ class Faults:
             worker.restart()
 
     async def on_routers(self) -> None:
-        """For longer than its workers may be silent. A router that is killed loses its requests by design."""
+        """Freezes routers for longer than their worker timeout. None is killed, which loses requests by design."""
         while await self._next() and await self._next() and await self._next():
             router = self._rng.choice(self._stack.routers)
             self.counts["router: freeze"] += 1

@@ -21,7 +21,7 @@ class _Owner:
 
     name: str
     case: Case | None = None
-    """Whose files its ids name. None if that is not known, as after a request that was cancelled."""
+    """The case whose files this caller's ids name, or None if that is not known, as after a cancelled request."""
     changes: int = 0
 
 
@@ -48,7 +48,7 @@ class Ids:
         self._rng = rng
 
     async def send(self, session: aiohttp.ClientSession, url: str) -> str:
-        """As `workload.send`. A miss is allowed, but only as the status of a request that names an id alone."""
+        """Sends a request with media ids through `workload.send`. Only one that brings no files may miss."""
         rng = self._rng
         owner = self.idle.pop(rng.randrange(len(self.idle)))
         brings = owner.case is None or rng.random() < _SHARE_WITH_NEW_FILES
@@ -68,7 +68,7 @@ class Ids:
         return "lost: a miss, although the request brought its files" if brings and outcome == "miss" else outcome
 
     def were_tried(self) -> bool:
-        """A fleet that always missed would never be wrong."""
+        """Whether ids were found more often than missed. A fleet that always missed would never be wrong."""
         if not (tried := self.counts["found after a change"] > self.counts["missed"]):
             print("media ids missed more often than they were found after a change, which fails the run")
         return tried

@@ -26,12 +26,12 @@ class Stack:
     fleet: Fleet
     real: bool
     placements: Sequence[str]
-    """One for each router."""
+    """The `--placement` of each router."""
     lease_seconds: int = 15
     worker_timeout_seconds: int = 4
 
     def start_reference(self) -> list[Process]:
-        """One engine, which gives the expected answers. The last of these is its server."""
+        """Starts the single engine that gives the expected answers. The last process returned is its HTTP server."""
         if self.real:
             return [self.fleet.single_server(models.qwen3_vl(), *SMALL_ENGINE).wait_ready()]
         worker = self.fleet.worker("decode", "tiny", "--engine=scripted")

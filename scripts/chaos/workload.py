@@ -114,7 +114,7 @@ async def _ask(session: aiohttp.ClientSession, url: str, case: Case, extras: dic
 
 async def send(session: aiohttp.ClientSession, url: str, case: Case, rng: random.Random, **fields: Any) -> str:
     """Returns "right", "tie", "wrong", "miss", "cancelled", or "lost" with its cause. `fields` replace the case's."""
-    # Half share the prefix caches, where a poisoned block would show. The rest have to move all of their KV.
+    # Half of the requests share the prefix caches, where a poisoned block would show. The rest move all of their KV.
     extras: dict[str, Any] = {"stream": rng.random() < 0.7, "cache_salt": rng.choice([None, rng.randbytes(8).hex()])}
     extras["priority"] = rng.choice([-1, 0, 0, 1])
     patience = rng.random() ** 3 * 2 if rng.random() < 0.15 else None

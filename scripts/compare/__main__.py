@@ -87,7 +87,7 @@ def parse(argv: Sequence[str]) -> Config:
 
 
 async def _run(config: Config, samples: Samples) -> str | None:
-    """Returns why it failed, if it did. A signal cancels the run, which stops every stack on its way out."""
+    """Runs the comparison, and returns why it failed, if it did. A signal cancels it, which stops every stack."""
     run = asyncio.create_task(Run(config, samples).all())
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, run.cancel)
@@ -108,7 +108,7 @@ def main(argv: Sequence[str]) -> int:
         raise SetupError(f"cannot make --out {config.out}: {error.strerror}") from None
     if set(config.stacks) - {OURS, AUTO} or "agreement" in config.measures:
         peers.install(config.device)
-    # The routers started here would demand it, and the requests carry none.
+    # The routers started here would demand an API key from the environment, and the requests carry none.
     for variable in (options.API_KEY_VARIABLE, options.VLLM_API_KEY_VARIABLE):
         os.environ.pop(variable, None)
     failure = uvloop.run(_run(config, samples))

@@ -23,7 +23,7 @@ _demand = functools.cache(demand.read_apart)
 _SMG_ENVIRONMENT = {
     "SMG_VLLM_MM_PROCESSOR": "inprocess",
     "SMG_VLLM_SERVICER_WARMUP": "0",
-    # Its publisher would listen on every address, and with one worker to a role there is nothing to route by.
+    # SMG's KV event publisher would listen on every address, and one worker to a role leaves nothing to route by.
     "SMG_VLLM_SERVICER_KV_EVENTS": "0",
 }
 
@@ -35,7 +35,7 @@ class Command:
     name: str
     line: Sequence[str]
     port: int
-    """It listens here once it is up."""
+    """The port that the process listens on once it is up."""
     env: Mapping[str, str] = field(default_factory=dict)
     metrics_port: int | None = None
     grpc_port: int | None = None
@@ -57,7 +57,7 @@ class Recipe:
 
 
 def _cpu_flags() -> list[str]:
-    """What a pdserve worker gives itself on a CPU."""
+    """The engine flags that a pdserve worker gives itself on a CPU, for the other stacks to use too."""
     flags = []
     for name, value in cpu.DEFAULTS.items():
         flag = name.replace("_", "-")
@@ -149,7 +149,7 @@ def scripted(step_ms: float, streams: int) -> Recipe:
 
 
 def narrow(config: Config, sequences: int, lease_seconds: int) -> Recipe:
-    """Ours, with a decode worker that few requests can fill."""
+    """The pdserve stack, with a decode worker that few requests can fill."""
     usual = recipe(OURS, config)
     extra = {"prefill": [], "decode": [f"--max-num-seqs={sequences}"]}
     lease = f"--kv-lease={lease_seconds}"
@@ -167,13 +167,13 @@ def recipe(name: str, config: Config) -> Recipe:
     if name == AUTO:
         return auto(recipe(OURS, config))
     if name == PAIR:
-        # One takes the place of each of our workers, which on GPUs means its cards.
+        # One plain server takes the place of each of our workers, and on GPUs takes that worker's cards.
         engines = [
             _vllm_serve(config, role, f"server-{number}", ["--enable-chunked-prefill"], no_plugins)
             for number, role in enumerate(_ROLES, 1)
         ]
         urls = [f"http://{HOST}:{engine.port}" for engine in engines]
-        # Its default policy has the servers render each prompt twice more, which would handicap them.
+        # vllm-router's default policy has the servers render each prompt twice more, which would handicap them.
         router = _peer_router(["vllm-router", "--policy", "round_robin", "--worker-urls", *urls])
     elif name == OURS:
         engines = [

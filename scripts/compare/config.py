@@ -33,9 +33,9 @@ MEASURES = {
     "choosing": (OURS,),
     "trace": (OURS,),
 }
-# These have their stacks to themselves, since all the stacks together would not fit in memory.
+# These measures have their stacks to themselves, since all the stacks together would not fit in memory.
 OF_PLACEMENT = frozenset({"mixes", "goodput", "follow-up", "plan"})
-# These use none of the stacks above, and start whatever they need.
+# These measures use none of the stacks above, and start whatever they need.
 WITHOUT_MODEL = frozenset({"scale", "choosing", "trace"})
 ON_THEIR_OWN = WITHOUT_MODEL | {"overload"}
 
@@ -46,7 +46,7 @@ class Config:
 
     model: str
     tiny: bool
-    """Whether it is the random test model, whose caches can be small."""
+    """Whether the model is the random test model, whose caches can be small."""
     engine_flags: Sequence[str]
     device: Device
     stacks: Sequence[str]

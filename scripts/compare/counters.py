@@ -13,7 +13,7 @@ _SECONDS = 30
 
 
 async def read(commands: Iterable[Command | None], name: str, label: str) -> Counter[str]:
-    """One counter by the values of one label, summed over those of these processes that are ours."""
+    """Reads one counter by the values of one label, summed over the pdserve processes among `commands`."""
     found: Counter[str] = Counter()
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_SECONDS), raise_for_status=True) as session:
         for command in (each for each in commands if each and each.metrics_port):
@@ -22,7 +22,7 @@ async def read(commands: Iterable[Command | None], name: str, label: str) -> Cou
                     families = list(text_string_to_metric_families(await response.text()))
             except (aiohttp.ClientError, OSError) as error:
                 raise Failed(f"cannot read the metrics of {command.name}: {error!r}") from None
-            # Otherwise a renamed counter would read as 0, which is a figure that a target wants.
+            # A missing counter fails the run. Read as 0, it would meet a target that wants 0.
             if name.removesuffix("_total") not in (family.name for family in families):
                 raise Failed(f"{command.name} has no counter {name}")
             for sample in (sample for family in families for sample in family.samples if sample.name == name):

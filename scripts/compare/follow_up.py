@@ -17,7 +17,7 @@ _ANSWER_TOKENS = 16
 
 
 async def _turn(stack: Stack, payload: bytes, records: list[BenchRecord]) -> bytes:
-    """Returns the history with the answer at its end."""
+    """Sends one turn, and returns the history with the answer at its end."""
     await asyncio.sleep(PAUSE_SECONDS)
     records.append(record := BenchRecord(answer=[]))
     await stack.sender.one(payload, record)
@@ -32,7 +32,7 @@ async def _handoffs(stack: Stack) -> int:
 
 
 async def measure(stack: Stack) -> Figures:
-    """All the openings go first, so that the counters cover only the turns after them."""
+    """Times follow-up turns. All the openings go first, so that the counters cover only the turns after them."""
     histories = [await _turn(stack, each, []) for each in stack.payloads(_HISTORY, _ANSWER_TOKENS, CONVERSATIONS)]
     target, before = stack.sender.target, await _handoffs(stack)
     records: list[BenchRecord] = []

@@ -22,7 +22,7 @@ ARRIVING_PICTURES = 20
 
 _STREAM, _STREAM_TOKENS = Synthetic(input_tokens=32), 200
 _UNLOADED_PICTURES = 5
-# The rule. Rates and limits are multiples of unloaded times, so they follow the model and the machine.
+# Rates and limits are multiples of unloaded times, so they follow the model and the machine.
 _OPEN_STREAMS, _PICTURES_SHARE_OF_A_SERVER = 4, 0.5
 _FIRST_TOKEN_SLOWDOWN, _GAP_SLOWDOWN = 5, 25
 
@@ -54,7 +54,7 @@ def _longest_gap(record: BenchRecord) -> float:
 
 
 async def _unloaded(stack: Stack) -> Terms:
-    """Times one plain server, if the stack has them."""
+    """Sets the terms from the stack's unloaded times. Of a pair of plain servers, only one is timed."""
     recipe = (
         replace(stack.recipe, engines=stack.recipe.engines[:1], router=None) if stack.name == PAIR else stack.recipe
     )
@@ -67,19 +67,19 @@ async def _unloaded(stack: Stack) -> Terms:
 
 @contextlib.asynccontextmanager
 async def _told(stack: Stack, gap_ms: int) -> AsyncIterator[Stack]:
-    """The stack, or for `auto` its workers behind a router that knows the limit."""
+    """Yields the stack to measure. For `auto`, that is its workers behind a new router that knows the gap limit."""
     if stack.name != AUTO:
         yield stack
         return
     async with running(commands.auto(stack.recipe, gap_ms), stack.logs, stack.start_seconds, beside=stack) as told:
-        # The other stacks' routers have served both kinds too.
+        # The new router is warmed up with both kinds of request, as the other stacks' routers have been.
         for prompt in (PICTURES.prompt, _STREAM):
             told.summed_up(await told.sender.at_concurrency(told.payloads(prompt, 8, 2), 1), 8)
         yield told
 
 
 class Goodput:
-    """Takes the measure. The first stack that it meets sets the terms."""
+    """Measures each stack's goodput. The first stack that is measured sets the terms for all."""
 
     def __init__(self) -> None:
         self._terms: Terms | None = None
@@ -88,7 +88,7 @@ class Goodput:
     async def __call__(self, stack: Stack) -> Figures:
         terms = self._terms = self._terms or await _unloaded(stack)
         self._rounds[stack.name] += 1
-        # So many arrivals at uniform times are a Poisson process. In a round, all stacks get the same one.
+        # A fixed number of arrivals at uniform times is a Poisson process. In a round, all stacks get the same times.
         rng = random.Random(self._rounds[stack.name])
         payloads = stack.payloads(PICTURES.prompt, PICTURES.output_tokens, ARRIVING_PICTURES)
         payloads += stack.payloads(_STREAM, _STREAM_TOKENS, terms.streams)

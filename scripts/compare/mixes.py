@@ -25,7 +25,7 @@ class Mix:
     """One kind of traffic."""
 
     name: str
-    """Starts the names of its figures."""
+    """The prefix of the names of this mix's figures."""
     label: str
     prompt: Synthetic
     output_tokens: int
@@ -40,7 +40,7 @@ MIXES = (
 
 
 async def warm_up(stack: Stack, measures: Collection[str]) -> None:
-    """Several at once, so that both of a stack's engines meet each kind of request."""
+    """Sends several requests of each mix at once, so that both of a stack's engines meet each kind."""
     for mix in MIXES:
         if not mix.prompt.images or set(measures) != {"follow-up"}:
             stack.summed_up(await stack.sender.at_concurrency(stack.payloads(mix.prompt, 8, 4), 4), 8)
@@ -71,7 +71,7 @@ async def steady(sender: Sender, payloads: Iterator[bytes]) -> tuple[list[BenchR
 
 
 def per_second(measured: list[BenchRecord]) -> float:
-    """By Little's law. Answers end in waves, so a count over a short time would depend on where it was cut off."""
+    """The request rate by Little's law. Answers end in waves, so a plain count would depend on where it stopped."""
     return CALLERS / statistics.fmean(record.ended - record.sent for record in measured)
 
 
@@ -95,7 +95,7 @@ async def measure(mix: Mix, predict: bool, stack: Stack) -> Figures:
 
 
 async def _predicted(stack: Stack, mix: Mix, prompt_tokens: int) -> float:
-    """From the speeds that the stack's workers report now."""
+    """The request rate that `pdserve plan` predicts from the speeds that the stack's workers report now."""
     assert stack.recipe.router
     path = stack.logs / f"plan-{mix.name}.json"
     command = [*PDSERVE, "plan", f"--router={HOST}:{stack.recipe.router.grpc_port}", "--workers=2"]

@@ -19,7 +19,7 @@ _PROMPT = Synthetic(input_tokens=256)
 _ANSWER_TOKENS = range(32, 97)
 _REQUESTS, _TIMES_THE_PEAK, _UNLOADED = 130, 3, 10
 _URGENT_APART_SECONDS = 0.5
-# A workload, how many of it arrive at once, and the tokens of each answer.
+# Each burst has a workload, the number of its requests that arrive at once, and the tokens of each answer.
 _BURSTS = (
     (Synthetic(input_tokens=16, images=1, image_size=(512, 384)), 24, 500),
     (Synthetic(input_tokens=1000), 28, 100),

@@ -10,19 +10,19 @@ import psutil
 from pdserve.cli.up.children import Child
 
 ENGINE = "/engine"
-"""Ends the name under which a child's engine cores and their model workers are counted."""
+"""The suffix of the name under which a child's engine cores and their model workers are counted."""
 
 _ENGINE_TITLES = ("VLLM::EngineCore", "VLLM::Worker")
 _CPUCLOCK_SCHED = 2
 
 
 def cpu_seconds(pid: int) -> float:
-    """Of all its threads. This is the clock of `clock_getcpuclockid`; /proc counts only in ticks of 10 ms."""
+    """The CPU time of all a process's threads, by `clock_getcpuclockid`'s clock. /proc counts in ticks of 10 ms."""
     return time.clock_gettime(~pid << 3 | _CPUCLOCK_SCHED)
 
 
 class Meter:
-    """Counts from its creation. A child's helper processes count with the child, and its engine cores apart."""
+    """Counts CPU time from its creation. A child's helpers count with the child, and its engine cores apart."""
 
     def __init__(self, children: Iterable[Child]) -> None:
         self._names: dict[int, str] = {}

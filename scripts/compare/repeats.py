@@ -28,7 +28,7 @@ ITEMS = {"repeated-photo": (_photo, 5), "repeated-video": (footage.video, 1)}
 
 @dataclass(frozen=True)
 class Repeat:
-    """One item for every stack and every round, since its first showing takes far longer than all the rest."""
+    """A photo or video that serves every stack and round, since its first showing takes far longer than a repeat."""
 
     name: str
     part: Body
@@ -41,7 +41,7 @@ class Repeat:
 
     async def show(self, stack: Stack) -> Figures:
         found = await serving.one_by_one(stack, "shown", [stack.question_about(self.part)])
-        # The path that a repeat takes may have a first use of its own.
+        # One untimed repeat warms up the path that repeats take.
         await serving.one_by_one(stack, "again", [stack.question_about(self.part)])
         return {f"{self.name}_first_showing_ms": found["shown_first_token_ms"]}
 

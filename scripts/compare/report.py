@@ -98,7 +98,7 @@ _AGREEMENT = {
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:
-    """Padded, so that it reads in a terminal too. Empty if there are only headings."""
+    """Writes a Markdown table, padded so that it reads in a terminal too, or "" if there are only headings."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [[cell.ljust(width) for cell, width in zip(row, widths, strict=True)] for row in rows]
     lines.insert(1, ["-" * width for width in widths])

@@ -48,7 +48,7 @@ _LEAST_FREE_BYTES = 1 << 30
 
 
 def _require_memory() -> None:
-    """Short of memory, a stack would be timed while it pages, or be killed."""
+    """Fails the run if memory is short, since a stack would then be timed while it pages, or be killed."""
     if psutil.virtual_memory().available < _LEAST_FREE_BYTES:
         raise Failed("less than 1 GiB of memory is free: pass --in-turn, or fewer --stacks")
 
@@ -128,19 +128,19 @@ class Run:
         config = self._config
         async with self._together(names, self._logs, serving.warm_up) as stacks:
             await self._rounds(stacks, [({name}, measure) for name, measure in _INTERLEAVED.items()], config.rounds)
-            # These have their rounds to themselves, so that no other measure's media pushes theirs out of a cache.
+            # The repeats have their own rounds, so that no other measure's media pushes theirs out of a cache.
             for name in (name for name in repeats.ITEMS if name in config.measures):
                 repeat = repeats.Repeat.of(name)
                 await self._rounds(stacks, [({name}, repeat.show)], 1)
                 await self._rounds(stacks, [({name}, repeat.ask)], config.rounds)
-            # The rest needs only ours, and the memory that the others hold.
+            # The remaining measures need only our stack, and the memory that the others hold.
             for other in (stack for stack in stacks if stack.name != OURS):
                 other.stop()
             for ours in (stack for stack in stacks if stack.name == OURS):
                 await self._ours_alone(ours)
 
     async def _note_idle(self, stacks: Sequence[Stack]) -> None:
-        """What an idle stack uses is taken from the one that is being measured, so the report shows it."""
+        """Notes the cores that each idle stack uses, since the stack that is being measured has to do without them."""
         await asyncio.sleep(1)
         idle = await asyncio.gather(*(processes.busy_cores(s.children.values(), _IDLE_SECONDS) for s in stacks))
         for stack, cores in zip(stacks, idle, strict=True):

@@ -13,7 +13,7 @@ from scripts.compare.stack import Failed, Stack, running
 
 FEW, MANY = 100, 1000
 
-# Slow enough that the router, the worker and the generator fit on two cores at 1,000 streams.
+# Steps are slow enough that the router, the worker and the generator fit on two cores at 1,000 streams.
 _STEP_MS = 100
 _TOKENS = 60
 _PROMPT = Synthetic(input_tokens=32)
@@ -29,7 +29,7 @@ async def measure(logs: Path, start_seconds: float) -> Figures:
 
 
 async def _steady(stack: Stack, streams: int) -> Figures:
-    """Counts from when every stream runs until the first is about to end."""
+    """Measures the router's CPU and memory from when every stream runs until the first is about to end."""
     stack.summed_up(await stack.sender.at_concurrency(stack.payloads(_PROMPT, 3, 4), 4), 3)
     router = psutil.Process(stack.children["router"].process.pid)
     idle_bytes = router.memory_info().rss

@@ -40,7 +40,7 @@ async def warm_up(stack: Stack, measures: Collection[str]) -> None:
 
 
 async def one_by_one(stack: Stack, name: str, payloads: Sequence[bytes]) -> Figures:
-    """Answers have two tokens, so the last chunk is the second token even where a stack merges chunks."""
+    """Times requests in turn. Answers have two tokens, so the last chunk has the second even if chunks are merged."""
     records = []
     for payload in payloads:
         await asyncio.sleep(PAUSE_SECONDS)  # The engines free the last request's KV after it has ended.

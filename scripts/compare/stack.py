@@ -52,7 +52,7 @@ class Stack:
         self.sender = Sender(OpenAiTarget(f"{self.url}/v1"), REQUEST_SECONDS)
 
     async def start(self) -> None:
-        """Returns once it has answered a request."""
+        """Starts the processes, and returns once the stack has answered a request."""
         recipe, deadline = self.recipe, time.monotonic() + self.start_seconds
         waves = [[engine] for engine in recipe.engines] if recipe.starts_in_turn else [list(recipe.engines)]
         for wave in (*waves, [recipe.router] if recipe.router else []):
@@ -91,7 +91,7 @@ class Stack:
                 raise Failed(f"{self.name}'s {child.name} exited with status {status}: {last} (log: {child.log})")
 
     async def settle(self) -> None:
-        """Waits until it has finished what a measure left behind, which would slow the next stack's."""
+        """Waits until the stack has finished the work that a measure left behind, which would slow the next stack."""
         deadline = time.monotonic() + _SETTLE_SECONDS
         while await processes.busy_cores(self.children.values(), 0.2) > 1.1 * self.idle_cores + _SETTLED_CORES:
             if time.monotonic() > deadline:
@@ -111,7 +111,7 @@ class Stack:
             raise Failed(f"`{name}` ended with status {child.process.returncode} (log: {log})")
 
     def bodies(self, workload: Synthetic, output_tokens: int, count: int) -> list[Body]:
-        """Greedy, unseeded, of a fixed length, and never seen before."""
+        """Makes requests that are greedy, unseeded, of a fixed length, and never seen before."""
         options = {"model": self.recipe.model, "max_tokens": output_tokens, "ignore_eos": True, "temperature": 0}
         return [prompt | options for prompt in itertools.islice(workload.prompts("chat", random.Random()), count)]
 

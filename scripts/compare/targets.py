@@ -38,7 +38,7 @@ class Verdict:
     ours: float
     theirs: float
     ratio: float | None
-    """None if the other figure is 0."""
+    """Our figure over the other one, or None if that is 0."""
     target: str
     met: bool
 
@@ -75,7 +75,7 @@ def _of_placement(samples: Samples) -> Iterator[Verdict]:
 
 
 def judge(samples: Samples) -> list[Verdict]:
-    """Leaves out a target whose figures this run did not measure."""
+    """Judges each target whose figures this run has measured."""
 
     def beside(measure: str, figure: str, others: Sequence[str], relation: str, bound: float) -> Iterator[Verdict]:
         ours = samples.median(figure, OURS)
@@ -103,7 +103,7 @@ def judge(samples: Samples) -> list[Verdict]:
     found += beside("Output tokens per second", "streams_tokens_per_second", PEERS, "at least", 1)
     found += beside("Between-token p99 beside pictures, ms", "interference_p99_ms", [CHUNKED], "below", 1)
     rate, urgent = "Requests per second at 3 times the peak", "First token at top priority, overloaded, ms"
-    # The better of the medians. The better of each round's two would rise with their noise.
+    # The peak is the better of the two loads' medians. The better of each round's two would rise with their noise.
     peak = max((f"overload_{n}_callers_per_second" for n in CALLERS), key=lambda n: samples.median(n, OURS) or 0)
     found += within(rate, "overload_per_second", "the peak", peak, "at least", 0.95)
     allowance = ("twice unloaded, and one slot", "overload_urgent_allowance_ms")

@@ -1,1 +1,1 @@
-"""The `pdserve` command."""
+"""The `pdserve` command line: each command's flags, their checks, and what it prints."""

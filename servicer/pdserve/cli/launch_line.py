@@ -15,10 +15,10 @@ from pdserve_engine.errors import SetupError
 # vLLM's names for flags of ours.
 RENAMED = {"--shutdown-timeout": "--grace", "--uvicorn-log-level": "--log-level"}
 
-# Their flags take a list as one word.
+# These flags take a whole list as one word, in JSON or with commas.
 _JSON_LISTS = ("allowed-origins", "allowed-methods", "allowed-headers")
 _COMMA_LIST = "disable-access-log-for-endpoints"
-# Taking an empty one for unset would leave a server open.
+# These settings keep callers out, so treating an empty one as unset would leave a server open.
 _GUARDS = ("api-key-file", "tls-client-ca")
 
 _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)([.=].*|\+?)", re.DOTALL)
@@ -38,7 +38,7 @@ class Setting:
 
 
 def settings(line: Iterable[str]) -> list[Setting]:
-    """Each flag gets its one name, with dashes. Words that come before any flag are under the flag ""."""
+    """Groups a command line by flag, each under our name with dashes. Words before any flag get the flag ""."""
     found: list[Setting] = []
     for word in line:
         if match := _FLAG.fullmatch(word):
@@ -56,14 +56,14 @@ def words(chosen: Iterable[Setting]) -> list[str]:
 
 
 def read(line: Sequence[str]) -> tuple[str, list[str]]:
-    """Returns the model, or "", and the flags. The command line's beat the file's."""
+    """Returns the model, or "", and the flags. A flag on the command line overrides the same one in `--config`."""
     typed = settings(line)
     files = [setting.values for setting in typed if setting.flag == "--config"]
     if [] in files:
         raise SetupError("--config needs a YAML file")
     named = {setting.flag for setting in typed if "." not in setting.words[0].partition("=")[0]}
     stored = [each for file, *_ in files for each in settings(_from_file(Path(file))) if each.flag not in named]
-    # After any other flag, a model could not be told from that flag's value.
+    # A bare model comes first or after --config's file. Elsewhere it could not be told from a flag's value.
     models = words(each for each in typed if each.flag == "") + [word for file in files for word in file[1:]]
     models += [value for each in typed if each.flag == "--model" for value in each.values]
     models = models or [value for each in stored if each.flag == "--model" for value in each.values]
@@ -81,7 +81,7 @@ def _load_yaml(path: Path) -> tuple[Any, list[str]]:
         written = [key.value for key, _ in root.value] if isinstance(root, yaml.MappingNode) else []
         return root and yaml.constructor.SafeConstructor().construct_document(root), written
     except (yaml.YAMLError, ValueError) as error:
-        # Its own text quotes the line, which may hold a key.
+        # PyYAML's message is not shown, because it quotes the line, which may hold an API key.
         mark = getattr(error, "problem_mark", None)
         where = f"line {mark.line + 1}, column {mark.column + 1}," if mark else "it"
         raise SetupError(f"cannot read {path}: {where} is not valid YAML") from None
@@ -105,7 +105,7 @@ def _from_file(path: Path) -> list[str]:
 def _as_words(name: str, value: Any) -> list[str]:
     dashed = name.replace("_", "-")
     if dashed == "api-key":
-        # A key may start with a dash. One that is missing must not leave the router open.
+        # The = form lets a key start with a dash. A missing key becomes "", which the router refuses.
         keys = value if isinstance(value, list) and value else [value]
         if any(type(key) in (int, float) for key in keys):
             raise SetupError(f"{name}: put quotes around a key that looks like a number, since YAML reads 0123 as 83")

@@ -24,7 +24,7 @@ class CommandParser(argparse.ArgumentParser):
         raise SetupError(f"{message} (see `{self.prog} --help`)")
 
     def parse_args(self, args: Sequence[str] | None = None) -> argparse.Namespace:  # type: ignore[override]
-        """An unknown flag is named without its value, since a misspelt `--api-key` would show the key."""
+        """Refuses unknown flags by name alone, since the value of a misspelt `--api-key` is a key."""
         parsed, unknown = self.parse_known_args(args)
         if unknown:
             flags = [word.partition("=")[0] for word in unknown if word.startswith("-")]
@@ -76,7 +76,7 @@ def address(text: str) -> str:
 
 
 def _guard_file(text: str) -> str:
-    """An unset variable leaves the value empty. Taking that for no flag would let every caller in."""
+    """Refuses an empty file name, as an unset shell variable gives. Ignoring the flag would let every caller in."""
     if not text:
         raise argparse.ArgumentTypeError("give a file, or leave the flag out to let every caller in")
     return text
@@ -93,7 +93,7 @@ def add_list(parser: argparse.ArgumentParser, flag: str, metavar: str, text: str
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
-    """For the help alone: `launch_line` has read the file before a parser runs."""
+    """Lists `--config` in the help. `launch_line` reads the file and removes the flag before any parser runs."""
     add(parser, "--config", "FILE", "Read flags from this YAML file, as `vllm serve` does. The command line beats it.")
 
 
@@ -141,20 +141,20 @@ def add_api_key(parser: argparse.ArgumentParser, text: str) -> None:
 
 
 def api_keys(args: argparse.Namespace, given: Sequence[str] = ()) -> list[str]:
-    """Those that are `given` and those of the key file. Without either, those of the environment."""
+    """The API keys from the command line and the key file, or from the environment if neither is given."""
     file = args.api_key_file
     return [*fixed_keys(args, given), *(() if file is None else keys.parse(read(Path(file)), file))]
 
 
 def fixed_keys(args: argparse.Namespace, given: Sequence[str]) -> dict[str, str]:
-    """Those of `api_keys` that come from no file, each with its name or with ""."""
+    """Maps each API key from the command line or the environment to its name, which may be empty."""
     if not all(key.strip() and key.isascii() and key.isprintable() for key in given):
         raise SetupError("--api-key has to be text in ASCII, and not empty")
     if given or args.api_key_file is not None:
         return {key.strip(): "" for key in given}
     if API_KEY_VARIABLE in os.environ:
         return keys.parse(os.environ[API_KEY_VARIABLE], f"${API_KEY_VARIABLE}")
-    # As in vLLM, this is one key, and an empty variable is an unset one.
+    # As in vLLM, $VLLM_API_KEY holds one key, and counts as unset if it is empty.
     key = os.environ.get(VLLM_API_KEY_VARIABLE, "")
     if key and not (key.strip() and key.isascii() and key.strip().isprintable()):
         raise SetupError(f"${VLLM_API_KEY_VARIABLE} must hold one API key, in ASCII")

@@ -135,3 +135,7 @@ def test_a_misspelt_flag_is_named_without_its_value(config, lines):
 def test_a_routers_file_loses_no_worker_and_no_guard_in_silence(config, lines, problem):
     with pytest.raises(SetupError, match=problem):
         main.parse(["router", "--config", config(lines)])
+
+
+def test_a_role_that_overrides_a_merged_one_is_not_there_twice(config):
+    assert main.parse(["router", "--config", config("<<: {decode: 'a:1'}\ndecode: b:2")]).decode == ["b:2"]

@@ -1,4 +1,4 @@
-"""`pdserve bench`."""
+"""`pdserve bench`: turns flags into a `BenchConfig`, runs it, and prints, stores or posts the results."""
 
 import argparse
 import dataclasses
@@ -34,7 +34,7 @@ _SET_BY_A_TRACE = ("dataset", *_SYNTHETIC, "output_tokens", "concurrency", "rate
 
 
 class _Given(argparse.Action):
-    """Notes the flag, so that one which would have no effect is refused even at its default value."""
+    """Notes that a flag was given, so that one with no effect can be refused even at its default value."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
         setattr(namespace, self.dest, values)

@@ -1,4 +1,4 @@
-"""`pdserve chat`."""
+"""`pdserve chat`: asks a router one question or holds a conversation, and streams the answers."""
 
 import argparse
 import os
@@ -73,7 +73,7 @@ def _lines() -> Iterator[str]:
 
 
 def _converse(conversation: Conversation, media: Attachments, show_legs: bool) -> None:
-    """At a terminal, a mistake costs only its own turn."""
+    """Answers each line of standard input. At a terminal, an error ends only its turn and not the conversation."""
     for line in _lines():
         try:
             if attached := _ATTACH.fullmatch(line):

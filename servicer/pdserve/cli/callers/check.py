@@ -1,4 +1,4 @@
-"""`pdserve check`."""
+"""`pdserve check`: runs the checks of `tools/check` on a router's workers, and prints the results."""
 
 import argparse
 import json
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
 
 
 def _fleet_faults(members: Sequence[router_pb2.Member]) -> list[str]:
-    """A worker that cannot be tried is a fault, unless it is on its way out."""
+    """Lists the workers that the router leaves out, apart from draining ones, and says if it has no pair at all."""
     lacking = [m for m in members if m.left_out and m.status.state != wb.WORKER_STATE_DRAINING]
     faults = [f"{member.address} is left out: {member.left_out}" for member in lacking]
     return faults if any(member.partners for member in members) else [*faults, "the router has no pair of workers"]
@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
         reports = []
         for report in check_pairs(client, members, lambda doing: spinner.update(Text(doing))):
             reports.append(report)
-            if not sys.stderr.isatty():  # A log gets no spinner.
+            if not sys.stderr.isatty():  # The spinner shows only at a terminal.
                 print(f"checked {report.prefill} to {report.decode}", file=sys.stderr)
     faults = _fleet_faults(members)
     passed = not faults and all(report.passed for report in reports)

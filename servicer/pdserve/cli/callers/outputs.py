@@ -11,7 +11,7 @@ from pdserve_engine.errors import SetupError
 
 
 def check(json: Path | None, plot: Path | None, inputs: Iterable[Path | None]) -> None:
-    """Fails now instead of after the run."""
+    """Refuses output files that cannot be written, or that would overwrite an input, before the run starts."""
     if plot and plot.suffix.lower() not in SUFFIXES:
         raise SetupError(f"--plot must end in one of {', '.join(SUFFIXES)}")
     taken = [path.resolve() for path in inputs if path]

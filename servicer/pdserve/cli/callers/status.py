@@ -1,4 +1,4 @@
-"""`pdserve status`."""
+"""`pdserve status`: shows a router's workers, once or at an interval."""
 
 import argparse
 import time
@@ -94,7 +94,7 @@ def _ask(args: argparse.Namespace) -> router_pb2.ListWorkersResponse:
 
 
 def _watch(reply: router_pb2.ListWorkersResponse | SetupError, args: argparse.Namespace) -> None:
-    """Once the router has answered, an outage is something to show and no reason to stop."""
+    """Shows the status until Ctrl-C. If the router stops answering, the error is shown and the watch goes on."""
     screen, problems = Console(highlight=False), Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     while True:
         if not args.json:

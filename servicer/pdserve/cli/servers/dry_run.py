@@ -12,7 +12,7 @@ from pdserve_engine.config import Hosts
 
 @dataclass(frozen=True)
 class Report:
-    """What one process would run as."""
+    """The settings that one process would run with, as labelled rows."""
 
     title: str
     rows: Mapping[str, str]
@@ -29,7 +29,7 @@ def _span(first: int, count: int) -> str:
 
 
 def place(config: WorkerConfig, hosts: Hosts, gpus: int) -> dict[str, str]:
-    """This host's part in its worker, and where it listens."""
+    """The report's rows about this host: its part in the worker, and the addresses that it listens on."""
     ranks, engine, rows = hosts.ranks, config.engine, {}
     if hosts.leader:
         address = net.join(hosts.leader, config.follower_port)

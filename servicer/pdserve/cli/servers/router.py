@@ -1,4 +1,4 @@
-"""`pdserve router`."""
+"""`pdserve router`: turns flags into a `RouterConfig`, and serves it."""
 
 import argparse
 import ssl
@@ -17,7 +17,7 @@ from pdserve.transport.tls import Tls
 from pdserve_engine.errors import SetupError, unsupported
 
 _CORS_LISTS = ("allowed_origins", "allowed_methods", "allowed_headers")
-# The flag, its field in RouterConfig, its type and its help.
+# Each row has a flag, its field in RouterConfig, its type and its help.
 _SETTINGS = (
     ("--http-port", "http_port", port, "The port of the HTTP front."),
     ("--grpc-port", "grpc_port", port, "The gRPC port."),
@@ -169,7 +169,7 @@ def _tls(args: argparse.Namespace) -> Tls | None:
 
 
 def credentials(args: argparse.Namespace) -> tuple[Tls | None, list[str]]:
-    """The TLS settings and the API keys that callers meet."""
+    """Reads and checks the TLS settings and the API keys that the router will use with its callers."""
     return _tls(args), options.api_keys(args, args.api_key)
 
 

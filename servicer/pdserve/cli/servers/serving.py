@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 def drain_on_signal() -> asyncio.Event:
-    """Returns the event that the first signal sets, to start a drain. A second ends the process at once."""
+    """Returns an event that the first SIGTERM or SIGINT sets, to start a drain. A second signal ends the process."""
     gc_policy.freeze_startup_objects()
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
 

@@ -1,4 +1,4 @@
-"""`pdserve prefill` and `pdserve decode`."""
+"""`pdserve prefill` and `pdserve decode`: turn flags into a `WorkerConfig`, start an engine, and serve it."""
 
 import argparse
 import logging
@@ -194,7 +194,7 @@ def preview(args: argparse.Namespace, place: Mapping[str, str] | None = None) ->
             with gathering(problems):
                 rows = launch.preview(settings)
         else:
-            ScriptedEngine(engine)  # It refuses the flags that it does not have.
+            ScriptedEngine(engine)  # Making the engine refuses the flags that it does not have.
         with gathering(problems):
             _refuse_unused(args, hosts)
         with gathering(problems):

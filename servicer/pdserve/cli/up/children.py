@@ -32,7 +32,7 @@ class Child:
                 stdout=file,
                 stderr=subprocess.STDOUT,
                 env={**os.environ, "PYTHONUNBUFFERED": "1", **(env or {})},
-                # Its own session keeps Ctrl-C from reaching the engine before the worker has drained.
+                # A separate session keeps Ctrl-C from reaching the engine before the worker has drained.
                 start_new_session=True,
             )
 
@@ -46,7 +46,7 @@ class Child:
             return [line for line in file.read().decode(errors="replace").splitlines() if line.strip()]
 
     def kill(self) -> None:
-        """Ends it and everything that it started."""
+        """Kills the process and everything that it started."""
         family = []
         with contextlib.suppress(psutil.Error):
             family = psutil.Process(self.process.pid).children(recursive=True) if self.alive else []
@@ -57,7 +57,7 @@ class Child:
 
 
 def stop(children: Sequence[Child], seconds: float) -> None:
-    """Asks them to drain, and kills what is left after `seconds`."""
+    """Asks the children to drain, and kills those that are left after `seconds`."""
     try:
         for child in children:
             child.process.terminate()

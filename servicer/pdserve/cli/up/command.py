@@ -1,4 +1,4 @@
-"""`pdserve up`."""
+"""`pdserve up`: checks the flags, starts the three processes, and stops them all when one dies or at Ctrl-C."""
 
 import argparse
 import contextlib
@@ -111,7 +111,7 @@ class _Stack:
 
 @dataclass(frozen=True)
 class _Launch:
-    """A line that has been checked, and what it gives each process."""
+    """A command line of `up` that has been checked, with the settings that it gives each process."""
 
     shares: flag_sharing.Shares
     router: argparse.Namespace
@@ -121,7 +121,7 @@ class _Launch:
 
 
 def _served_names(port: int) -> str:
-    """Only a worker knows what its flags and its model make of the name."""
+    """Asks the decode worker for the names that it serves, which depend on its flags and its model."""
     with grpc.insecure_channel(f"127.0.0.1:{port}", rpc.channel_options(None)) as channel:
         try:
             stub = worker_pb2_grpc.WorkerServiceStub(channel)
@@ -162,7 +162,7 @@ def _read_demand(engine_flags: Sequence[str], on: device.Device, apart: bool) ->
 
 
 def _prepare(args: argparse.Namespace) -> _Launch:
-    """Every part is checked, whatever the others find, so that all mistakes are reported at once."""
+    """Checks the router's flags, the workers' flags and the layout, and reports all mistakes at once."""
     shares = flag_sharing.share_out(args.engine_flags)
     problems = [*shares.refusals]
     with gathering(problems):
@@ -193,7 +193,7 @@ def _worker_line(plan: layout.Layout, shares: flag_sharing.Shares, port: int) ->
 
 
 def _start(stack: _Stack, args: argparse.Namespace, launch: _Launch) -> str:
-    """Returns the names that are served."""
+    """Starts the router and both workers, waits until they are ready, and returns the model names that they serve."""
     plan, shares = launch.layout, launch.shares
     ports = {role: net.free_port() for role in plan.environments}
     front = [f"--host={args.host}", f"--http-port={args.http_port}", f"--grpc-port={args.grpc_port}"]

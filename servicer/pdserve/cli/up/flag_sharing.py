@@ -21,14 +21,14 @@ REFUSED = {
         for end in ("", "-ca", "-cert", "-key", "-server-name")
     },
 }
-# The other flags that both define, such as --host and --tls-cert, describe the side that callers see.
+# These flags go to every process. Others that both kinds define, such as --host and --tls-cert, go to the router alone.
 _FOR_ALL = ("--max-requests", "--grace", "--log-format", "--log-level")
 _SECRET = ("--api-key", "--hf-token")
 
 
 @dataclass(frozen=True)
 class Shares:
-    """The settings of each kind of process."""
+    """The flags of `up`, divided into the router's and the workers', with a message for each that is refused."""
 
     router: Sequence[Setting]
     workers: Sequence[Setting]
@@ -59,12 +59,12 @@ def router_arguments(shares: Shares) -> argparse.Namespace:
 
 
 def worker_arguments(shares: Shares) -> tuple[argparse.Namespace, list[str]]:
-    """The workers' own, and the words that they leave to the engine."""
+    """Returns the workers' parsed flags, and the words that they pass on to the engine."""
     return _parser("decode").parse_known_args(["", *launch_line.words(shares.workers)])
 
 
 def command_line(settings: Sequence[Setting]) -> list[str]:
-    """Any user can read a command line, so secrets go into a file in this process's memory, which lasts as it does."""
+    """Writes a child's flags. Any user can read those, so secrets go in a `--config` file in this process's memory."""
     hidden = [each for each in settings if each.flag in _SECRET and each.values]
     line = launch_line.words(each for each in settings if each not in hidden)
     if not hidden:

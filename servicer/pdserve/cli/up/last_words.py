@@ -30,7 +30,7 @@ class MemoryKills:
         return None
 
     def lately(self) -> bool | None:
-        """Call it often. None if the kernel does not say."""
+        """Whether the count has just risen, or None if it cannot be read. A rise is dated by the call that sees it."""
         before, self._count = self._count, self._read()
         if before is None or self._count is None:
             return None
@@ -40,7 +40,7 @@ class MemoryKills:
 
 
 def _plain(line: str) -> list[str]:
-    """A line of either log format, as text. One of the access log has callers' words, and is left out."""
+    """Turns a text or JSON log line into plain lines. The access log holds callers' words, so it is left out."""
     with contextlib.suppress(ValueError, TypeError, KeyError):
         record = json.loads(line)
         if record["message"] == "cannot start":
@@ -60,7 +60,7 @@ def doing(child: Child) -> str:
 
 
 def why_dead(child: Child, out_of_memory: bool | None) -> str:
-    """`out_of_memory` is what `MemoryKills.lately` says."""
+    """Explains a child's exit from its status and its log. `out_of_memory` comes from `MemoryKills.lately`."""
     status, lines = child.process.returncode, _lines(child)
     refusal = next((line.removeprefix("pdserve: ") for line in reversed(lines) if line.startswith("pdserve: ")), "")
     if refusal and "its log" not in refusal and not out_of_memory:

@@ -8,10 +8,10 @@ from pdserve_engine.process.device import memory_bytes
 from pdserve_engine.vllm.startup.demand import Demand
 
 CPU_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-# Takes pictures and video, is openly licensed, and fits twice on one 24 GB card.
+# This model takes pictures and video, is openly licensed, and fits twice on one 24 GB card.
 GPU_MODEL = "Qwen/Qwen3-VL-2B-Instruct"
 
-# At its own default size, one picture takes minutes on a small CPU.
+# At the CPU model's default picture size, one picture takes minutes on a small CPU.
 _CPU_MODEL_SETTINGS = {"mm_processor_kwargs": '{"size": {"longest_edge": 512}}'}
 # The GPU model's whole context takes 28 GiB of KV beside its weights, and vLLM does not start where that does not fit.
 _WHOLE_CONTEXT_BYTES, _SHORT_CONTEXT = 42 << 30, 16384
@@ -20,14 +20,14 @@ _USUAL_SHARE, _LARGEST_SHARE = 0.45, 0.48
 
 @dataclass(frozen=True)
 class Layout:
-    """What `up` gives its workers."""
+    """The model, flags and environment that `up` gives its workers."""
 
     model: str
     flags: Sequence[str]
-    """They go before the user's own."""
+    """The engine flags that `up` adds. They go before the user's own."""
     environments: Mapping[str, Mapping[str, str]] = field(default_factory=lambda: {"prefill": {}, "decode": {}})
     in_turn: bool = False
-    """Two engines that profile one GPU at once misjudge its free memory."""
+    """Whether the workers start one after the other. Two that profile one GPU at once misjudge its free memory."""
 
     def place(self, role: str) -> dict[str, str]:
         """Where this worker runs, as rows of a dry run's report."""
@@ -36,7 +36,7 @@ class Layout:
 
 
 def _flags(settings: Mapping[str, str], demand: Demand) -> list[str]:
-    """Only what the user has not set becomes a flag."""
+    """Turns default settings into flags, leaving out those that the user has set."""
     unset = [name for name in settings if name not in demand.given]
     return [word for name in unset for word in (f"--{name.replace('_', '-')}", settings[name])]
 
@@ -52,7 +52,7 @@ def plan(model: str, demand: Demand, device: str, gpus: Sequence[str]) -> Layout
     each = demand.gpus
     if len(gpus) < each:
         raise SetupError(f"a worker needs {each} GPUs and {len(gpus)} are visible: lower the parallel sizes")
-    # From opposite ends, the two overlap as little as they can.
+    # The workers take their GPUs from opposite ends, so that they share as few as they can.
     shares = {"prefill": gpus[:each], "decode": gpus[: 2 * each][-each:]}
     shared = len(gpus) < 2 * each
     settings = {}

@@ -1,4 +1,4 @@
-"""A run's settings."""
+"""The settings of one benchmark run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ class Step:
     """One step of a sweep. It has a concurrency, a rate or, for a trace, a speed."""
 
     requests: int
-    """Or conversations, if the workload has several turns."""
+    """How many requests to send, or how many conversations if the workload has several turns."""
     concurrency: int | None = None
     rate: float | None = None
     speed: float | None = None

@@ -1,4 +1,4 @@
-"""Turns records into figures. docs/bench.md defines each."""
+"""Turns the records of requests into figures. docs/bench.md defines each figure."""
 
 import itertools
 import statistics
@@ -9,7 +9,7 @@ from pdserve.tools.bench.targets.target import BenchRecord
 
 
 def spread(seconds: Iterable[float | None]) -> Spread | None:
-    """In milliseconds. Percentiles are interpolated between the two nearest samples."""
+    """Sums up latencies in milliseconds. Percentiles are interpolated between the two nearest samples."""
     samples = [1000 * value for value in seconds if value is not None]
     if not samples:
         return None
@@ -24,7 +24,7 @@ def first_token(record: BenchRecord) -> float | None:
 
 
 def second_token(record: BenchRecord) -> float | None:
-    """If the whole answer came in one chunk, so did its second token."""
+    """The seconds until the second chunk, or until the first if the whole answer came in it."""
     return record.chunks[:2][-1] - record.sent if record.chunks and record.output_tokens > 1 else None
 
 

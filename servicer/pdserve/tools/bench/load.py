@@ -26,7 +26,7 @@ def undisturbed() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class ConversationScript:
-    """All of it that is known before the server has answered, as the target encoded it."""
+    """The user's side of a conversation, which the target encodes before the clock starts."""
 
     opening: bytes
     """The first turn's request."""
@@ -59,7 +59,7 @@ class Sender:
         self.on_end()
 
     async def converse(self, script: CallerScript, records: list[BenchRecord]) -> None:
-        """Adds a record for each turn that is sent. A failure ends the conversation, which then has no answer."""
+        """Sends each turn with the history so far, and adds its record. A failed turn ends the conversation."""
         payload, questions = (script, ()) if isinstance(script, bytes) else (script.opening, script.questions)
         for turn, question in enumerate([*questions, None]):
             records.append(record := BenchRecord(turn=turn, answer=[] if question else None))
@@ -84,17 +84,17 @@ class Sender:
         return records
 
     async def at_rate(self, scripts: Sequence[CallerScript], rate: float, rng: random.Random) -> list[BenchRecord]:
-        """Poisson arrivals."""
+        """Starts the scripts as Poisson arrivals, at a mean of `rate` a second."""
         gaps = (rng.expovariate(rate) for _ in scripts)
         return await self.at_times(scripts, itertools.accumulate(gaps, initial=0.0))
 
     async def at_times(self, scripts: Iterable[CallerScript], seconds: Iterable[float]) -> list[BenchRecord]:
-        """Each starts on schedule, however many are still open. It is drawn once the one before it has started."""
+        """Starts each script at its time, however many are open. The next is taken only once this one has started."""
         records: list[BenchRecord] = []
         began = time.perf_counter()
         async with asyncio.TaskGroup() as group:
             for due, script in zip(seconds, scripts, strict=False):
                 await asyncio.sleep(max(0, began + due - time.perf_counter()))
                 group.create_task(self.converse(script, records))
-                await asyncio.sleep(0)  # It goes out before the next is drawn, which may take a while.
+                await asyncio.sleep(0)  # Lets this request go out before the next is built, which may be slow.
         return records

@@ -8,7 +8,7 @@ _SECONDS = 30
 
 
 async def post(url: str, document: bytes) -> str | None:
-    """Returns why it failed, if it did. That leaves out the URL's path, which may hold a secret."""
+    """Returns why the post failed, or None. The reason leaves out the URL's path, which may hold a secret."""
     try:
         async with (
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_SECONDS)) as session,

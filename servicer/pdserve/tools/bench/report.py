@@ -42,7 +42,7 @@ def title(results: Results) -> str:
 
 
 def new_table(names: int, *headings: str) -> Table:
-    """The first `names` columns hold words and the rest numbers."""
+    """Makes an empty table whose first `names` columns hold words, and whose other columns hold numbers."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, heading in enumerate(headings):
         table.add_column(heading, justify="left" if index < names else "right", overflow="fold")

@@ -28,7 +28,7 @@ class Spread(Struct, frozen=True, kw_only=True):
 
 
 class Limits(Struct, frozen=True, kw_only=True):
-    """A request counts towards goodput if it keeps to each one that is set."""
+    """The latency limits of goodput. A request counts towards it if it keeps to every limit that is set."""
 
     first_token_ms: NonNegative | None = None
     per_token_ms: NonNegative | None = None
@@ -44,7 +44,7 @@ class Failure(Struct, frozen=True, kw_only=True):
 
 
 class Turns(Struct, frozen=True, kw_only=True):
-    """The first tokens of a step's conversations."""
+    """The times to the first token in a step's conversations, by turn."""
 
     conversations: Count
     first_turn_ms: Spread | None
@@ -74,9 +74,9 @@ class Level(Struct, frozen=True, kw_only=True, omit_defaults=True):
     request_ms: Spread | None
     generator_cores: NonNegative
     turns: Turns | None = None
-    """Left out of a step with no conversations, so that a file from before them is written again unchanged."""
+    """A step with no conversations is stored without this field, so an older file is written again unchanged."""
     speed: NonNegative | None = None
-    """Only the replay of a trace has one."""
+    """How many times as fast as its own pace a trace was replayed. Other workloads have no speed."""
 
 
 class Results(Struct, frozen=True, kw_only=True):

@@ -75,7 +75,7 @@ def _describe(source: Synthetic | dataset.Dataset | Replay, config: BenchConfig)
 def _progress() -> Progress:
     console = Console(stderr=True)
     columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    # Drawing takes the interpreter's lock from the streams that are being timed, so it is rare.
+    # The bar is seldom redrawn, since drawing takes the interpreter's lock from the streams that are being timed.
     return Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal)
 
 

@@ -1,1 +1,1 @@
-"""`pdserve check`: whether each pair of workers answers as its decode worker does alone."""
+"""The checks behind `pdserve check`, that each pair of workers answers as decode does alone. Start at `run.py`."""

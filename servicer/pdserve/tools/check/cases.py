@@ -10,7 +10,7 @@ from pdserve.client import chat
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import worker_pb2 as wb
 
-# Prompts are runs of its tokens. A model is surer of words than of random ids, so its logprobs are less noisy.
+# Prompts are runs of this text's tokens. A model is surer of words than of random ids, so its logprobs are less noisy.
 SOURCE_TEXT = (
     "The ferry left at seven, before the fog had lifted. A woman in a green coat counted the gulls on the rail "
     "and wrote the number in a book. Below deck, two engineers argued about a pump that had failed twice that winter. "
@@ -28,7 +28,7 @@ class Case:
     """One kind of request. Each try of it has another prompt."""
 
     tokens: int = 0
-    """The prompt's length. 0: it is a picture and a question."""
+    """The prompt's length in tokens, or 0 for a picture and a question."""
     seeded: bool = False
     choices: int = 1
     resumed: bool = False
@@ -43,7 +43,7 @@ class Case:
         return _RESUME_AFTER if self.resumed else 0
 
     def request(self, source: Sequence[int], number: int) -> pb.GenerateRequest:
-        """The same every time for one `number`. `source` is `SOURCE_TEXT` as the model's tokens."""
+        """Builds the request of try `number`, the same every time. `source` is `SOURCE_TEXT` as the model's tokens."""
         draws = random.Random(f"{self.name} {number}")
         if self.tokens:
             request = pb.GenerateRequest(token_ids=pb.TokenIds(ids=_prompt(source, self.tokens, draws)))
@@ -59,7 +59,7 @@ class Case:
 
 
 def _prompt(source: Sequence[int], length: int, draws: random.Random) -> list[int]:
-    ids = [source[0]]  # It may be the token that the model expects every prompt to start with.
+    ids = [source[0]]  # The model may expect every prompt to start with this token.
     while len(ids) < length:
         start = draws.randrange(1, len(source) - _RUN_TOKENS)
         ids += source[start : start + _RUN_TOKENS]
@@ -82,7 +82,7 @@ def _edges(info: wb.WorkerInfo) -> set[int]:
     block = info.kv_block_size
     edges = {1, block, 2 * block}
     for window in info.attention_windows:
-        # Where the window fills, where it has left its first two blocks behind, and where the prompt next ends a block.
+        # At these lengths the window fills, it leaves each of its first two blocks, and the prompt next ends a block.
         edges |= {window, window + block - 1, window + 2 * block - 1, (window // block + 1) * block}
     return edges
 

@@ -10,7 +10,7 @@ def on_gpus(info: wb.WorkerInfo) -> bool:
 
 
 def of_a_slow_link(prefill: wb.WorkerInfo, decode: wb.WorkerInfo) -> list[str]:
-    """Empty if nothing that the workers know of is in the way."""
+    """Lists the likely causes of a slow link between two workers. It is empty if they know of none."""
     ours, theirs = prefill.kv_path, decode.kv_path
     if not (ours.host_id and theirs.host_id):
         return []

@@ -20,7 +20,7 @@ _FULL_PRECISION, _HALF_PRECISION, _QUANTIZED_KV = 0.01, 0.5, 1.0
 
 
 def tolerance(pairing: Mapping[str, str]) -> float:
-    """By the workers' number formats. The scripted engine names none, and is exact."""
+    """How far logprobs may differ in the workers' number formats. The scripted engine names none, and is exact."""
     if pairing.get("kv_cache_dtype", "auto") not in ("auto", "bfloat16", "float16"):
         return _QUANTIZED_KV
     return _FULL_PRECISION if pairing.get("dtype", "float32").endswith("float32") else _HALF_PRECISION
@@ -28,14 +28,14 @@ def tolerance(pairing: Mapping[str, str]) -> float:
 
 @dataclass(frozen=True)
 class Difference:
-    """Between two answers to one request."""
+    """How two answers to one request differ."""
 
     logprob: float
-    """The largest, over the likeliest tokens at every position that can be compared."""
+    """The largest difference in logprob, over the likeliest tokens at every position that can be compared."""
     parted: int
-    """The choices whose tokens part."""
+    """How many choices have different tokens in the two answers."""
     positions: int = 1
-    """How many could be compared."""
+    """How many token positions could be compared."""
 
 
 def _gap(ours: pb.TokenLogprobs, theirs: pb.TokenLogprobs) -> float:
@@ -59,7 +59,10 @@ def compare(ours: Sequence[pb.ChoiceDelta], theirs: Sequence[pb.ChoiceDelta]) ->
 
 
 def verdict(tries: Sequence[Difference], allowed: float) -> Verdict | None:
-    """None asks for another try, with another prompt. A fault follows a prompt's length, and noise its content."""
+    """Judges a case, or returns None to ask for a try with another prompt.
+
+    A fault depends on a prompt's length and so comes back, whereas noise depends on its content.
+    """
     over = sum(each.logprob > allowed for each in tries)
     # In 16 bits, rounding now and then picks another expert, which moves logprobs a long way.
     if over >= (1 if allowed == _FULL_PRECISION else 2):

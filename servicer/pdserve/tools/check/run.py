@@ -19,7 +19,7 @@ _REQUEST_SECONDS = 600
 _BUSY_WAITS = (1, 2, 4, 8)
 _SHARE_OF_CACHE = 4
 _TRANSFER_TOKENS, _TRANSFER_TRIES = (512, 2048, 8192), 3
-# Decode's live streams slow down for as long as it computes a prompt.
+# No longer prompt is timed once decode takes this long to compute one, since that slows down its live streams.
 _LONG_ENOUGH_SECONDS = 0.25
 # Between GPUs, TCP stays below this rate, and RDMA and CUDA IPC go well beyond it.
 _FAST_BYTES_PER_SECOND = 5e9
@@ -30,13 +30,13 @@ class Result:
     case: str
     verdict: judge.Verdict | Literal["failed", "skipped"]
     logprob_difference: float | None = None
-    """The largest. None if there is no finite one."""
+    """The largest difference in logprob over the case's tries, or None if it is not finite."""
     reason: str = ""
 
 
 @dataclass(frozen=True)
 class TransferTiming:
-    """Moving one long prompt's KV, beside computing it. Each time is the best of a few, up to decode's first token."""
+    """Decode's time to its first token when it loads a long prompt's KV, and when it computes it: the best of a few."""
 
     tokens: int
     kv_bytes: int
@@ -63,7 +63,7 @@ class PairReport:
     transfer: TransferTiming | None = None
     warnings: list[str] = field(default_factory=list)
     link_causes: list[str] = field(default_factory=list)
-    """The likely causes, if the link is slow."""
+    """The likely causes of a slow link. It is empty if the link is fast enough."""
 
     def count(self, *verdicts: str) -> int:
         return sum(result.verdict in verdicts for result in self.results)
@@ -74,7 +74,7 @@ class PairReport:
 
 
 class _Decode:
-    """A decode worker, and its own answers, which serve for each of its partners."""
+    """Sends probes to one decode worker. Its answers alone are kept, to compare with those of each prefill partner."""
 
     def __init__(self, client: Client, info: wb.WorkerInfo) -> None:
         self._client = client
@@ -119,7 +119,7 @@ class _Pair:
         self._info = decode.info
         self._decode = asker
         self._causes = causes.of_a_slow_link(prefill.info, decode.info)
-        # Live requests keep most of each cache.
+        # A probe takes only a part of each KV cache, and leaves the rest to live requests.
         room = min(prefill.info.kv_tokens, decode.info.kv_tokens) // _SHARE_OF_CACHE
         self._longest = min(room, decode.info.max_model_len - cases.ANSWER_TOKENS)
 
@@ -193,7 +193,7 @@ class _Pair:
 def check_pairs(
     client: Client, members: Sequence[router_pb2.Member], show: Callable[[str], None]
 ) -> Iterator[PairReport]:
-    """`show` is told what is being tried."""
+    """Checks each pair of workers in turn, and calls `show` with the name of each case as it starts."""
     # A name may lead to one worker by several addresses.
     serving = {member.info.worker_id: member for member in members if member.partners}
     for decode in (member for member in serving.values() if member.role == pb.ROLE_DECODE):

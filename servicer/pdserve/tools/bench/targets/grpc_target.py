@@ -32,7 +32,7 @@ class GrpcTarget:
         )
 
     async def model(self) -> str:
-        """Empty, which to a router means whichever model it serves."""
+        """Checks that the router answers, and returns "", which asks a router for whichever model it serves."""
         try:
             check = health_pb2_grpc.HealthStub(self._channel).Check
             await check(health_pb2.HealthCheckRequest(), timeout=_HEALTH_SECONDS)

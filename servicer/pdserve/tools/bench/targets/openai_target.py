@@ -19,7 +19,7 @@ _PATHS = {"chat": "/chat/completions", "completions": "/completions"}
 _END_OF_CHAT = b"]}"
 _ERROR_BYTES = 1 << 16
 _MODELS_SECONDS = 10
-# Below uvicorn's 5 s, so that no request goes out on a connection that the server is closing.
+# Idle connections are dropped before uvicorn's 5 s, so that no request goes out on one that the server is closing.
 _KEEPALIVE_SECONDS = 3
 
 
@@ -71,7 +71,7 @@ def _message(data: bytes) -> str:
 
 
 class _Reader:
-    """Follows one response's events."""
+    """Fills in one request's record from the events of its response."""
 
     def __init__(self, record: BenchRecord) -> None:
         self._record = record
@@ -134,7 +134,7 @@ class OpenAiTarget:
     """Any server with OpenAI's chat or completions route."""
 
     def __init__(self, url: str, api: Api = "chat", api_key: str | None = None, tls: Tls | None = None) -> None:
-        """`url` is the base, as in http://127.0.0.1:8000/v1."""
+        """`url` is the endpoint's base URL, as in http://127.0.0.1:8000/v1."""
         self._base = url
         self._url = url + _PATHS[api]
         self._options: dict[str, Any] = {"allow_redirects": False, "server_hostname": tls and tls.server_name}
@@ -170,7 +170,7 @@ class OpenAiTarget:
             raise SetupError(f"{self._base}/models lists no model: check --url, or give --model") from None
 
     async def context_tokens(self, model: str) -> int | None:
-        """`max_model_len` is vLLM's addition to the list, and with --model an endpoint needs no list at all."""
+        """Reads vLLM's `max_model_len` from /models. Other servers may lack that field or route, which gives None."""
         try:
             listed = msgspec.json.decode(await self._listing())["data"]
             return int({each["id"]: each for each in listed}[model]["max_model_len"])
@@ -180,7 +180,7 @@ class OpenAiTarget:
     def encode(self, body: Body) -> bytes:
         fields = {**body, "stream": True, "stream_options": {"include_usage": True}}
         if "messages" in fields:
-            fields["messages"] = fields.pop("messages")  # Last, where `extended` adds to them.
+            fields["messages"] = fields.pop("messages")  # They go last, so that `extended` can append.
         return msgspec.json.encode(fields)
 
     def encode_message(self, message: Body) -> bytes:

@@ -3,14 +3,14 @@
 import codecs
 
 Event = tuple[bytes, bytes]
-"""Its type, empty for the default, and its data. Both stay bytes, so a split inside a character is harmless."""
+"""An event's type, empty by default, and its data. Both stay bytes, so a split inside a character is harmless."""
 
 
 class EventParser:
     """Keeps one stream's unfinished event between reads."""
 
     def __init__(self) -> None:
-        # Pieces, not one buffer: a long line that comes in many reads is then joined once.
+        # The unfinished line is kept in pieces, so that a long one that takes many reads is joined only once.
         self._unfinished: list[bytes] = []
         self._after_cr = False
         self._at_start = True
@@ -39,7 +39,7 @@ class EventParser:
         return self._read(lines)
 
     def close(self) -> list[Event]:
-        """The last event, if no blank line followed it."""
+        """Ends the stream, and returns its last event if no blank line followed that."""
         self._after_cr = False
         return self.feed(b"\n\n")
 

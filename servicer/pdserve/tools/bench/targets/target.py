@@ -11,7 +11,7 @@ Api = Literal["chat", "completions"]
 
 
 class RequestFailed(Exception):
-    """Failures are grouped by `cause`, so whatever varies between requests belongs in `detail`."""
+    """A request has failed. The report groups failures by `cause`, so what varies belongs in `detail`."""
 
     def __init__(self, cause: str, detail: str = "") -> None:
         super().__init__(cause)
@@ -21,7 +21,7 @@ class RequestFailed(Exception):
 
 @dataclass(slots=True)
 class BenchRecord:
-    """Times are readings of `time.perf_counter`."""
+    """What the load generator notes about one request. Times are readings of `time.perf_counter`."""
 
     sent: float = 0
     chunks: list[float] = field(default_factory=list)
@@ -32,9 +32,9 @@ class BenchRecord:
     output_tokens: int = 0
     failure: RequestFailed | None = None
     turn: int = 0
-    """Its place in its conversation, from 0."""
+    """The request's place in its conversation, counted from 0."""
     answer: list[str] | None = None
-    """If it is a list, the pieces of the answer's text are added to it."""
+    """The pieces of the answer's text. They are collected only if the sender has put a list here."""
 
 
 class Target(Protocol):
@@ -50,12 +50,12 @@ class Target(Protocol):
         """Does all the work on a request that can be done before the clock starts."""
 
     def encode_message(self, message: Body) -> bytes:
-        """The same for one chat message, which is then given to `extended`."""
+        """Encodes one chat message ahead of time, in the form that `extended` takes."""
 
     def extended(self, payload: bytes, messages: Sequence[bytes]) -> bytes:
         """A chat request with more messages at its end. It only copies, since other streams are being timed."""
 
     async def send(self, payload: bytes, record: BenchRecord) -> None:
-        """Fills in the chunks as they arrive, and then the counts. Raises `RequestFailed`."""
+        """Sends a request, and records its chunks' times and its token counts. Raises `RequestFailed`."""
 
     async def close(self) -> None: ...

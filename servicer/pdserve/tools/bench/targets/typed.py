@@ -69,7 +69,7 @@ def _constraint(fields: Body) -> Body | None:
 
 
 def _typed(body: Body) -> Body:
-    """What is left over keeps its name, which the contract either has or refuses."""
+    """Rearranges a body as the JSON of a `GenerateRequest`. Other fields keep their names, and may be refused."""
     fields = {name: value for name, value in body.items() if value is not None and name not in _NO_EFFECT}
     if "max_completion_tokens" in fields:
         fields["max_tokens"] = fields.pop("max_completion_tokens")
@@ -88,7 +88,7 @@ def _typed(body: Body) -> Body:
 
 
 def to_request(body: Body) -> pb.GenerateRequest:
-    """Inline media goes as bytes."""
+    """Converts an OpenAI body to a `GenerateRequest`, with the media of data URLs as bytes."""
     try:
         request = json_format.ParseDict(_typed(body), pb.GenerateRequest())
         for part in (part for message in request.chat.messages for part in message.parts):

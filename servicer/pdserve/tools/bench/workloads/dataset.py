@@ -25,7 +25,7 @@ class Dataset:
     bodies: Sequence[Body]
 
     def prompts(self, api: Api, rng: random.Random) -> Iterator[Body]:
-        """Endless: in the file's order, and then again."""
+        """Yields the file's requests in order, and starts again at its end."""
         return itertools.cycle(self.bodies)
 
 

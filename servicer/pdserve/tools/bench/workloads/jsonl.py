@@ -16,7 +16,7 @@ _VALUE_START = re.compile(r"[^\s\ufeff\x1a]")
 
 
 def read(path: Path, convert: Callable[[dict[str, Any]], T], example: str) -> list[T]:
-    """`convert` raises `ValueError` for an object that it refuses. `example` is a good line."""
+    """Passes each object to `convert`, which may raise `ValueError`. The error for an empty file shows `example`."""
     content, found, end = text.read(path), [], 0
     # Reading value by value, not line by line, takes any line ending and pretty-printed objects.
     decoder = json.JSONDecoder(parse_constant=_refuse_constant)

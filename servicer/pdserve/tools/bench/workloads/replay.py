@@ -29,10 +29,10 @@ class Replay:
     context_tokens: int | None = None
     too_long: TooLong = "refuse"
     too_long_requests: int = 0
-    """How many `fitted` has cut or skipped."""
+    """How many requests `fitted` has cut or skipped."""
 
     def fitted(self, context_tokens: int | None, api: Api) -> "Replay":
-        """With no known context, all are sent, and any that the server refuses are failures."""
+        """Refuses, cuts or skips the requests that the context cannot hold. If it is not known, all are kept."""
         if context_tokens is None:
             if self.too_long != "refuse":
                 raise SetupError(f"--too-long {self.too_long} needs --context-tokens, since the endpoint states none")
@@ -53,7 +53,7 @@ class Replay:
         return replace(self, entries=entries, context_tokens=context_tokens, too_long_requests=over)
 
     def prompts(self, api: Api, rng: random.Random) -> Iterator[Body]:
-        """Endless, and made on demand. Each pass over the trace has other words, so it finds nothing cached."""
+        """Yields the trace's prompts without end. Each pass has other words, so it finds nothing cached."""
         while True:
             salt = rng.getrandbits(64)
             for number, entry in enumerate(self.entries):
@@ -62,7 +62,7 @@ class Replay:
                 yield prompt | {"max_tokens": entry.output_length}
 
     def seconds(self, speed: float) -> list[float]:
-        """When each request is due, from the first."""
+        """When each request is due, in seconds after the first."""
         return [(entry.timestamp - self.entries[0].timestamp) / 1000 / speed for entry in self.entries]
 
     def described(self) -> dict[str, Any]:
@@ -76,7 +76,10 @@ class Replay:
 
 
 def _cut(entry: Entry, room: int) -> Entry:
-    """The prompt loses its end, so it keeps what it shares. The answer gives way only beyond half of the room."""
+    """Cuts a request to `room` tokens.
+
+    The prompt loses its end, so it keeps its shared prefix. The answer is never cut below half of the room.
+    """
     output = min(entry.output_length, max(room - entry.input_length, room // 2))
     return msgspec.structs.replace(entry, input_length=min(entry.input_length, room - output), output_length=output)
 

@@ -9,7 +9,7 @@ from pdserve.tools.bench import extras
 from pdserve.tools.bench.targets.target import Api, Body
 from pdserve.tools.bench.workloads import media
 
-# Common enough to be one token each, after a space, in the usual vocabularies. So no tokenizer is needed.
+# Each of these words is one token, after a space, in the usual vocabularies. So no tokenizer is needed.
 _WORDS = """
     time year people way day man thing world life hand part child eye place work week case point number group
     problem fact water room mother area money story month right study book job word business side kind head house
@@ -25,7 +25,7 @@ class Synthetic:
     """The shape of made-up prompts and conversations."""
 
     input_tokens: int = 256
-    """Of each request's own text, after any shared prefix."""
+    """The length of each request's own text, after any shared prefix."""
     prefix_tokens: int = 0
     prefixes: int = 1
     images: int = 0
@@ -44,7 +44,7 @@ class Synthetic:
             extras.require("--videos", "PIL", "av")
 
     def prompts(self, api: Api, rng: random.Random) -> Iterator[Body]:
-        """Endless. Only the prefixes repeat. In a conversation, each is a first turn."""
+        """Yields prompts without end, of which only the prefixes repeat. In a conversation, each is a first turn."""
         for prefix in itertools.cycle(words(self.prefix_tokens, rng) for _ in range(self.prefixes)):
             message = self._message(prefix, rng, with_media=api == "chat")
             yield {"messages": [message]} if api == "chat" else {"prompt": message["content"]}

@@ -18,15 +18,15 @@ class Entry(Struct, frozen=True):
     """One request of a trace."""
 
     timestamp: Annotated[float, Meta(ge=0, le=1e15)]
-    """In milliseconds."""
+    """When the request arrives, in milliseconds."""
     input_length: Annotated[int, Meta(ge=1, le=2**24)]
     output_length: Annotated[int, Meta(ge=1, le=2**24)]
     hash_ids: list[int]
-    """One for each `BLOCK_TOKENS` of the prompt. Equal ids mean equal blocks. A last, partial block may have none."""
+    """An id for each `BLOCK_TOKENS` of the prompt. Equal ids mean equal blocks. A partial block may have no id."""
 
 
 def read(path: Path) -> list[Entry]:
-    """In order of time, the first at 0. Raises `SetupError`."""
+    """Returns a trace's requests in order of time, with the first at 0. Raises `SetupError`."""
     entries = sorted(jsonl.read(path, _entry, _EXAMPLE), key=lambda entry: entry.timestamp)
     return [msgspec.structs.replace(entry, timestamp=entry.timestamp - entries[0].timestamp) for entry in entries]
 
