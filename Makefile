@@ -64,7 +64,7 @@ $(CLIENTS)/installed: requirements/clients.txt $(BIN)/uv
 test-clients: install $(CLIENTS)/installed
 	CLIENTS_PYTHON=$(abspath $(CLIENTS))/bin/python $(BIN)/pytest tests/clients $(ARGS)
 
-# Needs Prometheus, etcd and Kubernetes' programs on the PATH: see docs/deployment.md.
+# Needs Prometheus, etcd and Kubernetes' programs on the PATH: see docs/development.md.
 test-operations: install
 	$(BIN)/pytest tests/operations $(ARGS)
 

@@ -132,7 +132,7 @@ async def main() -> bool:
     parser.add_argument("--seed", type=int, default=0)
     args, logs = parser.parse_args(), Path("out", "chaos", time.strftime("%Y%m%d-%H%M%S"))
     print(f"Starting one engine for the expected answers, then five workers and two routers. Logs: {logs}", flush=True)
-    net.allow_many_sockets()
+    net.raise_limit()
     with Fleet(logs) as fleet:
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(600), read_bufsize=1 << 20

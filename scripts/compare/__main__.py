@@ -10,8 +10,7 @@ from pathlib import Path
 
 import uvloop
 
-from pdserve.cli import options
-from pdserve.cli.options import add
+from pdserve.cli import launch_line, options
 from pdserve.tools.bench.workloads import trace
 from pdserve_engine.errors import SetupError
 from pdserve_engine.process import device
@@ -39,19 +38,16 @@ def parse(argv: Sequence[str]) -> Config:
         epilog="Flags after -- go to every engine, under the names that `vllm serve` uses.",
         allow_abbrev=False,
     )
-    add(parser, "--model", "MODEL", "A Hugging Face name or a folder. A tiny random Qwen3-VL if not given.")
-    add(parser, "--stacks", "A,B", f"Some of {', '.join(STACKS)}. All if not given.", type=_some_of(STACKS))
-    add(parser, "--measures", "A,B", f"Some of {', '.join(MEASURES)}. All if not given.", type=_some_of(MEASURES))
-    add(parser, "--trace", "FILE", "A trace in Mooncake's format. The measure `trace` needs one.", type=Path)
+    parser.add("--model", "MODEL", "A Hugging Face name or a folder. A tiny random Qwen3-VL if not given.")
+    parser.add("--stacks", "A,B", f"Some of {', '.join(STACKS)}. All if not given.", _some_of(STACKS))
+    parser.add("--measures", "A,B", f"Some of {', '.join(MEASURES)}. All if not given.", _some_of(MEASURES))
+    parser.add("--trace", "FILE", "A trace in Mooncake's format. The measure `trace` needs one.", Path)
     text = "How often each measure is taken: `admission` 3 times at most, and `trace` once."
-    add(parser, "--rounds", "N", text, type=options.count, default=5)
-    parser.add_argument(
-        "--in-turn",
-        action="store_true",
-        help="Run one stack at a time, to save memory, instead of interleaving them. Always so on a GPU.",
-    )
-    add(parser, "--start-timeout", "SECONDS", "How long a stack may take to start.", type=options.seconds, default=900)
-    add(parser, "--out", "FOLDER", "Where results and logs go.", type=Path, default=Path("out/bench"))
+    parser.add("--rounds", "N", text, options.count, 5)
+    text = "Run one stack at a time, to save memory, instead of interleaving them. Always so on a GPU."
+    parser.add_switch("--in-turn", text)
+    parser.add("--start-timeout", "SECONDS", "How long a stack may take to start.", options.seconds, 900)
+    parser.add("--out", "FOLDER", "Where results and logs go.", Path, Path("out/bench"))
     split = argv.index("--") if "--" in argv else len(argv)
     args = parser.parse_args(argv[:split])
 
@@ -67,13 +63,14 @@ def parse(argv: Sequence[str]) -> Config:
     measured = [stack for stack in stacks if any(stack in MEASURES[name] for name in measures)]
     for name in set(args.stacks or ()) - set(measured):
         raise SetupError(f"none of these measures applies to the stack {name}")
-    needs_model, engine_flags = not WITHOUT_MODEL.issuperset(measures), argv[split + 1 :]
-    if not needs_model and (args.model or engine_flags):
+    named, engine_flags = launch_line.read(argv[split + 1 :])
+    model, needs_model = args.model or named, not WITHOUT_MODEL.issuperset(measures)
+    if not needs_model and (model or engine_flags):
         raise SetupError(f"the measure {measures[0]} runs no model: drop --model and the engine flags")
     on = device.detect()
     return Config(
-        model=args.model or (str(models.qwen3_vl()) if needs_model else "scripted"),
-        tiny=not args.model,
+        model=model or (str(models.qwen3_vl()) if needs_model else "scripted"),
+        tiny=not model,
         engine_flags=engine_flags,
         device=on,
         stacks=measured,

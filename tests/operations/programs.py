@@ -8,7 +8,7 @@ from scripts.processes import wait_until
 
 def find(name):
     path = shutil.which(name)
-    assert path, f"{name} is not on the PATH. docs/deployment.md says how to install it."
+    assert path, f"{name} is not on the PATH. docs/development.md says how to install it."
     return path
 
 

@@ -24,8 +24,8 @@ from pdserve.tools.plan.channel import LocalChannel
 from pdserve.worker.config import WorkerConfig
 from pdserve.worker.media.directory import Directory
 from pdserve.worker.media.files import Files
+from pdserve.worker.services.common import StatusServicer
 from pdserve.worker.services.decode import DecodeServicer
-from pdserve.worker.services.status import StatusServicer
 from pdserve.worker.state import Worker
 from pdserve_engine.errors import ServeError
 from pdserve_engine.process.tasks import Background

@@ -4,8 +4,6 @@ import re
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from msgspec import Struct
-
 from pdserve_engine import limits
 from pdserve_engine.errors import invalid
 from pdserve_engine.types import LoadedMedia, Media, Modality
@@ -28,23 +26,6 @@ _NOT_FILES = ("image_pil", "image_embeds", "audio_embeds", "video_embeds", "prom
 _BOOKKEEPING = ("metadata", "store", "service_tier", "safety_identifier", "prompt_cache_retention", "prompt_cache_key")
 # Many clients always send these fields, and at these values they ask for nothing.
 _NEUTRAL = {"best_of": 1, "suffix": "", "modalities": ["text"]}
-
-
-class ReplyShape(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """What the router has to know of a chat or completion request, and of the worker's flags, to write the reply."""
-
-    role: str = "assistant"
-    echo: bool = False
-    logprobs: bool = False
-    tokens_as_ids: bool = False
-    token_ids: bool = False
-    prompt_token_ids: bool = False
-    prompt_text: str | None = None
-    final_usage: bool = False
-    running_usage: bool = False
-    prompt_details: bool = False
-    media_tokens: Mapping[str, int] | None = None
-    fingerprint: str | None = None
 
 
 def objects(given: Any) -> list[Json]:

@@ -1,8 +1,26 @@
-"""What a worker tells the router about a Responses or Messages reply, beside the deltas."""
+"""What a worker tells the router about an HTTP reply, beside the deltas."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from msgspec import Struct
+
+
+class ReplyShape(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What the router has to know of a chat or completion request, and of the worker's flags, to write the reply."""
+
+    role: str = "assistant"
+    echo: bool = False
+    logprobs: bool = False
+    tokens_as_ids: bool = False
+    token_ids: bool = False
+    prompt_token_ids: bool = False
+    prompt_text: str | None = None
+    final_usage: bool = False
+    running_usage: bool = False
+    prompt_details: bool = False
+    media_tokens: Mapping[str, int] | None = None
+    fingerprint: str | None = None
 
 
 class CallForm(Struct, frozen=True):

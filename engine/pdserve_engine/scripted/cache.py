@@ -19,8 +19,6 @@ def _start(job: Job) -> int:
 
 
 class ScriptedCache:
-    """One scripted engine's KV."""
-
     def __init__(self, config: EngineConfig, blocks: int) -> None:
         self._config = config
         self._most_cached = min(blocks, _MOST_CACHED_BLOCKS)

@@ -117,8 +117,6 @@ class _Stream:
 
 
 class ScriptedEngine:
-    """The engine protocol, with no model behind it."""
-
     def __init__(self, config: EngineConfig) -> None:
         parser = argparse.ArgumentParser(allow_abbrev=False)
         parser.add_argument("--step-ms", type=float, default=0)

@@ -8,8 +8,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from pdserve_engine.errors import invalid
-from pdserve_engine.requests.bodies import ReplyShape, objects, take_media, unknown_fields
-from pdserve_engine.requests.outlines import CallForm, MessageOutline, ResponseOutline
+from pdserve_engine.requests.bodies import objects, take_media, unknown_fields
+from pdserve_engine.requests.outlines import CallForm, MessageOutline, ReplyShape, ResponseOutline
 from pdserve_engine.types import Reading, Request
 
 CONTEXT = 65536

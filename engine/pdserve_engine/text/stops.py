@@ -4,8 +4,6 @@ from collections.abc import Sequence
 
 
 class StopFinder:
-    """The search through one choice's text."""
-
     def __init__(self, stops: Sequence[str], include: bool) -> None:
         self._stops = stops
         self._include = include

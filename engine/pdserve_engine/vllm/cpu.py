@@ -54,8 +54,6 @@ def fit(args: argparse.Namespace, given: Collection[str], role: Role, model: Any
 
 
 class Requests:
-    """Refuses the requests that this engine cannot serve on a CPU."""
-
     def __init__(self, config: Any) -> None:
         self._speculates = config.speculative_config is not None
         self._latent = config.model_config.use_mla

@@ -48,8 +48,6 @@ def rank_sequences(config: VllmConfig) -> int:
 
 
 class KvCache:
-    """The rules of one engine's hand-offs."""
-
     def __init__(self, config: VllmConfig, groups: Sequence[CacheGroup]) -> None:
         self._groups = [_kv_group(config, group) for group in groups] or [KvGroup(config.cache_config.block_size)]
         self._in_flight_tokens: int = config.max_in_flight_tokens

@@ -35,8 +35,6 @@ class _Recorder(StatLoggerBase):  # type: ignore[misc]
 
 
 class Monitor:
-    """Watches one vLLM engine."""
-
     def __init__(self, stall_seconds: float) -> None:
         self._stall_seconds = stall_seconds
         self._latest: dict[int, Any] = {}

@@ -16,6 +16,9 @@ from pdserve_engine.errors import SetupError
 API_KEY_VARIABLE = "PDSERVE_API_KEY"
 VLLM_API_KEY_VARIABLE = "VLLM_API_KEY"
 
+Kind = Callable[[str], Any]
+"""Parses a flag's value."""
+
 
 class CommandParser(argparse.ArgumentParser):
     """Raises `SetupError` where argparse would print its usage and exit."""
@@ -35,6 +38,18 @@ class CommandParser(argparse.ArgumentParser):
     def flags(self) -> Set[str]:
         return self._option_string_actions.keys()
 
+    def add(self, flag: str, metavar: str, text: str, kind: Kind = str, default: Any = None, **more: Any) -> None:
+        """Adds a flag that takes a value. Its help names the default."""
+        text += "" if default in (None, []) else " Default: %(default)s."
+        self.add_argument(flag, metavar=metavar, help=text, type=kind, default=default, **more)
+
+    def add_list(self, flag: str, metavar: str, text: str, kind: Kind = str) -> None:
+        """Adds a flag that takes several values and may be repeated."""
+        self.add(flag, metavar, text, kind, [], nargs="+", action="extend")
+
+    def add_switch(self, flag: str, text: str) -> None:
+        self.add_argument(flag, action="store_true", help=text)
+
     def allow_negations(self) -> None:
         """Gives each switch the `--no-` form that vLLM's have, which is how a file's `false` arrives."""
         for action in [action for action in self._actions if action.const is True]:
@@ -42,7 +57,7 @@ class CommandParser(argparse.ArgumentParser):
                 self.add_argument(flag, dest=action.dest, action="store_false", help=argparse.SUPPRESS)
 
 
-def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], Any]:
+def number(kind: type, least: float, most: float = math.inf) -> Kind:
     def parse(text: str) -> Any:
         try:
             value = kind(text)
@@ -63,7 +78,7 @@ seconds = number(float, 0)
 positive_seconds = number(float, 0.001)
 
 
-def several(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+def several(kind: Kind) -> Kind:
     return lambda text: [kind(item) for item in text.split(",")]
 
 
@@ -82,33 +97,21 @@ def _guard_file(text: str) -> str:
     return text
 
 
-def add(parser: argparse.ArgumentParser, flag: str, metavar: str, text: str, **options: Any) -> None:
-    default = " Default: %(default)s." if options.get("default") not in (None, []) else ""
-    parser.add_argument(flag, metavar=metavar, help=text + default, **options)
-
-
-def add_list(parser: argparse.ArgumentParser, flag: str, metavar: str, text: str, **options: Any) -> None:
-    """Adds a flag that takes several values and may be repeated."""
-    add(parser, flag, metavar, text, nargs="+", action="extend", default=[], **options)
-
-
-def add_config(parser: argparse.ArgumentParser) -> None:
+def add_config(parser: CommandParser) -> None:
     """Lists `--config` in the help. `launch_line` reads the file and removes the flag before any parser runs."""
-    add(parser, "--config", "FILE", "Read flags from this YAML file, as `vllm serve` does. The command line beats it.")
+    parser.add("--config", "FILE", "Read flags from this YAML file, as `vllm serve` does. The command line beats it.")
 
 
-def add_server(parser: argparse.ArgumentParser) -> None:
+def add_server(parser: CommandParser) -> None:
     add_config(parser)
-    add(parser, "--host", "ADDRESS", "The address to listen on.", default="127.0.0.1")
-    add(parser, "--metrics-port", "N", "Serve /metrics, /health and /ready here, in plain HTTP.", type=port)
-    add(parser, "--tls-cert", "FILE", "Serve TLS with this PEM certificate.")
-    add(parser, "--tls-key", "FILE", "The certificate's key.")
-    add(parser, "--tls-client-ca", "FILE", "Require client certificates signed by this authority.", type=_guard_file)
-    add(parser, "--log-format", "FORMAT", "text or json.", choices=("text", "json"), default="text")
+    parser.add("--host", "ADDRESS", "The address to listen on.", default="127.0.0.1")
+    parser.add("--metrics-port", "N", "Serve /metrics, /health and /ready here, in plain HTTP.", port)
+    parser.add("--tls-cert", "FILE", "Serve TLS with this PEM certificate.")
+    parser.add("--tls-key", "FILE", "The certificate's key.")
+    parser.add("--tls-client-ca", "FILE", "Require client certificates signed by this authority.", _guard_file)
+    parser.add("--log-format", "FORMAT", "text or json.", choices=("text", "json"), default="text")
     levels = ("debug", "info", "warning", "error")
-    add(
-        parser, "--log-level", "LEVEL", "debug, info, warning or error.", type=str.lower, choices=levels, default="info"
-    )
+    parser.add("--log-level", "LEVEL", "debug, info, warning or error.", str.lower, "info", choices=levels)
 
 
 def server_tls(args: argparse.Namespace) -> Tls | None:
@@ -117,13 +120,13 @@ def server_tls(args: argparse.Namespace) -> Tls | None:
     return Tls(args.tls_cert, args.tls_key, args.tls_client_ca) if args.tls_cert or args.tls_key else None
 
 
-def add_client_tls(parser: argparse.ArgumentParser, prefix: str, peer: str) -> None:
+def add_client_tls(parser: CommandParser, prefix: str, peer: str) -> None:
     flag = f"--{prefix}tls"
-    parser.add_argument(flag, action="store_true", help=f"Use TLS to {peer}. Any {flag}-* flag implies it.")
-    add(parser, f"{flag}-ca", "FILE", "Trust this authority instead of the system's.")
-    add(parser, f"{flag}-cert", "FILE", "Present this client certificate.")
-    add(parser, f"{flag}-key", "FILE", "The client certificate's key.")
-    add(parser, f"{flag}-server-name", "NAME", "Expect this name in certificates, not the one dialled.")
+    parser.add_switch(flag, f"Use TLS to {peer}. Any {flag}-* flag implies it.")
+    parser.add(f"{flag}-ca", "FILE", "Trust this authority instead of the system's.")
+    parser.add(f"{flag}-cert", "FILE", "Present this client certificate.")
+    parser.add(f"{flag}-key", "FILE", "The client certificate's key.")
+    parser.add(f"{flag}-server-name", "NAME", "Expect this name in certificates, not the one dialled.")
 
 
 def client_tls(args: argparse.Namespace, prefix: str = "") -> Tls | None:
@@ -131,13 +134,9 @@ def client_tls(args: argparse.Namespace, prefix: str = "") -> Tls | None:
     return Tls(*values) if any(values) or getattr(args, f"{prefix}tls") else None
 
 
-def add_api_key(parser: argparse.ArgumentParser, text: str) -> None:
-    add(
-        parser,
-        "--api-key-file",
-        "FILE",
-        f"{text} Without it, ${API_KEY_VARIABLE} or else ${VLLM_API_KEY_VARIABLE} is read.",
-    )
+def add_api_key(parser: CommandParser, text: str) -> None:
+    text = f"{text} Without it, ${API_KEY_VARIABLE} or else ${VLLM_API_KEY_VARIABLE} is read."
+    parser.add("--api-key-file", "FILE", text)
 
 
 def api_keys(args: argparse.Namespace, given: Sequence[str] = ()) -> list[str]:
@@ -161,7 +160,7 @@ def fixed_keys(args: argparse.Namespace, given: Sequence[str]) -> dict[str, str]
     return {key.strip(): ""} if key else {}
 
 
-def add_router_client(parser: argparse.ArgumentParser) -> None:
-    add(parser, "--router", "HOST:PORT", "The router's gRPC address.", type=address, default="127.0.0.1:50051")
+def add_router_client(parser: CommandParser) -> None:
+    parser.add("--router", "HOST:PORT", "The router's gRPC address.", address, "127.0.0.1:50051")
     add_api_key(parser, "Send the first key in this file.")
     add_client_tls(parser, "", "the router")

@@ -14,7 +14,7 @@ def footprint_of(info: wb.WorkerInfo) -> Footprint:
 
 
 class Capacity(Struct, frozen=True, gc=False):
-    """Mirrors `Capacity` in the contract, which describes each field."""
+    """Mirrors `Amount` in the contract, which describes each field."""
 
     sequences: int = 0
     blocks: int = 0

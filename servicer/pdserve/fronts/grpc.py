@@ -30,8 +30,6 @@ _STATUSES = {
 
 
 class GrpcFront:
-    """The handlers of the router's gRPC calls."""
-
     def __init__(self, router: Router) -> None:
         self._router = router
         self._version = metadata.version("pdserve")

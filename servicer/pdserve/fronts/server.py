@@ -21,8 +21,6 @@ _POLL_SECONDS = 0.1
 
 
 class RouterServer:
-    """A router with both of its fronts."""
-
     def __init__(self, config: RouterConfig) -> None:
         self.router = Router(config)
         self.rpc = rpc.Server(config.host, config.grpc_port, config.tls, ["InferenceService", "RouterService"])

@@ -11,8 +11,6 @@ LEAST_MAX_REQUESTS = 4096
 
 @dataclass(frozen=True, kw_only=True)
 class RouterConfig:
-    """What `pdserve router`'s flags say."""
-
     prefill: Sequence[str] = ()
     decode: Sequence[str] = ()
     host: str = "127.0.0.1"

@@ -17,12 +17,16 @@ def line(text: str) -> str:
     return "".join(char if char.isprintable() else "\ufffd" for char in " ".join(text.split()))
 
 
-def read(path: Path) -> str:
-    """Reads a file of UTF-8, or of the UTF-16 that Windows tools write."""
+def read_bytes(path: str | Path) -> bytes:
     try:
-        data = path.read_bytes()
+        return Path(path).read_bytes()
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read(path: Path) -> str:
+    """Reads a file of UTF-8, or of the UTF-16 that Windows tools write."""
+    data = read_bytes(path)
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:

@@ -28,8 +28,6 @@ def _quoted(text: str) -> str:
 
 
 class Formatter(logging.Formatter):
-    """Writes a record with its extra fields, as text or as JSON."""
-
     def __init__(self, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json

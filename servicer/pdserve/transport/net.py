@@ -91,11 +91,11 @@ def free_kv_port() -> int:
     return free_port(_MOST_RANKS)
 
 
-def allow_many_sockets() -> None:
-    """Raises the soft limit on open files. It is usually 1,024, and each stream needs one."""
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+def raise_limit(kind: int = resource.RLIMIT_NOFILE) -> None:
+    """Raises a soft limit to its hard one. That on open files is usually 1,024, and each stream needs one."""
+    most = resource.getrlimit(kind)[1]
     with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        resource.setrlimit(kind, (most, most))
 
 
 def reachable_host(bound: str) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 import grpc
 
+from pdserve.runtime.text import read_bytes
 from pdserve.transport.file_watch import Watched
 from pdserve_engine.errors import SetupError
 
@@ -85,7 +86,4 @@ class Certificates:
 
 
 def _read(file: File) -> bytes | None:
-    try:
-        return Path(file).read_bytes() if file else None
-    except OSError as error:
-        raise SetupError(f"cannot read {file}: {error.strerror}") from None
+    return read_bytes(file) if file else None

@@ -11,8 +11,6 @@ LEAST_MAX_REQUESTS = 1024
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerConfig:
-    """A worker's own flags."""
-
     engine: EngineConfig
     host: str = "127.0.0.1"
     port: int

@@ -1,7 +1,6 @@
 """Finds out whether this process can move KV by RDMA or CUDA IPC. Without them, UCX falls back to TCP in silence."""
 
 import hashlib
-import logging
 import os
 import resource
 from collections.abc import Collection, Iterator, Mapping
@@ -9,8 +8,6 @@ from pathlib import Path
 
 from pdserve_engine.limits import MIB
 from pdserve_proto.v1 import worker_pb2 as wb
-
-logger = logging.getLogger(__name__)
 
 _CAP_IPC_LOCK = 14
 # UCX asks for no limit at all. Container runtimes give 8 MiB or less, and hosts that are set up for RDMA far more.
@@ -30,12 +27,6 @@ _RDMA_TRANSPORTS = (
     {"ib", "srd"},
 )
 _CUDA_IPC = {"cuda", "cuda_ipc"}
-
-
-def allow_locked_memory() -> None:
-    """Raises the soft limit on locked memory, since RDMA pins what it registers. The engine's processes inherit it."""
-    _, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
 
 
 def _text(path: Path) -> str:
@@ -116,8 +107,3 @@ def survey(on_gpu: bool, root: Path = Path("/"), environment: Mapping[str, str] 
         rdma_networks=sorted(networks),
         rdma_problems=[*problems, *(host.rdma_problems(on_gpu) if networks or unusable else ())],
     )
-
-
-def warn(path: wb.KvPath) -> None:
-    for problem in path.rdma_problems:
-        logger.warning("this worker sees RDMA devices that it cannot use for KV", extra={"cause": problem})

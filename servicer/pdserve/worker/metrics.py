@@ -6,8 +6,6 @@ from pdserve.telemetry.probes import SECONDS
 
 
 class WorkerMetrics:
-    """One worker's series."""
-
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         self.requests = Gauge("pdserve_worker_requests", "Choices taken and not finished.", registry=registry)

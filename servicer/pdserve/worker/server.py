@@ -36,8 +36,6 @@ _LINGER_SECONDS = 0.5
 
 
 class WorkerServer:
-    """Joins an engine to the gRPC services of its role."""
-
     def __init__(self, config: WorkerConfig, engine: Engine) -> None:
         self.worker = worker = Worker(config, engine)
         self._config = config

@@ -39,8 +39,6 @@ _REFUSALS = {
 
 
 class Worker:
-    """One worker's state: its engine, its room, and its account of the calls that it has taken."""
-
     def __init__(self, config: WorkerConfig, engine: Generator) -> None:
         facts = engine.facts
         self.engine = engine

@@ -86,7 +86,7 @@ def test_mistakes_get_a_single_servers_status_and_are_not_retried(stack, options
 
 @pytest.mark.parametrize(
     ("image", "cause"),
-    [(encoded(Image.new("1", (13000, 12000))), "pixel count is 156,000,000; the limit"), (b"", "empty")],
+    [(encoded(Image.new("1", (17000, 16000))), "pixel count is 272,000,000; the limit"), (b"", "empty")],
     ids=["pixels", "empty"],
 )
 def test_grpc_callers_get_typed_mistakes_too(stack, image, cause):

@@ -224,3 +224,22 @@ def test_vllms_variable_turns_redirects_off(tmp_path):
     ):
         assert "VLLM_MEDIA_URL_ALLOW_REDIRECTS=0" in run("chat", "hi", "--image", url + "/a", up.router).stderr
     assert asked == {"/a": 1}
+
+
+def test_a_worker_locks_all_the_memory_that_it_may_and_warns_of_unusable_rdma(tmp_path):
+    program = """
+import resource, runpy
+from pdserve.worker import kv_path
+resource.setrlimit(resource.RLIMIT_MEMLOCK, (4096, 65536))
+kv_path.survey = lambda on_gpu: kv_path.wb.KvPath(rdma_problems=["the port is not active"])
+runpy.run_module("pdserve", run_name="__main__")
+"""
+    port = free_port()
+    flags = ["--engine=scripted", f"--port={port}", f"--kv-port={free_port()}"]
+    child = Child("decode", [sys.executable, "-c", program, "decode", "m", *flags], tmp_path / "decode.log", {})
+    try:
+        wait_until(lambda: "the port is not active" in child.tail() or not child.alive, 60, "the warning")
+        assert "RDMA devices that it cannot use" in child.tail()
+        assert psutil.Process(child.process.pid).rlimit(psutil.RLIMIT_MEMLOCK) == (65536, 65536)
+    finally:
+        child.kill()

@@ -1,8 +1,6 @@
 """What a worker makes of its host's RDMA devices, on made-up trees of files, and what a check makes of that."""
 
 import resource
-import subprocess
-import sys
 
 import pytest
 
@@ -58,10 +56,9 @@ def survey(tmp_path_factory, monkeypatch):
         (NO_PEER_MEMORY, {}, "load nvidia-peermem"),
     ],
 )
-def test_devices_that_cannot_be_used_are_warned_of_with_the_cause(survey, caplog, files, settings, cause):
-    kv_path.warn(survey(READY | files, **settings))
-    (record,) = caplog.records
-    assert cause in record.cause
+def test_devices_that_cannot_be_used_are_reported_with_the_cause(survey, files, settings, cause):
+    (problem,) = survey(READY | files, **settings).rdma_problems
+    assert cause in problem
 
 
 def test_a_device_of_another_user_is_told_from_a_missing_one(survey, monkeypatch):
@@ -90,17 +87,6 @@ def test_a_host_that_is_set_up_gets_no_warning(survey, files, settings):
 def test_a_host_with_no_device_gets_no_warning_whatever_its_limits(survey):
     path = survey(PLAIN, memlock=65536, UCX_TLS="tcp")
     assert not (path.rdma_networks or path.rdma_problems)
-
-
-def test_the_soft_limit_on_locked_memory_is_raised_to_the_hard_one():
-    program = """
-from resource import RLIMIT_MEMLOCK, getrlimit, setrlimit
-from pdserve.worker.kv_path import allow_locked_memory
-setrlimit(RLIMIT_MEMLOCK, (4096, 65536))
-allow_locked_memory()
-print(*getrlimit(RLIMIT_MEMLOCK))
-"""
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["65536", "65536"]
 
 
 def likely(prefill, decode, device="cuda"):

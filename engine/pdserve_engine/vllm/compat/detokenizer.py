@@ -22,8 +22,6 @@ def _context(tokenizer: Any, token_ids: list[int]) -> list[int]:
 
 
 class VllmDetokenizer:
-    """vLLM's incremental detokenizer for one choice, without the stop strings and the text that it would keep."""
-
     def __init__(self, tokenizer: Any, prompt: Prompt) -> None:
         options = prompt.plan.sampling
         request = SimpleNamespace(

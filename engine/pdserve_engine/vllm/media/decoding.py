@@ -44,8 +44,6 @@ def on_a_thread(heavy: bool, work: Callable[..., Any], *arguments: Any) -> async
 
 
 class RequestMedia:
-    """Decodes one request's media files, and counts their pixels against the request's limit."""
-
     def __init__(self, items: Sequence[LoadedMedia], fit: Fit | None = None) -> None:
         self.items = items
         self._fit = fit

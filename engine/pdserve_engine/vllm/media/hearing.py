@@ -32,8 +32,6 @@ class _Known:
 
 
 class Hearing:
-    """What one model hears, under each set of processor options."""
-
     def __init__(self) -> None:
         self._known: LRUCache[str, _Known] = LRUCache(_REMEMBERED)
         self._lock = threading.Lock()

@@ -56,8 +56,6 @@ class _Identity(NamedTuple):
 
 
 class Processing:
-    """One request's media, from its files to the engine's input."""
-
     def __init__(
         self,
         files: RequestMedia,

@@ -28,7 +28,7 @@ from pdserve_engine.vllm import failures, sampling
 from pdserve_engine.vllm.compat import mistral, processor, quoting, renderers, tokenizing
 from pdserve_engine.vllm.compat.detokenizer import VllmDetokenizer
 from pdserve_engine.vllm.media import identity, processing
-from pdserve_engine.vllm.media.decoding import RequestMedia
+from pdserve_engine.vllm.media.decoding import RequestMedia, warn_of_missing_packages
 from pdserve_engine.vllm.media.fit import Fit, MediaTokens
 from pdserve_engine.vllm.rendering.dialects import READERS
 from pdserve_engine.vllm.rendering.dialects.reader import Reader, Rendered, Serving, paced
@@ -37,8 +37,6 @@ from pdserve_engine.vllm.rendering.templates import preparing
 
 
 class VllmRenderer:
-    """Holds a reader for each dialect, and runs vLLM's renderer for them."""
-
     def __init__(
         self,
         llm: AsyncLLM,
@@ -50,6 +48,7 @@ class VllmRenderer:
         self.memory = memory
         self._check = check
         quoting.withhold()
+        warn_of_missing_packages()
         processor.take_over(llm.renderer, processing.process)
         mistral.take_over(llm.renderer, processing.decode_early)
         tokenizing.hasten(llm.renderer)

@@ -11,8 +11,6 @@ from pdserve_engine.errors import refusal, refuse_all
 
 @dataclass(frozen=True)
 class Demand:
-    """The GPUs and memory that one worker needs."""
-
     gpus: int = 1
     memory_share: float | None = None
     """The share of each GPU's memory that the worker takes, if the user has set it."""

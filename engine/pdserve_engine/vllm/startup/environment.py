@@ -23,6 +23,10 @@ CPU = {
     "TORCHDYNAMO_DISABLE": "1",
     "UCX_TLS": "tcp,sm,self",
 }
+_AUDIO_LIMITS = {
+    "VLLM_MAX_AUDIO_DECODE_DURATION_S": str(limits.AUDIO_SECONDS),
+    "VLLM_MAX_AUDIO_DECODE_BYTES": str(limits.AUDIO_DECODED_BYTES),
+}
 LOOPBACK = {"UCX_NET_DEVICES": "lo", "GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
 
 
@@ -41,7 +45,7 @@ def _set_defaults(defaults: dict[str, str]) -> None:
 def prepare(config: EngineConfig, on: Device) -> None:
     """Sets a worker's variables. One that the user has set is kept, unless a flag of ours or the design settles it."""
     # NIXL can move a recurrent state only in this layout.
-    _set_defaults({CONV_STATE_LAYOUT: "DS", **for_device(on)})
+    _set_defaults({CONV_STATE_LAYOUT: "DS", **_AUDIO_LIMITS, **for_device(on)})
     if is_loopback(config.kv_host):
         _set_defaults(LOOPBACK)
     # torch.compile's cache is keyed by this variable, so our connector takes the port from its own settings.

@@ -2,10 +2,11 @@
 
 import argparse
 import dataclasses
+import functools
 import re
 import secrets
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, get_args
 from urllib.parse import urlsplit
@@ -14,7 +15,7 @@ import msgspec
 
 from pdserve.cli import options
 from pdserve.cli.callers import outputs
-from pdserve.cli.options import count, number, several
+from pdserve.cli.options import CommandParser, count, number, several
 from pdserve.tools.bench import plot, report, results
 from pdserve.tools.bench.config import BenchConfig, Step
 from pdserve.tools.bench.targets.target import Body
@@ -82,10 +83,8 @@ def _extra_body(text: str) -> Body:
     return body
 
 
-def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
-    def add(flag: str, metavar: str, text: str, kind: Callable[[str], Any], default: Any = None, **more: Any) -> None:
-        options.add(parser, flag, metavar, text, type=kind, default=default, action=_Given, **more)
-
+def add_arguments(parser: CommandParser, command: str) -> None:
+    add = functools.partial(parser.add, action=_Given)
     parser.set_defaults(given=[])
     whole, milliseconds = number(int, 0, 2**20), number(float, 0.001, 1e9)
     add("--url", "URL", "The base URL of an OpenAI endpoint.", _base_url, BenchConfig.endpoint)
@@ -103,13 +102,8 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     add("--context-tokens", "N", text, count)
     text = "If requests of the trace do not fit: refuse to run, cut them, or skip them."
     add("--too-long", "MODE", text, str, Replay.too_long, choices=get_args(TooLong))
-    add(
-        "--input-tokens",
-        "N",
-        "Tokens of text in each prompt, after any prefix.",
-        number(int, 1, 2**22),
-        Synthetic.input_tokens,
-    )
+    text = "Tokens of text in each prompt, after any prefix."
+    add("--input-tokens", "N", text, number(int, 1, 2**22), Synthetic.input_tokens)
     add("--prefix-tokens", "N", "Tokens of shared text at the start of each prompt.", whole, Synthetic.prefix_tokens)
     add("--prefixes", "N", "How many different prefixes take turns.", count, Synthetic.prefixes)
     add("--images", "N", "Pictures in each prompt.", number(int, 0, 1024), Synthetic.images)
@@ -125,28 +119,15 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     text = "How many turns, from the first on, bring new pictures and videos."
     add("--media-turns", "N", text, number(int, 1, 1024), Synthetic.media_turns)
     add("--output-tokens", "N", "max_tokens, where a dataset's line sets none.", count, BenchConfig.output_tokens)
-    parser.add_argument("--stop-at-eos", action="store_true", help="Let answers end early: do not send ignore_eos.")
+    parser.add_switch("--stop-at-eos", "Let answers end early: do not send ignore_eos.")
     add("--extra-body", "JSON", 'Fields to set in every request, as in {"temperature": 0}.', _extra_body)
-    add(
-        "--seed",
-        "N",
-        "Repeats a run's prompts and arrivals. Random if not given, so caches are cold.",
-        number(int, 0, 2**53),
-    )
+    text = "Repeats a run's prompts and arrivals. Random if not given, so caches are cold."
+    add("--seed", "N", text, number(int, 0, 2**53))
 
-    add(
-        "--concurrency",
-        "N[,N...]",
-        "Requests open at once. Several values make a sweep.",
-        several(number(int, 1, 2**16)),
-        "1",
-    )
-    add(
-        "--rate",
-        "R[,R...]",
-        "Poisson arrivals per second instead. Several values make a sweep.",
-        several(number(float, 0.001, 1e5)),
-    )
+    text = "Requests open at once. Several values make a sweep."
+    add("--concurrency", "N[,N...]", text, several(number(int, 1, 2**16)), "1")
+    text = "Poisson arrivals per second instead. Several values make a sweep."
+    add("--rate", "R[,R...]", text, several(number(float, 0.001, 1e5)))
     text = (
         f"Requests in each step. If not given: a dataset's lines, {_REQUESTS_PER_CALLER} times the concurrency, "
         f"or {_SECONDS_AT_A_RATE} seconds' worth at the rate; for synthetic prompts at least {_LEAST_REQUESTS}. "
@@ -154,29 +135,15 @@ def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
     )
     add("--requests", "N", text, number(int, 1, 10**7))
     add("--warm-up", "N", "Requests sent first, in turn, and left out of the figures.", whole, BenchConfig.warm_up)
-    add(
-        "--timeout",
-        "SECONDS",
-        "A request that takes longer has failed.",
-        number(float, 0.001, 1e6),
-        BenchConfig.timeout_seconds,
-    )
+    text = "A request that takes longer has failed."
+    add("--timeout", "SECONDS", text, number(float, 0.001, 1e6), BenchConfig.timeout_seconds)
 
     add("--goodput-first-token-ms", "MS", "Goodput counts requests whose first token came within this.", milliseconds)
-    add(
-        "--goodput-per-token-ms",
-        "MS",
-        "Goodput counts requests whose later tokens averaged at most this.",
-        milliseconds,
-    )
+    text = "Goodput counts requests whose later tokens averaged at most this."
+    add("--goodput-per-token-ms", "MS", text, milliseconds)
     add("--goodput-request-ms", "MS", "Goodput counts requests that ended within this.", milliseconds)
-    add(
-        "--max-failure-rate",
-        "SHARE",
-        "The share of requests, from 0 to 1, that may fail.",
-        number(float, 0, 1),
-        BenchConfig.max_failure_rate,
-    )
+    text = "The share of requests, from 0 to 1, that may fail."
+    add("--max-failure-rate", "SHARE", text, number(float, 0, 1), BenchConfig.max_failure_rate)
 
     add("--json", "FILE", "Write the results here.", Path)
     add("--plot", "FILE", "Draw the results here: .png, .svg or .pdf.", Path)

@@ -5,13 +5,12 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 from pdserve.cli import options
 from pdserve.cli.callers import connect
-from pdserve.cli.options import add
+from pdserve.cli.options import CommandParser
 from pdserve.client import Conversation, chat
-from pdserve.runtime.text import printable
+from pdserve.runtime.text import printable, read_bytes
 from pdserve_engine.errors import Kind, ServeError, SetupError
 from pdserve_proto.v1 import inference_pb2 as pb
 
@@ -22,16 +21,16 @@ _HOW = "Ask a question per line. /image, /video or /audio FILE_OR_URL adds media
 Attachments = dict[str, list[str | bytes]]
 
 
-def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
+def add_arguments(parser: CommandParser, command: str) -> None:
     about = f"The user's message, or - for standard input. Without one, it holds a conversation. {_HOW}"
     parser.add_argument("question", metavar="QUESTION", nargs="?", help=about)
     for flag, what in (("--image", "A picture"), ("--video", "A video"), ("--audio", "A recording")):
-        add(parser, flag, "FILE_OR_URL", f"{what} to ask about. Repeatable.", action="append", default=[])
-    add(parser, "--system", "TEXT", "A system message.")
-    add(parser, "--model", "NAME", "The model, if the router has several.")
-    add(parser, "--max-tokens", "N", "The longest answer.", type=options.count)
-    add(parser, "--temperature", "T", "0 is greedy. The model's own if not given.", type=options.number(float, 0))
-    parser.add_argument("--legs", action="store_true", help="Afterwards, show each leg's time and media count.")
+        parser.add(flag, "FILE_OR_URL", f"{what} to ask about. Repeatable.", action="append", default=[])
+    parser.add("--system", "TEXT", "A system message.")
+    parser.add("--model", "NAME", "The model, if the router has several.")
+    parser.add("--max-tokens", "N", "The longest answer.", options.count)
+    parser.add("--temperature", "T", "0 is greedy. The model's own if not given.", options.number(float, 0))
+    parser.add_switch("--legs", "Afterwards, show each leg's time and media count.")
     options.add_router_client(parser)
 
 
@@ -39,9 +38,7 @@ def _source(given: str) -> str | bytes:
     if re.match(r"https?://|data:", given, re.IGNORECASE):
         return given
     try:
-        return Path(given).read_bytes()
-    except OSError as error:
-        raise SetupError(f"cannot read {given}: {error.strerror}") from None
+        return read_bytes(given)
     except ValueError:
         raise SetupError(f"cannot read {given!r}: that is not a file's name") from None
 

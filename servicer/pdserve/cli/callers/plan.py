@@ -7,9 +7,8 @@ import multiprocessing
 import os
 import signal
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from rich.console import Console
@@ -17,7 +16,7 @@ from rich.progress import track
 
 from pdserve.cli import options
 from pdserve.cli.callers import connect, outputs
-from pdserve.cli.options import count, number, several
+from pdserve.cli.options import CommandParser, count, number, several
 from pdserve.contract.capacity import footprint_of
 from pdserve.contract.speeds import Speeds
 from pdserve.router.config import RouterConfig
@@ -47,10 +46,8 @@ _SIZES = ("kv_tokens", "max_sequences", "step_tokens")
 _OF_A_MIX = ("prompt_tokens", "output_tokens", "media", "callers", "rate")
 
 
-def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
-    def add(flag: str, metavar: str, text: str, kind: Callable[[str], Any], **more: Any) -> None:
-        options.add(parser, flag, metavar, text, type=kind, **more)
-
+def add_arguments(parser: CommandParser, command: str) -> None:
+    add = parser.add
     milliseconds = number(float, 0.001, 1e9)
     add("--workers", "N", "How many workers there are, of both roles together.", number(int, 2, 1024), required=True)
     text = f"Try these numbers of prefill workers. If not given: each, or {_MOST_SPLITS} that are evenly spread."

@@ -1,9 +1,9 @@
 """The report of `--dry-run`."""
 
-import argparse
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from pdserve.cli.options import CommandParser
 from pdserve.runtime.text import line
 from pdserve.transport import net
 from pdserve.worker.config import WorkerConfig
@@ -19,9 +19,9 @@ class Report:
     notes: Sequence[str] = ()
 
 
-def add_flag(parser: argparse.ArgumentParser) -> None:
+def add_flag(parser: CommandParser) -> None:
     text = "Make every check that needs no weights, print the layout, and start nothing."
-    parser.add_argument("--dry-run", action="store_true", help=text)
+    parser.add_switch("--dry-run", text)
 
 
 def _span(first: int, count: int) -> str:

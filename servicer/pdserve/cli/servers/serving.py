@@ -34,7 +34,7 @@ def drain_on_signal() -> asyncio.Event:
 
 def serve(args: argparse.Namespace, main: Callable[[], Awaitable[int]]) -> int:
     """Runs `main` with logs and tracing set up. Until it calls `drain_on_signal`, a signal just ends the process."""
-    net.allow_many_sockets()
+    net.raise_limit()
     logs.configure(args.log_format, args.log_level)
 
     async def run() -> int:

@@ -3,13 +3,15 @@
 import argparse
 import logging
 import os
+import resource
 from collections.abc import Mapping
 
 from pdserve.cli import options
-from pdserve.cli.options import add
+from pdserve.cli.options import CommandParser
 from pdserve.cli.servers import dry_run, serving
 from pdserve.telemetry import tracing
 from pdserve.transport import net
+from pdserve.worker import kv_path
 from pdserve.worker.config import LEAST_MAX_REQUESTS, WorkerConfig
 from pdserve.worker.media.url_policy import HostPolicy
 from pdserve.worker.multi_host import Follower, follower_host, lead
@@ -26,84 +28,42 @@ logger = logging.getLogger(__name__)
 
 _PORTS = {"prefill": (50061, 5600, 5590), "decode": (50071, 5700, 5690)}
 _FOR_THE_LEADER = (
-    "port",
-    "data_parallel_supervisor_port",
-    "allow_media_host",
-    "allowed_media_domains",
-    "max_requests",
-    "engine_timeout",
-    "tls_cert",
-    "tls_key",
-    "tls_client_ca",
+    *("port", "data_parallel_supervisor_port", "max_requests", "engine_timeout"),
+    *("allow_media_host", "allowed_media_domains", "tls_cert", "tls_key", "tls_client_ca"),
 )
 
 
-def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
+def add_arguments(parser: CommandParser, command: str) -> None:
     port, kv_port, follower_port = _PORTS[command]
     parser.add_argument(
         "model", metavar="MODEL", help="A Hugging Face name or a folder. It comes first, or as --model."
     )
-    add(parser, "--port", "N", "The gRPC port.", type=options.port, default=port)
+    parser.add("--port", "N", "The gRPC port.", options.port, port)
     text = f"NIXL's port; each data-parallel rank adds one. Default: ${environment.KV_PORT}, or {kv_port}."
     parser.add_argument(
         "--kv-port", metavar="N", help=text, type=options.port, default=os.environ.get(environment.KV_PORT) or kv_port
     )
     text = f"This machine's address for KV transfers. Default: ${environment.KV_HOST}, or found from --host."
-    add(parser, "--kv-host", "ADDRESS", text)
+    parser.add("--kv-host", "ADDRESS", text)
     text = "Also serve /health, /ready and /readyz here, as vLLM's supervisor of data-parallel ranks does."
-    add(parser, "--data-parallel-supervisor-port", "N", text, type=options.port)
-    add(
-        parser,
-        "--follower-port",
-        "N",
-        "Where the first host of a worker that spans hosts waits for the others. Give every host the same.",
-        type=options.port,
-        default=follower_port,
-    )
+    parser.add("--data-parallel-supervisor-port", "N", text, options.port)
+    text = "Where the first host of a worker that spans hosts waits for the others. Give every host the same."
+    parser.add("--follower-port", "N", text, options.port, follower_port)
     text = "Let media URLs reach this name, address or network although it is not public. Repeatable."
-    options.add_list(parser, "--allow-media-host", "HOST", text)
+    parser.add_list("--allow-media-host", "HOST", text)
     text = "Let media URLs and their redirects reach only these hosts."
-    options.add_list(parser, "--allowed-media-domains", "HOST", text)
-    add(
-        parser,
-        "--max-requests",
-        "N",
-        f"Choices taken at once, running and queued. Default: all that it runs, and at least {LEAST_MAX_REQUESTS}.",
-        type=options.count,
-    )
-    add(
-        parser,
-        "--grace",
-        "SECONDS",
-        "How long open requests get after SIGTERM before they resume elsewhere.",
-        type=options.seconds,
-        default=WorkerConfig.grace_seconds,
-    )
-    add(
-        parser,
-        "--kv-lease",
-        "SECONDS",
-        "How long prefill holds unread KV. A hand-off is good for two thirds of it. Give both roles the same.",
-        type=options.number(int, 6),
-        default=EngineConfig.lease_seconds,
-    )
-    add(
-        parser,
-        "--engine-timeout",
-        "SECONDS",
-        "An engine step that takes longer counts as a stall.",
-        type=options.positive_seconds,
-        default=EngineConfig.stall_seconds,
-    )
-    add(
-        parser,
-        "--engine",
-        "NAME",
-        "vllm, or scripted: an engine with no model, for tests and timing.",
-        choices=("vllm", "scripted"),
-        default="vllm",
-    )
-    parser.add_argument("--any-vllm-version", action="store_true", help=f"Try a vLLM other than {releases.SPAN}.")
+    parser.add_list("--allowed-media-domains", "HOST", text)
+    text = f"Choices taken at once, running and queued. Default: all that it runs, and at least {LEAST_MAX_REQUESTS}."
+    parser.add("--max-requests", "N", text, options.count)
+    text = "How long open requests get after SIGTERM before they resume elsewhere."
+    parser.add("--grace", "SECONDS", text, options.seconds, WorkerConfig.grace_seconds)
+    text = "How long prefill holds unread KV. A hand-off is good for two thirds of it. Give both roles the same."
+    parser.add("--kv-lease", "SECONDS", text, options.number(int, 6), EngineConfig.lease_seconds)
+    text = "An engine step that takes longer counts as a stall."
+    parser.add("--engine-timeout", "SECONDS", text, options.positive_seconds, EngineConfig.stall_seconds)
+    text = "vllm, or scripted: an engine with no model, for tests and timing."
+    parser.add("--engine", "NAME", text, choices=("vllm", "scripted"), default="vllm")
+    parser.add_switch("--any-vllm-version", f"Try a vLLM other than {releases.SPAN}.")
     dry_run.add_flag(parser)
     options.add_server(parser)
 
@@ -174,7 +134,7 @@ def _describe(engine: EngineConfig) -> str:
 
 
 def _refuse_unused(args: argparse.Namespace, hosts: Hosts) -> None:
-    add_arguments(plain := argparse.ArgumentParser(), args.command)
+    add_arguments(plain := CommandParser(), args.command)
     unused = dict.fromkeys(_FOR_THE_LEADER, "a --headless host serves no requests") if hosts.follows else {}
     if hosts.leader is None:
         unused["follower_port"] = "this worker does not span hosts"
@@ -212,6 +172,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
 
     async def main() -> int:
+        net.raise_limit(resource.RLIMIT_MEMLOCK)  # RDMA pins what it registers. The engine's processes inherit this.
         config = _config(args, _engine_config(args))
         settings = launch.resolve(config.engine) if args.engine == "vllm" else None
         hosts = settings.hosts if settings else Hosts(range(1))
@@ -220,6 +181,8 @@ def run(args: argparse.Namespace) -> int:
         _require_ports(config, hosts)
         for note in settings.notes if settings else ():
             logger.warning(note)
+        for problem in kv_path.survey(on_gpu=bool(settings and settings.on == "cuda")).rdma_problems:
+            logger.warning("this worker sees RDMA devices that it cannot use for KV", extra={"cause": problem})
         if hosts.leader and hosts.follows:
             worker = _describe(config.engine)
             follower = Follower(config, hosts.leader, worker, lambda: launch.start_headless(config.engine))

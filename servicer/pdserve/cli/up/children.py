@@ -20,8 +20,6 @@ PDSERVE = (sys.executable, "-m", "pdserve")
 
 
 class Child:
-    """One process, and the file that it logs to."""
-
     def __init__(self, name: str, command: Sequence[str], log: Path, env: Mapping[str, str] | None = None) -> None:
         self.name = name
         self.log = log

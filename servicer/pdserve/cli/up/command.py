@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.text import Text
 
 from pdserve.cli import main, options
-from pdserve.cli.options import add
+from pdserve.cli.options import CommandParser
 from pdserve.cli.servers import dry_run, worker
 from pdserve.cli.up import children, flag_sharing, last_words, layout
 from pdserve.cli.up.children import PDSERVE, Child
@@ -35,24 +35,24 @@ _PROGRESS_SECONDS = 10
 _ROLES = ("prefill", "decode")
 
 
-def add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
+def add_arguments(parser: CommandParser, command: str) -> None:
     parser.add_argument(
         "model",
         metavar="MODEL",
         nargs="?",
         help=f"A Hugging Face name or a folder. Default: {layout.GPU_MODEL} on a GPU, {layout.CPU_MODEL} on a CPU.",
     )
-    add(parser, "--host", "ADDRESS", "The router's address. Workers stay on loopback.", default=RouterConfig.host)
+    parser.add("--host", "ADDRESS", "The router's address. Workers stay on loopback.", default=RouterConfig.host)
     text = "The port of the HTTP front. --port is the same."
-    add(parser, "--http-port", "N", text, type=options.port, default=RouterConfig.http_port)
+    parser.add("--http-port", "N", text, options.port, RouterConfig.http_port)
     parser.add_argument(
         "--port", dest="http_port", type=options.port, default=argparse.SUPPRESS, help=argparse.SUPPRESS
     )
-    add(parser, "--grpc-port", "N", "The router's gRPC port.", type=options.port, default=RouterConfig.grpc_port)
+    parser.add("--grpc-port", "N", "The router's gRPC port.", options.port, RouterConfig.grpc_port)
     for role in _ROLES:
         text = f"Where the {role} worker serves /metrics, on loopback. A free port if not given."
-        add(parser, f"--{role}-metrics-port", "N", text, type=options.port)
-    add(parser, "--log-dir", "FOLDER", "Where the three logs go. A new temporary folder if not given.", type=Path)
+        parser.add(f"--{role}-metrics-port", "N", text, options.port)
+    parser.add("--log-dir", "FOLDER", "Where the three logs go. A new temporary folder if not given.", Path)
     dry_run.add_flag(parser)
     options.add_config(parser)
 

@@ -28,8 +28,6 @@ _SECRET = ("--api-key", "--hf-token")
 
 @dataclass(frozen=True)
 class Shares:
-    """The flags of `up`, divided into the router's and the workers', with a message for each that is refused."""
-
     router: Sequence[Setting]
     workers: Sequence[Setting]
     refusals: Sequence[str]

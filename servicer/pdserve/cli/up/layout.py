@@ -20,8 +20,6 @@ _USUAL_SHARE, _LARGEST_SHARE = 0.45, 0.48
 
 @dataclass(frozen=True)
 class Layout:
-    """The model, flags and environment that `up` gives its workers."""
-
     model: str
     flags: Sequence[str]
     """The engine flags that `up` adds. They go before the user's own."""

@@ -11,50 +11,47 @@ from aiohttp.typedefs import Handler
 from pdserve.fronts.http import access, admin
 from pdserve.fronts.http.cors import Cors
 from pdserve.fronts.http.dialects.body import Body
-from pdserve.fronts.http.dialects.chat import Chat
-from pdserve.fronts.http.dialects.completions import Completions
+from pdserve.fronts.http.dialects.chat import ChatWriter
+from pdserve.fronts.http.dialects.completions import Completions, CompletionWriter
 from pdserve.fronts.http.dialects.dialect import Dialect
-from pdserve.fronts.http.dialects.messages import CountTokens, Messages
-from pdserve.fronts.http.dialects.responses import Responses
-from pdserve.fronts.http.dialects.tokens import Detokenize, RenderChat, Tokenize
+from pdserve.fronts.http.dialects.messages import Messages, MessageWriter
+from pdserve.fronts.http.dialects.replies import ChoicesDialect
+from pdserve.fronts.http.dialects.responses import Responses, ResponseWriter
 from pdserve.fronts.http.exchange import Exchange, FrontState, json_response, refusal, route_refusal
 from pdserve.fronts.http.unknown_names import UnknownNames
 from pdserve.router.router import Router
 from pdserve_engine.errors import Kind, ServeError
 
-DIALECTS: tuple[Dialect, ...] = (
-    Chat(),
-    Completions(),
-    Responses(),
-    Messages(),
-    CountTokens(),
-    Tokenize(),
-    Detokenize(),
-    RenderChat(),
+
+class _Invocations(ChoicesDialect):
+    """SageMaker's one route, which takes a chat or a completion."""
+
+    def for_body(self, body: Body) -> Dialect:
+        return self if "messages" in body.fields else _COMPLETIONS
+
+
+_COMPLETIONS = Completions("completions", "/v1/completions", "text_completion", writer=CompletionWriter)
+DIALECTS = (
+    ChoicesDialect("chat", "/v1/chat/completions", "chat", writer=ChatWriter),
+    _COMPLETIONS,
+    _Invocations("chat", "/invocations", "chat", writer=ChatWriter),
+    Responses("responses", "/v1/responses", "chat", ("instructions", "input"), ResponseWriter),
+    Messages("messages", "/v1/messages", "chat", ("system", "messages"), MessageWriter),
+    Messages("count_tokens", "/v1/messages/count_tokens", "count_tokens", ("system", "messages")),
+    Dialect("tokenize", "/tokenize", "tokenize", ("prompt", "messages")),
+    Dialect("detokenize", "/detokenize", "detokenize", ()),
+    Dialect("chat_render", "/v1/chat/completions/render", "render"),
 )
 
 
-class Invocations(Chat):
-    """SageMaker's one route, which takes a chat or a completion."""
-
-    path = "/invocations"
-
-    def for_body(self, body: Body) -> Dialect:
-        return self if "messages" in body.fields else Completions()
-
-
 class HttpFront:
-    """The handlers of the routes that callers use."""
-
     def __init__(self, router: Router) -> None:
         self._router = router
         self._started = int(time.time())
         self._version = metadata.version("pdserve")
         ignored = UnknownNames(router.metrics.ignored_fields, "a request field is unknown, and ignored", "field")
         self._state = FrontState(router, ignored, asyncio.Lock())
-        self._unknown_routes = UnknownNames(
-            router.metrics.unknown_routes, "a route that does not exist was called", "route"
-        )
+        self._unknown = UnknownNames(router.metrics.unknown_routes, "a route that does not exist was called", "route")
 
     def route(self, dialect: Dialect) -> web.RouteDef:
         async def handle(request: web.Request) -> web.StreamResponse:
@@ -95,7 +92,7 @@ class HttpFront:
         except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
             asked = f"{request.method} {request.rel_url.raw_path}"
             route = asked.encode(errors="replace")[:200].decode(errors="ignore")
-            self._unknown_routes.count(route)
+            self._unknown.count(route)
             kind = "NotFoundError" if isinstance(error, web.HTTPNotFound) else "MethodNotAllowedError"
             response = route_refusal(error.status, kind, f"the route {route} does not exist")
             if "Allow" in error.headers:
@@ -113,7 +110,6 @@ def make_app(router: Router, probes: list[web.RouteDef]) -> web.Application:
         [
             *map(front.route, DIALECTS),
             web.route("*", "/v1/responses/{id:resp_.+}", front.stored_response),
-            front.route(Invocations()),
             web.get("/v1/models", front.models),
             web.get("/v1/models/{name:.+}", front.models),
             web.get("/version", front.version),

@@ -18,8 +18,6 @@ _KEEP_ALIVE = b": keep-alive\n\n"
 
 
 class EventStream:
-    """One reply's open event stream."""
-
     def __init__(self, request: web.Request, response: web.StreamResponse, reply: Reply, idle_seconds: float) -> None:
         """The stream sends a keep-alive comment after `idle_seconds` of silence. 0 turns that off."""
         self._request = request

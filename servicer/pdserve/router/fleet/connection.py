@@ -45,8 +45,6 @@ def _unreachable(detail: str | None) -> _Problem:
 
 
 class Connection:
-    """One address, and the worker that is there now, if any."""
-
     def __init__(
         self,
         role: str,

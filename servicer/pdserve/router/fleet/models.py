@@ -11,8 +11,6 @@ RETIRED_SECONDS = 600
 
 
 class Models:
-    """The names that are served, those that lately were, and the default."""
-
     def __init__(self, wait_seconds: float) -> None:
         self.served: dict[str, int] = {}
         """The names that can be served now, each with its context length."""

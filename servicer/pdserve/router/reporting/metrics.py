@@ -33,8 +33,6 @@ class _TokenHistogram(Collector):
 
 
 class RouterMetrics:
-    """The router's series, and their registry."""
-
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
 

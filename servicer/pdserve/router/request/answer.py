@@ -23,8 +23,6 @@ logger = logging.getLogger(__name__)
 
 
 class AnswerState(PromptRecord):
-    """One prompt's plan, its open choices' tokens and its legs."""
-
     def __init__(
         self, number: int, request: pb.GenerateRequest, summary: PromptSummary, outbox: Outbox, metrics: RouterMetrics
     ) -> None:

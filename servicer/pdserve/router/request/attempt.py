@@ -15,8 +15,6 @@ from pdserve_proto.v1 import worker_pb2 as wb
 
 
 class Attempt:
-    """What has happened so far on one assignment."""
-
     def __init__(self, assignment: Assignment[WorkerClient], answer: AnswerState, calls: Calls) -> None:
         self.assignment = assignment
         self._answer = answer

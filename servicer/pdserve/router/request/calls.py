@@ -17,8 +17,6 @@ _BYTES_PER_TOKEN = 4
 
 
 class Calls:
-    """Writes each call from the answer so far, and from what earlier attempts have shown."""
-
     def __init__(
         self, answer: AnswerState, route: Route, caller: Caller, media: OwnedMedia, retry: Retry, config: RouterConfig
     ) -> None:

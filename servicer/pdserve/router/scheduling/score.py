@@ -25,8 +25,6 @@ _AMPLE_KV = 0.5
 
 @dataclass(frozen=True)
 class PromptEstimate:
-    """One attempt's prompt, as the router estimates it."""
-
     choices: int
     text_tokens: int
     media_items: int

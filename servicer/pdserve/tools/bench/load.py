@@ -16,7 +16,7 @@ from pdserve.transport import net
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
     """Lifts the limit on open sockets, and keeps old objects out of collections, whose pauses would be timed."""
-    net.allow_many_sockets()
+    net.raise_limit()
     gc.freeze()
     try:
         yield

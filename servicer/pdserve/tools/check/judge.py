@@ -28,8 +28,6 @@ def tolerance(pairing: Mapping[str, str]) -> float:
 
 @dataclass(frozen=True)
 class Difference:
-    """How two answers to one request differ."""
-
     logprob: float
     """The largest difference in logprob, over the likeliest tokens at every position that can be compared."""
     parted: int

@@ -14,10 +14,10 @@ from pdserve.worker.capacity.meter import Meter
 from pdserve.worker.config import WorkerConfig
 from pdserve.worker.media.directory import Directory
 from pdserve.worker.media.files import Files
+from pdserve.worker.services.common import StatusServicer
 from pdserve.worker.services.decode import DecodeServicer
 from pdserve.worker.services.outlet import NewEvent
 from pdserve.worker.services.prefill import PrefillServicer
-from pdserve.worker.services.status import StatusServicer
 from pdserve.worker.state import Worker
 from pdserve_engine.config import EngineConfig, Role
 from pdserve_engine.protocol import Generator

@@ -11,8 +11,6 @@ _PROMISED_SHARE, _TURN_SHARE = 1 / 3, 1 / 20
 
 
 class Bandwidth:
-    """A decode worker's estimate of its link's speed."""
-
     def __init__(self, handoff_seconds: float) -> None:
         self._handoff_seconds = handoff_seconds
         self._speed = _ASSUMED_BYTES_PER_SECOND

@@ -42,8 +42,6 @@ class _MediaBudget:
 
 
 class Fetcher:
-    """Loads the media of all of a worker's requests."""
-
     def __init__(self, policy: HostPolicy, files: Files) -> None:
         self.held_bytes = 0
         self.files = files

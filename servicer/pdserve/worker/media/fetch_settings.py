@@ -43,8 +43,6 @@ def _is_in(host: str, network: str) -> bool:
 
 @dataclass(frozen=True)
 class FetchSettings:
-    """How long, how often, how much and through which proxy a worker fetches."""
-
     seconds: Mapping[Modality, float]
     attempts: int
     item_bytes: int

@@ -11,8 +11,6 @@ _LONGEST_SECONDS = 2**31
 
 
 class Freshness(Struct, frozen=True):
-    """For how long a fetched file is fresh, and the validators by which to ask about it after that."""
-
     lifetime: float
     fresh_until: float
     etag: str

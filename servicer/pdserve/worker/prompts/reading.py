@@ -29,8 +29,6 @@ def _from_body(dialect: str, data: bytes) -> Request:
 
 
 class RequestReader:
-    """Checks a request, converts it to fields, and has the engine read those."""
-
     def __init__(self, renderer: Renderer, facts: ModelFacts) -> None:
         self._renderer = renderer
         self._facts = facts

@@ -60,8 +60,6 @@ async def _write(context: rpc.Context, message: Any) -> None:
 
 
 class DecodeServicer:
-    """Serves `DecodeService`."""
-
     def __init__(self, worker: Worker, run: RunDecode) -> None:
         self._worker = worker
         self._run = run

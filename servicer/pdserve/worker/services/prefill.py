@@ -23,8 +23,6 @@ RunPrefill = Callable[[wb.PrefillRequest, list[Transfer], AccountEntry], Awaitab
 
 
 class PrefillServicer:
-    """Serves `PrefillService`."""
-
     def __init__(self, worker: Worker, run: RunPrefill, lease_seconds: float) -> None:
         self._worker = worker
         self._run = run

@@ -17,8 +17,6 @@ from pdserve_proto.v1 import worker_pb2 as wb
 
 
 class PrefillCall:
-    """One `Prefill` call."""
-
     def __init__(
         self, worker: Worker, prompts: Prompts, request: wb.PrefillRequest, held: list[Transfer], entry: AccountEntry
     ) -> None:

@@ -12,8 +12,8 @@ from pdserve.router.request import retry
 from pdserve.transport import net, rpc
 from pdserve.transport.net import free_port
 from pdserve.worker.capacity.account import Watcher
+from pdserve.worker.services.common import StatusServicer
 from pdserve.worker.services.prefill import PrefillServicer
-from pdserve.worker.services.status import StatusServicer
 from scripts.processes import Fleet, wait_until
 from tests.support import http
 from tests.support.cluster import text, until

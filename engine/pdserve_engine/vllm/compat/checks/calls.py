@@ -27,8 +27,6 @@ _RELEASE = ("release", "releases.installed()")
 
 @dataclass(frozen=True)
 class Call:
-    """One call into vLLM, as our source writes it."""
-
     place: str
     target: str
     """The full dotted name of a function, a class or a method."""

@@ -116,8 +116,6 @@ def _continued_text(role: str, conversation: Sequence[Any]) -> str:
 
 
 class ChatReader(Reader):
-    """Reads a chat request, and renders it with the chat template."""
-
     async def read(self, request: Request) -> Reading:
         return await paced(request.fields, lambda: read_messages(request, protocol.ChatCompletionRequest))
 

@@ -48,8 +48,6 @@ def _call_forms(tools: Any) -> dict[str, CallForm]:
 
 
 class ResponsesReader(Reader):
-    """Reads and renders a Responses body."""
-
     async def read(self, request: Request) -> Reading:
         return await paced(request.fields, lambda: self._read(request))
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.entrypoints.serve.utils.api_utils import should_include_usage
 
-from pdserve_engine.requests.bodies import ReplyShape
+from pdserve_engine.requests.outlines import ReplyShape
 from pdserve_engine.vllm.rendering.dialects.reader import Serving
 
 

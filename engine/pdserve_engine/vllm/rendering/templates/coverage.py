@@ -81,8 +81,6 @@ class _Marked:
 
 
 class Coverage:
-    """What is known of one worker's chat template."""
-
     def __init__(self, renderer: Any) -> None:
         self._renderer = renderer
         self._kept: set[Hashable] = set()

@@ -2,7 +2,7 @@
 
 from pdserve.fronts.http.dialects import logprobs, pieces
 from pdserve.fronts.http.dialects.dialect import Json
-from pdserve.fronts.http.dialects.replies import ChoicesDialect, ChoicesWriter, prompt_logprobs
+from pdserve.fronts.http.dialects.replies import ChoicesWriter, prompt_logprobs
 from pdserve_proto.v1 import inference_pb2 as pb
 
 _MESSAGE_NULLS = dict.fromkeys(("content", "refusal", "annotations", "audio", "function_call", "reasoning"))
@@ -46,9 +46,3 @@ class ChatWriter(ChoicesWriter):
         function = {"name": call.name, "arguments": call.arguments} if call.name else {"arguments": call.arguments}
         fields: Json = {"id": call.id, "type": "function", "function": function} if call.id else {"function": function}
         return {"index": call.index, **fields} if self.streamed else fields
-
-
-class Chat(ChoicesDialect):
-    """One conversation, answered with one or more choices."""
-
-    name, path, operation, writer = "chat", "/v1/chat/completions", "chat", ChatWriter

@@ -71,8 +71,6 @@ def _check_prompt_count(batch: bytes) -> None:
 class Completions(ChoicesDialect):
     """One prompt or a batch, each as text or as token ids."""
 
-    name, path, operation, writer = "completions", "/v1/completions", "text_completion", CompletionWriter
-
     def peek(self, body: Body) -> list[Peek]:
         given = body.fields.get("prompt", Raw())
         if not _BATCH.match(memoryview(given)):

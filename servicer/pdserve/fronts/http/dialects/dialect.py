@@ -2,14 +2,16 @@
 
 import abc
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from msgspec.json import encode
 
-from pdserve.contract import errors
+from pdserve.contract import affinity, errors
 from pdserve.fronts.http.dialects.body import Body, Peek, peek_conversation
 from pdserve.router.request.outbox import Batch
 from pdserve.router.router import Reply
+from pdserve.router.scheduling.token_estimate import PromptSummary
 from pdserve_engine.errors import ServeError
 from pdserve_proto.v1 import inference_pb2 as pb
 
@@ -58,8 +60,9 @@ class Writer(abc.ABC):
         return self.dialect.stream_error(error)
 
 
+@dataclass(frozen=True)
 class Dialect:
-    """One route's API."""
+    """One route's API. `app.py` lists them."""
 
     name: str
     """The name under which a worker finds its reader for this dialect."""
@@ -77,6 +80,8 @@ class Dialect:
 
     def peek(self, body: Body) -> list[Peek]:
         """What the router needs to know of each prompt in the body."""
+        if not self.prompt_fields:
+            return [Peek(body.data, PromptSummary(0), affinity.key_of([affinity.sample(body.data)]))]
         return [peek_conversation(body, *self.prompt_fields)]
 
     def choices(self, body: Body) -> int:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.json import encode
 
 from pdserve.contract import errors
-from pdserve.fronts.http.dialects.dialect import Dialect, Json, Writer
+from pdserve.fronts.http.dialects.dialect import Dialect, Json
 from pdserve.fronts.http.dialects.parts import AnswerPart, PartWriter, named_event, parts_of
 from pdserve.router.request.outbox import Batch
 from pdserve_engine.errors import ServeError
@@ -129,11 +129,7 @@ class MessageWriter(PartWriter):
 
 
 class Messages(Dialect):
-    """Generates a message, with Anthropic's events and errors."""
-
-    name, path, operation = "messages", "/v1/messages", "chat"
-    writer: type[Writer] | None = MessageWriter
-    prompt_fields = ("system", "messages")
+    """Gives errors in Anthropic's form."""
 
     def error(self, error: ServeError) -> Json:
         status = errors.RULES[error.kind].http_status
@@ -145,10 +141,3 @@ class Messages(Dialect):
 
     def stream_error(self, error: ServeError) -> bytes:
         return named_event(self.error(error))
-
-
-class CountTokens(Messages):
-    """Counts the prompt tokens of a Messages request, and generates nothing."""
-
-    name, path, operation = "count_tokens", "/v1/messages/count_tokens", "count_tokens"
-    writer = None

@@ -14,7 +14,7 @@ from pdserve.fronts.http.dialects.body import Body
 from pdserve.fronts.http.dialects.dialect import Dialect, Json, Writer, event
 from pdserve.router.request.outbox import Batch
 from pdserve.router.router import Reply
-from pdserve_engine.requests.bodies import ReplyShape
+from pdserve_engine.requests.outlines import ReplyShape
 from pdserve_proto.v1 import inference_pb2 as pb
 
 _FINISH = {
@@ -46,7 +46,7 @@ def _without_nulls(fields: Json) -> Json:
 
 
 class ChoicesDialect(Dialect):
-    """The base of chat and completions."""
+    """An API whose request may ask for several choices."""
 
     def choices(self, body: Body) -> int:
         return body.get("n", _INT32, 1)

@@ -122,11 +122,7 @@ class ResponseWriter(PartWriter):
 
 
 class Responses(Dialect):
-    """Generates a response, whose output is a list of items."""
-
-    name, path, operation = "responses", "/v1/responses", "chat"
-    writer = ResponseWriter
-    prompt_fields = ("instructions", "input")
+    """Gives a stream's errors as numbered events."""
 
     def refusal_events(self, error: ServeError, headers: Mapping[str, str]) -> bytes | None:
         """Tells Codex of a prompt that is too long by an event: it compacts on that, and takes a 400 as final."""

@@ -20,8 +20,6 @@ _HEALTH_SECONDS = 10
 
 
 class GrpcTarget:
-    """A router's `InferenceService`."""
-
     def __init__(self, address: str, api_key: str | None = None, tls: Tls | None = None) -> None:
         self._address = address
         self._channel = rpc.channel(address, tls)

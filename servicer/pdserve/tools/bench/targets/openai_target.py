@@ -131,8 +131,6 @@ def _client_context(tls: Tls) -> ssl.SSLContext:
 
 
 class OpenAiTarget:
-    """Any server with OpenAI's chat or completions route."""
-
     def __init__(self, url: str, api: Api = "chat", api_key: str | None = None, tls: Tls | None = None) -> None:
         """`url` is the endpoint's base URL, as in http://127.0.0.1:8000/v1."""
         self._base = url

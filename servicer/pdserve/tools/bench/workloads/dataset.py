@@ -19,8 +19,6 @@ LENGTH_FIELDS = ("max_tokens", "max_completion_tokens")
 
 @dataclass(frozen=True)
 class Dataset:
-    """The requests of a JSONL file."""
-
     path: Path
     bodies: Sequence[Body]
 

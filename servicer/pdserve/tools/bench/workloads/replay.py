@@ -22,8 +22,6 @@ _ADDED_TOKENS = {"chat": 128, "completions": 8}
 
 @dataclass(frozen=True, kw_only=True)
 class Replay:
-    """The requests of a trace, and what to do with those that the model's context cannot hold."""
-
     path: Path
     entries: Sequence[Entry]
     context_tokens: int | None = None

@@ -22,8 +22,6 @@ _WORDS = """
 
 @dataclass(frozen=True, kw_only=True)
 class Synthetic:
-    """The shape of made-up prompts and conversations."""
-
     input_tokens: int = 256
     """The length of each request's own text, after any shared prefix."""
     prefix_tokens: int = 0

@@ -1,6 +1,7 @@
 """A recording reaches the model whole, at its own scale and length, or the caller is told."""
 
 import io
+import os
 import sys
 
 import numpy as np
@@ -9,9 +10,13 @@ import soundfile
 from vllm.multimodal.media import AudioMediaIO, audio
 from vllm.utils.import_utils import PlaceholderModule
 
+from pdserve_engine.config import EngineConfig
 from pdserve_engine.errors import ServeError
 from pdserve_engine.vllm.media import decoding
+from pdserve_engine.vllm.startup import environment
+from scripts import models
 from tests.support.rendering.media import RATE, TONE, saved
+from tests.support.rendering.processors import renderer_for
 from tests.unit.engine.vllm.media.test_decoding import decode
 
 FORMATS = [
@@ -84,9 +89,16 @@ def test_vllms_limits_on_a_recording_hold(monkeypatch):
         decode("audio", buffer.getvalue())
 
 
+def test_a_worker_takes_a_recording_of_an_hour(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"PATH": ""})
+    environment.prepare(EngineConfig(role="prefill", model="m", kv_port=1), "cpu")
+    soundfile.write(buffer := io.BytesIO(), np.zeros(3600 * 100), 100, format="WAV")
+    assert len(decode("audio", buffer.getvalue())[0]) == 3600 * 100
+
+
 def test_a_worker_names_the_packages_that_it_lacks(monkeypatch, caplog):
     decoding.warn_of_missing_packages()
     assert not caplog.text
-    monkeypatch.setitem(sys.modules, "soundfile", None)
-    decoding.warn_of_missing_packages()
-    assert "soundfile is missing" in caplog.text
+    monkeypatch.setitem(sys.modules, "soxr", None)
+    renderer_for(models.qwen3_vl(), monkeypatch)
+    assert "soxr is missing" in caplog.text
