@@ -77,8 +77,6 @@ class Parsing(Struct, frozen=True, kw_only=True, eq=False, weakref=True):
 
 
 class Adapter(Struct, frozen=True):
-    """A LoRA adapter."""
-
     name: str
     weights: str
     """A digest of the adapter's weights."""
@@ -275,8 +273,6 @@ class Facts(ModelFacts, frozen=True, kw_only=True):
 
 
 class EngineLoad(Struct, frozen=True):
-    """How busy an engine is."""
-
     running: int = 0
     waiting: int = 0
     blocks_used: int = 0

@@ -59,8 +59,6 @@ _UNREAD = (
 
 
 class Script(Struct, frozen=True):
-    """A request, as the scripted engine has read it."""
-
     prompt: str | list[int]
     options: Mapping[str, Any]
     """The request's options, under the names that a completion request has for them."""

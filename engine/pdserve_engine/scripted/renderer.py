@@ -38,8 +38,6 @@ class _Detokenizer:
 
 
 class ScriptedRenderer:
-    """The `Renderer` protocol, with no model behind it."""
-
     def __init__(self, memory: MediaMemory, pause: Callable[[str], Awaitable[None]]) -> None:
         self.memory = memory
         self._pause = pause

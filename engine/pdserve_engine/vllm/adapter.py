@@ -66,8 +66,6 @@ def _takes_pictures(llm: AsyncLLM) -> bool:
 
 
 class VllmEngine:
-    """One worker's engine, over all of its ranks and hosts."""
-
     def __init__(
         self,
         llm: AsyncLLM,

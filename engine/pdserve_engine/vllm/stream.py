@@ -38,8 +38,6 @@ def _failure(reason: Any) -> ServeError:
 
 
 class VllmStream:
-    """The `Stream` of a job on vLLM."""
-
     def __init__(self, llm: Any, collector: Any, on_close: Callable[["VllmStream"], None]) -> None:
         self._llm = llm
         self._collector = collector

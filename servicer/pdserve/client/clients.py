@@ -54,8 +54,6 @@ def chat(
 
 @dataclass(frozen=True)
 class Answer:
-    """A whole answer."""
-
     prompt: pb.PromptInfo
     choices: Sequence[pb.ChoiceDelta]
     """Each choice's deltas, joined."""
@@ -90,8 +88,6 @@ _Channel = TypeVar("_Channel", grpc.Channel, grpc.aio.Channel)
 
 
 class _BaseClient(Generic[_Channel]):
-    """The channel and the metadata of either client."""
-
     _open: Callable[[str, Tls | None], _Channel]
 
     def __init__(
@@ -104,6 +100,7 @@ class _BaseClient(Generic[_Channel]):
     ):
         self._channel: _Channel = self._open(address, tls)
         self._stub = inference_pb2_grpc.InferenceServiceStub(self._channel)
+        self._router = router_pb2_grpc.RouterServiceStub(self._channel)
         self._key = [("authorization", f"Bearer {api_key}")] if api_key else []
         self._own = _checked(metadata)
 
@@ -146,10 +143,9 @@ class AsyncClient(_BaseClient[grpc.aio.Channel]):
         """Streams the events. Closing the generator cancels the request."""
         call = self._stub.Generate(request, timeout=timeout, metadata=self._headers(metadata))
         try:
-            async for event in call:
-                yield event
-        except grpc.RpcError as error:
-            raise errors.from_rpc(error) from None
+            with _typed_failures():
+                async for event in call:
+                    yield event
         finally:
             call.cancel()
 
@@ -186,9 +182,8 @@ class AsyncClient(_BaseClient[grpc.aio.Channel]):
 
 def _events(call: Any) -> Generator[pb.GenerateResponse, None, None]:
     try:
-        yield from call
-    except grpc.RpcError as error:
-        raise errors.from_rpc(error) from None
+        with _typed_failures():
+            yield from call
     finally:
         call.cancel()
 
@@ -228,18 +223,14 @@ class Client(_BaseClient[grpc.Channel]):
         """Completes a request on the workers that it names."""
         probe = router_pb2.ProbeRequest(request=pb.GenerateRequest(whole=True))
         probe.MergeFrom(request)
-        call = router_pb2_grpc.RouterServiceStub(self._channel).Probe(
-            probe, timeout=timeout, metadata=self._headers(metadata)
-        )
+        call = self._router.Probe(probe, timeout=timeout, metadata=self._headers(metadata))
         return Answer.from_events(list(_events(call)))
 
     def status(self, *, timeout: float | None = 10, metadata: Metadata = ()) -> router_pb2.ListWorkersResponse:
         """The router's own state, and what it knows of each worker."""
-        call = router_pb2_grpc.RouterServiceStub(self._channel).ListWorkers
+        request, headers = router_pb2.ListWorkersRequest(), self._headers(metadata)
         with _typed_failures():
-            reply: router_pb2.ListWorkersResponse = call(
-                router_pb2.ListWorkersRequest(), timeout=timeout, metadata=self._headers(metadata)
-            )
+            reply: router_pb2.ListWorkersResponse = self._router.ListWorkers(request, timeout=timeout, metadata=headers)
         return reply
 
     def workers(self, *, timeout: float | None = 10, metadata: Metadata = ()) -> list[router_pb2.Member]:

@@ -92,8 +92,6 @@ _C = TypeVar("_C", bound=Client | AsyncClient)
 
 
 class _BaseConversation(Generic[_C]):
-    """The settings and the history of either conversation."""
-
     def __init__(
         self, client: _C, *, system: str | None = None, model: str = "", cache_salt: str | None = None, **sampling: Any
     ) -> None:

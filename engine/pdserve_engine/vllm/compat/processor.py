@@ -19,8 +19,6 @@ Place = tuple[str, int]
 
 
 class ItemOutput(NamedTuple):
-    """What the processor makes of one item."""
-
     fields: Any
     """The item's tensors, or None where they have been left out."""
     updates: Sequence[Any]

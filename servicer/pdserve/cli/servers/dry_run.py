@@ -12,8 +12,6 @@ from pdserve_engine.config import Hosts
 
 @dataclass(frozen=True)
 class Report:
-    """The settings that one process would run with, as labelled rows."""
-
     title: str
     rows: Mapping[str, str]
     notes: Sequence[str] = ()

@@ -15,8 +15,6 @@ _MAX_AGE_SECONDS = 600
 
 
 class Cors:
-    """Answers preflights, and marks the responses that a page may read."""
-
     def __init__(self, config: RouterConfig) -> None:
         self._origins = config.allowed_origins
         self._methods = _METHODS if "*" in config.allowed_methods else config.allowed_methods

@@ -54,8 +54,6 @@ def _error_response(error: ServeError, body: Json, headers: dict[str, str]) -> w
 
 @dataclass(frozen=True)
 class FrontState:
-    """What all of a router's exchanges have in common."""
-
     router: Router
     ignored: UnknownNames
     parsing: asyncio.Lock
@@ -63,8 +61,6 @@ class FrontState:
 
 
 class Exchange:
-    """Serves one request to a dialect's route."""
-
     def __init__(self, front: FrontState, request: web.Request, dialect: Dialect) -> None:
         self._front = front
         self._router = front.router

@@ -27,8 +27,6 @@ _ALIVE = (wb.WORKER_STATE_SERVING, wb.WORKER_STATE_DRAINING)
 
 
 class _Problem(NamedTuple):
-    """Why an address has no worker."""
-
     summary: str
     detail: str = ""
     retry_seconds: float = 5 * _RETRY_SECONDS

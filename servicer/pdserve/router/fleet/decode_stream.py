@@ -29,8 +29,6 @@ def _in_parts(call_id: int, request: wb.DecodeRequest, trace: dict[str, str]) ->
 
 
 class DecodeStream:
-    """Sends calls down a `DecodeMany` stream, and gives each its own events."""
-
     def __init__(self, stub: Any, on_message: Callable[[wb.DecodeManyResponse], None]) -> None:
         self._stub = stub
         self._on_message = on_message

@@ -11,7 +11,6 @@ import grpc
 from pdserve.router.config import RouterConfig
 from pdserve.router.fleet import pairing
 from pdserve.router.fleet.connection import Connection
-from pdserve.router.fleet.models import Models
 from pdserve.router.fleet.worker_client import WorkerClient
 from pdserve.router.scheduling.view import FleetView, GroupKey
 from pdserve.transport import net, rpc
@@ -55,10 +54,9 @@ class Pool(FleetView[WorkerClient]):
     """A connection for every address, and the groups of the workers that serve."""
 
     def __init__(self, config: RouterConfig, open_channel: OpenChannel = rpc.channel) -> None:
-        super().__init__()
+        super().__init__(config.worker_wait_seconds)
         self.connections: list[Connection] = []
         self.groups: dict[GroupKey, Group] = {}
-        self.models = Models(config.worker_wait_seconds)
         self._open_channel = open_channel
         self._told_holders = False
         self._config = config
@@ -85,12 +83,6 @@ class Pool(FleetView[WorkerClient]):
 
     def decodes(self, group: GroupKey | None = None) -> Iterable[WorkerClient]:
         return (worker for key, each in self.groups.items() if group in (None, key) for worker in each.decode)
-
-    def default_model(self) -> str:
-        return self.models.default()
-
-    def may_serve(self, model: str) -> bool:
-        return self.models.may_exist(model)
 
     def own_name(self, model: str) -> str:
         """The first name of the model that has this name, or of the default for "". Empty if there is no such model."""

@@ -11,8 +11,6 @@ _MOST_MODELS = 256
 
 
 class ModelMetrics:
-    """Counts each request, as it ends, under the model that it was for."""
-
     def __init__(self, metrics: RouterMetrics, look_up: Callable[[str], str]) -> None:
         self._metrics = metrics
         self._look_up = look_up

@@ -18,8 +18,6 @@ from pdserve_proto.v1 import worker_pb2 as wb
 
 
 class Flow:
-    """Makes attempts until every choice of one prompt has finished."""
-
     def __init__(self, answer: AnswerState, calls: Calls, retry: Retry, admission: Admission[WorkerClient]) -> None:
         self._answer = answer
         self._calls = calls

@@ -55,8 +55,6 @@ class Outcome:
 
 
 class Next(enum.Enum):
-    """What the flow does now."""
-
     PLACE_AGAIN = enum.auto()
     """Nothing has gone wrong, so this does not count as a resume."""
     RESUME = enum.auto()

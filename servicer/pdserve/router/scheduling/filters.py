@@ -43,8 +43,6 @@ class Criteria:
 
 @dataclass(frozen=True)
 class Candidates(Generic[W]):
-    """The workers that pass the filter."""
-
     decodes: Sequence[W]
     prefills: Sequence[W] = ()
     """Empty if decode does both legs."""
@@ -60,7 +58,7 @@ def _proven(workers: Sequence[W], criteria: Criteria) -> Sequence[W]:
 
 
 def _require_model(fleet: FleetView[W], criteria: Criteria) -> None:
-    if criteria.model and not fleet.may_serve(criteria.model):
+    if criteria.model and not fleet.models.may_exist(criteria.model):
         raise ServeError(Kind.MODEL_NOT_FOUND, f"the model {criteria.model[:200]!r} does not exist", "model")
 
 
@@ -76,7 +74,7 @@ class Filter(Generic[W]):
     def __call__(self, criteria: Criteria) -> Candidates[W] | str:
         fleet = self._fleet
         _require_model(fleet, criteria)
-        if (state := (fleet.version, fleet.default_model())) != self._state or len(self._found) > _RESULTS_KEPT:
+        if (state := (fleet.version, fleet.models.default())) != self._state or len(self._found) > _RESULTS_KEPT:
             self._state, self._found = state, {}
         if (found := self._found.get(criteria)) is None:
             found = self._found[criteria] = candidates(fleet, criteria, self._decode_fallback)
@@ -96,7 +94,7 @@ def candidates(fleet: FleetView[W], criteria: Criteria, decode_fallback: bool) -
 
 def _with_model(fleet: FleetView[W], criteria: Criteria, only: GroupKey | None) -> list[W]:
     """The one place where a router resolves a model's name: to the decode workers that serve it."""
-    model = criteria.model or ("" if only or criteria.route.only_decode else fleet.default_model())
+    model = criteria.model or ("" if only or criteria.route.only_decode else fleet.models.default())
     return [each for each in fleet.decodes(only) if not model or model in each.info.model_names or each.weights(model)]
 
 

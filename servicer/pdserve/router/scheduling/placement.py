@@ -44,8 +44,6 @@ class Wait(enum.Enum):
 
 @dataclass(frozen=True)
 class Placement(Generic[W]):
-    """A decision, and its reason."""
-
     prefill: W | None
     decode: W
     """The worker that generates the answer, of either role."""

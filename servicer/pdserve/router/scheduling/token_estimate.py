@@ -18,8 +18,6 @@ _TELLING_BYTES = 256
 
 
 class PromptMediaIds(NamedTuple):
-    """A prompt's media ids."""
-
     named: tuple[str, ...] = ()
     """Those that come with no source."""
     brought: tuple[str, ...] = ()

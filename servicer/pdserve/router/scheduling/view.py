@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from pdserve.contract.capacity import footprint_of
 from pdserve.contract.load import Load, Work
 from pdserve.contract.speeds import Speeds
+from pdserve.router.scheduling.models import Models
 from pdserve.router.scheduling.prefix_index import PrefixIndex
 from pdserve.router.scheduling.reservations import RoomView
 from pdserve.router.scheduling.token_estimate import TokenEstimator
@@ -155,8 +156,9 @@ W = TypeVar("W", bound=WorkerView)
 class FleetView(ABC, Generic[W]):
     """What a router knows across its workers. The pool supplies which workers there are."""
 
-    def __init__(self) -> None:
+    def __init__(self, worker_wait_seconds: float) -> None:
         self.router_id = secrets.token_hex(8)
+        self.models = Models(worker_wait_seconds)
         self.prefixes: PrefixIndex[WorkerView] = PrefixIndex()
         self.estimators: defaultdict[GroupKey, TokenEstimator] = defaultdict(TokenEstimator)
         self.speeds: defaultdict[GroupKey, Speeds] = defaultdict(Speeds)
@@ -179,11 +181,3 @@ class FleetView(ABC, Generic[W]):
     @abstractmethod
     def pair(self, prefill: W, decode: W) -> bool:
         """Whether these two can serve a request together."""
-
-    @abstractmethod
-    def default_model(self) -> str:
-        """The model of requests that name none. Empty if no model can be served."""
-
-    @abstractmethod
-    def may_serve(self, model: str) -> bool:
-        """False only if the model is known not to exist."""

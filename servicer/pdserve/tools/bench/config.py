@@ -24,8 +24,6 @@ class Step:
 
 @dataclass(frozen=True, kw_only=True)
 class BenchConfig:
-    """What to send, where, and how to judge it."""
-
     endpoint: str = "http://127.0.0.1:8000/v1"
     """An OpenAI base URL, or with `grpc` a router's HOST:PORT."""
     grpc: bool = False

@@ -45,8 +45,6 @@ class _Curve:
 
 
 class Meter:
-    """The source of a worker's `Speeds`."""
-
     def __init__(self, ranks: int, now: float) -> None:
         self._ranks = ranks
         self._prompts, self._steps = _Curve(), _Curve()

@@ -51,8 +51,6 @@ class StatusServicer:
 
 
 class WorkerServicer(StatusServicer):
-    """The whole service."""
-
     def __init__(self, worker: Worker, prompts: Prompts) -> None:
         super().__init__(worker, Directory(prompts.files))
         self._prompts = prompts

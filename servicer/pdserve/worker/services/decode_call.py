@@ -24,8 +24,6 @@ from pdserve_proto.v1 import worker_pb2 as wb
 
 
 class DecodeCall:
-    """One `Decode` call, or one call of a `DecodeMany` stream."""
-
     def __init__(self, worker: Worker, prompts: Prompts, request: wb.DecodeRequest, new_event: NewEvent) -> None:
         self._worker = worker
         self._prompts = prompts

@@ -8,8 +8,8 @@ import socket
 import pytest
 
 from pdserve.client import Client, chat, pb
-from pdserve.router.fleet import models, pool
-from pdserve.router.scheduling import score
+from pdserve.router.fleet import pool
+from pdserve.router.scheduling import models, score
 from pdserve.transport.net import free_port
 from tests.support.cluster import text, until
 

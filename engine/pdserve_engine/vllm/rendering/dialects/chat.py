@@ -14,8 +14,15 @@ from pdserve_engine.vllm.compat import front
 from pdserve_engine.vllm.rendering.dialects import harmony
 from pdserve_engine.vllm.rendering.dialects.content import parts
 from pdserve_engine.vllm.rendering.dialects.content.parts import refused
-from pdserve_engine.vllm.rendering.dialects.reader import AnyLength, Reader, Rendered, paced, unwrap, validate
-from pdserve_engine.vllm.rendering.dialects.shape import reply_shape
+from pdserve_engine.vllm.rendering.dialects.reader import (
+    AnyLength,
+    Reader,
+    Rendered,
+    paced,
+    reply_shape,
+    unwrap,
+    validate,
+)
 
 # Parsers are not sent these fields. They get a count of the earlier tool calls, and the constraint from the plan.
 _NOT_FOR_PARSERS = {"messages", "structured_outputs", "response_format", "documents", "chat_template"}

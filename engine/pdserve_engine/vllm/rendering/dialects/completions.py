@@ -8,8 +8,15 @@ from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from pdserve_engine.errors import invalid
 from pdserve_engine.requests.bodies import unknown_fields
 from pdserve_engine.types import Inspected, Reading, Request
-from pdserve_engine.vllm.rendering.dialects.reader import AnyLength, Reader, Rendered, paced, unwrap, validate
-from pdserve_engine.vllm.rendering.dialects.shape import reply_shape
+from pdserve_engine.vllm.rendering.dialects.reader import (
+    AnyLength,
+    Reader,
+    Rendered,
+    paced,
+    reply_shape,
+    unwrap,
+    validate,
+)
 
 # A tokenizer overflows on a token id from here up, before the engine has compared it with the vocabulary.
 _TOKEN_IDS = 2**32
@@ -43,8 +50,6 @@ def _read(request: Request) -> Reading:
 
 
 class CompletionReader(Reader):
-    """Reads and renders one prompt that has no chat template."""
-
     async def read(self, request: Request) -> Reading:
         return await paced(request.fields, lambda: _read(request))
 

@@ -39,8 +39,6 @@ def _continue_answer(body: Any) -> None:
 
 
 class MessagesReader(ChatReader):
-    """Reads a Messages body as a chat request."""
-
     kind: Any = protocol.AnthropicMessagesRequest
 
     def __init__(self, serving: Serving) -> None:
@@ -71,8 +69,6 @@ class MessagesReader(ChatReader):
 
 
 class CountTokensReader(MessagesReader):
-    """Renders a Messages body only to count its tokens."""
-
     kind = protocol.AnthropicCountTokensRequest
 
     async def render(self, reading: Reading) -> Rendered:

@@ -37,8 +37,6 @@ def _read(request: Request, kind: Any) -> Reading:
 
 
 class TokenizeReader(Reader):
-    """Reads and answers a `/tokenize` body."""
-
     def __init__(self, serving: Serving) -> None:
         super().__init__(serving)
         self.handler = renderers.tokenization(serving.online)
@@ -57,8 +55,6 @@ class TokenizeReader(Reader):
 
 
 class DetokenizeReader(TokenizeReader):
-    """Reads and answers a `/detokenize` body."""
-
     async def read(self, request: Request) -> Reading:
         return await paced(request.fields, lambda: _read(request, protocol.DetokenizeRequest))
 

@@ -47,8 +47,6 @@ class OutputItem(abc.ABC):
 
 
 class ReasoningItem(OutputItem):
-    """The model's thinking."""
-
     id_prefix = "rs_"
 
     def as_added(self) -> Json:
@@ -73,8 +71,6 @@ class ReasoningItem(OutputItem):
 
 
 class MessageItem(OutputItem):
-    """Text for the caller."""
-
     id_prefix = "msg_"
 
     def __init__(self, part: AnswerPart, tokens_as_ids: bool) -> None:

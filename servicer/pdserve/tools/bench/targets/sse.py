@@ -7,8 +7,6 @@ Event = tuple[bytes, bytes]
 
 
 class EventParser:
-    """Keeps one stream's unfinished event between reads."""
-
     def __init__(self) -> None:
         # The unfinished line is kept in pieces, so that a long one that takes many reads is joined only once.
         self._unfinished: list[bytes] = []

@@ -38,8 +38,6 @@ class BenchRecord:
 
 
 class Target(Protocol):
-    """An endpoint that takes load."""
-
     async def model(self) -> str:
         """The name to ask for when the user gave none. Raises `SetupError` if the endpoint cannot be reached."""
 

@@ -15,8 +15,6 @@ _EXAMPLE = '{"timestamp": 0, "input_length": 600, "output_length": 20, "hash_ids
 
 
 class Entry(Struct, frozen=True):
-    """One request of a trace."""
-
     timestamp: Annotated[float, Meta(ge=0, le=1e15)]
     """When the request arrives, in milliseconds."""
     input_length: Annotated[int, Meta(ge=1, le=2**24)]

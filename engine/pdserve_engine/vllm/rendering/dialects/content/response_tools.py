@@ -71,8 +71,6 @@ def _is_shown(tool: Json) -> bool:
 
 
 class Tools:
-    """Rewrites a body's tools as the model is shown them, and keeps what the reply says of the caller's own."""
-
     def __init__(self, fields: Json) -> None:
         added = [item for item in objects(fields.get("input")) if item.get("type") == "additional_tools"]
         if not all(isinstance(each.get("tools", []), list) for each in (fields, *added)):

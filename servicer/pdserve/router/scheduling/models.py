@@ -37,7 +37,7 @@ class Models:
         return name in known or not known
 
     def default(self) -> str:
-        """The same on every router, and through a short absence of its workers. Empty if none can be served."""
+        """The model of requests that name none, or "". It is the same on every router, and outlasts a restart."""
         now = clock.now()
         return min((name for name, until in self._own_until.items() if now - until <= self._wait_seconds), default="")
 
