@@ -238,8 +238,8 @@ runpy.run_module("pdserve", run_name="__main__")
     flags = ["--engine=scripted", f"--port={port}", f"--kv-port={free_port()}"]
     child = Child("decode", [sys.executable, "-c", program, "decode", "m", *flags], tmp_path / "decode.log", {})
     try:
-        wait_until(lambda: "the port is not active" in child.tail() or not child.alive, 60, "the warning")
-        assert "RDMA devices that it cannot use" in child.tail()
+        wait_until(lambda: "worker ready" in child.log.read_text() or not child.alive, 60, "the worker")
+        assert 'RDMA devices that it cannot use for KV cause="the port is not active"' in child.log.read_text()
         assert psutil.Process(child.process.pid).rlimit(psutil.RLIMIT_MEMLOCK) == (65536, 65536)
     finally:
         child.kill()
