@@ -229,17 +229,16 @@ class DecodeServiceServicer:
     """
 
     def Reserve(self, request, context):
-        """Waits until the worker has room for a request, and then answers once: call `Prefill` now. The room is kept until a
-        `Decode` call names the reservation, which ends this call, or until this call is cancelled. Optional.
+        """Answers once, when the worker has room: call `Prefill` now. The room is kept until a `Decode` call names the
+        reservation, which ends this call, or until it is cancelled. Optional.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Decode(self, request, context):
-        """Generates until every choice has finished. Once the call has arrived, however it ends, the worker consumes or
-        releases each hand-off in it that names this worker. A call that fails or is cancelled may never have arrived,
-        so follow it with `Release`.
+        """Generates until every choice has finished. However it ends, the worker settles the hand-offs that name it. A
+        failed or cancelled call may never have arrived, so follow it with `Release`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

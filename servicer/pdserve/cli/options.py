@@ -40,7 +40,7 @@ class CommandParser(argparse.ArgumentParser):
 
     def add(self, flag: str, metavar: str, text: str, kind: Kind = str, default: Any = None, **more: Any) -> None:
         """Adds a flag that takes a value. Its help names the default."""
-        text += "" if default in (None, []) else " Default: %(default)s."
+        text += "" if default in (None, [], argparse.SUPPRESS) else " Default: %(default)s."
         self.add_argument(flag, metavar=metavar, help=text, type=kind, default=default, **more)
 
     def add_list(self, flag: str, metavar: str, text: str, kind: Kind = str) -> None:

@@ -257,7 +257,7 @@ class Router:
         try:
             media = self._media(caller, answer.summary, outbox.streamed)
             async with turns, media.owned(self.config.queue_timeout_seconds):
-                retry = Retry(self.config, len(answer.open))
+                retry = Retry(self.config, len(answer.open_choices))
                 await Flow(answer, Calls(answer, route, caller, media, retry, self.config), retry, self.admission).run()
         except Exception as error:  # noqa: BLE001  Raised again in the front.
             outbox.finish(error)

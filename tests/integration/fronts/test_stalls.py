@@ -207,7 +207,7 @@ async def test_a_stream_that_is_far_behind_pauses_and_then_goes_on(pair, monkeyp
     with router.serving({}, "text_completion", "id") as span:
         async with router.generate([text(max_tokens=600, n=2)], {}, True, span) as reply:
             await until(lambda: not reply.outbox.has_room.is_set() and not pair.decode.state.requests)
-            assert reply.answers[0].open
+            assert reply.answers[0].open_choices
             while batch := await reply.take():
                 for _, delta in batch:
                     texts[delta.index] += delta.text

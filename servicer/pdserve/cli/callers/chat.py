@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 
 from pdserve.cli import options
 from pdserve.cli.callers import connect
-from pdserve.cli.options import CommandParser
 from pdserve.client import Conversation, chat
 from pdserve.runtime.text import printable, read_bytes
 from pdserve_engine.errors import Kind, ServeError, SetupError
@@ -21,7 +20,7 @@ _HOW = "Ask a question per line. /image, /video or /audio FILE_OR_URL adds media
 Attachments = dict[str, list[str | bytes]]
 
 
-def add_arguments(parser: CommandParser, command: str) -> None:
+def add_arguments(parser: options.CommandParser, command: str) -> None:
     about = f"The user's message, or - for standard input. Without one, it holds a conversation. {_HOW}"
     parser.add_argument("question", metavar="QUESTION", nargs="?", help=about)
     for flag, what in (("--image", "A picture"), ("--video", "A video"), ("--audio", "A recording")):

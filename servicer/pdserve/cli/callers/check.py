@@ -14,14 +14,13 @@ from rich.text import Text
 
 from pdserve.cli import options
 from pdserve.cli.callers import connect
-from pdserve.cli.options import CommandParser
 from pdserve.runtime.text import line
 from pdserve.tools.check.run import PairReport, check_pairs
 from pdserve_proto.v1 import router_pb2
 from pdserve_proto.v1 import worker_pb2 as wb
 
 
-def add_arguments(parser: CommandParser, command: str) -> None:
+def add_arguments(parser: options.CommandParser, command: str) -> None:
     parser.add_switch("--json", "Print every result as JSON.")
     options.add_router_client(parser)
 

@@ -12,7 +12,6 @@ from rich.table import Column, Table
 
 from pdserve.cli import options
 from pdserve.cli.callers import connect
-from pdserve.cli.options import CommandParser
 from pdserve.runtime.text import line
 from pdserve_engine.errors import SetupError
 from pdserve_proto.v1 import inference_pb2 as pb
@@ -24,7 +23,7 @@ _WATCH_SECONDS = 2
 _PIPED_WIDTH = 1000
 
 
-def add_arguments(parser: CommandParser, command: str) -> None:
+def add_arguments(parser: options.CommandParser, command: str) -> None:
     parser.add_switch("--json", "Print RouterService's reply as JSON.")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument(

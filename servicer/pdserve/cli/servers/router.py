@@ -42,9 +42,7 @@ def _add_numbers(parser: CommandParser) -> None:
     setting("--max-requests", text, count, "max_requests")
     setting("--max-queued", "Prompts that may wait for room on the workers.", count, "max_queued")
     setting("--queue-timeout", "How long a new request may wait for room.", positive_seconds, "queue_timeout_seconds")
-    text = (
-        "MiB of requests over 64 KiB held at once, and as much again of their media files. Allow seven times as much."
-    )
+    text = "MiB of requests over 64 KiB held at once, and the same of their media files. Allow seven times as much."
     setting("--body-budget", text, count, "body_budget_mib")
     setting("--max-attempts", "Attempts without progress before a request fails.", count, "max_attempts")
     setting("--worker-wait", "How long a request waits when a role has no worker.", seconds, "worker_wait_seconds")
@@ -76,8 +74,7 @@ def _routes(text: str) -> list[str]:
 
 def _add_access_log(parser: CommandParser) -> None:
     parser.add_switch("--disable-access-log", "Log no line for each request.")
-    text = "The same as --disable-access-log."
-    parser.add_switch("--disable-uvicorn-access-log", text)
+    parser.add_switch("--disable-uvicorn-access-log", "The same as --disable-access-log.")
     text = "Leave these paths or gRPC methods, with commas between them, out of the access log. Probes always are."
     parser.add("--disable-access-log-for-endpoints", "PATHS", text, _routes, [])
 
@@ -105,9 +102,7 @@ def add_arguments(parser: CommandParser, command: str) -> None:
 
 
 def _add_vllm_names(parser: CommandParser) -> None:
-    parser.add_argument(
-        "--port", metavar="N", dest="http_port", type=port, default=argparse.SUPPRESS, help="The same as --http-port."
-    )
+    parser.add("--port", "N", "The same as --http-port.", port, argparse.SUPPRESS, dest="http_port")
     text = "Require one of these keys. Any user can read a command line, so prefer --api-key-file."
     parser.add_list("--api-key", "KEY", text)
     parser.add("--ssl-certfile", "FILE", "As --tls-cert. Without --ssl-keyfile, it holds the key too.")

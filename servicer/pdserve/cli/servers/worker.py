@@ -7,7 +7,6 @@ import resource
 from collections.abc import Mapping
 
 from pdserve.cli import options
-from pdserve.cli.options import CommandParser
 from pdserve.cli.servers import dry_run, serving
 from pdserve.telemetry import tracing
 from pdserve.transport import net
@@ -33,11 +32,9 @@ _FOR_THE_LEADER = (
 )
 
 
-def add_arguments(parser: CommandParser, command: str) -> None:
+def add_arguments(parser: options.CommandParser, command: str) -> None:
     port, kv_port, follower_port = _PORTS[command]
-    parser.add_argument(
-        "model", metavar="MODEL", help="A Hugging Face name or a folder. It comes first, or as --model."
-    )
+    parser.add("model", "MODEL", "A Hugging Face name or a folder. It comes first, or as --model.")
     parser.add("--port", "N", "The gRPC port.", options.port, port)
     text = f"NIXL's port; each data-parallel rank adds one. Default: ${environment.KV_PORT}, or {kv_port}."
     parser.add_argument(
@@ -134,7 +131,7 @@ def _describe(engine: EngineConfig) -> str:
 
 
 def _refuse_unused(args: argparse.Namespace, hosts: Hosts) -> None:
-    add_arguments(plain := CommandParser(), args.command)
+    add_arguments(plain := options.CommandParser(), args.command)
     unused = dict.fromkeys(_FOR_THE_LEADER, "a --headless host serves no requests") if hosts.follows else {}
     if hosts.leader is None:
         unused["follower_port"] = "this worker does not span hosts"

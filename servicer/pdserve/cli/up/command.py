@@ -17,7 +17,6 @@ from rich.console import Console
 from rich.text import Text
 
 from pdserve.cli import main, options
-from pdserve.cli.options import CommandParser
 from pdserve.cli.servers import dry_run, worker
 from pdserve.cli.up import children, flag_sharing, last_words, layout
 from pdserve.cli.up.children import PDSERVE, Child
@@ -35,7 +34,7 @@ _PROGRESS_SECONDS = 10
 _ROLES = ("prefill", "decode")
 
 
-def add_arguments(parser: CommandParser, command: str) -> None:
+def add_arguments(parser: options.CommandParser, command: str) -> None:
     parser.add_argument(
         "model",
         metavar="MODEL",
@@ -45,9 +44,7 @@ def add_arguments(parser: CommandParser, command: str) -> None:
     parser.add("--host", "ADDRESS", "The router's address. Workers stay on loopback.", default=RouterConfig.host)
     text = "The port of the HTTP front. --port is the same."
     parser.add("--http-port", "N", text, options.port, RouterConfig.http_port)
-    parser.add_argument(
-        "--port", dest="http_port", type=options.port, default=argparse.SUPPRESS, help=argparse.SUPPRESS
-    )
+    parser.add("--port", "N", argparse.SUPPRESS, options.port, argparse.SUPPRESS, dest="http_port")
     parser.add("--grpc-port", "N", "The router's gRPC port.", options.port, RouterConfig.grpc_port)
     for role in _ROLES:
         text = f"Where the {role} worker serves /metrics, on loopback. A free port if not given."

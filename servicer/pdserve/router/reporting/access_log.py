@@ -25,7 +25,7 @@ class PromptRecord:
 
     model: str = ""
     usage: pb.Usage = field(default_factory=pb.Usage)
-    open: "dict[int, array[int]]" = field(default_factory=dict)
+    open_choices: "dict[int, array[int]]" = field(default_factory=dict)
     """The tokens of each choice that has not finished."""
     legs: list[pb.Leg] = field(default_factory=list)
     resume_causes: list[Kind] = field(default_factory=list)
@@ -87,6 +87,7 @@ def _fields(record: RequestRecord, peer: str) -> dict[str, Any]:
 def _work(answers: Sequence[PromptRecord]) -> dict[str, Any]:
     """A batch's prompts run side by side, so its counts are sums and its times are the longest."""
     legs = [leg for answer in answers for leg in answer.legs]
+    unfinished = sum(len(tokens) for answer in answers for tokens in answer.open_choices.values())
     resumed = [cause.label for answer in answers for cause in answer.resume_causes]
 
     def seconds_on(role: int) -> float:
@@ -95,7 +96,7 @@ def _work(answers: Sequence[PromptRecord]) -> dict[str, Any]:
     return {
         "prompt_tokens": sum(answer.usage.prompt_tokens for answer in answers),
         "cached_tokens": sum(answer.usage.cached_tokens for answer in answers),
-        "completion_tokens": sum(each.usage.completion_tokens + sum(map(len, each.open.values())) for each in answers),
+        "completion_tokens": sum(answer.usage.completion_tokens for answer in answers) + unfinished,
         "queue_seconds": round(max(answer.queue_seconds for answer in answers), 4),
         "prefill_seconds": seconds_on(pb.ROLE_PREFILL),
         "decode_seconds": seconds_on(pb.ROLE_DECODE),

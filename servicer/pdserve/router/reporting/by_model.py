@@ -39,7 +39,7 @@ class ModelMetrics:
         for answer in record.answers:
             if answer.legs:
                 self._metrics.model_queue.labels(label).observe(answer.queue_seconds)
-        if finished := [answer.usage for answer in record.answers if not answer.open]:
+        if finished := [answer.usage for answer in record.answers if not answer.open_choices]:
             for kind in ("prompt", "cached", "completion"):
                 self._metrics.model_tokens.labels(label, kind).inc(
                     sum(getattr(usage, f"{kind}_tokens") for usage in finished)

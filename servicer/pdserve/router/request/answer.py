@@ -45,7 +45,7 @@ class AnswerState(PromptRecord):
         self.weights = ""
         """The digest of the adapter that the answer began with, if its model is one."""
         self.usage = pb.Usage()
-        self.open = {index: array("I") for index in range(validation.choice_count(self.request))}
+        self.open_choices = {index: array("I") for index in range(validation.choice_count(self.request))}
         self._last_delta: dict[int, float] = {}
         self.outbox.discard(self._number)
 
@@ -62,14 +62,15 @@ class AnswerState(PromptRecord):
     @property
     def answered(self) -> int:
         """The tokens of the longest open choice."""
-        return max(map(len, self.open.values()), default=0)
+        return max(map(len, self.open_choices.values()), default=0)
 
     def lengths(self) -> dict[int, int]:
-        return {index: len(tokens) for index, tokens in self.open.items()}
+        return {index: len(tokens) for index, tokens in self.open_choices.items()}
 
     def grew(self, lengths: dict[int, int], by: int) -> bool:
         """Whether a choice that had one of these `lengths` has finished since, or has gained that many tokens."""
-        return any(index not in self.open or len(self.open[index]) >= length + by for index, length in lengths.items())
+        now = self.lengths()
+        return any(index not in now or now[index] >= length + by for index, length in lengths.items())
 
     def assigned(self, assignment: Assignment[Any], queue_seconds: float, span: tracing.Span) -> None:
         """An attempt begins. If it has had to leave the answer's group of workers, the answer starts over."""
@@ -99,7 +100,7 @@ class AnswerState(PromptRecord):
 
     def add(self, delta: pb.ChoiceDelta) -> None:
         index, now = delta.index, clock.now()
-        self.open[index].fromlist(delta.token_ids[:])  # Iterating over a repeated field is slow.
+        self.open_choices[index].fromlist(delta.token_ids[:])  # Iterating over a repeated field is slow.
         if last := self._last_delta.get(index):
             self.metrics.between_tokens.observe(now - last)
         elif self._arrived is not None:
@@ -107,7 +108,7 @@ class AnswerState(PromptRecord):
             self._arrived = None
         self._last_delta[index] = now
         if delta.finish_reason:
-            del self.open[index]
+            del self.open_choices[index]
             delta.usage.cached_tokens = self.usage.cached_tokens
             self.usage.completion_tokens += delta.usage.completion_tokens
             if delta.usage.HasField("reasoning_tokens"):
@@ -125,5 +126,5 @@ class AnswerState(PromptRecord):
     def continuation(self) -> wb.Continuation | None:
         if not self.plan:
             return None
-        choices = [wb.OpenChoice(index=index, token_ids=tokens) for index, tokens in self.open.items()]
+        choices = [wb.OpenChoice(index=index, token_ids=tokens) for index, tokens in self.open_choices.items()]
         return wb.Continuation(plan=self.plan, prompt_token_ids=self.prompt.token_ids, choices=choices)

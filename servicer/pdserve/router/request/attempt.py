@@ -66,7 +66,7 @@ class Attempt:
             self.assignment.computed(len(response.prompt.token_ids), response.prompt.cached_tokens)
         self.assignment.handed_over()
 
-    def take_first_tokens(self, response: wb.PrefillResponse) -> bool:
+    def send_or_hold_first_tokens(self, response: wb.PrefillResponse) -> bool:
         """Returns whether the caller has been sent them. If decode may be slow to start, they wait for it."""
         assignment, answer = self.assignment, self._answer
         if response.only_rendered:
@@ -100,14 +100,14 @@ class Attempt:
             answer.add(event.delta)
             if self.assignment.in_quarantine and answer.grew(self._lengths, by=2):
                 self.assignment.leave_quarantine()
-            if self._pause_after and len(answer.open.get(event.delta.index, ())) >= self._pause_after:
+            if self._pause_after and len(answer.open_choices.get(event.delta.index, ())) >= self._pause_after:
                 answer.paused = True
                 raise Paused
             if not answer.outbox.has_room.is_set():
                 raise Paused
         elif event.HasField("accepted"):
             self._on_accepted(event.accepted)
-        return not answer.open
+        return not answer.open_choices
 
     def _on_accepted(self, accepted: wb.Accepted) -> None:
         self._leg.media_processed = accepted.media_processed

@@ -44,7 +44,7 @@ class Calls:
             criteria,
             self._request,
             self.caller,
-            len(answer.open),
+            len(answer.open_choices),
             answer.summary,
             resume=bool(answer.legs),
             lost_a_worker=retry.lost_a_worker,
@@ -76,7 +76,7 @@ class Calls:
         """Decode gets the request only if it cannot do with the media's identity."""
         if self._retry.send_media:
             prefilled.continuation.ClearField("media_identity")
-        with_request = bool(self._answer.open) and (self._retry.send_media or prefilled.media_needed)
+        with_request = bool(self._answer.open_choices) and (self._retry.send_media or prefilled.media_needed)
         call = self._decode_request(assignment, prefilled.continuation, with_request)
         call.media_cached = prefilled.only_rendered
         return call

@@ -26,13 +26,14 @@ class Flow:
 
     async def run(self) -> None:
         answer = self._answer
-        while answer.open:
+        while answer.open_choices:
             await answer.outbox.has_room.wait()  # Nothing is generated for a caller that is far behind.
             with tracing.span("resume" if answer.resume_causes else "attempt") as span:
                 queued_at = clock.now()
                 async with self._admission.admit(self._calls.for_scheduling()) as assignment:
                     answer.assigned(assignment, clock.now() - queued_at, span)
                     outcome = await self._attempt(Attempt(assignment, answer, self._calls))
+                # `after` backs off, or raises the error that the caller gets. Placing again is no resume.
                 if outcome and (step := await self._retry.after(outcome)) is not Next.PLACE_AGAIN:
                     answer.resumed(outcome, start_over=step is Next.START_OVER)
 
@@ -45,9 +46,9 @@ class Flow:
             else:
                 await self._confirm(assignment.decode)
                 call = self._calls.for_both_legs(assignment)
-            if self._answer.open:
+            if self._answer.open_choices:
                 await self._decode(attempt, call)
-        except (ServeError, Declined, Paused) as cause:
+        except (ServeError, Declined, Paused) as cause:  # A worker failed or died, prefill is busy, or the caller lags.
             return attempt.outcome(cause)
         return None
 
@@ -60,9 +61,9 @@ class Flow:
                 await self._confirm(worker)
                 response = await worker.prefill(self._calls.for_prefill(assignment, worker, prefill_id))
                 attempt.on_prefilled(worker, response)
-            if response.continuation.choices:
+            if response.continuation.choices:  # There is more to generate, so fail now if decode has gone.
                 assignment.decode.require_present()
-            if attempt.take_first_tokens(response):
+            if attempt.send_or_hold_first_tokens(response):
                 await asyncio.sleep(0)  # The caller's first token goes out before decode is called.
             await self._confirm(assignment.decode)
             return self._calls.for_decode(assignment, response)
@@ -74,7 +75,7 @@ class Flow:
             await worker.decode(call, attempt.on_event, attempt.assignment.reservation)
 
     async def _confirm(self, worker: WorkerClient) -> None:
-        """A request that has lost one worker is blamed if it loses another. So it first checks that this one is alive,
-        since heartbeats cannot show a freeze that has only just begun."""
-        if self._retry.lost_a_worker and self._answer.open:
+        """A request that keeps losing workers is stopped as their likely killer. So after one loss, it first checks
+        that the next worker is alive, since heartbeats cannot show a freeze that has only just begun."""
+        if self._retry.lost_a_worker and self._answer.open_choices:
             await worker.confirm()

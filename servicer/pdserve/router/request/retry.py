@@ -59,6 +59,7 @@ class Next(enum.Enum):
     """Nothing has gone wrong, so this does not count as a resume."""
     RESUME = enum.auto()
     START_OVER = enum.auto()
+    """The tokens so far are dropped. The caller has seen none of them."""
 
 
 class Retry:

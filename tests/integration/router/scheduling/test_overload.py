@@ -67,7 +67,7 @@ async def test_a_caller_that_is_behind_gets_merged_deltas(pair):
     router = pair.router.router
     with router.serving({}, "text_completion", "id") as span:
         async with router.generate([text("say: hello")], {}, True, span) as reply:
-            await until(lambda: not reply.answers[0].open)
+            await until(lambda: not reply.answers[0].open_choices)
             ((_, delta),) = await reply.take()
     assert (delta.text, len(delta.token_ids), delta.usage.completion_tokens) == ("hello", 6, 6)
 

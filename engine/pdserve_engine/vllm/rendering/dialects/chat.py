@@ -14,15 +14,7 @@ from pdserve_engine.vllm.compat import front
 from pdserve_engine.vllm.rendering.dialects import harmony
 from pdserve_engine.vllm.rendering.dialects.content import parts
 from pdserve_engine.vllm.rendering.dialects.content.parts import refused
-from pdserve_engine.vllm.rendering.dialects.reader import (
-    AnyLength,
-    Reader,
-    Rendered,
-    paced,
-    reply_shape,
-    unwrap,
-    validate,
-)
+from pdserve_engine.vllm.rendering.dialects.reader import AnyLength, Reader, Rendered, paced, unwrap, validate
 
 # Parsers are not sent these fields. They get a count of the earlier tool calls, and the constraint from the plan.
 _NOT_FOR_PARSERS = {"messages", "structured_outputs", "response_format", "documents", "chat_template"}
@@ -135,8 +127,7 @@ class ChatReader(Reader):
             body.echo = False  # Echo would compute the prompt's logprobs, which such a reply does not have.
         hidden = bool(serving.online.parser) and not body.include_reasoning  # Tokens would spell out the reasoning.
         places = prompt.get("mm_placeholders") or {}
-        shape = reply_shape(
-            serving,
+        shape = serving.reply_shape(
             body,
             role=role,
             logprobs=bool(body.logprobs),

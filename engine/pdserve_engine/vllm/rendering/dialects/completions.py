@@ -8,15 +8,7 @@ from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from pdserve_engine.errors import invalid
 from pdserve_engine.requests.bodies import unknown_fields
 from pdserve_engine.types import Inspected, Reading, Request
-from pdserve_engine.vllm.rendering.dialects.reader import (
-    AnyLength,
-    Reader,
-    Rendered,
-    paced,
-    reply_shape,
-    unwrap,
-    validate,
-)
+from pdserve_engine.vllm.rendering.dialects.reader import AnyLength, Reader, Rendered, paced, unwrap, validate
 
 # A tokenizer overflows on a token id from here up, before the engine has compared it with the vocabulary.
 _TOKEN_IDS = 2**32
@@ -63,7 +55,7 @@ class CompletionReader(Reader):
         return Rendered(
             prompt,
             body.max_tokens,
-            reply_shape(self.serving, body, echo=echo, logprobs=body.logprobs is not None, token_ids=token_ids),
+            self.serving.reply_shape(body, echo=echo, logprobs=body.logprobs is not None, token_ids=token_ids),
             echo=prompt.get("prompt", "") if echo and not token_ids else "",
             echo_only=echo and body.max_tokens == 0,
         )

@@ -34,6 +34,20 @@ class Serving:
     args: argparse.Namespace
     fingerprint: str | None
 
+    def reply_shape(self, body: Any, **own: Any) -> ReplyShape:
+        """What chat and completions both tell the router about their reply."""
+        args, as_ids = self.args, body.return_tokens_as_token_ids
+        final_usage, running_usage = should_include_usage(body.stream_options, args.enable_force_include_usage)
+        return ReplyShape(
+            tokens_as_ids=args.return_tokens_as_token_ids if as_ids is None else as_ids,
+            prompt_token_ids=bool(body.return_token_ids),
+            final_usage=bool(final_usage),
+            running_usage=bool(running_usage),
+            prompt_details=args.enable_prompt_tokens_details,
+            fingerprint=self.fingerprint,
+            **own,
+        )
+
 
 class Rendered(Struct, frozen=True):
     """A reader's result: the engine's input, and what the reply needs."""
@@ -154,18 +168,3 @@ class AnyLength:
     def build_tok_params(self, model_config: Any) -> Any:
         params = super().build_tok_params(model_config)  # type: ignore[misc]
         return dataclasses.replace(params, max_total_tokens=None, max_output_tokens=0)
-
-
-def reply_shape(serving: Serving, body: Any, **own: Any) -> ReplyShape:
-    """What chat and completions both tell the router about their reply."""
-    args, as_ids = serving.args, body.return_tokens_as_token_ids
-    final_usage, running_usage = should_include_usage(body.stream_options, args.enable_force_include_usage)
-    return ReplyShape(
-        tokens_as_ids=args.return_tokens_as_token_ids if as_ids is None else as_ids,
-        prompt_token_ids=bool(body.return_token_ids),
-        final_usage=bool(final_usage),
-        running_usage=bool(running_usage),
-        prompt_details=args.enable_prompt_tokens_details,
-        fingerprint=serving.fingerprint,
-        **own,
-    )
