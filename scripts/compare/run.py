@@ -81,10 +81,11 @@ class Run:
                 await self._overload()
             for _ in range(config.rounds if "scale" in config.measures else 0):
                 self._note(OURS, await scale.measure(self._logs, config.start_seconds))
-            for _ in range(config.rounds if "choosing" in config.measures else 0):
-                self._note(OURS, simulated.choosing())
-            if config.trace:  # Every round would give the same.
-                self._note(OURS, simulated.on_trace(config.trace))
+        # A simulation has an event loop of its own, so it needs another thread.
+        for _ in range(config.rounds if "choosing" in config.measures else 0):
+            self._note(OURS, await asyncio.to_thread(simulated.choosing))
+        if config.trace:  # Every round would give the same.
+            self._note(OURS, await asyncio.to_thread(simulated.on_trace, config.trace))
 
     def _groups(self, measures: Set[str]) -> list[list[str]]:
         """The stacks that these measures need, grouped as they are up together."""

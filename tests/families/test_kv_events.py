@@ -29,6 +29,8 @@ def test_events_match_what_plain_vllm_renders_with_api_keys_on(tmp_path):
         router = fleet.router([prefill], [decode], "--api-key=secret")
         for process in (single, prefill, decode, router):
             process.wait_ready()
+        while socket.poll(1000):  # A bound socket sends its subscription only while it is being used.
+            socket.recv_multipart()
         rendered = http.CLIENT.post(single.url + "/v1/chat/completions/render", json=body).json()
         reply = http.CLIENT.post(router.url + "/v1/chat/completions", json=body, headers={"x-api-key": "secret"})
         assert reply.status_code == 200 and not router.metric("pdserve_resumes_total")
