@@ -62,7 +62,8 @@ class ParserStream:
     """One choice's stream.
 
     A call is held back until it names one of the request's tools and has arguments. Until then it may be plain JSON
-    that has a `name`, or the parser may have taken the wrong name. Later calls wait behind it.
+    that has a `name`. If those arguments spell the name, the parser may have taken it from there, so the call waits
+    for the whole reading. Later calls wait behind it.
     """
 
     def __init__(self, is_tool: Callable[[str], bool], read_whole: Callable[[], Parsed]) -> None:
@@ -72,16 +73,18 @@ class ParserStream:
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._calls: dict[int, _ToolCall] = {}
-        self._kept = 0
-        """The characters that the parser has been given since it last returned anything."""
+        self._kept: list[str] = []
+        """The text that the parser has been given since it last returned anything."""
         self._gaps = 0
+        self.cut_short = False
+        """Whether the choice has ended with a call that was sent in part."""
 
     def add(self, given: str, parsed: Parsed) -> Parsed:
         """Takes what the parser made of the text that it was `given`, and returns what may be sent now."""
         if not (parsed.text or parsed.reasoning or parsed.tool_calls):
-            self._kept += len(given)
+            self._kept.append(given)
             return parsed
-        kept, self._kept = self._kept, 0
+        kept, self._kept = sum(map(len, self._kept)), []
         if parsed.tool_calls:
             parsed = replace(parsed, tool_calls=self._ready(parsed.tool_calls))
         elif kept and not parsed.reasoning and parsed.text.strip() and len(parsed.text) < kept + len(given):
@@ -96,7 +99,8 @@ class ParserStream:
         ready: list[ToolCallPiece] = []
         for call in self._calls.values():
             if not call.sent:
-                if not (call.arguments and self._is_tool((joined := call.joined()).name)):
+                joined = call.joined()
+                if not (call.arguments and self._is_tool(joined.name)) or f'"{joined.name}"' in call.arguments:
                     break
                 call.pieces, call.sent = [joined], True
             ready, call.pieces = ready + call.pieces, []
@@ -119,10 +123,12 @@ class ParserStream:
             for (index, call), read in zip(sent, whole.tool_calls, strict=False)
             if not call.complete and (more := _after(call.arguments, read.arguments))
         ]
-        # A call that was cut short is text by the whole reading, and the caller would get it twice.
-        words = Parsed() if len(whole.tool_calls) < len(sent) else self._unsent(whole)
+        # One broken call makes all of them text by the whole reading. Only what the parser kept back is new then.
+        broken = len(whole.tool_calls) < len(sent)
+        words = Parsed("".join(self._kept).strip()) if broken else self._unsent(whole)
+        self.cut_short = broken and not all(call.complete for _, call in sent)
         later = whole.tool_calls[len(sent) :]
-        if not (later or words.text):  # Nothing else stands for the calls that were held back.
+        if broken or not (later or words.text):  # Nothing else stands for the calls that were held back.
             later = [call.joined() for call in self._calls.values() if call.complete and not call.sent]
         first = max((index + 1 for index, _ in sent), default=0)
         pieces += [replace(call, index=index) for index, call in enumerate(later, first)]

@@ -27,6 +27,11 @@ MISREAD = [
     ("pythonic", '[weather(city="Oslo")]', [("weather", OSLO)]),
     ("hermes", '<tool_call>{"arguments": {"name": "Ann"}, "name": "greet"}</tool_call>', [("greet", {"name": "Ann"})]),
     ("hermes", '<tool_call>{"arguments": {"city": "Oslo"}, "name": "weather"}</tool_call>', [("weather", OSLO)]),
+    (
+        "hermes",
+        '<tool_call>{"arguments": {"name": "weather"}, "name": "greet"}</tool_call>',
+        [("greet", {"name": "weather"})],
+    ),
     ("hermes", "A call starts with <tool_call> and ends later.", []),
     ("hermes", "It ends in <", []),
 ]

@@ -116,6 +116,7 @@ class StreamParser(WholeParser):
         if not finished:
             return parsed
         rest = self._stream.rest()
+        self.reports_tool_calls &= not self._stream.cut_short
         return Parsed(
             parsed.text + rest.text, parsed.reasoning + rest.reasoning, [*parsed.tool_calls, *rest.tool_calls]
         )

@@ -9,6 +9,7 @@ import re
 from bisect import bisect
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import msgspec
@@ -68,9 +69,17 @@ class Placeholders:
     def __bool__(self) -> bool:
         return bool(self._pieces.pattern)
 
-    def break_for(self, value: Any) -> str | None:
-        """A break character that the value does not contain, or None if no text in it spells a placeholder."""
-        if not self._pieces.search(text := _json(value)):
+    def _split(self, message: Message) -> Iterator[int]:
+        """The places of the parts that begin a placeholder which later parts finish, once a template joins them."""
+        texts = [text_of(part).strip() for part in parts_of(message)]
+        ends = list(accumulate(map(len, texts)))
+        for found in self._pieces.finditer("".join(texts)) if len(texts) > 1 else ():
+            if ends[place := bisect(ends, found.start())] < found.end():
+                yield place
+
+    def break_for(self, messages: list[Message], others: Any) -> str | None:
+        """A break character that these do not contain, or None if no text in them spells a placeholder."""
+        if not (self._pieces.search(text := _json((messages, others))) or any([*self._split(m)] for m in messages)):
             return None
         if not (unused := [each for each in _BREAKS if each not in text]):
             raise invalid("text that spells a media placeholder cannot come with all of U+FDD0 to U+FDEF", "messages")
@@ -85,6 +94,13 @@ class Placeholders:
     def broken(self, value: T, mark: str) -> T:
         result: T = msgspec.json.decode(self._pieces.sub(lambda found: found[0][0] + mark + found[0][1:], _json(value)))
         return result
+
+    def broken_message(self, message: Message, mark: str) -> Message:
+        message = self.broken(message, mark)
+        for place in list(self._split(message)):
+            body = (text := text_of(message["content"][place])).rstrip()
+            message["content"][place] = {"type": "text", "text": body + mark + text[len(body) :]}
+        return message
 
     def restore(self, prompt: dict[str, Any], mark: str) -> None:
         """Takes the breaks out of the engine's input, and moves its media to match."""

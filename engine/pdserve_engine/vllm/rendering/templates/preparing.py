@@ -42,16 +42,15 @@ class _Preparer:
             messages = await self._coverage.whole(messages, params)
         placeholders, options = self._placeholders, params.chat_template_kwargs
         texts = {name: options[name] for name in ("tools", "documents") if options.get(name)}
-        if not placeholders or not (mark := placeholders.break_for((messages, texts))):
+        if not placeholders or not (mark := placeholders.break_for(messages, texts)):
             return await self._render([messages], params, *rest, **named)
 
         # With a template that takes only strings, typing an item's placeholder is vLLM's way to say where it stands.
         by_hand = list(map(placeholders.are_placed_by_hand, messages))
         if any(by_hand) and await self._coverage.takes_parts(messages, params):
             by_hand = [False] * len(messages)
-        messages = [
-            each if kept else placeholders.broken(each, mark) for each, kept in zip(messages, by_hand, strict=True)
-        ]
+        paired = zip(messages, by_hand, strict=True)
+        messages = [each if kept else placeholders.broken_message(each, mark) for each, kept in paired]
         params = replace(params, chat_template_kwargs=options | placeholders.broken(texts, mark))
         conversations, prompts = await self._render([messages], params, *rest, **named)
         placeholders.restore(prompts[0], mark)

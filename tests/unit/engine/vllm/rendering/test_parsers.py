@@ -146,6 +146,30 @@ def test_a_call_that_is_cut_short_is_not_streamed_again_as_text():
         parser("hermes"), request(tools=TOOLS), written('<tool_call>{"name": "greet", "arguments": {"na'), whole=False
     )
     assert gist(choice) == ("", "", [("greet", '{"na')])
+    assert choice.finish_reason == pb.FINISH_REASON_STOP
+
+
+@pytest.mark.parametrize(
+    ("rest", "kept", "finish"),
+    [
+        ('a</tool_call>b"}}</tool_call>', 'b"}}', pb.FINISH_REASON_STOP),
+        ('a"}}</tool_call><tool_call>{oops}</tool_call>', "{oops}", pb.FINISH_REASON_TOOL_CALLS),
+    ],
+)
+def test_what_follows_a_streamed_call_and_is_no_call_arrives_as_text(rest, kept, finish):
+    text = '<tool_call>{"name": "greet", "arguments": {"name": "' + rest
+    choice = reply(parser("hermes"), request(tools=TOOLS), written(text), whole=False)
+    assert kept in choice.text and "greet" not in choice.text
+    assert (len(choice.tool_calls), choice.finish_reason) == (1, finish)
+
+
+@pytest.mark.parametrize("name", TOOL_PARSERS)
+def test_an_argument_that_spells_a_tools_name_changes_no_streamed_call(name):
+    for form in formats_of(kind := parser(tool=name)):
+        for tool, city in (("weather", "greet"), ("weather", "weather")):
+            body, token_ids = request(tools=TOOLS), written(call(form, tool, city))
+            calls = gist(reply(kind, body, token_ids, whole=False))[2]
+            assert [each for each, _ in calls] == [tool] and city in calls[0][1], form
 
 
 @either_way

@@ -142,6 +142,18 @@ async def test_a_typed_placeholder_is_text_and_media_stands_where_its_part_did(p
     await check_typed_text_stays_text(prompts_with(), PLACEHOLDER + "<|video_pad|>", place, *items)
 
 
+@pytest.mark.parametrize(
+    "texts",
+    [("<|image", "_pad|>"), ("a<", "", "|image_", "pad|>b"), ("<|vision_start|><|image_p", "ad|><|vision_end|>")],
+)
+async def test_a_placeholder_that_is_split_over_parts_is_text_too(texts):
+    prompts, later = prompts_with(), [turn("assistant", "ok"), turn("user", "X", PICTURE)]
+    prompt = await prompts.render("chat", messages=[turn("user", *texts), *later])
+    (place,) = prompt.media.placeholders["image"]
+    before = prompts.tokenizer.decode(prompt.token_ids[: place.offset])
+    assert "".join(texts) in before and before.endswith("X<|vision_start|>")
+
+
 async def test_so_it_is_for_a_model_with_other_placeholders():
     await check_typed_text_stays_text(
         Prompts(models.qwen2_audio()), "<|AUDIO|>", "tool_result", part("audio", tone(440))
