@@ -5,7 +5,7 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pdserve_engine.scripted.engine import EOS, _Detokenizer
+from pdserve_engine.scripted.renderer import EOS, _Detokenizer
 from pdserve_engine.text.pipeline import Pipeline
 from pdserve_engine.text.stops import StopFinder
 from pdserve_engine.types import Candidate, Output, Plan

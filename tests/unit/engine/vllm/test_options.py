@@ -21,7 +21,7 @@ from pdserve_engine.types import Job, Plan, Prompt, Request
 from pdserve_engine.vllm import denied, failures, sampling
 from pdserve_engine.vllm.rendering import parsing
 from pdserve_engine.vllm.rendering import renderer as renderer_module
-from pdserve_engine.vllm.rendering.dialects import chat, completions, responses, shape
+from pdserve_engine.vllm.rendering.dialects import chat, completions, reader, responses
 
 # `vllm serve` does nothing with these either when it generates one answer at a time.
 WITHOUT_EFFECT = {"user", "length_penalty", "mm_payload", "return_mm_kwargs"}
@@ -95,7 +95,7 @@ def test_a_callers_extra_args_stay_beside_the_hand_offs():
 def test_a_requests_field_is_read_by_code_that_we_run_or_is_refused(kind, ours):
     steps = ("to_sampling_params", "extract_structured_outputs", "build_chat_params", "build_tok_params")
     theirs = [getattr(kind, step) for step in steps if hasattr(kind, step)]
-    source = "".join(map(inspect.getsource, (*theirs, online_renderer, *ours, shape, renderer_module, exchange)))
+    source = "".join(map(inspect.getsource, (*theirs, online_renderer, *ours, reader, renderer_module, exchange)))
     read = re.findall(r'(?:body\.get\("|getattr\(request, "|\b(?:self\._request|self|request|body)\.)(\w+)', source)
     defaults = kind.model_construct()._DEFAULT_SAMPLING_PARAMS
     lost = kind.model_fields.keys() - {*read, *defaults, *denied.FIELDS, *WITHOUT_EFFECT}
