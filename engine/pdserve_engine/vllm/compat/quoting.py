@@ -23,7 +23,8 @@ def withhold() -> None:
 
     def instead(*arguments: Any, **named: Any) -> logging.LogRecord:
         record = make(*arguments, **named)
-        if record.levelno >= logging.WARNING and (record.name.startswith(_LOGGERS) or record.msg == TEMPLATE_COMPLAINT):
+        warns = (record.levelno or 0) >= logging.WARNING  # `makeLogRecord` first makes a record with no level.
+        if warns and (record.name.startswith(_LOGGERS) or record.msg == TEMPLATE_COMPLAINT):
             error = record.exc_info[0].__name__ if record.exc_info and record.exc_info[0] else "a problem"
             record.msg = (
                 f"{record.name}.{record.funcName} met {error}; the details may quote a request, and are left out"

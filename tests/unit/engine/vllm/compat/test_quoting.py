@@ -38,3 +38,7 @@ def test_a_record_keeps_its_place_and_its_errors_type_and_comes_once(name, caplo
 
 def test_other_records_stay_whole(caplog):
     assert all(record.exc_info for record in records_of("vllm.v1.engine.core", caplog))
+
+
+def test_a_record_can_still_be_made_from_its_fields():
+    assert logging.makeLogRecord({"msg": "sent from another process"}).getMessage() == "sent from another process"

@@ -93,7 +93,7 @@ def test_a_worker_takes_a_recording_of_an_hour(monkeypatch):
     monkeypatch.setattr(os, "environ", {"PATH": ""})
     environment.prepare(EngineConfig(role="prefill", model="m", kv_port=1), "cpu")
     soundfile.write(buffer := io.BytesIO(), np.zeros(3600 * 100), 100, format="WAV")
-    assert len(decode("audio", buffer.getvalue())[0]) == 3600 * 100
+    assert len(decode("audio", buffer.getvalue())[0][0]) == 3600 * 100
 
 
 def test_a_worker_names_the_packages_that_it_lacks(monkeypatch, caplog):
