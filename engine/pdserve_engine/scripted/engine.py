@@ -75,15 +75,23 @@ class _Stream:
             self._started = True
             cached = await self._start()
         await engine.next_step()
-        self._length += 1
-        if self._length % BLOCK_SIZE == 1 or self not in engine.batch.running:
-            engine.batch.grow(self)
-        if engine.hook or engine.state == "dead":
-            await engine.pause("step", self._job)
-        engine.tokens_generated += 1
-        output = next(self._outputs)
+        output = await self._step_with_pause()
         output.cached_tokens = cached
         return output
+
+    async def _step_with_pause(self) -> Output:
+        self._grow()
+        await self._engine.pause("step", self._job)
+        return self._generate()
+
+    def _grow(self) -> None:
+        self._length += 1
+        if self._length % BLOCK_SIZE == 1 or self not in self._engine.batch.running:
+            self._engine.batch.grow(self)
+
+    def _generate(self) -> Output:
+        self._engine.tokens_generated += 1
+        return next(self._outputs)
 
     async def _start(self) -> int:
         """Returns the cached tokens. As in vLLM, a load starts once there is room, and the hand-off ages meanwhile."""
@@ -107,7 +115,11 @@ class _Stream:
         return await engine.compute(job)
 
     async def pump(self, take: Callable[[Output], bool]) -> None:
-        while not take(await self.next()):
+        def step() -> bool:
+            self._grow()
+            return take(self._generate())
+
+        while not (await self._engine.next_step(step) or take(await self._step_with_pause())):
             pass
 
     def close(self) -> None:
@@ -137,7 +149,7 @@ class ScriptedEngine:
         self._step_seconds = args.step_ms / 1000
         self._token_seconds = args.prompt_token_ms / 1000
         self._busy_until = 0.0
-        self._waiters: list[asyncio.Future[None]] = []
+        self._waiters: list[tuple[asyncio.Future[bool], Callable[[], bool] | None]] = []
         pairing = {"model": config.model, "weights": args.revision}
         shape = KvShape(args.tensor_parallel_size, kv_heads=_KV_HEADS)
         self.facts = Facts(
@@ -176,12 +188,16 @@ class ScriptedEngine:
         if self.state == "dead":
             raise ServeError(Kind.WORKER_LOST, "the engine has died")
 
-    def next_step(self) -> asyncio.Future[None]:
-        """Returns a future for the next step. All jobs step together, as they do in a batch."""
+    def next_step(self, step: Callable[[], bool] | None = None) -> asyncio.Future[bool]:
+        """Returns a future for the next step. All jobs step together, as they do in a batch.
+
+        Steps that need no pause call `step` instead, and wake no task. The future says whether that has returned true.
+        """
         loop = asyncio.get_running_loop()
         if not self._waiters:
             loop.call_later(self._step_seconds, self._step)
-        self._waiters.append(waiter := loop.create_future())
+        waiter: asyncio.Future[bool] = loop.create_future()
+        self._waiters.append((waiter, step))
         return waiter
 
     async def compute(self, job: Job) -> int:
@@ -198,9 +214,21 @@ class ScriptedEngine:
             asyncio.get_running_loop().call_later(seconds, self._step)
             return
         waiters, self._waiters = self._waiters, []
-        for waiter in waiters:
-            if not waiter.done():
-                waiter.set_result(None)
+        pauses = self.hook or self.state == "dead"
+        for waiter, step in waiters:
+            if waiter.done():
+                continue
+            try:
+                if pauses or not step:
+                    waiter.set_result(False)
+                elif step():
+                    waiter.set_result(True)
+                else:
+                    self._waiters.append((waiter, step))
+            except Exception as error:  # noqa: BLE001  Raised again in the job that it belongs to.
+                waiter.set_exception(error)
+        if self._waiters:
+            asyncio.get_running_loop().call_later(self._step_seconds, self._step)
 
     async def prefill(self, job: Job) -> Prefilled:
         await self.pause("prefill", job)

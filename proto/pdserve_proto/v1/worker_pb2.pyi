@@ -297,7 +297,7 @@ class Room(_message.Message):
     def __init__(self, capacity: _Optional[_Union[Amount, _Mapping]] = ..., free: _Optional[_Union[Amount, _Mapping]] = ..., waiting: _Optional[int] = ..., watchers: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[Amount, _Mapping]]] = ...) -> None: ...
 
 class DecodeRequest(_message.Message):
-    __slots__ = ("request_id", "continuation", "request", "arrival_micros", "reservation_id", "caller", "named_media", "hint", "media_cached", "private_caches")
+    __slots__ = ("request_id", "continuation", "request", "arrival_micros", "reservation_id", "caller", "named_media", "hint", "media_cached", "private_caches", "join_deltas")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     CONTINUATION_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
@@ -308,6 +308,7 @@ class DecodeRequest(_message.Message):
     HINT_FIELD_NUMBER: _ClassVar[int]
     MEDIA_CACHED_FIELD_NUMBER: _ClassVar[int]
     PRIVATE_CACHES_FIELD_NUMBER: _ClassVar[int]
+    JOIN_DELTAS_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     continuation: Continuation
     request: _inference_pb2.GenerateRequest
@@ -318,7 +319,8 @@ class DecodeRequest(_message.Message):
     hint: Hint
     media_cached: bool
     private_caches: bool
-    def __init__(self, request_id: _Optional[str] = ..., continuation: _Optional[_Union[Continuation, _Mapping]] = ..., request: _Optional[_Union[_inference_pb2.GenerateRequest, _Mapping]] = ..., arrival_micros: _Optional[int] = ..., reservation_id: _Optional[str] = ..., caller: _Optional[str] = ..., named_media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ..., hint: _Optional[_Union[Hint, _Mapping]] = ..., media_cached: _Optional[bool] = ..., private_caches: _Optional[bool] = ...) -> None: ...
+    join_deltas: bool
+    def __init__(self, request_id: _Optional[str] = ..., continuation: _Optional[_Union[Continuation, _Mapping]] = ..., request: _Optional[_Union[_inference_pb2.GenerateRequest, _Mapping]] = ..., arrival_micros: _Optional[int] = ..., reservation_id: _Optional[str] = ..., caller: _Optional[str] = ..., named_media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ..., hint: _Optional[_Union[Hint, _Mapping]] = ..., media_cached: _Optional[bool] = ..., private_caches: _Optional[bool] = ..., join_deltas: _Optional[bool] = ...) -> None: ...
 
 class DecodeEvent(_message.Message):
     __slots__ = ("call_id", "accepted", "delta", "error")
@@ -345,7 +347,7 @@ class Accepted(_message.Message):
     def __init__(self, media_processed: _Optional[int] = ..., prompt: _Optional[_Union[_inference_pb2.PromptInfo, _Mapping]] = ..., plan: _Optional[bytes] = ..., media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ...) -> None: ...
 
 class DecodeManyRequest(_message.Message):
-    __slots__ = ("call_id", "start", "cancel", "reserve", "unreserve", "watch_room", "start_part", "trace_context")
+    __slots__ = ("call_id", "start", "cancel", "reserve", "unreserve", "watch_room", "start_part", "receipt", "trace_context", "more")
     class TraceContextEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -360,7 +362,9 @@ class DecodeManyRequest(_message.Message):
     UNRESERVE_FIELD_NUMBER: _ClassVar[int]
     WATCH_ROOM_FIELD_NUMBER: _ClassVar[int]
     START_PART_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_FIELD_NUMBER: _ClassVar[int]
     TRACE_CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    MORE_FIELD_NUMBER: _ClassVar[int]
     call_id: int
     start: DecodeRequest
     cancel: bool
@@ -368,18 +372,40 @@ class DecodeManyRequest(_message.Message):
     unreserve: str
     watch_room: bool
     start_part: bytes
+    receipt: bool
     trace_context: _containers.ScalarMap[str, str]
-    def __init__(self, call_id: _Optional[int] = ..., start: _Optional[_Union[DecodeRequest, _Mapping]] = ..., cancel: _Optional[bool] = ..., reserve: _Optional[_Union[ReserveRequest, _Mapping]] = ..., unreserve: _Optional[str] = ..., watch_room: _Optional[bool] = ..., start_part: _Optional[bytes] = ..., trace_context: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    more: _containers.RepeatedCompositeFieldContainer[DecodeManyRequest]
+    def __init__(self, call_id: _Optional[int] = ..., start: _Optional[_Union[DecodeRequest, _Mapping]] = ..., cancel: _Optional[bool] = ..., reserve: _Optional[_Union[ReserveRequest, _Mapping]] = ..., unreserve: _Optional[str] = ..., watch_room: _Optional[bool] = ..., start_part: _Optional[bytes] = ..., receipt: _Optional[bool] = ..., trace_context: _Optional[_Mapping[str, str]] = ..., more: _Optional[_Iterable[_Union[DecodeManyRequest, _Mapping]]] = ...) -> None: ...
 
 class DecodeManyResponse(_message.Message):
-    __slots__ = ("events", "granted", "room")
+    __slots__ = ("events", "granted", "room", "columns", "wants_receipt")
     EVENTS_FIELD_NUMBER: _ClassVar[int]
     GRANTED_FIELD_NUMBER: _ClassVar[int]
     ROOM_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    WANTS_RECEIPT_FIELD_NUMBER: _ClassVar[int]
     events: _containers.RepeatedCompositeFieldContainer[DecodeEvent]
     granted: _containers.RepeatedScalarFieldContainer[str]
     room: Room
-    def __init__(self, events: _Optional[_Iterable[_Union[DecodeEvent, _Mapping]]] = ..., granted: _Optional[_Iterable[str]] = ..., room: _Optional[_Union[Room, _Mapping]] = ...) -> None: ...
+    columns: DeltaColumns
+    wants_receipt: bool
+    def __init__(self, events: _Optional[_Iterable[_Union[DecodeEvent, _Mapping]]] = ..., granted: _Optional[_Iterable[str]] = ..., room: _Optional[_Union[Room, _Mapping]] = ..., columns: _Optional[_Union[DeltaColumns, _Mapping]] = ..., wants_receipt: _Optional[bool] = ...) -> None: ...
+
+class DeltaColumns(_message.Message):
+    __slots__ = ("call_ids", "indexes", "token_counts", "token_ids", "texts", "reasonings")
+    CALL_IDS_FIELD_NUMBER: _ClassVar[int]
+    INDEXES_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_COUNTS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    TEXTS_FIELD_NUMBER: _ClassVar[int]
+    REASONINGS_FIELD_NUMBER: _ClassVar[int]
+    call_ids: _containers.RepeatedScalarFieldContainer[int]
+    indexes: _containers.RepeatedScalarFieldContainer[int]
+    token_counts: _containers.RepeatedScalarFieldContainer[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    texts: _containers.RepeatedScalarFieldContainer[str]
+    reasonings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, call_ids: _Optional[_Iterable[int]] = ..., indexes: _Optional[_Iterable[int]] = ..., token_counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., texts: _Optional[_Iterable[str]] = ..., reasonings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ReleaseRequest(_message.Message):
     __slots__ = ("handoffs",)

@@ -1,8 +1,52 @@
-"""Joins a choice's deltas."""
+"""Joins a choice's deltas, and packs a step's deltas into columns."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import ClassVar
+
+from msgspec import Struct
 
 from pdserve_proto.v1 import inference_pb2 as pb
+from pdserve_proto.v1 import worker_pb2 as wb
+
+
+class TextDelta(Struct, gc=False):
+    """A delta with only tokens, text and reasoning, as most are. It reads like a `ChoiceDelta`, and costs far less."""
+
+    index: int
+    token_ids: list[int]
+    text: str
+    reasoning: str
+    tool_calls: ClassVar[Sequence[pb.ToolCall]] = ()
+    logprobs: ClassVar[Sequence[pb.TokenLogprobs]] = ()
+    finish_reason: ClassVar[pb.FinishReason] = pb.FINISH_REASON_UNSPECIFIED
+
+
+AnyDelta = pb.ChoiceDelta | TextDelta
+
+
+def as_proto(delta: AnyDelta) -> pb.ChoiceDelta:
+    if not isinstance(delta, TextDelta):
+        return delta
+    return pb.ChoiceDelta(index=delta.index, token_ids=delta.token_ids, text=delta.text, reasoning=delta.reasoning)
+
+
+def write_columns(columns: wb.DeltaColumns, call_ids: Sequence[int], rows: Sequence[TextDelta]) -> None:
+    columns.call_ids.extend(call_ids)
+    columns.indexes.extend([row.index for row in rows])
+    columns.token_counts.extend([len(row.token_ids) for row in rows])
+    columns.token_ids.extend([token_id for row in rows for token_id in row.token_ids])
+    columns.texts.extend([row.text for row in rows])
+    if any(reasonings := [row.reasoning for row in rows]):
+        columns.reasonings.extend(reasonings)
+
+
+def read_columns(columns: wb.DeltaColumns) -> Iterator[tuple[int, TextDelta]]:
+    """Each delta with its call's id. The columns are sliced first, since iterating over a repeated field is slow."""
+    token_ids, ends = columns.token_ids[:], itertools.accumulate(columns.token_counts[:], initial=0)
+    tokens = [token_ids[start:end] for start, end in itertools.pairwise(ends)]
+    rows = map(TextDelta, columns.indexes[:], tokens, columns.texts[:], columns.reasonings[:] or itertools.repeat(""))
+    return zip(columns.call_ids[:], rows, strict=True)
 
 
 def join(deltas: Iterable[pb.ChoiceDelta]) -> pb.ChoiceDelta:

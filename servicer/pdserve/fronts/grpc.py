@@ -21,6 +21,8 @@ from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import router_pb2
 
 _DEADLINE_LAG_SECONDS = 0.1
+# A caller that reads only the whole answer gets deltas this often, so that no proxy takes its stream for idle.
+_WHOLE_SECONDS = 1
 _INFERENCE, _ROUTER = "/pdserve.v1.InferenceService", "/pdserve.v1.RouterService"
 _STATUSES = {
     "ok": "OK",
@@ -162,6 +164,8 @@ def _deadline_check(context: rpc.Context) -> Callable[[], bool]:
 
 async def _stream(reply: Reply, context: rpc.Context) -> None:
     (answer,) = reply.answers
+    if answer.request.whole:
+        reply.outbox.gather_seconds = _WHOLE_SECONDS
     batch = await reply.take()
     reply.note_first_token()
     echoed = request_id({REQUEST_ID_HEADER: answer.request.request_id})

@@ -34,6 +34,7 @@ class RouterServer:
             router.pool.start()
             stack.push_async_callback(router.pool.close)
             tasks = await stack.enter_async_context(Background())
+            tasks.spawn(router.lag.watch())
             if config.warm_up:
                 tasks.spawn(router.warm_up.run())
             for keys in (router.keys, router.admin_keys):

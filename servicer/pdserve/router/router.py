@@ -13,6 +13,7 @@ from pdserve.router.config import LEAST_MAX_REQUESTS, RouterConfig
 from pdserve.router.fleet.pool import OpenChannel, Pool
 from pdserve.router.fleet.warm_up import WarmUp
 from pdserve.router.keys import Key, Keys
+from pdserve.router.lag import Lag
 from pdserve.router.reporting import access_log
 from pdserve.router.reporting.by_model import ModelMetrics
 from pdserve.router.reporting.metrics import RouterMetrics
@@ -42,6 +43,7 @@ PRIORITY_HEADER = "x-vllm-priority"
 REQUEST_ID_HEADER = "x-request-id"
 
 _FLOWS_AT_ONCE = 16
+_LOOKS_AT_A_CALLER = 4
 
 
 def request_id(headers: Mapping[str, Any]) -> str:
@@ -97,11 +99,13 @@ class Router:
         self._open: set[asyncio.Task[Any]] = set()
         self._grace_over = False
         self.draining = False
+        self.lag = Lag()
         self.admission = Admission(self.pool, config)
         self.budget = Budget(config.body_budget_mib * limits.MIB)
         self.copies = Copies(self.budget.size)
         self.metrics.body_bytes.set_function(lambda: self.budget.held + self.copies.budget.held)
         self.metrics.queued.set_function(lambda: len(self.admission.queue))
+        self.metrics.lag.set_function(lambda: self.lag.seconds)
         self.metrics.open_requests.set_function(lambda: self.open_requests)
         if config.sidecar:
             llm_d.export_load(self.metrics.registry, self.pool, self.admission.queue.__len__)
@@ -164,6 +168,8 @@ class Router:
                 if self.open_requests > (limit := self._max_requests()):
                     problem = f"the router is at its limit of {limit} requests (--max-requests)"
                     raise ServeError(Kind.OVERLOADED, problem, retry_after_seconds=self.admission.expected_wait())
+                if self.lag.behind:
+                    raise ServeError(Kind.OVERLOADED, "the router is behind with the requests that it has")
                 yield span
             outcome = "ok"
         except asyncio.CancelledError:
@@ -268,23 +274,24 @@ class Router:
 
     @contextlib.asynccontextmanager
     async def _dropping_slow_caller(self, outbox: Outbox) -> AsyncIterator[None]:
-        """One timer for the request, where a timeout on each write would cost one per token."""
+        """One timer for the request, where a timeout on each write would cost one per token. It counts its own looks
+        and not the clock, so that a stall of the router does not pass for the caller's."""
         loop, patience = asyncio.get_running_loop(), self.config.caller_timeout_seconds
 
         timer: asyncio.TimerHandle
-        unread = 0
+        progress: tuple[float | None, int] = (None, 0)
+        idle_looks = 0
 
         def look() -> None:
-            nonlocal timer, unread
-            before, unread = unread, outbox.unread_bytes()
-            if outbox.busy_since is not None and unread != before:
-                outbox.busy_since = time.monotonic()
-            if outbox.busy_since is not None and time.monotonic() - outbox.busy_since > patience:
+            nonlocal timer, progress, idle_looks
+            before, progress = progress, (outbox.busy_since, outbox.unread_bytes())
+            idle_looks = idle_looks + 1 if outbox.busy_since is not None and progress == before else 0
+            if idle_looks == _LOOKS_AT_A_CALLER:
                 timeout.reschedule(loop.time())
             else:
-                timer = loop.call_later(patience / 4, look)
+                timer = loop.call_later(patience / _LOOKS_AT_A_CALLER, look)
 
-        timer = loop.call_later(patience / 4, look)
+        timer = loop.call_later(patience / _LOOKS_AT_A_CALLER, look)
         try:
             async with asyncio.timeout(None) as timeout:
                 yield

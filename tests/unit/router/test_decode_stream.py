@@ -12,8 +12,15 @@ ASKED = wb.DecodeManyRequest(reserve=wb.ReserveRequest(reservation_id="asked"))
 class Stream:
     def __init__(self):
         self.written = asyncio.Queue()
-        self.write = self.written.put
         self.read = asyncio.Event().wait
+        self.writes = 0
+
+    async def write(self, message):
+        self.writes += 1
+        more = list(message.more)
+        message.ClearField("more")
+        for each in (message, *more):
+            await self.written.put(each)
 
     def DecodeMany(self):
         return self
@@ -52,7 +59,7 @@ async def test_a_held_reservation_goes_ahead_of_the_next_message(linked, held_fo
     await asyncio.sleep(0.01)
     assert stream.written.empty()
     link.send(second)
-    assert [await stream.next(), await stream.next()] == [BEGUN, second]
+    assert [await stream.next(), await stream.next()] == [BEGUN, second] and stream.writes == 1
 
 
 async def test_nothing_is_held_while_a_call_runs(linked, held_for_ever):

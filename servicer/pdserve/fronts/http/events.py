@@ -6,11 +6,11 @@ import time
 
 from aiohttp import web
 
+from pdserve.contract.deltas import AnyDelta
 from pdserve.fronts.http.dialects.dialect import Writer
 from pdserve.fronts.http.sending import send
 from pdserve.router.request.outbox import Batch
 from pdserve.router.router import Reply
-from pdserve_proto.v1 import inference_pb2 as pb
 
 # With more than this many bytes unsent, a stream goes through aiohttp, which waits for the caller.
 _BACKLOG_BYTES = 16384
@@ -47,7 +47,7 @@ class EventStream:
         await send(request, response, writer.chunks(first), last=False)
         transport = request.transport
 
-        def write_now(number: int, delta: pb.ChoiceDelta) -> bool:
+        def write_now(number: int, delta: AnyDelta) -> bool:
             if not transport or transport.is_closing() or transport.get_write_buffer_size() > _BACKLOG_BYTES:
                 return False
             if data := writer.quick_chunk(number, delta):

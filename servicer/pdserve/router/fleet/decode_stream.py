@@ -8,12 +8,13 @@ from typing import Any
 
 import grpc
 
-from pdserve.contract import errors
+from pdserve.contract import deltas, errors
 from pdserve.telemetry import tracing
+from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import worker_pb2 as wb
 
-OnEvent = Callable[[wb.DecodeEvent], bool]
-"""Takes an `accepted` or a `delta`. Returns whether the call is complete."""
+OnEvent = Callable[[wb.Accepted | deltas.AnyDelta], bool]
+"""Takes a call's next event. Returns whether the call is complete."""
 
 # Longer than the prefill of a short prompt, to which a millisecond matters.
 _HOLD_SECONDS = 0.05
@@ -47,8 +48,13 @@ class DecodeStream:
             while (step := await stream.read()) is not grpc.aio.EOF:
                 self._on_message(step)
                 for event in step.events:
-                    if call := self._calls.get(event.call_id):
-                        self._deliver(event, *call)
+                    if kind := event.WhichOneof("event"):
+                        self._deliver(event.call_id, getattr(event, kind))
+                if step.HasField("columns"):
+                    for call_id, delta in deltas.read_columns(step.columns):
+                        self._deliver(call_id, delta)
+                if step.wants_receipt:
+                    self.send(wb.DecodeManyRequest(receipt=True))
         except grpc.RpcError:
             pass
         finally:
@@ -68,20 +74,30 @@ class DecodeStream:
             pass  # The reader sees the same failure.
 
     def _next_message(self) -> wb.DecodeManyRequest | None:
-        """Small messages go first, and large calls take turns."""
-        if self._outgoing or not self._large:
-            return self._outgoing.popleft() if self._outgoing else None
+        """Small messages go first, as many in one as fit. Large calls take turns."""
+        if self._outgoing:
+            first, size = wb.DecodeManyRequest(), 0
+            first.CopyFrom(self._outgoing.popleft())  # Whoever keeps the original must not keep the others with it.
+            while self._outgoing and size < _PART_BYTES:
+                size += self._outgoing[0].ByteSize()
+                first.more.append(self._outgoing.popleft())
+            return first
+        if not self._large:
+            return None
         parts = self._large.pop(call_id := next(iter(self._large)))
         if (message := next(parts)).start_part:
             self._large[call_id] = parts
         return message
 
-    def _deliver(self, event: wb.DecodeEvent, on_event: OnEvent, done: asyncio.Future[None]) -> None:
+    def _deliver(self, call_id: int, event: wb.Accepted | deltas.AnyDelta | pb.Error) -> None:
+        if (call := self._calls.get(call_id)) is None:
+            return
+        on_event, done = call
         if done.done():
             return
         try:
-            if event.HasField("error"):
-                raise errors.from_proto(event.error)
+            if isinstance(event, pb.Error):
+                raise errors.from_proto(event)
             if on_event(event):
                 done.set_result(None)
         except Exception as error:  # noqa: BLE001  Raised again in the call that it belongs to.

@@ -119,7 +119,9 @@ async def _warm(prefill: WorkerClient, decode: WorkerClient) -> ServeError | Non
                 response = await prefill.prefill(wb.PrefillRequest(request=request, decode_worker_id=decode.id))
                 if response.continuation.choices:
                     call = wb.DecodeRequest(request_id="warm-up", continuation=response.continuation)
-                    await decode.decode(call, lambda event: bool(event.delta.finish_reason))
+                    await decode.decode(
+                        call, lambda event: isinstance(event, pb.ChoiceDelta) and bool(event.finish_reason)
+                    )
     except ServeError as error:
         return error
     except TimeoutError:

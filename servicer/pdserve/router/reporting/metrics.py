@@ -72,6 +72,7 @@ class RouterMetrics:
         self.legs = seconds("pdserve_leg_seconds", "Calls to workers.", ["role"])
         self.open_requests = Gauge("pdserve_open_requests", "Requests being served.", registry=registry)
         self.queued = Gauge("pdserve_queued_requests", "Prompts that wait for workers or room.", registry=registry)
+        self.lag = Gauge("pdserve_lag_seconds", "How late the router's own work runs.", registry=registry)
         self.body_bytes = Gauge("pdserve_body_bytes", "Request bytes that count against the budget.", registry=registry)
         self.workers = Gauge("pdserve_workers", "Workers that take requests.", ["role"], registry=registry)
 

@@ -5,6 +5,7 @@ from array import array
 from typing import Any
 
 from pdserve.contract import validation
+from pdserve.contract.deltas import AnyDelta, TextDelta
 from pdserve.contract.errors import RULES
 from pdserve.router.reporting.access_log import PromptRecord
 from pdserve.router.reporting.metrics import RouterMetrics
@@ -98,7 +99,7 @@ class AnswerState(PromptRecord):
         self.usage.prompt_tokens, self.usage.cached_tokens = len(prompt.token_ids), prompt.cached_tokens
         self.usage.created_cache_tokens = prompt.created_cache_tokens
 
-    def add(self, delta: pb.ChoiceDelta) -> None:
+    def add(self, delta: AnyDelta) -> None:
         index, now = delta.index, clock.now()
         self.open_choices[index].fromlist(delta.token_ids[:])  # Iterating over a repeated field is slow.
         if last := self._last_delta.get(index):
@@ -107,7 +108,7 @@ class AnswerState(PromptRecord):
             self.metrics.first_token.observe(now - self._arrived)
             self._arrived = None
         self._last_delta[index] = now
-        if delta.finish_reason:
+        if not isinstance(delta, TextDelta) and delta.finish_reason:
             del self.open_choices[index]
             delta.usage.cached_tokens = self.usage.cached_tokens
             self.usage.completion_tokens += delta.usage.completion_tokens

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
+from pdserve.contract.deltas import AnyDelta
 from pdserve.router.fleet.worker_client import Declined, WorkerClient
 from pdserve.router.request.answer import AnswerState
 from pdserve.router.request.calls import Calls
@@ -91,22 +92,22 @@ class Attempt:
         for delta in held:
             self._answer.add(delta)
 
-    def on_event(self, event: wb.DecodeEvent) -> bool:
-        """Takes one of decode's events, and returns whether the answer is complete. It runs for every token."""
+    def on_event(self, event: wb.Accepted | AnyDelta) -> bool:
+        """Takes one of decode's events, and returns whether the answer is complete. It runs for every delta."""
         answer = self._answer
-        if event.HasField("delta"):
-            if not self._has_token:
-                self._on_first_delta()
-            answer.add(event.delta)
-            if self.assignment.in_quarantine and answer.grew(self._lengths, by=2):
-                self.assignment.leave_quarantine()
-            if self._pause_after and len(answer.open_choices.get(event.delta.index, ())) >= self._pause_after:
-                answer.paused = True
-                raise Paused
-            if not answer.outbox.has_room.is_set():
-                raise Paused
-        elif event.HasField("accepted"):
-            self._on_accepted(event.accepted)
+        if isinstance(event, wb.Accepted):
+            self._on_accepted(event)
+            return not answer.open_choices
+        if not self._has_token:
+            self._on_first_delta()
+        answer.add(event)
+        if self.assignment.in_quarantine and answer.grew(self._lengths, by=2):
+            self.assignment.leave_quarantine()
+        if self._pause_after and len(answer.open_choices.get(event.index, ())) >= self._pause_after:
+            answer.paused = True
+            raise Paused
+        if not answer.outbox.has_room.is_set():
+            raise Paused
         return not answer.open_choices
 
     def _on_accepted(self, accepted: wb.Accepted) -> None:

@@ -98,6 +98,7 @@ class Calls:
             private_caches=with_request and self.caller.private_caches,
             named_media=self.media.for_worker(assignment.decode, self._retry.send_copies) if with_request else (),
             hint=assignment.hint(assignment.decode),
+            join_deltas=not self.route.resume_after_tokens,  # A probe pauses at an exact token.
         )
 
 

@@ -29,8 +29,11 @@ class Outbox:
         self.has_room = asyncio.Event()
         """Cleared while the caller is so far behind that generating should stop."""
         self.has_room.set()
-        self.shortcut: Callable[[int, pb.ChoiceDelta], bool] | None = None
+        self.shortcut: Callable[[int, deltas.AnyDelta], bool] | None = None
         """Tried while the caller is waiting, to save waking its task. Returns whether it sent the delta."""
+        self.gather_seconds = 0.0
+        """The time between batches, for a stream whose caller reads the answer only at its end."""
+        self._due_at = 0.0
         self._unfinished = prompts
         self._ready: dict[tuple[int, int], pb.ChoiceDelta] = {}
         # Kept as bytes: a parsed delta keeps its whole engine step in memory.
@@ -40,16 +43,20 @@ class Outbox:
         self._started = False
         self._waiter: asyncio.Future[None] | None = None
 
-    def put(self, number: int, index: int, delta: pb.ChoiceDelta) -> None:
+    def put(self, number: int, index: int, delta: deltas.AnyDelta) -> None:
         if self._error:  # Other prompts must not keep the caller from reaching it.
             return
         if self.shortcut and self._waiter and not self._waiter.done() and self.shortcut(number, delta):
             return
-        key = (number, index)
+        key, delta = (number, index), deltas.as_proto(delta)
         if self.streamed and key not in self._ready and key not in self._behind:
             self._ready[key] = delta
+        else:
+            self._put_behind(key, delta)
+        if self.streamed and (self._behind_bytes >= _BYTES_AT_ONCE or time.monotonic() >= self._due_at):
             self._wake()
-            return
+
+    def _put_behind(self, key: tuple[int, int], delta: pb.ChoiceDelta) -> None:
         self._behind.setdefault(key, deque()).append(data := delta.SerializeToString())
         self._behind_bytes += len(data)
         if self._behind_bytes > limits.UNSENT_BYTES:
@@ -83,6 +90,7 @@ class Outbox:
         self._started = True
         batch = self._take_some() if self.streamed else await self._take_all()
         self.busy_since = time.monotonic()
+        self._due_at = self.busy_since + self.gather_seconds
         return batch
 
     def _has_more(self) -> bool:

@@ -16,7 +16,7 @@ from pdserve.worker.media.directory import Directory
 from pdserve.worker.media.files import Files
 from pdserve.worker.services.common import StatusServicer
 from pdserve.worker.services.decode import DecodeServicer
-from pdserve.worker.services.outlet import NewEvent
+from pdserve.worker.services.outlet import CallOutlet
 from pdserve.worker.services.prefill import PrefillServicer
 from pdserve.worker.state import Worker
 from pdserve_engine.config import EngineConfig, Role
@@ -81,7 +81,7 @@ class SimulatedWorker:
         prompt = None if request.HasField("resume") else _prompt(answer, cached)
         return wb.PrefillResponse(prompt=prompt, deltas=[_delta(answer, sent)], continuation=continuation)
 
-    async def _decode(self, request: wb.DecodeRequest, new_event: NewEvent) -> None:
+    async def _decode(self, request: wb.DecodeRequest, outlet: CallOutlet) -> None:
         answer, choices = self._answers[number := int(request.request_id)], request.continuation.choices
         loads = any(choice.handoff for choice in choices)
         answer.tokens = sent = answer.tokens if loads else sum(len(choice.token_ids) for choice in choices)
@@ -89,7 +89,7 @@ class SimulatedWorker:
         def send() -> None:
             nonlocal sent
             if answer.tokens > sent:
-                new_event().delta.CopyFrom(_delta(answer, sent))
+                outlet.new_event().delta.CopyFrom(_delta(answer, sent))
                 sent = answer.tokens
 
         with self.worker.decode_call(request) as entry:
@@ -97,13 +97,13 @@ class SimulatedWorker:
                 with seat:
                     most_tokens = answer.left
                     if loads:
-                        new_event().accepted.SetInParent()
+                        outlet.new_event().accepted.SetInParent()
                         await asyncio.sleep(self._speeds.handoff_seconds - self._speeds.step_seconds)
                         self._engine.remember(answer.request)
                         entry.has_kv(request.hint.work.tokens)
                     else:
                         prompt = _prompt(answer, await self._compute(answer, entry))
-                        new_event().accepted.CopyFrom(wb.Accepted(prompt=prompt, plan=_OPAQUE))
+                        outlet.new_event().accepted.CopyFrom(wb.Accepted(prompt=prompt, plan=_OPAQUE))
                     seat.start(most_tokens)
                     try:
                         # The router needs the first token and the last. Those between are only counted.

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from pdserve.contract import errors
 from pdserve.telemetry import logs, tracing
 from pdserve.transport import rpc
-from pdserve.worker.services.outlet import NewEvent, Outlet
+from pdserve.worker.services.outlet import CallOutlet, Outlet
 from pdserve.worker.state import Worker
 from pdserve_engine import limits
 from pdserve_engine.errors import Kind, ServeError, invalid
@@ -22,7 +22,7 @@ _WRITE_SECONDS = 60
 _LOOK_SECONDS = 0.5
 _MOST_CALL_BYTES = rpc.MESSAGE_BYTES + limits.MEDIA_BYTES
 
-RunDecode = Callable[[wb.DecodeRequest, NewEvent], Awaitable[None]]
+RunDecode = Callable[[wb.DecodeRequest, CallOutlet], Awaitable[None]]
 
 
 class _Parts:
@@ -76,10 +76,9 @@ class DecodeServicer:
     ) -> asyncio.Task[None]:
         async def run() -> None:
             logs.REQUEST_ID.set(request.request_id)
-            new_event = functools.partial(outlet.add, call_id)
             try:
                 with tracing.span("decode", trace):
-                    await self._run(request, new_event)
+                    await self._run(request, CallOutlet(outlet, call_id, request.join_deltas))
             except Exception as error:  # noqa: BLE001  One call's failure must not end the stream.
                 outlet.fail(call_id, errors.report(error))
             finally:
@@ -110,6 +109,7 @@ class DecodeServicer:
 
     async def Decode(self, request: wb.DecodeRequest, context: rpc.Context) -> None:
         tasks, outlet, failure = Background(), Outlet(), None
+        request.join_deltas = False
         self._start(tasks, outlet, 0, request, rpc.metadata(context)).add_done_callback(lambda _: outlet.close())
         async with rpc.boundary(context), tasks:
             async for message in outlet.messages():
@@ -138,6 +138,8 @@ class DecodeServicer:
                 case "watch_room":
                     if request.watch_room:
                         outlet.watch(room)
+                case "receipt":
+                    outlet.receipts.take()
                 case "start_part":
                     parts.add(call_id, request.start_part)
                 case "cancel":
@@ -155,11 +157,13 @@ class DecodeServicer:
 
         async def read() -> ServeError | None:
             try:
-                async for request in requests:
-                    try:
-                        act(request)
-                    except ServeError as error:
-                        outlet.fail(request.call_id, errors.report(error))
+                async for first in requests:
+                    for request in (first, *first.more):
+                        try:
+                            act(request)
+                        except ServeError as error:
+                            outlet.fail(request.call_id, errors.report(error))
+                outlet.receipts.end()
                 if calls:
                     await asyncio.wait(calls.values())
             except ServeError as error:

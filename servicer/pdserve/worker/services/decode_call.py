@@ -12,7 +12,7 @@ from pdserve.worker.capacity.account import AccountEntry
 from pdserve.worker.capacity.rank import Seat
 from pdserve.worker.prompts.prompts import MediaTally, Prompts, engine_priority, make_job
 from pdserve.worker.services import wire
-from pdserve.worker.services.outlet import NewEvent
+from pdserve.worker.services.outlet import CallOutlet
 from pdserve.worker.state import Worker
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_engine.handoff import Claims, Handoff, check_fit
@@ -24,11 +24,11 @@ from pdserve_proto.v1 import worker_pb2 as wb
 
 
 class DecodeCall:
-    def __init__(self, worker: Worker, prompts: Prompts, request: wb.DecodeRequest, new_event: NewEvent) -> None:
+    def __init__(self, worker: Worker, prompts: Prompts, request: wb.DecodeRequest, outlet: CallOutlet) -> None:
         self._worker = worker
         self._prompts = prompts
         self._request = request
-        self._new_event = new_event
+        self._outlet = outlet
         self._handoffs = worker.metrics.handoffs
         self._claims = Claims(worker.ledger, worker.engine, lambda: self._handoffs.labels("released").inc())
         self._arrival_micros = request.arrival_micros or time.time_ns() // 1000
@@ -55,7 +55,7 @@ class DecodeCall:
             prompt = await self._with_media(prompt, has_kv=all(handoffs) or self._request.media_cached)
         async with self._seated(prompt, continuation.choices, handoffs) as seats:
             if not self._request.media_cached:
-                self._new_event().accepted.media_processed = self._processed.count
+                self._outlet.new_event().accepted.media_processed = self._processed.count
                 self._accepted = True
             await self._generate_all(prompt, continuation.choices, handoffs, seats)
 
@@ -134,12 +134,16 @@ class DecodeCall:
             seat.start(prompt.plan.max_tokens - len(choice.token_ids))
             if not self._accepted:
                 await self._accept(prompt, output, pipeline)
-            index, new_event = choice.index, self._new_event
+            send_delta = running.enter_context(
+                self._outlet.choice(
+                    choice.index, lambda target, delta: wire.fill_delta(target, choice.index, delta, prompt, pipeline)
+                )
+            )
 
             def send(output: Output) -> bool:
                 delta = pipeline.feed(output)
                 seat.generated += len(delta.token_ids)
-                wire.fill_delta(new_event().delta, index, delta, prompt, pipeline)
+                send_delta(delta)
                 return delta.finish is not None
 
             if not (output.token_ids and send(output)):
@@ -171,4 +175,4 @@ class DecodeCall:
             self._accepted = True
             plan, tally = self._prompts.pack_plan(prompt), self._processed
             accepted = wb.Accepted(media_processed=tally.count, prompt=info, plan=plan, media=tally.files)
-            self._new_event().accepted.CopyFrom(accepted)
+            self._outlet.new_event().accepted.CopyFrom(accepted)

@@ -8,12 +8,12 @@ from typing import Any
 from msgspec.json import encode
 
 from pdserve.contract import affinity, errors
+from pdserve.contract.deltas import AnyDelta
 from pdserve.fronts.http.dialects.body import Body, Peek, peek_conversation
 from pdserve.router.request.outbox import Batch
 from pdserve.router.router import Reply
 from pdserve.router.scheduling.token_estimate import PromptSummary
 from pdserve_engine.errors import ServeError
-from pdserve_proto.v1 import inference_pb2 as pb
 
 Json = dict[str, Any]
 
@@ -51,7 +51,7 @@ class Writer(abc.ABC):
     def end(self) -> Iterable[bytes]:
         """The events that follow a stream's last delta."""
 
-    def quick_chunk(self, number: int, delta: pb.ChoiceDelta) -> bytes | None:
+    def quick_chunk(self, number: int, delta: AnyDelta) -> bytes | None:
         """One delta's events, if they are quick to make. With None, the delta comes to `chunks` instead."""
         return None
 

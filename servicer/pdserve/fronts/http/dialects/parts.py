@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from msgspec.json import encode
 
+from pdserve.contract.deltas import AnyDelta
 from pdserve.fronts.http.dialects.dialect import Json, Writer
 from pdserve.router.request.outbox import Batch
 from pdserve_proto.v1 import inference_pb2 as pb
@@ -101,7 +102,7 @@ class PartWriter(Writer):
     @abc.abstractmethod
     def reply_end(self) -> Iterator[bytes]: ...
 
-    def quick_chunk(self, number: int, delta: pb.ChoiceDelta) -> bytes | None:
+    def quick_chunk(self, number: int, delta: AnyDelta) -> bytes | None:
         part = self._open
         if part is None or part.kind == "call" or delta.finish_reason or delta.tool_calls or delta.logprobs:
             return None

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec.json import encode
 
-from pdserve.contract import validation
+from pdserve.contract import deltas, validation
 from pdserve.fronts.http.dialects import logprobs, pieces
 from pdserve.fronts.http.dialects.body import Body
 from pdserve.fronts.http.dialects.dialect import Dialect, Json, Writer, event
@@ -84,13 +84,13 @@ class ChoicesWriter(Writer):
         for number, delta in batch:
             yield from self._chunk(number, delta)
 
-    def quick_chunk(self, number: int, delta: pb.ChoiceDelta) -> bytes | None:
+    def quick_chunk(self, number: int, delta: deltas.AnyDelta) -> bytes | None:
         """Declines a choice's first delta, whose chunk may carry the whole prompt."""
         index = number * self._n + delta.index
         template = self._text_only.get(index)
         if template and not (delta.finish_reason or delta.reasoning or delta.tool_calls):
             return encode(delta.text).join(template)
-        return b"".join(self._chunk(number, delta)) if index in self._sent else None
+        return b"".join(self._chunk(number, deltas.as_proto(delta))) if index in self._sent else None
 
     def end(self) -> Iterator[bytes]:
         if self.shape.final_usage:
