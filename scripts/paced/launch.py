@@ -1,0 +1,47 @@
+"""The model, the engine flags and the variables that put the paced worker under any vLLM server."""
+
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from scripts import models
+from scripts.paced import pace
+
+CONTEXT_TOKENS, CHUNK_TOKENS = 131_072, 8192
+
+PDSERVE = (sys.executable, "-m", "scripts.paced")
+"""Stands in for the `pdserve` command, for workers."""
+
+_ROOT = Path(__file__).parents[2]
+_TINY_KV_BYTES = 512
+
+ENVIRONMENT = {"PYTHONPATH": str(_ROOT), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+FLAGS = (
+    "--worker-cls=scripts.paced.worker.Worker",
+    "--dtype=bfloat16",
+    f"--kv-cache-memory-bytes={pace.KV_TOKENS * _TINY_KV_BYTES}",
+    # The smallest that the CPU takes. A GPU has blocks of 16.
+    "--block-size=32",
+    # These three are vLLM's defaults on an H100.
+    "--enable-chunked-prefill",
+    f"--max-num-batched-tokens={CHUNK_TOKENS}",
+    "--max-num-seqs=1024",
+)
+
+
+def model() -> Path:
+    """The tests' tiny Qwen3-VL, with a long context. Some servers read that from the model's files alone."""
+    tiny = models.qwen3_vl()
+    folder = tiny.with_name("Qwen3-VL-paced")
+    if not folder.exists():
+        with tempfile.TemporaryDirectory(dir=tiny.parent) as scratch:
+            copy = Path(shutil.copytree(tiny, Path(scratch, "copy")))
+            config = json.loads((copy / "config.json").read_text())
+            config["text_config"]["max_position_embeddings"] = CONTEXT_TOKENS
+            (copy / "config.json").write_text(json.dumps(config))
+            tokenizer = json.loads((copy / "tokenizer_config.json").read_text())
+            (copy / "tokenizer_config.json").write_text(json.dumps(tokenizer | {"model_max_length": CONTEXT_TOKENS}))
+            copy.rename(folder)
+    return folder

@@ -1,0 +1,113 @@
+"""The class for vLLM's `--worker-cls`. It books each step on an emulated GPU, and answers with common words.
+
+It has one rank, and ignores sampling: it gives no logprobs and follows no grammar.
+"""
+
+import json
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vllm.forward_context import set_forward_context
+from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from scripts.paced import pace, scheduling
+
+_WORDS = 4096
+_STRIDE = 7919
+_SEED_TOKENS = 64
+
+
+def _word_ids(model: Path) -> list[int]:
+    """Tokens that are a space and a word. Text made of them tokenizes back to them, as a real answer usually does."""
+    vocabulary = json.loads((model / "tokenizer.json").read_bytes())["model"]["vocab"]
+    return sorted(number for token, number in vocabulary.items() if re.fullmatch("Ġ[a-z]{3,}", token))[:_WORDS]
+
+
+@dataclass(frozen=True, slots=True)
+class _Request:
+    prompt_tokens: int
+    media_tokens: list[int]
+    seed: int
+    """Makes the answers to different prompts differ."""
+
+
+class _Running(AsyncModelRunnerOutput):  # type: ignore[misc]
+    """A step that the GPU has yet to finish. The scheduler prepares the next one meanwhile."""
+
+    def __init__(self, output: Any, ends: float) -> None:
+        self._output = output
+        self._ends = ends
+
+    def get_output(self) -> Any:
+        time.sleep(max(0, self._ends - time.perf_counter()))
+        return self._output
+
+
+class Worker(CPUWorker):  # type: ignore[misc]
+    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        if vllm_config.parallel_config.distributed_executor_backend != "uni":
+            raise ValueError("the paced worker needs one rank, and VLLM_ENABLE_V1_MULTIPROCESSING=0")
+        # The engine core shares this config, and builds its scheduler after its worker.
+        scheduling.keep_async()
+        vllm_config.scheduler_config.async_scheduling = True
+        super().__init__(vllm_config, *args, **kwargs)
+        self.__words = _word_ids(Path(vllm_config.model_config.tokenizer))
+        self.__requests: dict[str, _Request] = {}
+        self.__gpu, self.__link = pace.Timeline(), pace.Link()
+        self.__running: _Running | None = None
+
+    def execute_model(self, step: Any) -> Any:
+        for request_id in step.finished_req_ids:
+            self.__requests.pop(request_id, None)
+        if not step.total_num_scheduled_tokens:
+            return ModelRunnerOutput([], {}, sampled_token_ids=[], kv_connector_output=self.__move_kv(step))
+        cached = self.__admit(step)
+        sequences = {name: (cached[name], new) for name, new in step.num_scheduled_tokens.items()}
+        encoded = step.scheduled_encoder_inputs.items()
+        media_tokens = sum(self.__requests[name].media_tokens[item] for name, items in encoded for item in items)
+        ends = self.__gpu.book(time.perf_counter(), pace.step_seconds(sequences.values(), media_tokens))
+        output = ModelRunnerOutput(
+            list(sequences),
+            {name: place for place, name in enumerate(sequences)},
+            sampled_token_ids=[self.__sample(name, before + new) for name, (before, new) in sequences.items()],
+            kv_connector_output=self.__move_kv(step),
+        )
+        self.__running = _Running(output, ends)
+        return None
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        return self.__running
+
+    def __admit(self, step: Any) -> dict[str, int]:
+        """Notes the step's new requests, and returns how many tokens of each scheduled request have KV."""
+        known = step.scheduled_cached_reqs
+        cached = dict(zip(known.req_ids, known.num_computed_tokens, strict=True))
+        for new in step.scheduled_new_reqs:
+            prompt, media = new.prompt_token_ids, [item.mm_position.length for item in new.mm_features]
+            self.__requests[new.req_id] = _Request(len(prompt), media, sum(prompt[-_SEED_TOKENS:]))
+            cached[new.req_id] = new.num_computed_tokens
+        return cached
+
+    def __sample(self, request_id: str, position: int) -> list[int]:
+        request = self.__requests[request_id]
+        if position < request.prompt_tokens:
+            return []
+        return [self.__words[(request.seed + position * _STRIDE) % len(self.__words)]]
+
+    def __move_kv(self, step: Any) -> Any:
+        """Runs the real connector, whose loads are tiny, and reports each no sooner than the link would carry it."""
+        if step.kv_connector_metadata is None:
+            return None
+        for request_id, load in step.kv_connector_metadata.reqs_to_recv.items():
+            tokens = sum(map(len, load.local_block_ids)) * self.cache_config.block_size
+            self.__link.start(request_id, tokens, time.perf_counter())
+        with set_forward_context(None, self.vllm_config), self.model_runner.maybe_get_kv_connector_output(step) as kv:
+            pass
+        # vLLM 0.31 does not list the loads that failed.
+        failed = getattr(kv, "failed_recving", ())
+        kv.finished_recving = self.__link.arrived(kv.finished_recving or (), failed, time.perf_counter())
+        return kv
