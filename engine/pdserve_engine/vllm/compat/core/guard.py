@@ -12,7 +12,7 @@ from vllm.v1.request import Request, RequestStatus
 from pdserve_engine.errors import Kind
 from pdserve_engine.process.tasks import exit_with_parent
 from pdserve_engine.vllm.compat import quoting
-from pdserve_engine.vllm.compat.core import clocks, continuing, events
+from pdserve_engine.vllm.compat.core import block_hashes, clocks, continuing, events
 
 # The key in kv_transfer_params under which the adapter says for how many seconds a hand-off is good.
 GOOD_FOR = "pdserve_good_for"
@@ -78,6 +78,7 @@ class GuardedScheduler(Scheduler):  # type: ignore[misc]
         self.__last_load: tuple[Any, ...] = ()
         self.__idle_step = self.__handed_off = False
         events.publish_public_names(self.kv_event_publisher)
+        block_hashes.take_over()
         quoting.withhold()
         exit_with_parent()
 
