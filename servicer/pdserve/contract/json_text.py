@@ -16,12 +16,14 @@ _SLICE_BYTES = limits.MIB // 4
 _SEARCH_BYTES = 1 << 15
 
 
+def _count(data: bytes | bytearray, marks: bytes) -> int:
+    """Looking for a byte is many times faster than counting it, and inline media has none of JSON's marks."""
+    spans = [(start, start + _SEARCH_BYTES) for start in range(0, len(data), _SEARCH_BYTES)]
+    return sum(data.count(mark, *span) for span in spans for mark in marks if data.find(mark, *span) >= 0)
+
+
 def is_quick(data: bytes | bytearray) -> bool:
-    if len(data) >= _QUICK_BYTES:
-        return False
-    # Looking for a byte is many times faster than counting it, and inline media has no commas.
-    spans = ((start, start + _SEARCH_BYTES) for start in range(0, len(data), _SEARCH_BYTES))
-    return sum(data.count(b",", *span) for span in spans if data.find(b",", *span) >= 0) < _QUICK_VALUES
+    return len(data) < _QUICK_BYTES and _count(data, b",") < _QUICK_VALUES
 
 
 def _outside_strings(data: bytes) -> Iterator[bytes]:
@@ -41,8 +43,8 @@ def check_values(values: int, what: str, limit: int) -> None:
 
 
 def count_values(data: bytes, what: str, limit: int) -> int:
-    """Counts a JSON text's values without parsing, and checks the limits. A text too short to reach any gives 0."""
-    if len(data) <= limits.JSON_NODES:
+    """Counts a JSON text's values without parsing, and checks the limits. A text that cannot reach any gives 0."""
+    if len(data) <= limits.JSON_NODES or _count(data, b",[{:") <= limits.JSON_NODES:
         return 0
     values = nodes = 0
     for piece in _outside_strings(data):
