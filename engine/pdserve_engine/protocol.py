@@ -5,6 +5,7 @@ from typing import Any, Literal, Protocol
 
 from pdserve_engine.memory import MediaMemory
 from pdserve_engine.text.pipeline import Pipeline
+from pdserve_engine.token_memory import TokenMemory
 from pdserve_engine.types import (
     EngineLoad,
     Facts,
@@ -42,6 +43,7 @@ class Renderer(Protocol):
     """Turns requests into prompts, and tokens into text. It needs the model's files, but no weights and no KV cache."""
 
     memory: MediaMemory
+    token_memory: TokenMemory
 
     async def read(self, request: Request) -> Reading:
         """Checks a request in one of `ModelFacts.dialects`, and lists its media."""

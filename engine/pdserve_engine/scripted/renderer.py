@@ -11,6 +11,7 @@ from pdserve_engine.memory import MediaMemory, Processed, Sized
 from pdserve_engine.process.tasks import together
 from pdserve_engine.scripted.readers import CONTEXT, READERS, Script
 from pdserve_engine.text.pipeline import Pipeline
+from pdserve_engine.token_memory import TokenMemory
 from pdserve_engine.types import Inspected, LoadedMedia, Plan, Prompt, Reading, Request
 
 EOS, MEDIA_TOKEN = 256, 257
@@ -40,6 +41,7 @@ class _Detokenizer:
 class ScriptedRenderer:
     def __init__(self, memory: MediaMemory, pause: Callable[[str], Awaitable[None]]) -> None:
         self.memory = memory
+        self.token_memory = TokenMemory()
         self._pause = pause
 
     async def read(self, request: Request) -> Reading:

@@ -30,6 +30,13 @@ class WorkerMetrics:
             "Pictures, videos and recordings rendered, remembered or not.",
             registry=registry,
         )
+        self.tokenized = Counter(
+            "pdserve_token_memory_tokens_total",
+            "Prompt tokens that were a hit in the token memory, or a miss.",
+            ["outcome"],
+            registry=registry,
+        )
+        self.token_memory_bytes = Gauge("pdserve_token_memory_bytes", "What the token memory holds.", registry=registry)
         self.identities = Counter(
             "pdserve_identities_total",
             "Media identities: built or dropped on prefill, used or dropped on decode.",

@@ -46,3 +46,17 @@ def test_a_tenant_meets_only_its_own_prefix_cache_and_media_memory(stack, tmp_pa
     }.items():
         response = http.CLIENT.post(stack.router.url + path, json={"model": "tiny", "cache_salt": tenants, **fields})
         assert response.status_code == 400 and "cache_salt" in response.text
+
+
+def test_a_tenant_meets_only_its_own_remembered_tokens(stack, tmp_path):
+    (keys := tmp_path / "keys").write_text("one\ntwo\n")
+    request = pb.GenerateRequest(text=salt() + QUESTION * 2, sampling={"max_tokens": 1})
+
+    def hits(router, key):
+        before = stack.prefill.metric("pdserve_token_memory_tokens_total", outcome="hit")
+        with Client(router.address, api_key=key) as client:
+            client.complete(request)
+        return stack.prefill.metric("pdserve_token_memory_tokens_total", outcome="hit") > before
+
+    with stack.other_router([stack.prefill], [stack.decode], f"--api-key-file={keys}") as router:
+        assert [hits(router, key) for key in ("one", "two", "one")] == [False, False, True]

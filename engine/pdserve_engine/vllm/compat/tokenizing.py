@@ -1,10 +1,11 @@
 """Shortens the way from a prompt's text to its tokens, which are still those of vLLM's renderer."""
 
-from contextvars import ContextVar
+import asyncio
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 from tokenizers import Tokenizer
-from vllm.utils.async_utils import make_async
 
 # For a text up to this long, the switch to vLLM's thread and back takes longer than tokenizing.
 _SHORT_CHARACTERS = 1000
@@ -18,9 +19,16 @@ def _encode_batch(self: Tokenizer, *texts: Any, **options: Any) -> Any:
     return (Tokenizer.encode_batch_fast if _IDS_ONLY.get() else _with_offsets)(self, *texts, **options)
 
 
-def hasten(renderer: Any) -> None:
+def hasten(renderer: Any, shortcut: Callable[..., list[int] | None]) -> None:
+    """`shortcut` takes the tokenizer's arguments. It returns the tokenizer's ids, or None to have that called."""
     Tokenizer.encode_batch = _encode_batch
-    theirs = renderer.tokenize_prompt_async
+    theirs, long_way = renderer.tokenize_prompt_async, renderer._tokenize_prompt
+
+    def tokenize_text(prompt: Any, params: Any) -> Any:
+        if len(text := prompt["prompt"]) <= _SHORT_CHARACTERS or params.return_token_offsets:
+            return long_way(prompt, params)
+        ids = shortcut(text, **params.get_encode_kwargs())
+        return long_way(prompt, params) if ids is None else {"prompt_token_ids": ids, **prompt}
 
     def tokenize(prompt: Any, params: Any) -> Any:
         token = _IDS_ONLY.set(not params.return_token_offsets)
@@ -29,7 +37,6 @@ def hasten(renderer: Any) -> None:
         finally:
             _IDS_ONLY.reset(token)
 
-    on_thread = make_async(tokenize, executor=renderer._executor)
     # With few cores, a thread that starts after gRPC's finds no heap of its own left in glibc. On the main thread's,
     # which loading has fragmented, tokenizing takes 40% longer.
     renderer._executor.submit(int).result()
@@ -37,6 +44,8 @@ def hasten(renderer: Any) -> None:
     async def tokenize_async(prompt: Any, params: Any) -> Any:
         if not isinstance(text := prompt.get("prompt"), str):
             return await theirs(prompt, params)
-        return tokenize(prompt, params) if len(text) <= _SHORT_CHARACTERS else await on_thread(prompt, params)
+        if len(text) <= _SHORT_CHARACTERS:
+            return tokenize(prompt, params)
+        return await asyncio.wrap_future(renderer._executor.submit(copy_context().run, tokenize, prompt, params))
 
-    renderer.tokenize_prompt_async = tokenize_async
+    renderer.tokenize_prompt_async, renderer._tokenize_prompt = tokenize_async, tokenize_text

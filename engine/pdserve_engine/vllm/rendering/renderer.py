@@ -23,6 +23,7 @@ from pdserve_engine.memory import MediaMemory
 from pdserve_engine.requests import bodies
 from pdserve_engine.requests.overflow import Overflow
 from pdserve_engine.text.pipeline import Pipeline
+from pdserve_engine.token_memory import TokenMemory
 from pdserve_engine.types import Inspected, LoadedMedia, Parsing, Plan, Prompt, Reading, Request
 from pdserve_engine.vllm import failures, sampling
 from pdserve_engine.vllm.compat import mistral, processor, quoting, renderers, tokenizing
@@ -33,6 +34,7 @@ from pdserve_engine.vllm.media.fit import Fit, MediaTokens
 from pdserve_engine.vllm.rendering.dialects import READERS
 from pdserve_engine.vllm.rendering.dialects.reader import Reader, Rendered, Serving, paced
 from pdserve_engine.vllm.rendering.parsing import ParserInputs, StreamParser, WholeParser
+from pdserve_engine.vllm.rendering.pieces import PieceTokenizer
 from pdserve_engine.vllm.rendering.templates import preparing
 
 
@@ -46,12 +48,13 @@ class VllmRenderer:
     ) -> None:
         """`check` refuses the prompts that this worker's engine cannot run."""
         self.memory = memory
+        self.token_memory = TokenMemory()
         self._check = check
         quoting.withhold()
         warn_of_missing_packages()
         processor.take_over(llm.renderer, processing.process)
         mistral.take_over(llm.renderer, processing.decode_early)
-        tokenizing.hasten(llm.renderer)
+        tokenizing.hasten(llm.renderer, PieceTokenizer(llm.renderer.get_tokenizer(), self.token_memory))
         preparing.take_over(llm.renderer, load_chat_template(args.chat_template))
         self._config = llm.vllm_config
         self._model = model = llm.model_config

@@ -21,7 +21,7 @@ from pdserve.worker.media.fetch import Fetcher
 from pdserve.worker.media.files import Scope
 from pdserve.worker.metrics import WorkerMetrics
 from pdserve.worker.prompts.reading import RequestReader, using_callers_field_names, with_salted_digests
-from pdserve_engine import cache_names, limits
+from pdserve_engine import cache_names, limits, token_memory
 from pdserve_engine.envelope import Unreadable, digest, pack, unpack
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_engine.handoff import pairing_digest
@@ -107,6 +107,13 @@ class Prompts:
         self._media_slots = asyncio.Semaphore(_MEDIA_REQUESTS)
         for shelf in (self.memory.tensors, self.memory.identities, files.files, files.names):
             metrics.memory_bytes.labels(shelf.kind).set_function(functools.partial(getattr, shelf, "currsize"))
+        metrics.token_memory_bytes.set_function(renderer.token_memory.bytes)
+        renderer.token_memory.on_lookup = lambda outcome, tokens: metrics.tokenized.labels(outcome).inc(tokens)
+
+    def forget(self) -> None:
+        """Empties the memories of media and of tokens."""
+        self.memory.clear()
+        self._renderer.token_memory.clear()
 
     async def render(
         self, call: PromptCall, holding: contextlib.AsyncExitStack, tally: MediaTally, expected: Prompt | None = None
@@ -156,6 +163,7 @@ class Prompts:
         """Reads the request and fetches its files. The block renders them, under digests that cover its options."""
         with self._metrics.render.time():
             reading = await self._reader.read(call.request)
+            token_memory.SCOPE.set(digest(repr((_tenant(call), reading.request.fields.get("cache_salt"))).encode()))
             with using_callers_field_names(reading), tracing.span("media" if reading.media else "render") as span:
                 span.set_attribute("pdserve.media.count", len(reading.media))
                 files = await self._fetch(call, reading, holding, expected) if reading.media else []

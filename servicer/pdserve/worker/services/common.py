@@ -72,5 +72,5 @@ class WorkerServicer(StatusServicer):
 
     async def ResetCache(self, request: wb.ResetCacheRequest, context: rpc.Context) -> wb.ResetCacheResponse:
         async with rpc.boundary(context):
-            self._prompts.memory.clear()
+            self._prompts.forget()
             return wb.ResetCacheResponse(emptied=await self._worker.reset_cache())

@@ -5,7 +5,9 @@ from tokenizers import Tokenizer
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.renderers import TokenizeParams, renderer_from_config
 
+from pdserve_engine.token_memory import TokenMemory
 from pdserve_engine.vllm.compat import tokenizing
+from pdserve_engine.vllm.rendering.pieces import PieceTokenizer
 from scripts import models
 
 SENTENCE = "Zwölf Boxkämpfer, 十二人 and 🥊🥊 <|im_end|>\n\n  cafe\u0301\t"
@@ -15,7 +17,7 @@ SENTENCE = "Zwölf Boxkämpfer, 十二人 and 🥊🥊 <|im_end|>\n\n  cafe\u030
 def renderers():
     config = AsyncEngineArgs(model=str(models.qwen3_vl()), max_model_len=1024).create_engine_config()
     ours, theirs = renderer_from_config(config), renderer_from_config(config)
-    tokenizing.hasten(ours)
+    tokenizing.hasten(ours, PieceTokenizer(ours.get_tokenizer(), TokenMemory()))
     return ours, theirs
 
 
@@ -43,5 +45,5 @@ async def test_offsets_are_worked_out_only_when_asked_for(renderers, text, monke
     placed = await ours.tokenize_prompt_async({"prompt": text}, TokenizeParams(8192, return_token_offsets=True))
     assert placed["prompt_token_offsets"][-1][1] == len(text)
     assert not calls
-    await ours.tokenize_prompt_async({"prompt": text}, TokenizeParams(8192))
+    await ours.tokenize_prompt_async({"prompt": "New. " + text}, TokenizeParams(8192))
     assert calls
