@@ -77,6 +77,9 @@ class Generator(Protocol):
     async def prefill(self, job: Job) -> Prefilled:
         """Computes the job's KV and holds it. If it raises or is cancelled, nothing is held."""
 
+    async def precompute(self, job: Job, most_new: int) -> bool:
+        """Puts the job's KV in the prefix cache, unless over `most_new` tokens are missing there. Says if it has."""
+
     def free(self, transfer: Transfer) -> None:
         """Frees a transfer's KV. It is called on the engine that holds the KV."""
 

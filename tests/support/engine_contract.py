@@ -48,6 +48,22 @@ class EngineContract:
         direct, asked = Direct(*workers), request(max_tokens=1)
         assert [direct.prefill(asked).prompt.cached_tokens for _ in range(2)] == [0, 256]
 
+    @pytest.mark.parametrize("forgotten", [False, True])
+    def test_an_answer_is_precomputed_only_on_top_of_its_prompts_kv(self, workers, forgotten):
+        direct, asked = Direct(*workers), request(max_tokens=260)
+        continuation = direct.prefill(asked).continuation
+        continuation.choices[0].token_ids[:] = answer = direct.decode(continuation)
+        wait_until(lambda: not held(workers[0]), 5, "the KV to be freed")
+        if forgotten:
+            assert direct.prefill_common.ResetCache(wb.ResetCacheRequest()).emptied
+        done = direct.prefill_stub.Precompute(wb.PrecomputeRequest(answered=continuation)).tokens
+        asked.token_ids.ids.extend([*answer, 33])
+        asked.sampling.max_tokens = 12
+        response = direct.prefill(asked)
+        assert response.prompt.cached_tokens == (0 if forgotten else 270 + done) and (done >= 242) != forgotten
+        asked.cache_salt = salt()
+        assert direct.decode(response.continuation) == direct.decode(direct.prefill(asked).continuation)
+
     def test_a_callers_mistake_is_typed(self, workers):
         asked = request()
         asked.output.logprobs = 50

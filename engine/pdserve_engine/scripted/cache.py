@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
+from collections.abc import Iterator
 
 from pdserve_engine.config import EngineConfig
 from pdserve_engine.types import Job, Transfer
@@ -16,6 +17,14 @@ _MOST_CACHED_BLOCKS = 1 << 18
 def _start(job: Job) -> int:
     """A scripted prompt has all of its media at its start."""
     return hash((job.prompt.plan.cache_salt, job.prompt.plan.adapter, job.prompt.media))
+
+
+def _prefixes(job: Job) -> Iterator[tuple[int, int]]:
+    """The length and the hash of each of the job's beginnings that can be cached."""
+    token_ids = job.token_ids
+    yield 0, (prefix := _start(job))
+    for end in range(BLOCK_SIZE, len(token_ids), BLOCK_SIZE):
+        yield end, (prefix := hash((prefix, *token_ids[end - BLOCK_SIZE : end])))
 
 
 class ScriptedCache:
@@ -36,14 +45,15 @@ class ScriptedCache:
         """Caches the job's prompt, and returns how much of it was cached before."""
         if len(self._prefixes) > self._most_cached:
             self._prefixes.clear()
-        token_ids, cached = job.token_ids, 0
-        self._prefixes.add(prefix := _start(job))
-        for end in range(BLOCK_SIZE, len(token_ids), BLOCK_SIZE):
-            prefix = hash((prefix, *token_ids[end - BLOCK_SIZE : end]))
+        cached = 0
+        for end, prefix in _prefixes(job):
             if prefix in self._prefixes:
                 cached = end
             self._prefixes.add(prefix)
         return cached
+
+    def has(self, job: Job, tokens: int) -> bool:
+        return all(prefix in self._prefixes for end, prefix in _prefixes(job) if end <= tokens)
 
     def has_media(self, job: Job) -> bool:
         return _start(job) in self._prefixes

@@ -13,6 +13,8 @@ import zlib
 from array import array
 from collections.abc import Awaitable, Callable, Iterator
 
+from msgspec.structs import replace
+
 from pdserve_engine.config import EngineConfig
 from pdserve_engine.errors import Kind, ServeError, SetupError
 from pdserve_engine.footprint import Footprint, KvGroup
@@ -174,7 +176,7 @@ class ScriptedEngine:
         self.tokens_generated = 0
         self.state: Health = "ok"
         self.hook: Hook | None = None
-        """A test's hook. It may wait or raise at "render", "media", "prefill", "submit", "load", "step", "ping"."""
+        """A test's hook. It may wait or raise at "render", "media", "prefill", "submit", "load", "step" and so on."""
 
     @classmethod
     async def start(cls, config: EngineConfig) -> "ScriptedEngine":
@@ -242,6 +244,12 @@ class ScriptedEngine:
         params = {"host": self._config.kv_host, "port": self._config.kv_port, "key": key}
         transfer = Transfer(params, time.perf_counter(), self._config.handoff_seconds)
         return Prefilled(output, transfer, not job.prompt.plan.stateful, job.length * self.bytes_per_token)
+
+    async def precompute(self, job: Job, most_new: int) -> bool:
+        await self.pause("precompute", job)
+        if known := self.cache.has(job, job.length - most_new):
+            await self.compute(replace(job, continued=[*job.continued, EOS]))  # A job's last token is never cached.
+        return known
 
     def free(self, transfer: Transfer) -> None:
         self.cache.settle(transfer.params["key"], "free")

@@ -181,6 +181,21 @@ class VllmEngine:
         size = self.facts.footprint.load_bytes(params["remote_num_tokens"])
         return Prefilled(output, transfer, whole and not plan.stateful, size)
 
+    async def precompute(self, job: Job, most_new: int) -> bool:
+        overrides = {"max_tokens": 1, "min_tokens": 0, "extra_args": {guard.MOST_NEW: most_new}}
+        try:
+            with contextlib.closing(await self._add(job, overrides, self._abort_unfinished, None)) as stream:
+                await stream.next()
+        except ServeError as error:
+            if error.kind not in (Kind.PREEMPTED, Kind.MEDIA_NEEDED):
+                raise
+            return False
+        return True
+
+    def _abort_unfinished(self, stream: VllmStream) -> None:
+        if not stream.finished:
+            self._spawn(self._llm.abort(stream.request_id, internal=True))
+
     def _close_prefill(self, stream: VllmStream) -> None:
         if stream.transfer_params is None:
             self._spawn(self._llm.abort(stream.request_id, internal=True))
@@ -217,9 +232,8 @@ class VllmEngine:
                 job = await _completed(job, 0)
 
         def close(stream: VllmStream) -> None:
-            if not stream.finished:
-                self._spawn(self._llm.abort(stream.request_id, internal=True))
-            elif transfer and stream.failure and stream.failure.kind in (Kind.KV_LOAD_FAILED, Kind.INTERNAL):
+            self._abort_unfinished(stream)
+            if transfer and stream.failure and stream.failure.kind in (Kind.KV_LOAD_FAILED, Kind.INTERNAL):
                 self.release(transfer)  # Prefill hears of a read only if it succeeds.
 
         return await (self._add if transfer else self._start)(job, overrides, close, length)

@@ -248,6 +248,18 @@ class AbandonResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class PrecomputeRequest(_message.Message):
+    __slots__ = ("answered",)
+    ANSWERED_FIELD_NUMBER: _ClassVar[int]
+    answered: Continuation
+    def __init__(self, answered: _Optional[_Union[Continuation, _Mapping]] = ...) -> None: ...
+
+class PrecomputeResponse(_message.Message):
+    __slots__ = ("tokens",)
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    tokens: int
+    def __init__(self, tokens: _Optional[int] = ...) -> None: ...
+
 class ReserveRequest(_message.Message):
     __slots__ = ("reservation_id", "choices", "tokens", "priority", "resume", "local", "begun")
     RESERVATION_ID_FIELD_NUMBER: _ClassVar[int]

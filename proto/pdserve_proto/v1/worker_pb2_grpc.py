@@ -50,6 +50,11 @@ class PrefillServiceStub:
                 request_serializer=pdserve__proto_dot_v1_dot_worker__pb2.AbandonRequest.SerializeToString,
                 response_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.AbandonResponse.FromString,
                 _registered_method=True)
+        self.Precompute = channel.unary_unary(
+                '/pdserve.v1.PrefillService/Precompute',
+                request_serializer=pdserve__proto_dot_v1_dot_worker__pb2.PrecomputeRequest.SerializeToString,
+                response_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.PrecomputeResponse.FromString,
+                _registered_method=True)
 
 
 class PrefillServiceServicer:
@@ -80,6 +85,14 @@ class PrefillServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Precompute(self, request, context):
+        """Caches the KV of a finished answer, for the conversation's next turn. The worker does so only while it has nothing
+        else to do, and only if it still has the prompt's KV. Nothing is held afterwards. Optional.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_PrefillServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -97,6 +110,11 @@ def add_PrefillServiceServicer_to_server(servicer, server):
                     servicer.Abandon,
                     request_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.AbandonRequest.FromString,
                     response_serializer=pdserve__proto_dot_v1_dot_worker__pb2.AbandonResponse.SerializeToString,
+            ),
+            'Precompute': grpc.unary_unary_rpc_method_handler(
+                    servicer.Precompute,
+                    request_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.PrecomputeRequest.FromString,
+                    response_serializer=pdserve__proto_dot_v1_dot_worker__pb2.PrecomputeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -181,6 +199,33 @@ class PrefillService:
             '/pdserve.v1.PrefillService/Abandon',
             pdserve__proto_dot_v1_dot_worker__pb2.AbandonRequest.SerializeToString,
             pdserve__proto_dot_v1_dot_worker__pb2.AbandonResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Precompute(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pdserve.v1.PrefillService/Precompute',
+            pdserve__proto_dot_v1_dot_worker__pb2.PrecomputeRequest.SerializeToString,
+            pdserve__proto_dot_v1_dot_worker__pb2.PrecomputeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,11 +37,13 @@ class WorkerMetrics:
             registry=registry,
         )
         self.token_memory_bytes = Gauge("pdserve_token_memory_bytes", "What the token memory holds.", registry=registry)
-        self.identities = Counter(
-            "pdserve_identities_total",
-            "Media identities: built or dropped on prefill, used or dropped on decode.",
-            ["outcome"],
+        self.precomputed = Counter(
+            "pdserve_precomputed_tokens_total",
+            "Tokens of answers that idle prefill has cached for the next turn.",
             registry=registry,
+        )
+        self.identities = Counter(
+            "pdserve_identities_total", "Media identities: built, used or dropped.", ["outcome"], registry=registry
         )
         self.handoffs = Counter(
             "pdserve_handoffs_total",

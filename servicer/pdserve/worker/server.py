@@ -16,6 +16,7 @@ from pdserve.worker.prompts.prompts import Prompts
 from pdserve.worker.services.common import WorkerServicer
 from pdserve.worker.services.decode import DecodeServicer
 from pdserve.worker.services.decode_call import DecodeCall
+from pdserve.worker.services.precompute import Precomputer
 from pdserve.worker.services.prefill import PrefillServicer
 from pdserve.worker.services.prefill_call import PrefillCall
 from pdserve.worker.state import Worker
@@ -47,8 +48,8 @@ class WorkerServer:
         self.rpc = rpc.Server(config.host, config.port, config.tls, services, limits.MEDIA_BYTES)
         self.rpc.add(stubs.add_WorkerServiceServicer_to_server, WorkerServicer(worker, prompts))
         if role == "prefill":
-            lease = config.engine.lease_seconds
-            prefill = PrefillServicer(worker, lambda *call: PrefillCall(worker, prompts, *call).run(), lease)
+            ahead, lease = Precomputer(worker, prompts), config.engine.lease_seconds
+            prefill = PrefillServicer(worker, lambda *call: PrefillCall(worker, prompts, *call).run(), ahead, lease)
             self.rpc.add(stubs.add_PrefillServiceServicer_to_server, prefill)
         self._decode = DecodeServicer(worker, lambda *call: DecodeCall(worker, prompts, *call).run())
         self._generates = role == "decode" or self.worker.info.lends

@@ -132,6 +132,7 @@ class Direct:
     def __init__(self, prefill, decode):
         self.channels = [grpc.insecure_channel(worker.address) for worker in (prefill, decode)]
         self.prefill_stub = stubs.PrefillServiceStub(self.channels[0])
+        self.prefill_common = stubs.WorkerServiceStub(self.channels[0])
         self.decode_stub = stubs.DecodeServiceStub(self.channels[1])
         self.decode_info = stubs.WorkerServiceStub(self.channels[1]).GetInfo(wb.GetInfoRequest())
 

@@ -190,6 +190,10 @@ class WorkerClient(WorkerView):
             raise Declined
         return response
 
+    def precompute(self, answered: wb.Continuation) -> None:
+        """Asks the worker to cache a finished answer, and does not wait. If it fails, the next turn computes it."""
+        self._send_later(self._prefill.Precompute, wb.PrecomputeRequest(answered=answered))
+
     async def render(self, request: wb.RenderRequest) -> wb.RenderResponse:
         call = self._common.Render(request, metadata=tuple(tracing.headers().items()))
         with self._watching(call):

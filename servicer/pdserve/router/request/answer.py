@@ -2,6 +2,7 @@
 
 import logging
 from array import array
+from collections.abc import Sequence
 from typing import Any
 
 from pdserve.contract import validation
@@ -34,6 +35,8 @@ class AnswerState(PromptRecord):
         self.metrics = metrics
         self.paused = False
         """A probe has had the pause that it asked for."""
+        self.tool_call_tokens: Sequence[int] = ()
+        """All of the answer's tokens, if it has ended in tool calls."""
         self._number = number
         self._arrived: float | None = clock.now()
         self._start_over()
@@ -109,7 +112,9 @@ class AnswerState(PromptRecord):
             self._arrived = None
         self._last_delta[index] = now
         if not isinstance(delta, TextDelta) and delta.finish_reason:
-            del self.open_choices[index]
+            tokens = self.open_choices.pop(index)
+            if delta.finish_reason == pb.FINISH_REASON_TOOL_CALLS and validation.choice_count(self.request) == 1:
+                self.tool_call_tokens = tokens
             delta.usage.cached_tokens = self.usage.cached_tokens
             self.usage.completion_tokens += delta.usage.completion_tokens
             if delta.usage.HasField("reasoning_tokens"):

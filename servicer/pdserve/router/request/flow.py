@@ -48,6 +48,7 @@ class Flow:
                 call = self._calls.for_both_legs(assignment)
             if self._answer.open_choices:
                 await self._decode(attempt, call)
+                self._prepare_next_turn(assignment.prefill, call.continuation)
         except (ServeError, Declined, Paused) as cause:  # A worker failed or died, prefill is busy, or the caller lags.
             return attempt.outcome(cause)
         return None
@@ -73,6 +74,13 @@ class Flow:
         worker = attempt.assignment.decode
         with attempt.leg(worker, call):
             await worker.decode(call, attempt.on_event, attempt.assignment.reservation)
+
+    def _prepare_next_turn(self, worker: WorkerClient | None, continuation: wb.Continuation) -> None:
+        """A caller that runs a tool will send the answer back, so an idle prefill worker computes its KV now."""
+        if worker and (tokens := self._answer.tool_call_tokens) and not worker.load.choices:
+            del continuation.choices[:]
+            continuation.choices.add(token_ids=tokens)
+            worker.precompute(continuation)
 
     async def _confirm(self, worker: WorkerClient) -> None:
         """A request that keeps losing workers is stopped as their likely killer. So after one loss, it first checks

@@ -62,7 +62,8 @@ class SimulatedWorker:
 
     def channel(self) -> LocalChannel:
         status = StatusServicer(self.worker, Directory(Files(0)))
-        prefill, decode = PrefillServicer(self.worker, self._prefill, 0), DecodeServicer(self.worker, self._decode)
+        prefill = PrefillServicer(self.worker, self._prefill, lambda _: asyncio.sleep(0, 0), 0)
+        decode = DecodeServicer(self.worker, self._decode)
         return LocalChannel(status.GetInfo, status.WatchStatus, prefill.PrefillInTurn, decode.DecodeMany)
 
     async def _compute(self, answer: Served, entry: AccountEntry) -> int:

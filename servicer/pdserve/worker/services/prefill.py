@@ -20,12 +20,14 @@ from pdserve_proto.v1 import worker_pb2 as wb
 
 RunPrefill = Callable[[wb.PrefillRequest, list[Transfer], AccountEntry], Awaitable[wb.PrefillResponse]]
 """Runs one call. It adds the KV that it holds to the list, which is freed if the call fails."""
+Precompute = Callable[[wb.Continuation], Awaitable[int]]
 
 
 class PrefillServicer:
-    def __init__(self, worker: Worker, run: RunPrefill, lease_seconds: float) -> None:
+    def __init__(self, worker: Worker, run: RunPrefill, precompute: Precompute, lease_seconds: float) -> None:
         self._worker = worker
         self._run = run
+        self._precompute = precompute
         self._running: dict[str, asyncio.Task[Any] | None] = {}
         self._answered: TTLCache[str, list[Transfer]] = TTLCache(math.inf, lease_seconds, clock.now)
 
@@ -60,6 +62,10 @@ class PrefillServicer:
         else:
             self._free(self._answered.pop(request.prefill_id, []))
         return wb.AbandonResponse()
+
+    async def Precompute(self, request: wb.PrecomputeRequest, context: rpc.Context) -> wb.PrecomputeResponse:
+        async with rpc.boundary(context):
+            return wb.PrecomputeResponse(tokens=await self._precompute(request.answered))
 
     @contextlib.contextmanager
     def _holding(self, prefill_id: str) -> Iterator[list[Transfer]]:

@@ -18,6 +18,8 @@ from pdserve_engine.vllm.compat.core import block_hashes, clocks, continuing, ev
 GOOD_FOR = "pdserve_good_for"
 # The key in extra_args under which the adapter lists the offsets of the media items that come without tensors.
 BARE = "pdserve_bare"
+# The key in extra_args under which the adapter says how many of a request's tokens may be missing from the cache.
+MOST_NEW = "pdserve_most_new"
 # The key in kv_transfer_params under which prefill's scheduler records when the lease began.
 HELD_SINCE = "pdserve_held_since"
 
@@ -72,7 +74,7 @@ class GuardedScheduler(Scheduler):  # type: ignore[misc]
         self.__compiling: WeakSet[Request] = WeakSet()
         self.__loading_first: WeakSet[Request] = WeakSet()
         self.__allocate = self.kv_cache_manager.allocate_slots
-        self.kv_cache_manager.allocate_slots = self.__allocate_unless_compiling
+        self.kv_cache_manager.allocate_slots = self.__allocate_if_allowed
         self.__failures: dict[str, Kind | int] = {}
         """Why each request failed in this step. A number means missing media, and counts the tokens with KV."""
         self.__last_load: tuple[Any, ...] = ()
@@ -146,8 +148,14 @@ class GuardedScheduler(Scheduler):  # type: ignore[misc]
             self.__fail(request, Kind.INVALID_REQUEST)
         return request.request_id not in self.__failures
 
-    def __allocate_unless_compiling(self, request: Request, *args: Any, **kwargs: Any) -> Any:
-        """A request that turns out to have nothing to load must not run without its grammar."""
+    def __allocate_if_allowed(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+        """Only here does it show how much of a waiting request is cached, and whether it has anything to load."""
+        if (cached := kwargs.get("num_new_computed_tokens")) is not None:
+            most_new = (request.sampling_params.extra_args or {}).get(MOST_NEW, math.inf)
+            if request.num_tokens - cached > most_new:
+                self.__fail(request, Kind.PREEMPTED)
+                return None
+        # A request with nothing to load must not run without its grammar.
         if self.__compiling and request in self.__compiling and not kwargs.get("delay_cache_blocks"):
             self.__loading_first.discard(request)
             return None
