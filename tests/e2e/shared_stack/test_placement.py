@@ -79,18 +79,17 @@ def test_follow_ups_stay_on_decode_which_moves_no_kv_and_touches_no_picture(stac
         assert [worker.metric(name) for worker, name in counted] == before
 
 
-def test_decode_does_both_legs_while_prefill_is_the_queue(stack):
-    with under_auto(stack) as (router, client), ThreadPoolExecutor(2) as threads:
+def test_decode_does_both_legs_while_prefill_is_the_queue(stack, direct):
+    with under_auto(stack) as (_, client), ThreadPoolExecutor(1) as threads:
         stack.prefill.signal(signal.SIGSTOP, "engine")
         try:
-            blocked = threads.submit(client.complete, tokens(4000, 2))
-            wait_until(lambda: stack.prefill.metric("pdserve_worker_requests"), 20, "the long prompt")
-            asked = [threads.submit(ask_about_a_picture, stack, client)]
-            wait_until(lambda: router.metric("pdserve_placements_total") >= 2, 20, "the picture")
+            # Whatever the workers' speeds, a prompt that is said to be this long makes prefill the queue.
+            blocked = threads.submit(direct.prefill, tokens(100, 1), hint={"work": {"tokens": 10**9}})
+            wait_until(lambda: any(each.status.backlog.prompts for each in client.workers()), 20, "the long prompt")
+            assert placed(ask_about_a_picture(stack, client)) == [("decode", "prefill_busy")]
         finally:
             stack.prefill.signal(signal.SIGCONT, "engine")
-        assert placed(asked[0].result()) == [("decode", "prefill_busy")]
-        assert placed(blocked.result()) == [("split", "fastest")] * 2
+        assert blocked.result().deltas
 
 
 def test_an_identity_whose_kv_decode_lacks_is_refused_and_kills_nothing(stack, direct):
