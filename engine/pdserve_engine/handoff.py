@@ -112,7 +112,7 @@ class Claims:
 
 def check_fit(handoff: Handoff, job: Job) -> None:
     """Refuses a hand-off unless its KV covers this job's tokens, or all but the one that prefill sampled."""
-    token_ids = job.token_ids
-    covered = token_ids[: handoff.tokens]
-    if len(token_ids) - handoff.tokens not in (0, 1) or job.prompt.plan.kv_digest(covered) != handoff.kv_digest:
+    prompt, answered = job.prompt, handoff.tokens - len(job.prompt.token_ids)
+    fits = answered >= 0 and len(job.continued) - answered in (0, 1)
+    if not fits or prompt.plan.kv_digest(prompt.token_ids, job.continued[:answered]) != handoff.kv_digest:
         raise refused("it holds the KV of another prompt")

@@ -114,10 +114,10 @@ class Plan(Struct, frozen=True, kw_only=True):
     """Every other sampling option that is not at its default, by the engine's own names."""
     parsing: Parsing | None = None
 
-    def kv_digest(self, token_ids: Sequence[int]) -> str:
-        """Names the KV that these tokens produce under this plan."""
+    def kv_digest(self, *token_ids: Sequence[int]) -> str:
+        """Names the KV that these tokens, one list after another, produce under this plan."""
         context = repr((self.cache_salt, list(self.media_digests), self.adapter)).encode()
-        return digest(context + array("I", token_ids).tobytes())
+        return digest(b"".join([context, *(array("I", part) for part in token_ids)]))
 
 
 class Prompt(Struct, frozen=True):
@@ -159,7 +159,8 @@ class Job(Struct, frozen=True):
 
     @property
     def token_ids(self) -> list[int]:
-        return [*self.prompt.token_ids, *self.continued]
+        """It may be the prompt's own list, so it must not be changed."""
+        return [*self.prompt.token_ids, *self.continued] if self.continued else self.prompt.token_ids
 
     @property
     def length(self) -> int:

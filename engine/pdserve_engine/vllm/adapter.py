@@ -32,7 +32,8 @@ from pdserve_engine.vllm.stream import MediaMissed, VllmStream
 
 
 def _engine_input(job: Job, length: int | None) -> Any:
-    media, salt, token_ids = job.prompt.media, job.prompt.plan.cache_salt, job.token_ids[:length]
+    media, salt = job.prompt.media, job.prompt.plan.cache_salt
+    token_ids = job.token_ids if length in (None, job.length) else job.token_ids[:length]
     if media is None:
         return tokens_input(token_ids, cache_salt=salt)
     built = mm_input(token_ids, media.items, media.hashes, media.placeholders, cache_salt=salt)

@@ -1,14 +1,18 @@
-"""Shortens the way from a prompt's text to its tokens, which are still those of vLLM's renderer."""
+"""Shortens the way from a prompt's text to its checked tokens, which are still those of vLLM's renderer."""
 
 import asyncio
+import contextlib
+from array import array
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
 from typing import Any
 
+import numpy as np
 from tokenizers import Tokenizer
 
 # For a text up to this long, the switch to vLLM's thread and back takes longer than tokenizing.
 _SHORT_CHARACTERS = 1000
+_MANY_IDS = 1000
 
 _IDS_ONLY = ContextVar("ids_only", default=False)
 _with_offsets = Tokenizer.encode_batch
@@ -19,9 +23,23 @@ def _encode_batch(self: Tokenizer, *texts: Any, **options: Any) -> Any:
     return (Tokenizer.encode_batch_fast if _IDS_ONLY.get() else _with_offsets)(self, *texts, **options)
 
 
+def _check_extremes(validate: Callable[..., None]) -> Callable[..., None]:
+    """vLLM checks only a prompt's least and greatest id, but walks it twice in Python to find them."""
+
+    def instead(token_ids: Any, **named: Any) -> None:
+        if len(token_ids) > _MANY_IDS:
+            with contextlib.suppress(OverflowError, TypeError):  # vLLM names what is wrong with such ids.
+                packed = np.asarray(array("I", token_ids))
+                token_ids = [int(packed.min()), int(packed.max())]
+        validate(token_ids, **named)
+
+    return instead
+
+
 def hasten(renderer: Any, shortcut: Callable[..., list[int] | None]) -> None:
     """`shortcut` takes the tokenizer's arguments. It returns the tokenizer's ids, or None to have that called."""
     Tokenizer.encode_batch = _encode_batch
+    renderer.validate_token_ids = _check_extremes(renderer.validate_token_ids)
     theirs, long_way = renderer.tokenize_prompt_async, renderer._tokenize_prompt
 
     def tokenize_text(prompt: Any, params: Any) -> Any:

@@ -17,6 +17,9 @@ from pdserve_engine.process.tasks import together
 from pdserve_engine.requests import data_urls
 from pdserve_engine.types import LoadedMedia, Media, Modality
 
+# Reading this much of a request's media holds the event loop for about 2 ms, and saves a thread's switch for each file.
+_QUICK_BYTES = 4 * limits.MIB
+
 
 class _MediaBudget:
     """Counts one request's media bytes, fetched or inline, against its own limit and the whole worker's."""
@@ -121,6 +124,8 @@ class Fetcher:
             if is_url(source):
                 return await self._download(item.modality, source, scope, budget)
             budget.hold(len(source))
+            if budget.used <= _QUICK_BYTES:
+                return _inline(item.modality, source)
             return await asyncio.to_thread(_inline, item.modality, source)
         except ServeError as error:
             raise ServeError(

@@ -193,7 +193,7 @@ class Prompts:
             opened = unpack(continuation.plan, _PackedPlan)
         except Unreadable as error:
             raise invalid(f"the plan cannot be read: {error}", "plan") from None
-        prompt = Prompt(opened.plan, list(continuation.prompt_token_ids))
+        prompt = Prompt(opened.plan, continuation.prompt_token_ids[:])
         if opened.pairing != self.pairing or opened.prompt_digest != _digest(prompt):
             raise invalid("the plan is for another prompt, another model or other settings", "plan")
         if (adapter := prompt.plan.adapter) and self._facts.adapters.get(adapter.name) != adapter.weights:

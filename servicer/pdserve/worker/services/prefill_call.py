@@ -31,6 +31,7 @@ class PrefillCall:
         self._held = held
         self._processed = MediaTally(worker.metrics.media)
         self._response = wb.PrefillResponse()
+        self._identity = b""
 
     async def run(self) -> wb.PrefillResponse:
         response = self._response
@@ -49,7 +50,7 @@ class PrefillCall:
         response.media.extend(self._processed.files)
         if prompt.plan.media_digests and continuation.choices and not response.only_rendered:
             if all(choice.handoff for choice in continuation.choices):
-                continuation.media_identity = self._prompts.build_identity(prompt)
+                continuation.media_identity = self._identity
             response.media_needed = not continuation.media_identity
         return response
 
@@ -90,7 +91,8 @@ class PrefillCall:
         result, (pipeline, digest) = await meanwhile(self._compute(job, choice), self._prepare_reply(job, choice))
         transfer, response = result.transfer, self._response
         if choice.index == 0 and not self._request.HasField("resume"):
-            response.prompt.CopyFrom(await wire.prompt_info(prompt, result.output, pipeline))
+            token_ids = response.continuation.prompt_token_ids
+            response.prompt.CopyFrom(await wire.prompt_info(prompt, result.output, pipeline, token_ids))
         if transfer and result.token_usable:
             delta = pipeline.feed(result.output)
             wire.fill_delta(response.deltas.add(), choice.index, delta, prompt, pipeline)
@@ -115,9 +117,13 @@ class PrefillCall:
         return result
 
     async def _prepare_reply(self, job: Job, choice: wb.OpenChoice) -> tuple[Pipeline, str]:
-        """What needs nothing from the engine: the choice's pipeline, and the digest of its KV."""
+        """Does what needs nothing from the engine. Returns the choice's pipeline, and the digest of its KV."""
+        if job.prompt.plan.media_digests and not self._response.continuation.plan:
+            self._identity = self._prompts.build_identity(job.prompt)
         self._describe(job.prompt)
-        return await self._prompts.pipeline(job.prompt, choice), job.prompt.plan.kv_digest(job.token_ids)
+        return await self._prompts.pipeline(job.prompt, choice), job.prompt.plan.kv_digest(
+            job.prompt.token_ids, job.continued
+        )
 
     def _describe(self, prompt: Prompt) -> None:
         if not (continuation := self._response.continuation).plan:

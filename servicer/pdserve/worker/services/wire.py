@@ -1,5 +1,7 @@
 """Writes the engine's values as the contract's messages."""
 
+from collections.abc import Sequence
+
 from pdserve.runtime.time_slice import pace
 from pdserve_engine.text.pipeline import Delta, Logprobs, Pipeline
 from pdserve_engine.types import Output, Prompt
@@ -23,10 +25,13 @@ def _logprobs(entry: Logprobs, alternatives: int) -> pb.TokenLogprobs:
     return pb.TokenLogprobs(chosen=row[0], top=ranked if alternatives < 0 else ranked[:alternatives])
 
 
-def rendered(prompt: Prompt) -> pb.PromptInfo:
-    """What is known of a prompt before it is computed."""
+def rendered(prompt: Prompt, token_ids: Sequence[int] = ()) -> pb.PromptInfo:
+    """What is known of a prompt before it is computed. Its ids are copied far faster from another message's field."""
     return pb.PromptInfo(
-        token_ids=prompt.token_ids, echo=prompt.echo, reply_json=prompt.reply, ignored_fields=prompt.ignored
+        token_ids=token_ids or prompt.token_ids,
+        echo=prompt.echo,
+        reply_json=prompt.reply,
+        ignored_fields=prompt.ignored,
     )
 
 
@@ -34,8 +39,10 @@ def cache_counts(first: Output) -> pb.PromptInfo:
     return pb.PromptInfo(cached_tokens=first.cached_tokens, created_cache_tokens=first.created_cache_tokens)
 
 
-async def prompt_info(prompt: Prompt, first: Output, pipeline: Pipeline) -> pb.PromptInfo:
-    info = rendered(prompt)
+async def prompt_info(
+    prompt: Prompt, first: Output, pipeline: Pipeline, token_ids: Sequence[int] = ()
+) -> pb.PromptInfo:
+    info = rendered(prompt, token_ids)
     info.MergeFrom(cache_counts(first))
     if (alternatives := prompt.plan.prompt_logprobs) is not None:
         for position, entry in enumerate(pipeline.prompt_logprobs(prompt.token_ids, first.prompt_rows)):

@@ -3,6 +3,7 @@
 import pytest
 from tokenizers import Tokenizer
 from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.exceptions import VLLMValidationError
 from vllm.renderers import TokenizeParams, renderer_from_config
 
 from pdserve_engine.token_memory import TokenMemory
@@ -47,3 +48,14 @@ async def test_offsets_are_worked_out_only_when_asked_for(renderers, text, monke
     assert not calls
     await ours.tokenize_prompt_async({"prompt": "New. " + text}, TokenizeParams(8192))
     assert calls
+
+
+@pytest.mark.parametrize("wrong", [-1, 10**6, 2**70])
+def test_one_wrong_id_in_a_long_prompt_is_refused_in_the_same_words(renderers, wrong):
+    refusals = []
+    for renderer in renderers:
+        renderer.validate_token_ids([7] * 4000)
+        with pytest.raises(VLLMValidationError) as refusal:
+            renderer.validate_token_ids([*[7] * 2000, wrong, *[7] * 2000])
+        refusals.append(str(refusal.value))
+    assert refusals[0] == refusals[1]
