@@ -79,6 +79,7 @@ class VllmEngine:
     ) -> None:
         resolved, model, args = llm.vllm_config, llm.model_config, settings.args
         self._llm = llm
+        self._steps = front.StepReader(llm)
         self._config = settings.config
         self._monitor = monitor
         self._adapters = adapters.requests
@@ -292,7 +293,7 @@ class VllmEngine:
             jobs[rank] -= 1
             on_close(stream)
 
-        return VllmStream(self._llm, queue, close)
+        return VllmStream(self._steps, queue, close)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         async def unless_dead() -> None:

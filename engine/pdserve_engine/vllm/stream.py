@@ -38,8 +38,8 @@ def _failure(reason: Any) -> ServeError:
 
 
 class VllmStream:
-    def __init__(self, llm: Any, collector: Any, on_close: Callable[["VllmStream"], None]) -> None:
-        self._llm = llm
+    def __init__(self, steps: front.StepReader, collector: Any, on_close: Callable[["VllmStream"], None]) -> None:
+        self._steps = steps
         self._collector = collector
         self._on_close = on_close
         self._started = False
@@ -83,7 +83,7 @@ class VllmStream:
         with failures.typed():
             if waiting := self._collector.get_nowait():
                 put(waiting)
-        with front.diverted(self._collector, put), front.bare_tokens(self._llm, self.request_id, put):
+        with front.diverted(self._collector, put), self._steps.bare_tokens(self.request_id, put):
             await done
 
     def _read(self, result: Any) -> Output:

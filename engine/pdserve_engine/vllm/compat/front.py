@@ -95,26 +95,39 @@ def diverted(collector: Any, put: Callable[[Any], None]) -> Iterator[None]:
         del collector.put
 
 
-@contextlib.contextmanager
-def bare_tokens(llm: AsyncLLM, request_id: str, take: Callable[[list[int]], None]) -> Iterator[None]:
-    """Within the block, a step that brings only tokens goes to `take`, which spares vLLM building an output."""
-    state = llm.output_processor.request_states.get(request_id)
-    if state is None or state.stream_interval > 1 or state.logprobs_processor.logprobs is not None:
-        yield
-        return
-    build = state.make_request_output
+class StepReader:
+    """Reads each step's outputs ahead of vLLM's output processor, and takes out those that bring only tokens.
 
-    def make(token_ids: list[int], pooling_output: Any, finish_reason: Any, *rest: Any, **named: Any) -> Any:
-        if token_ids and finish_reason is None:
-            take(token_ids)
-            return None
-        return build(token_ids, pooling_output, finish_reason, *rest, **named)
+    They still go into vLLM's statistics. All else that the processor would do for them is to build an output.
+    """
 
-    state.make_request_output = make
-    try:
-        yield
-    finally:
-        del state.make_request_output
+    def __init__(self, llm: AsyncLLM) -> None:
+        self._processor = llm.output_processor
+        self._process = self._processor.process_outputs
+        self._takers: dict[str, tuple[Any, Callable[[list[int]], None]]] = {}
+        self._processor.process_outputs = self._read
+
+    def _read(self, outputs: list[Any], timestamp: float | None, stats: Any, *rest: Any, **named: Any) -> Any:
+        takers, count, others = self._takers, self._processor._update_stats_from_output, []
+        for output in outputs:
+            if (taker := takers.get(output.request_id)) and output.finish_reason is None and output.new_token_ids:
+                state, take = taker
+                count(state, output, timestamp, stats)
+                take(output.new_token_ids)
+            else:
+                others.append(output)
+        return self._process(others, timestamp, stats, *rest, **named)
+
+    @contextlib.contextmanager
+    def bare_tokens(self, request_id: str, take: Callable[[list[int]], None]) -> Iterator[None]:
+        """Within the block, a step that brings only tokens goes to `take`. The request has had its first output."""
+        state = self._processor.request_states.get(request_id)
+        if state and state.stream_interval <= 1 and state.logprobs_processor.logprobs is None:
+            self._takers[request_id] = (state, take)
+        try:
+            yield
+        finally:
+            self._takers.pop(request_id, None)
 
 
 def grammar_is_parsers(request: Any) -> bool:

@@ -46,6 +46,8 @@ def prepare(config: EngineConfig, on: Device) -> None:
     """Sets a worker's variables. One that the user has set is kept, unless a flag of ours or the design settles it."""
     # NIXL can move a recurrent state only in this layout.
     _set_defaults({CONV_STATE_LAYOUT: "DS", **_AUDIO_LIMITS, **for_device(on)})
+    # vLLM would yield to the event loop after every 128 outputs of a step, and each part would become a message.
+    _set_defaults({"VLLM_V1_OUTPUT_PROC_CHUNK_SIZE": "1024"})
     if is_loopback(config.kv_host):
         _set_defaults(LOOPBACK)
     # torch.compile's cache is keyed by this variable, so our connector takes the port from its own settings.
