@@ -9,12 +9,13 @@ from urllib.parse import unquote
 
 from msgspec.json import decode, encode
 
-from pdserve.contract import errors, validation
+from pdserve.contract import deltas, errors, validation
 from pdserve.router.reporting import access_log
 from pdserve.router.router import REQUEST_ID_HEADER, Reply, Router, request_id
 from pdserve.router.scheduling.filters import Route
 from pdserve.telemetry import logs, tracing
 from pdserve.transport import rpc
+from pdserve.transport.writes import Writes
 from pdserve_engine import limits
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_proto.v1 import inference_pb2 as pb
@@ -171,9 +172,18 @@ async def _stream(reply: Reply, context: rpc.Context) -> None:
     echoed = request_id({REQUEST_ID_HEADER: answer.request.request_id})
     await context.send_initial_metadata(((REQUEST_ID_HEADER, echoed),))
     await context.write(pb.GenerateResponse(prompt=answer.prompt))
-    while batch:
-        for _, delta in batch:
-            await context.write(pb.GenerateResponse(delta=delta))
-            reply.outbox.busy_since = time.monotonic()
-        batch = await reply.take()
-    await context.write(pb.GenerateResponse(summary=pb.Summary(usage=answer.usage, legs=answer.legs)))
+    with contextlib.closing(Writes(context.write)) as writes:
+
+        def write_now(_: int, delta: deltas.AnyDelta) -> bool:
+            if is_free := writes.is_free():
+                writes.start(pb.GenerateResponse(delta=deltas.as_proto(delta)))
+            return is_free
+
+        if not answer.request.whole:
+            reply.outbox.shortcut = write_now
+        while batch:
+            for _, delta in batch:
+                await writes.write(pb.GenerateResponse(delta=delta))
+                reply.outbox.busy_since = time.monotonic()
+            batch = await reply.take()
+        await writes.write(pb.GenerateResponse(summary=pb.Summary(usage=answer.usage, legs=answer.legs)))

@@ -157,6 +157,14 @@ def test_decode_can_do_both_legs(stack):
         assert sidecar.metric("pdserve_decode_prefills_total", reason="sidecar") == 1
 
 
+def test_a_request_with_logprobs_gets_its_own_in_the_steps_of_many_plain_streams(stack):
+    plain = {"prompt": "Hello", **GREEDY, "temperature": 1, "n": 40, "max_tokens": 1000, "stream": True}
+    with http.CLIENT.stream("POST", stack.router.url + "/v1/completions", json=plain):
+        stack.same_reply(http.streamed({"prompt": QUESTION, **GREEDY, "max_tokens": 8, "logprobs": 3}))
+        assert stack.decode.metric("pdserve_worker_requests") >= 40
+    stack.wait_until_idle()
+
+
 def test_a_stream_interval_joins_tokens(stack):
     body = {"prompt": QUESTION, **GREEDY, "stream": True, "stream_interval": 8, "return_token_ids": True}
     chunks = http.events(http.post(stack.router, body).text)[:-1]

@@ -11,8 +11,9 @@ from pdserve.client import AsyncClient, Client, Kind, ServeError
 from pdserve.contract import errors
 from pdserve.router.keys import NOBODY
 from pdserve.transport import rpc
+from pdserve_engine.errors import invalid
 from pdserve_proto.v1 import inference_pb2_grpc
-from tests.support.cluster import text
+from tests.support.cluster import text, until
 
 
 async def failure(cluster, request):
@@ -73,3 +74,26 @@ async def test_both_clients_send_their_metadata_and_the_current_trace(pair, monk
 def test_metadata_that_grpc_cannot_carry_is_named(metadata):
     with pytest.raises(ValueError, match="gRPC cannot carry"):
         Client(metadata=metadata)
+
+
+async def test_every_token_before_a_failure_reaches_the_caller_ahead_of_it(cluster):
+    await cluster.start(step_ms=2)
+    for steps in range(1, 9):
+        cluster.decode.at("step", invalid("late"), skip=steps)
+        tokens = []
+        with pytest.raises(ServeError, match="late"):
+            async for event in cluster.client.generate(text()):
+                tokens += event.delta.token_ids
+        assert len(tokens) == 1 + steps
+
+
+async def test_a_caller_that_stops_reading_is_dropped(cluster):
+    await cluster.start(caller_timeout_seconds=0.3)
+    request = text(max_tokens=60000, n=8)
+    request.output.logprobs = 20
+    # Without these probes, gRPC takes little more than the caller has read.
+    async with grpc.aio.insecure_channel(cluster.router.address, [("grpc.http2.bdp_probe", 0)]) as channel:
+        call = inference_pb2_grpc.InferenceServiceStub(channel).Generate(request)
+        await until(lambda: cluster.router.metric("pdserve_requests_total", outcome="slow_caller"))
+        call.cancel()
+    await cluster.settled()

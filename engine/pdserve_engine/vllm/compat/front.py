@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence, Set
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import msgspec
@@ -21,6 +22,8 @@ from pdserve_engine.vllm.compat.checks import hooks
 
 # Time enough for a first token to pass through a router that shares this machine.
 _AFTERWARDS_SECONDS = 0.006
+# vLLM skips an output whose request it does not know. Each has to keep its place, by which 0.36 finds its logprobs.
+_TAKEN = SimpleNamespace(request_id="")
 
 cli_args: Any = importlib.import_module(releases.installed().cli_args)
 
@@ -108,12 +111,14 @@ class StepReader:
         self._processor.process_outputs = self._read
 
     def _read(self, outputs: list[Any], timestamp: float | None, stats: Any, *rest: Any, **named: Any) -> Any:
-        takers, count, others = self._takers, self._processor._update_stats_from_output, []
+        takers, count = self._takers, self._processor._update_stats_from_output
+        others: list[Any] = []
         for output in outputs:
             if (taker := takers.get(output.request_id)) and output.finish_reason is None and output.new_token_ids:
                 state, take = taker
                 count(state, output, timestamp, stats)
                 take(output.new_token_ids)
+                others.append(_TAKEN)
             else:
                 others.append(output)
         return self._process(others, timestamp, stats, *rest, **named)
