@@ -1,11 +1,16 @@
+import math
+
 import pytest
 
+from pdserve.router import lag
 from tests.support.cluster import Cluster
 
 
 @pytest.fixture
-async def cluster():
+async def cluster(monkeypatch):
     """With nothing started yet."""
+    # The router shares its event loop with the workers and the callers, so the loop's lag is not its own.
+    monkeypatch.setattr(lag, "_BEHIND_SECONDS", math.inf)
     async with Cluster() as empty:
         yield empty
 

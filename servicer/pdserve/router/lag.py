@@ -10,7 +10,9 @@ logger = logging.getLogger(__name__)
 
 _LOOK_SECONDS = 0.1
 _LOOKS = 7
-_BEHIND_SECONDS = 0.15
+_BEHIND_SECONDS = 0.25
+# With so few requests, a router that lags is short of CPU for some other reason, and refusing more would not help.
+_FEW_REQUESTS = 128
 
 
 class Lag:
@@ -18,10 +20,14 @@ class Lag:
 
     def __init__(self) -> None:
         self.seconds = 0.0
+        self._warned = False
 
-    @property
-    def behind(self) -> bool:
-        return self.seconds > _BEHIND_SECONDS
+    def turns_away(self, open_requests: int) -> bool:
+        is_behind = self.seconds > _BEHIND_SECONDS and open_requests > _FEW_REQUESTS
+        if is_behind and not self._warned:
+            logger.warning("the router is behind, and turns new requests away; add routers")
+            self._warned = True
+        return is_behind
 
     async def watch(self) -> None:
         delays = deque([0.0] * _LOOKS, maxlen=_LOOKS)
@@ -29,6 +35,5 @@ class Lag:
             due = time.monotonic() + _LOOK_SECONDS
             await asyncio.sleep(_LOOK_SECONDS)
             delays.append(max(0, time.monotonic() - due))
-            was_behind, self.seconds = self.behind, statistics.median(delays)
-            if self.behind and not was_behind:
-                logger.warning("the router is behind, and turns new requests away; add routers")
+            self.seconds = statistics.median(delays)
+            self._warned &= self.seconds > _BEHIND_SECONDS

@@ -17,7 +17,7 @@ from pdserve.router.lag import Lag
 from pdserve.router.reporting import access_log
 from pdserve.router.reporting.by_model import ModelMetrics
 from pdserve.router.reporting.metrics import RouterMetrics
-from pdserve.router.request import rendering
+from pdserve.router.request import rendering, slow_caller
 from pdserve.router.request.answer import AnswerState
 from pdserve.router.request.body_budget import Budget
 from pdserve.router.request.calls import Calls
@@ -43,7 +43,6 @@ PRIORITY_HEADER = "x-vllm-priority"
 REQUEST_ID_HEADER = "x-request-id"
 
 _FLOWS_AT_ONCE = 16
-_LOOKS_AT_A_CALLER = 4
 
 
 def request_id(headers: Mapping[str, Any]) -> str:
@@ -168,7 +167,7 @@ class Router:
                 if self.open_requests > (limit := self._max_requests()):
                     problem = f"the router is at its limit of {limit} requests (--max-requests)"
                     raise ServeError(Kind.OVERLOADED, problem, retry_after_seconds=self.admission.expected_wait())
-                if self.lag.behind:
+                if self.lag.turns_away(self.open_requests):
                     raise ServeError(Kind.OVERLOADED, "the router is behind with the requests that it has")
                 yield span
             outcome = "ok"
@@ -221,7 +220,7 @@ class Router:
         summed = enumerate(zip(requests, summaries, strict=True))
         answers = [AnswerState(number, request, summary, outbox, self.metrics) for number, (request, summary) in summed]
         reply, record.answers = Reply(answers, outbox), answers
-        async with Background() as flows, self._dropping_slow_caller(outbox):
+        async with Background() as flows, slow_caller.dropped_after(self.config.caller_timeout_seconds, outbox):
             turns = asyncio.Semaphore(self._prompts_at_once(requests) if len(requests) > 1 else 1)
             for number, answer in enumerate(answers):
                 if number % _FLOWS_AT_ONCE == _FLOWS_AT_ONCE - 1:
@@ -230,6 +229,7 @@ class Router:
             try:
                 yield reply
             finally:
+                outbox.shortcut = None  # It refers back to the reply, which would keep the body until a collection.
                 if span.is_recording():
                     _describe(span, requests[0], reply.usage())
 
@@ -271,34 +271,6 @@ class Router:
         outbox.finish()
         for kind in ("prompt", "cached", "completion"):
             self.metrics.tokens.labels(kind).inc(getattr(answer.usage, f"{kind}_tokens"))
-
-    @contextlib.asynccontextmanager
-    async def _dropping_slow_caller(self, outbox: Outbox) -> AsyncIterator[None]:
-        """One timer for the request, where a timeout on each write would cost one per token. It counts its own looks
-        and not the clock, so that a stall of the router does not pass for the caller's."""
-        loop, patience = asyncio.get_running_loop(), self.config.caller_timeout_seconds
-
-        timer: asyncio.TimerHandle
-        progress: tuple[float | None, int] = (None, 0)
-        idle_looks = 0
-
-        def look() -> None:
-            nonlocal timer, progress, idle_looks
-            before, progress = progress, (outbox.busy_since, outbox.unread_bytes())
-            idle_looks = idle_looks + 1 if outbox.busy_since is not None and progress == before else 0
-            if idle_looks == _LOOKS_AT_A_CALLER:
-                timeout.reschedule(loop.time())
-            else:
-                timer = loop.call_later(patience / _LOOKS_AT_A_CALLER, look)
-
-        timer = loop.call_later(patience / _LOOKS_AT_A_CALLER, look)
-        try:
-            async with asyncio.timeout(None) as timeout:
-                yield
-        except TimeoutError:
-            raise ServeError(Kind.SLOW_CALLER, f"the caller read nothing for {patience:g} s") from None
-        finally:
-            timer.cancel()
 
 
 def _describe(span: tracing.Span, request: pb.GenerateRequest, usage: pb.Usage) -> None:

@@ -1,15 +1,18 @@
-"""Large requests that were refused do not pile up in memory."""
+"""Requests that have ended do not pile up in memory, even large ones that were refused."""
 
 import gc
 
 import pytest
 
 from pdserve.client import Kind, ServeError, chat
+from pdserve.router.request.outbox import Outbox
 from pdserve.runtime import gc_policy
+from pdserve.worker.services.decode_call import DecodeCall
 from pdserve_engine import limits
 from pdserve_proto.v1 import worker_pb2 as wb
 from scripts.samples import part, user
 from tests.support import http
+from tests.support.cluster import text, until
 
 SIZE = limits.MIB // 2
 
@@ -56,3 +59,10 @@ async def test_only_the_last_few_are_kept(cluster, way):
                 assert (await cluster.refusal(body))["message"] == "no"
     # Each request has one on the router and one on the worker.
     assert sum(type(each) is wb.PrefillRequest for each in gc.get_objects()) <= 2 * 3
+
+
+async def test_an_answered_request_is_freed_without_a_collection(pair):
+    await pair.ask(http.streamed({"prompt": "x"}))
+    await pair.ask({"prompt": "x"})
+    assert [event async for event in pair.client.generate(text())]
+    await until(lambda: not any(type(each) in (Outbox, DecodeCall) for each in gc.get_objects()), 5)

@@ -90,17 +90,18 @@ async def test_a_router_that_is_behind_turns_new_requests_away_and_serves_the_op
 
     monkeypatch.setattr(lag, "_BEHIND_SECONDS", 0.005)
     busy = asyncio.create_task(take_up_the_loop())
-    await until(lambda: router.router.lag.behind)
+    await until(lambda: router.metric("pdserve_lag_seconds") > 0.005)
+    assert (await cluster.client.complete(text("say: a"))).text == "a"
+    monkeypatch.setattr(lag, "_FEW_REQUESTS", 1)
     async with cluster.post({"prompt": "x"}) as response:
         assert (response.status, response.headers["Retry-After"]) == (429, "1")
     with pytest.raises(ServeError, match="the router is behind") as caught:
         await cluster.client.complete(text())
-    assert caught.value.kind is Kind.OVERLOADED and router.metric("pdserve_lag_seconds") > 0.005
+    assert caught.value.kind is Kind.OVERLOADED
     gate.set()
     assert (await running).text == "hello"
     busy.cancel()
-    monkeypatch.undo()
-    assert (await cluster.client.complete(text("say: hi"))).text == "hi"
+    await until(lambda: not router.router.lag.turns_away(2))
 
 
 async def test_a_stall_of_the_router_does_not_pass_for_a_slow_caller_or_turn_requests_away(cluster):
@@ -113,7 +114,7 @@ async def test_a_stall_of_the_router_does_not_pass_for_a_slow_caller_or_turn_req
                     time.sleep(0.6)
                     await asyncio.sleep(0.01)
                 said += batch[0][1].text
-    assert said == "hello" and not router.lag.behind
+    assert said == "hello" and router.lag.seconds < 0.3
 
 
 async def test_a_grpc_caller_that_reads_only_the_whole_answer_gets_few_deltas(cluster):

@@ -1,15 +1,25 @@
 """The router's metrics. Every label has a bounded set of values."""
 
 import bisect
+import functools
 import itertools
 import time
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from pdserve.telemetry.probes import SECONDS
+
+_Metric = TypeVar("_Metric", Counter, Histogram)
+
+
+def _remembering_labels(metric: _Metric) -> _Metric:
+    """A request looks up more than a dozen series, and the library takes longer to find one than to count in it."""
+    metric.labels = functools.cache(metric.labels)  # type: ignore[method-assign]
+    return metric
 
 
 class _TokenHistogram(Collector):
@@ -37,10 +47,10 @@ class RouterMetrics:
         self.registry = registry = CollectorRegistry()
 
         def seconds(name: str, text: str, labels: Sequence[str] = ()) -> Histogram:
-            return Histogram(name, text, labels, buckets=SECONDS, registry=registry)
+            return _remembering_labels(Histogram(name, text, labels, buckets=SECONDS, registry=registry))
 
         def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(name, text, labels, registry=registry)
+            return _remembering_labels(Counter(name, text, labels, registry=registry))
 
         self.requests = counter(
             "pdserve_requests_total", "Requests that ended: ok, cancelled, or an error's kind.", "outcome"

@@ -29,8 +29,8 @@ class DecodeCall:
         self._prompts = prompts
         self._request = request
         self._outlet = outlet
-        self._handoffs = worker.metrics.handoffs
-        self._claims = Claims(worker.ledger, worker.engine, lambda: self._handoffs.labels("released").inc())
+        self._handoffs = handoffs = worker.metrics.handoffs
+        self._claims = Claims(worker.ledger, worker.engine, lambda: handoffs.labels("released").inc())
         self._arrival_micros = request.arrival_micros or time.time_ns() // 1000
         self._accepted = False
         self._entry: AccountEntry
