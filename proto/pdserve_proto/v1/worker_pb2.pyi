@@ -184,7 +184,7 @@ class OpenChoice(_message.Message):
     def __init__(self, index: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., handoff: _Optional[bytes] = ...) -> None: ...
 
 class PrefillRequest(_message.Message):
-    __slots__ = ("request", "decode_worker_id", "resume", "prefill_id", "arrival_micros", "caller", "named_media", "hint", "may_only_render", "private_caches", "trace_context")
+    __slots__ = ("request", "decode_worker_id", "resume", "prefill_id", "arrival_micros", "caller", "named_media", "hint", "may_only_render", "private_caches", "trace_context", "prompt_ahead")
     class TraceContextEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -203,6 +203,7 @@ class PrefillRequest(_message.Message):
     MAY_ONLY_RENDER_FIELD_NUMBER: _ClassVar[int]
     PRIVATE_CACHES_FIELD_NUMBER: _ClassVar[int]
     TRACE_CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_AHEAD_FIELD_NUMBER: _ClassVar[int]
     request: _inference_pb2.GenerateRequest
     decode_worker_id: str
     resume: Continuation
@@ -214,10 +215,11 @@ class PrefillRequest(_message.Message):
     may_only_render: bool
     private_caches: bool
     trace_context: _containers.ScalarMap[str, str]
-    def __init__(self, request: _Optional[_Union[_inference_pb2.GenerateRequest, _Mapping]] = ..., decode_worker_id: _Optional[str] = ..., resume: _Optional[_Union[Continuation, _Mapping]] = ..., prefill_id: _Optional[str] = ..., arrival_micros: _Optional[int] = ..., caller: _Optional[str] = ..., named_media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ..., hint: _Optional[_Union[Hint, _Mapping]] = ..., may_only_render: _Optional[bool] = ..., private_caches: _Optional[bool] = ..., trace_context: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    prompt_ahead: bool
+    def __init__(self, request: _Optional[_Union[_inference_pb2.GenerateRequest, _Mapping]] = ..., decode_worker_id: _Optional[str] = ..., resume: _Optional[_Union[Continuation, _Mapping]] = ..., prefill_id: _Optional[str] = ..., arrival_micros: _Optional[int] = ..., caller: _Optional[str] = ..., named_media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ..., hint: _Optional[_Union[Hint, _Mapping]] = ..., may_only_render: _Optional[bool] = ..., private_caches: _Optional[bool] = ..., trace_context: _Optional[_Mapping[str, str]] = ..., prompt_ahead: _Optional[bool] = ...) -> None: ...
 
 class PrefillResponse(_message.Message):
-    __slots__ = ("prompt", "deltas", "continuation", "media_needed", "media_processed", "kv_bytes", "only_rendered", "declined", "media")
+    __slots__ = ("prompt", "deltas", "continuation", "media_needed", "media_processed", "kv_bytes", "only_rendered", "declined", "media", "ahead")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     DELTAS_FIELD_NUMBER: _ClassVar[int]
     CONTINUATION_FIELD_NUMBER: _ClassVar[int]
@@ -227,6 +229,7 @@ class PrefillResponse(_message.Message):
     ONLY_RENDERED_FIELD_NUMBER: _ClassVar[int]
     DECLINED_FIELD_NUMBER: _ClassVar[int]
     MEDIA_FIELD_NUMBER: _ClassVar[int]
+    AHEAD_FIELD_NUMBER: _ClassVar[int]
     prompt: _inference_pb2.PromptInfo
     deltas: _containers.RepeatedCompositeFieldContainer[_inference_pb2.ChoiceDelta]
     continuation: Continuation
@@ -236,7 +239,8 @@ class PrefillResponse(_message.Message):
     only_rendered: bool
     declined: Work
     media: _containers.RepeatedCompositeFieldContainer[NamedMedia]
-    def __init__(self, prompt: _Optional[_Union[_inference_pb2.PromptInfo, _Mapping]] = ..., deltas: _Optional[_Iterable[_Union[_inference_pb2.ChoiceDelta, _Mapping]]] = ..., continuation: _Optional[_Union[Continuation, _Mapping]] = ..., media_needed: _Optional[bool] = ..., media_processed: _Optional[int] = ..., kv_bytes: _Optional[int] = ..., only_rendered: _Optional[bool] = ..., declined: _Optional[_Union[Work, _Mapping]] = ..., media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ...) -> None: ...
+    ahead: Continuation
+    def __init__(self, prompt: _Optional[_Union[_inference_pb2.PromptInfo, _Mapping]] = ..., deltas: _Optional[_Iterable[_Union[_inference_pb2.ChoiceDelta, _Mapping]]] = ..., continuation: _Optional[_Union[Continuation, _Mapping]] = ..., media_needed: _Optional[bool] = ..., media_processed: _Optional[int] = ..., kv_bytes: _Optional[int] = ..., only_rendered: _Optional[bool] = ..., declined: _Optional[_Union[Work, _Mapping]] = ..., media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ..., ahead: _Optional[_Union[Continuation, _Mapping]] = ...) -> None: ...
 
 class AbandonRequest(_message.Message):
     __slots__ = ("prefill_id",)
@@ -359,7 +363,7 @@ class Accepted(_message.Message):
     def __init__(self, media_processed: _Optional[int] = ..., prompt: _Optional[_Union[_inference_pb2.PromptInfo, _Mapping]] = ..., plan: _Optional[bytes] = ..., media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ...) -> None: ...
 
 class DecodeManyRequest(_message.Message):
-    __slots__ = ("call_id", "start", "cancel", "reserve", "unreserve", "watch_room", "start_part", "receipt", "trace_context", "more")
+    __slots__ = ("call_id", "start", "cancel", "reserve", "unreserve", "watch_room", "start_part", "receipt", "ahead", "trace_context", "more")
     class TraceContextEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -375,6 +379,7 @@ class DecodeManyRequest(_message.Message):
     WATCH_ROOM_FIELD_NUMBER: _ClassVar[int]
     START_PART_FIELD_NUMBER: _ClassVar[int]
     RECEIPT_FIELD_NUMBER: _ClassVar[int]
+    AHEAD_FIELD_NUMBER: _ClassVar[int]
     TRACE_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     MORE_FIELD_NUMBER: _ClassVar[int]
     call_id: int
@@ -385,9 +390,10 @@ class DecodeManyRequest(_message.Message):
     watch_room: bool
     start_part: bytes
     receipt: bool
+    ahead: Continuation
     trace_context: _containers.ScalarMap[str, str]
     more: _containers.RepeatedCompositeFieldContainer[DecodeManyRequest]
-    def __init__(self, call_id: _Optional[int] = ..., start: _Optional[_Union[DecodeRequest, _Mapping]] = ..., cancel: _Optional[bool] = ..., reserve: _Optional[_Union[ReserveRequest, _Mapping]] = ..., unreserve: _Optional[str] = ..., watch_room: _Optional[bool] = ..., start_part: _Optional[bytes] = ..., receipt: _Optional[bool] = ..., trace_context: _Optional[_Mapping[str, str]] = ..., more: _Optional[_Iterable[_Union[DecodeManyRequest, _Mapping]]] = ...) -> None: ...
+    def __init__(self, call_id: _Optional[int] = ..., start: _Optional[_Union[DecodeRequest, _Mapping]] = ..., cancel: _Optional[bool] = ..., reserve: _Optional[_Union[ReserveRequest, _Mapping]] = ..., unreserve: _Optional[str] = ..., watch_room: _Optional[bool] = ..., start_part: _Optional[bytes] = ..., receipt: _Optional[bool] = ..., ahead: _Optional[_Union[Continuation, _Mapping]] = ..., trace_context: _Optional[_Mapping[str, str]] = ..., more: _Optional[_Iterable[_Union[DecodeManyRequest, _Mapping]]] = ...) -> None: ...
 
 class DecodeManyResponse(_message.Message):
     __slots__ = ("events", "granted", "room", "columns", "wants_receipt")

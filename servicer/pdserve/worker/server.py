@@ -51,7 +51,7 @@ class WorkerServer:
             ahead, lease = Precomputer(worker, prompts), config.engine.lease_seconds
             prefill = PrefillServicer(worker, lambda *call: PrefillCall(worker, prompts, *call).run(), ahead, lease)
             self.rpc.add(stubs.add_PrefillServiceServicer_to_server, prefill)
-        self._decode = DecodeServicer(worker, lambda *call: DecodeCall(worker, prompts, *call).run())
+        self._decode = DecodeServicer(worker, lambda *call: DecodeCall(worker, prompts, *call).run(), prompts.unpack)
         self._generates = role == "decode" or self.worker.info.lends
         if self._generates:
             self.rpc.add(stubs.add_DecodeServiceServicer_to_server, self._decode)

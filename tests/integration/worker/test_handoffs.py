@@ -41,8 +41,8 @@ async def test_a_cancel_while_prefills_response_is_on_its_way_frees_its_kv(pair,
     worker = next(iter(pair.router.router.pool.groups.values())).prefill[0]
     real, answered = worker.prefill, asyncio.Event()
 
-    async def delayed(request):
-        await real(request)
+    async def delayed(*call):
+        await real(*call)
         answered.set()
         await asyncio.Event().wait()
 

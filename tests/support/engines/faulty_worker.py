@@ -8,6 +8,7 @@ import signal
 from msgspec.structs import replace
 
 from pdserve.cli.main import main
+from pdserve.worker.services import prefill_call
 from pdserve_engine.vllm import launch
 
 WITHHELD = b"withheld"
@@ -42,4 +43,5 @@ async def start(settings):
 
 if __name__ == "__main__":
     launch.start = start
+    prefill_call._AHEAD_TOKENS = 256  # The tiny model has no prompt as long as the default.
     main()

@@ -1,6 +1,7 @@
 """The one stream that carries a router's calls to a decode worker."""
 
 import asyncio
+import contextlib
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -20,6 +21,8 @@ OnEvent = Callable[[wb.Accepted | deltas.AnyDelta], bool]
 _HOLD_SECONDS = 0.05
 # A larger call is sent in parts of this size, with other calls' messages between them.
 _PART_BYTES = 1 << 20
+# An id takes up to three bytes, and a prompt that is sent ahead has to fit in one part.
+_MOST_AHEAD_TOKENS = _PART_BYTES // 3
 
 
 def _in_parts(call_id: int, request: wb.DecodeRequest, trace: dict[str, str]) -> Iterator[wb.DecodeManyRequest]:
@@ -38,6 +41,8 @@ class DecodeStream:
         self._outgoing: deque[wb.DecodeManyRequest] = deque()
         self._large: dict[int, Iterator[wb.DecodeManyRequest]] = {}
         """The unsent parts of each large call."""
+        self._ahead: set[int] = set()
+        """The calls that have not started, and whose prompts the worker has."""
         self._due = asyncio.Event()
 
     async def run(self) -> None:
@@ -112,15 +117,37 @@ class DecodeStream:
             self._due.set()
         self._outgoing.append(message)
 
-    def start(self, request: wb.DecodeRequest, on_event: OnEvent) -> asyncio.Future[None]:
+    @contextlib.contextmanager
+    def call_id(self) -> Iterator[int]:
+        """Gives the id for a call. If the block does not start it, the worker forgets what was sent ahead of it."""
+        call_id = next(self._ids)
+        try:
+            yield call_id
+        finally:
+            if call_id in self._ahead:
+                self._ahead.remove(call_id)
+                self.send(wb.DecodeManyRequest(call_id=call_id, cancel=True))
+
+    def send_ahead(self, call_id: int, prompt: wb.Continuation) -> None:
+        """Lets the worker read a call's plan and prompt while prefill computes it."""
+        if len(prompt.prompt_token_ids) <= _MOST_AHEAD_TOKENS:
+            self._ahead.add(call_id)
+            self.send(wb.DecodeManyRequest(call_id=call_id, ahead=prompt))
+
+    def start(self, request: wb.DecodeRequest, on_event: OnEvent, call_id: int = 0) -> asyncio.Future[None]:
         """The future ends with the call. Cancelling it cancels the call."""
-        call_id, done = next(self._ids), asyncio.get_running_loop().create_future()
+        call_id, done = call_id or next(self._ids), asyncio.get_running_loop().create_future()
         self._calls[call_id] = (on_event, done)
-        if request.ByteSize() > _PART_BYTES:
-            self._large[call_id] = _in_parts(call_id, request, tracing.headers())
+        message = wb.DecodeManyRequest(call_id=call_id, start=request, trace_context=tracing.headers())
+        if call_id in self._ahead:
+            self._ahead.remove(call_id)
+            message.start.continuation.plan = b""
+            del message.start.continuation.prompt_token_ids[:]
+        if message.start.ByteSize() > _PART_BYTES:
+            self._large[call_id] = _in_parts(call_id, message.start, tracing.headers())
             self._due.set()
         else:
-            self.send(wb.DecodeManyRequest(call_id=call_id, start=request, trace_context=tracing.headers()))
+            self.send(message)
 
         def end(_: object) -> None:
             del self._calls[call_id]

@@ -2,16 +2,21 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import grpc
 
 from pdserve.runtime import clock
+from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import worker_pb2 as wb
 
 # Less than proxies commonly allow an idle stream, so that none ends it just as a request sets out.
 _LIFE_SECONDS = 30
 _MOST_IDLE = 64
+
+OnAhead = Callable[[wb.Continuation], None]
+"""Takes the plan and the ids of a long prompt while it is computed. The response that a call returns has them too."""
 
 
 class PrefillStreams:
@@ -38,14 +43,16 @@ class PrefillStreams:
         else:
             self._idle.append((stream, opened_at))
 
-    async def call(self, request: wb.PrefillRequest) -> wb.PrefillResponse | None:
+    async def call(self, request: wb.PrefillRequest, on_ahead: OnAhead) -> wb.PrefillResponse | None:
         """None if not even a new stream could carry the request. Cancelling this cancels the worker's call."""
         while self._idle:
-            if response := await self._call_on(*self._idle.pop(), request):
+            if response := await self._call_on(*self._idle.pop(), request, on_ahead):
                 return response
-        return await self._call_on(*self._open(), request)
+        return await self._call_on(*self._open(), request, on_ahead)
 
-    async def _call_on(self, stream: Any, opened_at: float, request: wb.PrefillRequest) -> wb.PrefillResponse | None:
+    async def _call_on(
+        self, stream: Any, opened_at: float, request: wb.PrefillRequest, on_ahead: OnAhead
+    ) -> wb.PrefillResponse | None:
         """None if the stream ended before the worker had the request."""
         try:
             try:
@@ -53,6 +60,11 @@ class PrefillStreams:
             except (grpc.RpcError, asyncio.InvalidStateError):
                 return None  # gRPC calls a failed write INTERNAL, whatever its cause.
             response = await stream.read()
+            if response is not grpc.aio.EOF and response.HasField("ahead"):
+                on_ahead(ahead := response.ahead)
+                if (response := await stream.read()) is not grpc.aio.EOF:
+                    response.continuation.MergeFrom(ahead)
+                    response.prompt.MergeFrom(pb.PromptInfo(token_ids=ahead.prompt_token_ids))
         except BaseException:
             stream.cancel()
             raise

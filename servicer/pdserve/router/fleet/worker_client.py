@@ -12,7 +12,7 @@ import grpc
 from pdserve.contract import errors
 from pdserve.contract.load import Work
 from pdserve.router.fleet.decode_stream import DecodeStream, OnEvent
-from pdserve.router.fleet.prefill_streams import PrefillStreams
+from pdserve.router.fleet.prefill_streams import OnAhead, PrefillStreams
 from pdserve.router.scheduling.reservations import ReservationHandle
 from pdserve.router.scheduling.view import OVERDUE_SECONDS, FleetView, WorkerView
 from pdserve.runtime import clock
@@ -176,10 +176,13 @@ class WorkerClient(WorkerView):
             self._send_later(self._prefill.Abandon, wb.AbandonRequest(prefill_id=prefill_id))
             raise
 
-    async def prefill(self, request: wb.PrefillRequest) -> wb.PrefillResponse:
+    async def prefill(self, request: wb.PrefillRequest, on_ahead: OnAhead | None = None) -> wb.PrefillResponse:
+        request.prompt_ahead = on_ahead is not None
         request.trace_context.update(tracing.headers())
         # In a task, so that it can be cancelled: gRPC never ends a write to a stream that is cancelled as it opens.
-        with self._watching(call := asyncio.create_task(self._prefill_streams.call(request))):
+        with self._watching(
+            call := asyncio.create_task(self._prefill_streams.call(request, on_ahead or (lambda _: None)))
+        ):
             response = await call
         if response is None:
             await self.confirm()
@@ -226,12 +229,16 @@ class WorkerClient(WorkerView):
                 self.lose()  # It is told to forget all of its holders when it joins again.
 
     async def decode(
-        self, request: wb.DecodeRequest, on_event: OnEvent, reservation: ReservationHandle | None = None
+        self,
+        request: wb.DecodeRequest,
+        on_event: OnEvent,
+        reservation: ReservationHandle | None = None,
+        call_id: int = 0,
     ) -> None:
         """From here on the hand-offs are this worker's: nobody else may free what it might still read."""
         request.reservation_id = reservation.id if reservation else ""
         try:
-            with self._watching(done := self.decode_stream.start(request, on_event)):
+            with self._watching(done := self.decode_stream.start(request, on_event, call_id)):
                 await done
         except BaseException:
             # The call may never have arrived. If it did, the worker ignores this.

@@ -4,6 +4,7 @@
 """
 
 import asyncio
+import functools
 
 from pdserve.router.fleet.worker_client import Declined, WorkerClient
 from pdserve.router.request.answer import AnswerState
@@ -41,26 +42,29 @@ class Flow:
         """Runs both legs. Returns None if that has finished the answer, and otherwise why it has not."""
         assignment = attempt.assignment
         try:
-            if assignment.prefill:
-                call = await self._prefill(attempt, assignment.prefill)
-            else:
-                await self._confirm(assignment.decode)
-                call = self._calls.for_both_legs(assignment)
-            if self._answer.open_choices:
-                await self._decode(attempt, call)
-                self._prepare_next_turn(assignment.prefill, call.continuation)
+            with assignment.decode.decode_stream.call_id() as call_id:
+                if assignment.prefill:
+                    call = await self._prefill(attempt, assignment.prefill, call_id)
+                else:
+                    await self._confirm(assignment.decode)
+                    call = self._calls.for_both_legs(assignment)
+                if self._answer.open_choices:
+                    await self._decode(attempt, call, call_id)
+                    self._prepare_next_turn(assignment.prefill, call.continuation)
         except (ServeError, Declined, Paused) as cause:  # A worker failed or died, prefill is busy, or the caller lags.
             return attempt.outcome(cause)
         return None
 
-    async def _prefill(self, attempt: Attempt, worker: WorkerClient) -> wb.DecodeRequest:
+    async def _prefill(self, attempt: Attempt, worker: WorkerClient, call_id: int) -> wb.DecodeRequest:
         """Has the prompt computed, and returns the call that hands it over to decode."""
         assignment = attempt.assignment
+        # Decode reads a long prompt while prefill computes it.
+        send_ahead = functools.partial(assignment.decode.decode_stream.send_ahead, call_id)
         # Until decode is given the hand-offs, any failure frees their KV on prefill.
         with worker.holding_kv() as prefill_id:
             with attempt.leg(worker):
                 await self._confirm(worker)
-                response = await worker.prefill(self._calls.for_prefill(assignment, worker, prefill_id))
+                response = await worker.prefill(self._calls.for_prefill(assignment, worker, prefill_id), send_ahead)
                 attempt.on_prefilled(worker, response)
             if response.continuation.choices:  # There is more to generate, so fail now if decode has gone.
                 assignment.decode.require_present()
@@ -69,11 +73,11 @@ class Flow:
             await self._confirm(assignment.decode)
             return self._calls.for_decode(assignment, response)
 
-    async def _decode(self, attempt: Attempt, call: wb.DecodeRequest) -> None:
+    async def _decode(self, attempt: Attempt, call: wb.DecodeRequest, call_id: int) -> None:
         """Passes decode's tokens on to the caller. From here on, the decode worker settles the hand-offs."""
         worker = attempt.assignment.decode
         with attempt.leg(worker, call):
-            await worker.decode(call, attempt.on_event, attempt.assignment.reservation)
+            await worker.decode(call, attempt.on_event, attempt.assignment.reservation, call_id)
 
     def _prepare_next_turn(self, worker: WorkerClient | None, continuation: wb.Continuation) -> None:
         """A caller that runs a tool will send the answer back, so an idle prefill worker computes its KV now."""

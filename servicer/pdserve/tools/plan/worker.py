@@ -73,7 +73,9 @@ class SimulatedWorker:
             finish(first := Output((), cached_tokens=await self._engine.compute(answer)))
         return first.cached_tokens
 
-    async def _prefill(self, request: wb.PrefillRequest, _: list[Transfer], entry: AccountEntry) -> wb.PrefillResponse:
+    async def _prefill(
+        self, request: wb.PrefillRequest, held: list[Transfer], entry: AccountEntry, _: object
+    ) -> wb.PrefillResponse:
         answer = self._answers[int(request.request.request_id)]
         # The router may have dropped a first token that it held back.
         answer.tokens = sent = sum(len(choice.token_ids) for choice in request.resume.choices)
@@ -82,7 +84,7 @@ class SimulatedWorker:
         prompt = None if request.HasField("resume") else _prompt(answer, cached)
         return wb.PrefillResponse(prompt=prompt, deltas=[_delta(answer, sent)], continuation=continuation)
 
-    async def _decode(self, request: wb.DecodeRequest, outlet: CallOutlet) -> None:
+    async def _decode(self, request: wb.DecodeRequest, outlet: CallOutlet, _: object) -> None:
         answer, choices = self._answers[number := int(request.request_id)], request.continuation.choices
         loads = any(choice.handoff for choice in choices)
         answer.tokens = sent = answer.tokens if loads else sum(len(choice.token_ids) for choice in choices)

@@ -187,7 +187,7 @@ class Prompts:
         # Whoever resumes has the prompt's logprobs already.
         return pack(_PackedPlan(without_prompt_logprobs(prompt).plan, self.pairing, _digest(prompt)))
 
-    def resume(self, continuation: wb.Continuation) -> Prompt:
+    def unpack(self, continuation: wb.Continuation) -> Prompt:
         """The continuation's prompt, as yet without its media."""
         try:
             opened = unpack(continuation.plan, _PackedPlan)
@@ -198,6 +198,13 @@ class Prompts:
             raise invalid("the plan is for another prompt, another model or other settings", "plan")
         if (adapter := prompt.plan.adapter) and self._facts.adapters.get(adapter.name) != adapter.weights:
             raise invalid(f"this worker does not have the adapter {adapter.name!r} with the same weights", "plan")
+        return prompt
+
+    def resume(self, continuation: wb.Continuation, ahead: Prompt | None = None) -> Prompt:
+        """As `unpack`, and checks the choices too. A prompt that came `ahead` stands in for the continuation's."""
+        if ahead and (continuation.plan or continuation.prompt_token_ids):
+            raise invalid("leave out the plan and the prompt's ids, which were sent ahead", "plan")
+        prompt = ahead or self.unpack(continuation)
         indices = {choice.index for choice in continuation.choices}
         if not indices or len(indices) != len(continuation.choices) or max(indices) >= prompt.plan.n:
             raise invalid(f"give each open choice once, with an index below {prompt.plan.n}", "choices")

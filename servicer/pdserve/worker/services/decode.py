@@ -16,13 +16,16 @@ from pdserve.worker.state import Worker
 from pdserve_engine import limits
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_engine.process.tasks import Background
+from pdserve_engine.types import Prompt
 from pdserve_proto.v1 import worker_pb2 as wb
 
 _WRITE_SECONDS = 60
 _LOOK_SECONDS = 0.5
 _MOST_CALL_BYTES = rpc.MESSAGE_BYTES + limits.MEDIA_BYTES
 
-RunDecode = Callable[[wb.DecodeRequest, CallOutlet], Awaitable[None]]
+RunDecode = Callable[[wb.DecodeRequest, CallOutlet, Prompt | None], Awaitable[None]]
+"""Runs one call. It is given the call's prompt if that came ahead of it."""
+Unpack = Callable[[wb.Continuation], Prompt | None]
 
 
 class _Parts:
@@ -60,9 +63,10 @@ async def _write(context: rpc.Context, message: Any) -> None:
 
 
 class DecodeServicer:
-    def __init__(self, worker: Worker, run: RunDecode) -> None:
+    def __init__(self, worker: Worker, run: RunDecode, unpack: Unpack = lambda _: None) -> None:
         self._worker = worker
         self._run = run
+        self._unpack = unpack
         self._interrupts: dict[asyncio.Task[Any], Callable[[ServeError], None]] = {}
 
     def interrupt(self, error: ServeError) -> None:
@@ -72,13 +76,19 @@ class DecodeServicer:
                 fail(error)
 
     def _start(
-        self, tasks: Background, outlet: Outlet, call_id: int, request: wb.DecodeRequest, trace: Mapping[str, Any]
+        self,
+        tasks: Background,
+        outlet: Outlet,
+        call_id: int,
+        request: wb.DecodeRequest,
+        trace: Mapping[str, Any],
+        ahead: Prompt | None = None,
     ) -> asyncio.Task[None]:
         async def run() -> None:
             logs.REQUEST_ID.set(request.request_id)
             try:
                 with tracing.span("decode", trace):
-                    await self._run(request, CallOutlet(outlet, call_id, request.join_deltas))
+                    await self._run(request, CallOutlet(outlet, call_id, request.join_deltas), ahead)
             except Exception as error:  # noqa: BLE001  One call's failure must not end the stream.
                 outlet.fail(call_id, errors.report(error))
             finally:
@@ -125,6 +135,7 @@ class DecodeServicer:
         tasks, outlet = Background(), Outlet()
         calls: dict[int, asyncio.Task[None]] = {}
         room, parts = self._worker.room, _Parts()
+        ahead: dict[int, Prompt | None] = {}
 
         def act(request: wb.DecodeManyRequest) -> None:
             call_id = request.call_id
@@ -142,8 +153,14 @@ class DecodeServicer:
                     outlet.receipts.take()
                 case "start_part":
                     parts.add(call_id, request.start_part)
+                case "ahead":
+                    with contextlib.suppress(
+                        ServeError
+                    ):  # The `start` then fails for want of a plan, and settles its KV.
+                        ahead[call_id] = self._unpack(request.ahead)
                 case "cancel":
                     if request.cancel:
+                        ahead.pop(call_id, None)
                         parts.drop(call_id)
                         if call_id in calls:
                             calls[call_id].cancel()
@@ -151,8 +168,8 @@ class DecodeServicer:
                     calls[call_id].cancel()
                     raise invalid("another call has this call_id", "call_id")
                 case _:
-                    start = parts.complete(call_id, request.start)
-                    calls[call_id] = self._start(tasks, outlet, call_id, start, request.trace_context)
+                    prompt, start = ahead.pop(call_id, None), parts.complete(call_id, request.start)
+                    calls[call_id] = self._start(tasks, outlet, call_id, start, request.trace_context, prompt)
                     calls[call_id].add_done_callback(functools.partial(calls.pop, call_id))
 
         async def read() -> ServeError | None:

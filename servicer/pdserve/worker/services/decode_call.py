@@ -24,11 +24,14 @@ from pdserve_proto.v1 import worker_pb2 as wb
 
 
 class DecodeCall:
-    def __init__(self, worker: Worker, prompts: Prompts, request: wb.DecodeRequest, outlet: CallOutlet) -> None:
+    def __init__(
+        self, worker: Worker, prompts: Prompts, request: wb.DecodeRequest, outlet: CallOutlet, ahead: Prompt | None
+    ) -> None:
         self._worker = worker
         self._prompts = prompts
         self._request = request
         self._outlet = outlet
+        self._ahead = ahead
         self._handoffs = handoffs = worker.metrics.handoffs
         self._claims = Claims(worker.ledger, worker.engine, lambda: handoffs.labels("released").inc())
         self._arrival_micros = request.arrival_micros or time.time_ns() // 1000
@@ -50,7 +53,7 @@ class DecodeCall:
 
     async def _resume(self, handoffs: Sequence[Handoff | None]) -> None:
         continuation = self._request.continuation
-        prompt = self._prompts.resume(continuation)
+        prompt = self._prompts.resume(continuation, self._ahead)
         if prompt.plan.media_digests:
             prompt = await self._with_media(prompt, has_kv=all(handoffs) or self._request.media_cached)
         async with self._seated(prompt, continuation.choices, handoffs) as seats:

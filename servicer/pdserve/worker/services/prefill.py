@@ -18,7 +18,10 @@ from pdserve_engine.errors import invalid
 from pdserve_engine.types import Transfer
 from pdserve_proto.v1 import worker_pb2 as wb
 
-RunPrefill = Callable[[wb.PrefillRequest, list[Transfer], AccountEntry], Awaitable[wb.PrefillResponse]]
+SendAhead = Callable[[wb.Continuation], None]
+RunPrefill = Callable[
+    [wb.PrefillRequest, list[Transfer], AccountEntry, SendAhead | None], Awaitable[wb.PrefillResponse]
+]
 """Runs one call. It adds the KV that it holds to the list, which is freed if the call fails."""
 Precompute = Callable[[wb.Continuation], Awaitable[int]]
 
@@ -38,10 +41,24 @@ class PrefillServicer:
     async def PrefillInTurn(self, _: object, context: rpc.Context) -> None:
         async with rpc.boundary(context):
             while request := await rpc.next_request(context):
-                await context.write(await self._prefill(request, context))
+                await context.write(await self._prefill_in_turn(request, context))
                 del request  # It may be large, and the next may be long in coming.
 
-    async def _prefill(self, request: wb.PrefillRequest, context: rpc.Context) -> wb.PrefillResponse:
+    async def _prefill_in_turn(self, request: wb.PrefillRequest, context: rpc.Context) -> wb.PrefillResponse:
+        writes: list[asyncio.Task[None]] = []
+
+        def send_ahead(prompt: wb.Continuation) -> None:
+            writes.append(asyncio.create_task(context.write(wb.PrefillResponse(ahead=prompt))))
+
+        try:
+            return await self._prefill(request, context, send_ahead if request.prompt_ahead else None)
+        finally:  # gRPC can send neither a response nor a status while a stream's first write is under way.
+            for write in writes:
+                await write
+
+    async def _prefill(
+        self, request: wb.PrefillRequest, context: rpc.Context, send_ahead: SendAhead | None = None
+    ) -> wb.PrefillResponse:
         logs.REQUEST_ID.set(request.request.request_id)
         if not request.decode_worker_id:
             raise invalid("name the decode worker that will take the hand-off", "decode_worker_id")
@@ -54,7 +71,7 @@ class PrefillServicer:
             self._worker.prefill_call(request) as entry,
             self._holding(request.prefill_id or secrets.token_hex(8)) as held,
         ):
-            return await self._run(request, held, entry)
+            return await self._run(request, held, entry, send_ahead)
 
     async def Abandon(self, request: wb.AbandonRequest, context: rpc.Context) -> wb.AbandonResponse:
         if task := self._running.get(request.prefill_id):

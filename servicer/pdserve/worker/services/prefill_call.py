@@ -7,6 +7,7 @@ import time
 from pdserve.worker.capacity.account import AccountEntry
 from pdserve.worker.prompts.prompts import MediaTally, Prompts, make_job, without_prompt_logprobs
 from pdserve.worker.services import wire
+from pdserve.worker.services.prefill import SendAhead
 from pdserve.worker.state import Worker
 from pdserve_engine.envelope import pack
 from pdserve_engine.handoff import Handoff
@@ -15,10 +16,19 @@ from pdserve_engine.text.pipeline import Pipeline
 from pdserve_engine.types import Job, Prefilled, Prompt, Transfer
 from pdserve_proto.v1 import worker_pb2 as wb
 
+# A shorter prompt crosses to decode in less time than two more messages take.
+_AHEAD_TOKENS = 8192
+
 
 class PrefillCall:
     def __init__(
-        self, worker: Worker, prompts: Prompts, request: wb.PrefillRequest, held: list[Transfer], entry: AccountEntry
+        self,
+        worker: Worker,
+        prompts: Prompts,
+        request: wb.PrefillRequest,
+        held: list[Transfer],
+        entry: AccountEntry,
+        send_ahead: SendAhead | None,
     ) -> None:
         """It adds the KV that it holds to `held`, whose owner frees it if the call fails."""
         self._worker = worker
@@ -32,6 +42,8 @@ class PrefillCall:
         self._processed = MediaTally(worker.metrics.media)
         self._response = wb.PrefillResponse()
         self._identity = b""
+        self._send_ahead = send_ahead
+        self._sent_ahead = False
 
     async def run(self) -> wb.PrefillResponse:
         response = self._response
@@ -52,6 +64,9 @@ class PrefillCall:
             if all(choice.handoff for choice in continuation.choices):
                 continuation.media_identity = self._identity
             response.media_needed = not continuation.media_identity
+        if self._sent_ahead:
+            continuation.plan = b""
+            del continuation.prompt_token_ids[:], response.prompt.token_ids[:]
         return response
 
     async def _prepare(self, media: contextlib.AsyncExitStack) -> tuple[Prompt, list[wb.OpenChoice]]:
@@ -118,9 +133,15 @@ class PrefillCall:
 
     async def _prepare_reply(self, job: Job, choice: wb.OpenChoice) -> tuple[Pipeline, str]:
         """Does what needs nothing from the engine. Returns the choice's pipeline, and the digest of its KV."""
-        if job.prompt.plan.media_digests and not self._response.continuation.plan:
-            self._identity = self._prompts.build_identity(job.prompt)
-        self._describe(job.prompt)
+        if not (continuation := self._response.continuation).plan:
+            self._describe(job.prompt)
+            if self._send_ahead and job.length >= _AHEAD_TOKENS and not self._request.HasField("resume"):
+                self._sent_ahead = True
+                self._send_ahead(
+                    wb.Continuation(plan=continuation.plan, prompt_token_ids=continuation.prompt_token_ids)
+                )
+            if job.prompt.plan.media_digests:
+                self._identity = self._prompts.build_identity(job.prompt)
         return await self._prompts.pipeline(job.prompt, choice), job.prompt.plan.kv_digest(
             job.prompt.token_ids, job.continued
         )

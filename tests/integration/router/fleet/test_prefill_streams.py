@@ -20,9 +20,9 @@ def calls(monkeypatch):
     """The gRPC call that has carried each prefill."""
     seen, real = [], PrefillServicer._prefill
 
-    def noting(self, request, context):
+    def noting(self, request, context, *more):
         seen.append(context)
-        return real(self, request, context)
+        return real(self, request, context, *more)
 
     monkeypatch.setattr(PrefillServicer, "_prefill", noting)
     return seen
@@ -96,10 +96,10 @@ async def test_a_request_goes_on_if_its_worker_is_lost_while_a_stream_opens(pair
     worker = routers_worker(pair)
     real = worker.prefill
 
-    async def just_then(request):
+    async def just_then(*call):
         worker._prefill_streams.close()
         asyncio.get_running_loop().call_soon(worker.lose)
-        return await real(request)
+        return await real(*call)
 
     worker.prefill = just_then
     answer = await pair.client.complete(text("say: hi"), timeout=20)
