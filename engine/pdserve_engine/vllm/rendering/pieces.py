@@ -27,6 +27,8 @@ def _is_plain(tokenizer: Any) -> bool:
     """Whether the tokenizer passes a text unchanged to the library, which gives it the same tokens every time."""
     if not isinstance(tokenizer, TokenizersBackend) or tokenizer.split_special_tokens:
         return False
+    if type(tokenizer.backend_tokenizer).__module__ != "tokenizers":  # VLLM_USE_FASTOKENS brings another library.
+        return False
     kinds = type(tokenizer).__mro__
     # vLLM's pool of tokenizers only forwards a call.
     own = [kind for kind in kinds[: kinds.index(TokenizersBackend)] if ThreadSafeHFTokenizerMixin not in kind.__bases__]
