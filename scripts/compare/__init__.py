@@ -1,1 +1,1 @@
-"""`make bench`: pdserve beside one `vllm serve`, SMG and vllm-router. Start at `run.py`."""
+"""`make bench`: pdserve beside `vllm serve`, SMG, vllm-router and Dynamo. Start at `run.py`."""

@@ -2,8 +2,10 @@
 
 import functools
 import json
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from pdserve.cli.up import layout
 from pdserve.cli.up.children import PDSERVE
@@ -11,8 +13,9 @@ from pdserve.transport import net
 from pdserve_engine.process import device
 from pdserve_engine.vllm import cpu
 from pdserve_engine.vllm.startup import demand, environment
-from scripts.compare import peers
-from scripts.compare.config import AUTO, CHUNKED, OURS, PAIR, SINGLE, Config
+from scripts.compare import chunks, peers
+from scripts.compare.config import AUTO, BASELINE, DYNAMO, OURS, PLAIN, RUST, SINGLE, SMG, VLLM_ROUTER, Config
+from scripts.paced import launch
 
 HOST = "127.0.0.1"
 _ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
@@ -20,6 +23,10 @@ _ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 # 12-megapixel photo, which is 11,750 tokens and 0.27 GiB of pixels.
 _TINY_FLAGS = ("--kv-cache-memory-bytes", str(128 << 20), "--mm-processor-cache-gb=0.3")
 _demand = functools.cache(demand.read_apart)
+# SMG's servicer installs a vLLM plugin, which only SMG's engines should load.
+_NO_PLUGINS = {"VLLM_PLUGINS": ""}
+# vLLM's docs offer this for long prompts.
+_FAST_TOKENIZER = {"VLLM_USE_FASTOKENS": "1"}
 _SMG_ENVIRONMENT = {
     "SMG_VLLM_MM_PROCESSOR": "inprocess",
     "SMG_VLLM_SERVICER_WARMUP": "0",
@@ -66,69 +73,128 @@ def _cpu_flags() -> list[str]:
 
 
 def _environment(config: Config) -> dict[str, str]:
-    return {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", **environment.LOOPBACK, **environment.for_device(config.device)}
+    usual = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", **environment.LOOPBACK, **environment.for_device(config.device)}
+    return usual | (launch.ENVIRONMENT if config.paced else {}) | {"DO_NOT_TRACK": "1"}
 
 
 def _plan(config: Config) -> layout.Layout:
-    flags = (*(_TINY_FLAGS if config.tiny else ()), *config.engine_flags)
+    flags = (*(launch.FLAGS if config.paced else _TINY_FLAGS if config.tiny else ()), *config.engine_flags)
     asked = _demand(tuple(config.engine_flags)) if config.engine_flags else demand.Demand()
     plan = layout.plan(config.model, asked, config.device, device.visible_gpus() if config.device == "cuda" else ())
     return replace(plan, flags=[*plan.flags, *flags])
 
 
-def _vllm_serve(config: Config, role: str, name: str, extra: Sequence[str], env: Mapping[str, str]) -> Command:
-    plan, port = _plan(config), net.free_port()
-    line = [str(peers.BIN / "vllm"), "serve", plan.model, "--host", HOST, "--port", str(port)]
-    line += _cpu_flags() if config.device == "cpu" else ()
+def _peer_engine(config: Config, role: str, name: str, start: Sequence[str], port: int) -> Command:
+    """A peer's engine, with the settings that our worker of this role has."""
+    plan = _plan(config)
     own = {
         "PYTHONPATH": f"{peers.ROOT}:{peers.ROOT / 'engine'}",  # For `peer_connector`.
         "VLLM_NIXL_SIDE_CHANNEL_HOST": HOST,
-        "VLLM_NIXL_SIDE_CHANNEL_PORT": str(net.free_kv_port()),
     }
-    return Command(
-        name, [*line, *plan.flags, *extra], port, {**_environment(config), **plan.environments[role], **own, **env}
-    )
+    line = [*start, *(_cpu_flags() if config.device == "cpu" else ()), *plan.flags]
+    return Command(name, line, port, {**_environment(config), **plan.environments[role], **own, **_NO_PLUGINS})
 
 
-def _pair(config: Config, extra: Sequence[str], env: Mapping[str, str]) -> list[Command]:
-    commands = []
-    for role, kv_role in _ROLES.items():
-        transfer = {"kv_connector": "NixlConnector", "kv_role": kv_role, "kv_buffer_device": config.device}
-        if config.device == "cpu":
-            transfer["kv_connector_module_path"] = "scripts.compare.peer_connector"
-        commands.append(_vllm_serve(config, role, role, ["--kv-transfer-config", json.dumps(transfer), *extra], env))
-    return commands
+def _with(command: Command, *flags: str, **env: str) -> Command:
+    return replace(command, line=[*command.line, *flags], env={**command.env, **env})
+
+
+def _vllm_serve(config: Config, role: str, name: str) -> Command:
+    port = net.free_port()
+    start = [str(peers.BIN / "vllm"), "serve", _plan(config).model, "--host", HOST, "--port", str(port)]
+    return _with(_peer_engine(config, role, name, start, port), **_FAST_TOKENIZER)
+
+
+def _with_nixl(config: Config, engine: Command) -> Command:
+    transfer = {"kv_connector": "NixlConnector", "kv_role": _ROLES[engine.name], "kv_buffer_device": config.device}
+    if config.device == "cpu":
+        transfer["kv_connector_module_path"] = "scripts.compare.peer_connector"
+    side_channel = str(net.free_kv_port())
+    return _with(engine, "--kv-transfer-config", json.dumps(transfer), VLLM_NIXL_SIDE_CHANNEL_PORT=side_channel)
+
+
+def _pair(config: Config) -> list[Command]:
+    return [_with_nixl(config, _vllm_serve(config, role, role)) for role in _ROLES]
 
 
 def _by_role(scheme: str, pair: Sequence[Command]) -> list[str]:
     return [word for engine in pair for word in (f"--{engine.name}", f"{scheme}://{HOST}:{engine.port}")]
 
 
-def _peer_router(program: Sequence[str]) -> Command:
+def _peer_router(program: str, *flags: str) -> Command:
     port = net.free_port()
-    line = [str(peers.BIN / program[0]), *program[1:], "--host", HOST, "--port", str(port)]
+    line = [str(peers.BIN / program), *flags, "--host", HOST, "--port", str(port)]
     line += ["--prometheus-host", HOST, "--prometheus-port", str(net.free_port())]
     line += ["--worker-startup-check-interval", "1"]
     return Command("router", line, port)
 
 
-def _our_worker(role: str, arguments: Sequence[str], env: Mapping[str, str]) -> Command:
+def _smg(config: Config) -> tuple[list[Command], Command]:
+    """With its tokenizer caches. Its engines process media, which is faster here than its router with a pixel cache."""
+    engines = [_with(engine, "--grpc", **_SMG_ENVIRONMENT) for engine in _pair(config)]
+    # These engines need SMG's plugin, and leave tokenizing to the router.
+    unset = _NO_PLUGINS | _FAST_TOKENIZER
+    engines = [replace(each, env={k: v for k, v in each.env.items() if k not in unset}) for each in engines]
+    flags = ["launch", "--pd-disaggregation", "--model-path", _plan(config).model, "--mm-processing", "worker"]
+    flags += ["--tokenizer-cache-enable-l0", "--tokenizer-cache-enable-l1", "--worker-wedge-secs", "60"]
+    flags += ["--mm-per-request-image-limit", "999"]
+    return engines, _peer_router("smg", *flags, *_by_role("grpc", engines))
+
+
+def _vllm_router(config: Config) -> tuple[list[Command], Command]:
+    """Round-robin, since its default policy has the servers render each prompt twice more."""
+    engines = _pair(config)
+    flags = ["--vllm-pd-disaggregation", "--policy", "round_robin", *_by_role("http", engines)]
+    return engines, _peer_router("vllm-router", *flags)
+
+
+def _dynamo(config: Config) -> tuple[list[Command], Command]:
+    """With the tokenizer that its docs advise for agents, its tokenizer cache, and no etcd or NATS."""
+    python, port = str(peers.DYNAMO_BIN / "python"), net.free_port()
+    planes = ["--discovery-backend=file", "--request-plane=tcp", "--event-plane=zmq"]
+    shared = {"DYN_FILE_KV": str((config.out / "logs" / f"dynamo-{port}").resolve()), "DO_NOT_TRACK": "1"}
+    engines = []
+    for role in _ROLES:
+        start = [python, "-m", "dynamo.vllm", f"--model={config.model}", f"--disaggregation-mode={role}", *planes]
+        engine = _with_nixl(config, _peer_engine(config, role, role, start, net.free_port()))
+        engines.append(_with(engine, "--enable-multimodal", DYN_SYSTEM_PORT=str(engine.port), **shared))
+    line = [python, "-m", "dynamo.frontend", f"--http-host={HOST}", f"--http-port={port}", *planes]
+    return engines, Command("router", [*line, "--tokenizer=fastokens"], port, shared | {"DYN_TOKENIZER_CACHE": "1"})
+
+
+def _plain_server(config: Config, role: str, number: int) -> Command:
+    """A server that takes the place of one of our workers, and on GPUs takes that worker's cards."""
+    flags = ["--enable-chunked-prefill", f"--max-num-batched-tokens={max(chunks.SIZES)}"]
+    flags += ["--scheduler-cls=scripts.compare.chunk_scheduler.Scheduler"]
+    server = _vllm_serve(config, role, f"server-{number}")
+    return _with(server, *flags, **{chunks.VARIABLE: str(chunks.file(config.out))})
+
+
+def _balancer(servers: Sequence[Command]) -> Command:
+    urls = [f"http://{HOST}:{server.port}" for server in servers]
+    return _peer_router("vllm-router", "--policy", "round_robin", "--worker-urls", *urls)
+
+
+def _our_worker(program: Sequence[str], name: str, arguments: Sequence[str], env: Mapping[str, str]) -> Command:
     port, metrics = net.free_port(), net.free_port()
-    line = [
-        *PDSERVE,
-        role,
-        *arguments,
-        f"--port={port}",
-        f"--kv-port={net.free_kv_port()}",
-        f"--metrics-port={metrics}",
-    ]
-    return Command(role, line, port, env, metrics)
+    ports = [f"--port={port}", f"--kv-port={net.free_kv_port()}", f"--metrics-port={metrics}"]
+    return Command(name, [*program, _role(name), *arguments, *ports], port, env, metrics)
+
+
+def _role(worker_name: str) -> str:
+    return worker_name.partition("-")[0]
+
+
+def _our_workers(config: Config, names: Sequence[str]) -> list[Command]:
+    plan, program = _plan(config), launch.PDSERVE if config.paced else PDSERVE
+    environments = {name: {**_environment(config), **plan.environments[_role(name)]} for name in names}
+    return [_our_worker(program, name, [plan.model, *plan.flags], env) for name, env in environments.items()]
 
 
 def _our_router(workers: Sequence[Command], *flags: str) -> Command:
     port, metrics, grpc = net.free_port(), net.free_port(), net.free_port()
     line = [*PDSERVE, "router", f"--http-port={port}", f"--grpc-port={grpc}", f"--metrics-port={metrics}", *flags]
-    line += [f"--{worker.name}={HOST}:{worker.port}" for worker in workers]
+    line += [f"--{_role(worker.name)}={HOST}:{worker.port}" for worker in workers]
     return Command("router", line, port, metrics_port=metrics, grpc_port=grpc)
 
 
@@ -138,54 +204,53 @@ def auto(ours: Recipe, token_gap_ms: int | None = None) -> Recipe:
         router = _our_router(ours.engines, "--placement=auto")
     else:
         router = _our_router(ours.engines, "--placement=auto", f"--token-gap-ms={token_gap_ms}")
-        router = replace(router, name="router-with-gap")
+        router = replace(router, name=f"router-{token_gap_ms}-ms")
     return replace(ours, name=AUTO, router=router)
 
 
-def scripted(step_ms: float, streams: int) -> Recipe:
+def widened(pair: Recipe, config: Config, workers: int) -> Recipe:
+    """The same two engines and more, behind a new router. The workers that pdserve gains are all prefill."""
+    numbers = range(len(pair.engines) + 1, workers + 1)
+    if pair.name == PLAIN:
+        engines = [*pair.engines, *(_plain_server(config, "decode", number) for number in numbers)]
+        router = _balancer(engines)
+    else:
+        engines = [*pair.engines, *_our_workers(config, [f"prefill-{number}" for number in numbers])]
+        router = _our_router(engines)
+    return replace(pair, engines=engines, router=replace(router, name=f"router-of-{workers}"))
+
+
+def scripted(step_ms: float, streams: int, sources: Path | None = None) -> Recipe:
+    """A router and two workers with no model. With `sources`, they run the packages in that folder."""
+    env = {"PYTHONPATH": os.pathsep.join(str(sources / each) for each in peers.SOURCES)} if sources else {}
     arguments = ["scripted", "--engine=scripted", f"--step-ms={step_ms}", f"--max-requests={2 * streams}"]
-    workers = [_our_worker(role, arguments, {}) for role in _ROLES]
-    return Recipe("scripted", "scripted", workers, _our_router(workers))
+    workers = [_our_worker(PDSERVE, role, arguments, env) for role in _ROLES]
+    return Recipe(BASELINE if sources else OURS, "scripted", workers, _with(_our_router(workers), **env))
 
 
 def narrow(config: Config, sequences: int, lease_seconds: int) -> Recipe:
     """The pdserve stack, with a decode worker that few requests can fill."""
     usual = recipe(OURS, config)
     extra = {"prefill": [], "decode": [f"--max-num-seqs={sequences}"]}
-    lease = f"--kv-lease={lease_seconds}"
-    engines = [replace(each, line=[*each.line, lease, *extra[each.name]]) for each in usual.engines]
+    engines = [_with(each, f"--kv-lease={lease_seconds}", *extra[each.name]) for each in usual.engines]
     return replace(usual, name="narrow", engines=engines)
 
 
 def recipe(name: str, config: Config) -> Recipe:
     plan = _plan(config)
-    # SMG's servicer installs a vLLM plugin, which only SMG's engines should load.
-    no_plugins = {"VLLM_PLUGINS": ""}
-    if name in (SINGLE, CHUNKED):
-        extra = ["--enable-chunked-prefill"] if name == CHUNKED else []
-        return Recipe(name, plan.model, [_vllm_serve(config, "decode", "server", extra, no_plugins)])
     if name == AUTO:
         return auto(recipe(OURS, config))
-    if name == PAIR:
-        # One plain server takes the place of each of our workers, and on GPUs takes that worker's cards.
-        engines = [
-            _vllm_serve(config, role, f"server-{number}", ["--enable-chunked-prefill"], no_plugins)
-            for number, role in enumerate(_ROLES, 1)
-        ]
-        urls = [f"http://{HOST}:{engine.port}" for engine in engines]
-        # vllm-router's default policy has the servers render each prompt twice more, which would handicap them.
-        router = _peer_router(["vllm-router", "--policy", "round_robin", "--worker-urls", *urls])
+    if name in (SINGLE, RUST):
+        server = _vllm_serve(config, "decode", "server")
+        if name == RUST:
+            server = _with(server, VLLM_USE_RUST_FRONTEND="1", VLLM_RUST_FRONTEND_PATH=str(peers.rust_front_end()))
+        return Recipe(name, plan.model, [server])
+    if name == PLAIN:
+        engines = [_plain_server(config, role, number) for number, role in enumerate(_ROLES, 1)]
+        router = _balancer(engines)
     elif name == OURS:
-        engines = [
-            _our_worker(role, [plan.model, *plan.flags], {**_environment(config), **plan.environments[role]})
-            for role in _ROLES
-        ]
+        engines = _our_workers(config, list(_ROLES))
         router = _our_router(engines)
-    elif name == "smg":
-        engines = _pair(config, ["--grpc"], _SMG_ENVIRONMENT)
-        program = ["smg", "launch", "--pd-disaggregation", "--model-path", plan.model, "--mm-processing", "worker"]
-        router = _peer_router([*program, "--worker-wedge-secs", "60", *_by_role("grpc", engines)])
     else:
-        engines = _pair(config, [], no_plugins)
-        router = _peer_router(["vllm-router", "--vllm-pd-disaggregation", *_by_role("http", engines)])
+        engines, router = {SMG: _smg, VLLM_ROUTER: _vllm_router, DYNAMO: _dynamo}[name](config)
     return Recipe(name, plan.model, engines, router, plan.in_turn)

@@ -6,37 +6,42 @@ from pathlib import Path
 
 from pdserve_engine.process.device import Device
 
-OURS, SINGLE, CHUNKED = "pdserve", "vllm", "vllm-chunked"
-AUTO, PAIR = "pdserve-auto", "vllm-pair"
-PEERS = ("smg", "vllm-router")
-STACKS = (SINGLE, CHUNKED, PAIR, *PEERS, OURS, AUTO)
+OURS, AUTO = "pdserve", "pdserve-auto"
+SINGLE, RUST, PLAIN = "vllm", "vllm-rust", "vllm-plain"
+SMG, VLLM_ROUTER, DYNAMO = "smg", "vllm-router", "dynamo"
+PEERS = (SINGLE, RUST, SMG, VLLM_ROUTER, DYNAMO)
+STACKS = (*PEERS, PLAIN, OURS, AUTO)
+# Two more columns of the report: the emulated engine's own figures, and the router of the commit `--baseline`.
+ENGINE, BASELINE = "engine", "baseline"
 
-_SIDE_BY_SIDE = (SINGLE, *PEERS, OURS)
+_WITH_MEDIA = (SINGLE, SMG, VLLM_ROUTER, OURS)
 # Each measure, and the stacks that it applies to.
 MEASURES = {
-    "picture": _SIDE_BY_SIDE,
-    "text": _SIDE_BY_SIDE,
-    "conversation": _SIDE_BY_SIDE,
-    "repeated-photo": _SIDE_BY_SIDE,
-    "repeated-video": _SIDE_BY_SIDE,
+    "turn": (*PEERS, OURS),
+    "screenshots": (*PEERS, OURS),
+    "text": (*PEERS, OURS),
+    "streams": (*PEERS, OURS),
+    "router": (OURS,),
+    "mixes": (PLAIN, OURS, AUTO),
+    "goodput": (PLAIN, OURS, AUTO),
+    "picture": _WITH_MEDIA,
+    "repeated-photo": _WITH_MEDIA,
+    "repeated-video": _WITH_MEDIA,
     "beside-videos": (SINGLE, OURS),
-    "streams": _SIDE_BY_SIDE,
-    "interference": (CHUNKED, *PEERS, OURS),
-    "mixes": (PAIR, OURS, AUTO),
-    "goodput": (PAIR, OURS, AUTO),
-    "follow-up": (SINGLE, AUTO),
     "plan": (OURS,),
     "admission": (OURS,),
     "agreement": (OURS,),
     "overload": (OURS,),
-    "scale": (OURS,),
     "choosing": (OURS,),
     "trace": (OURS,),
 }
+HEADLINE = ("turn", "screenshots", "text", "streams", "router", "mixes", "goodput")
+# A CPU that computes its model is too slow for these.
+NEED_A_GPUS_PACE = frozenset({"turn", "screenshots", "mixes", "plan", "goodput"})
 # These measures have their stacks to themselves, since all the stacks together would not fit in memory.
-OF_PLACEMENT = frozenset({"mixes", "goodput", "follow-up", "plan"})
+OF_PLACEMENT = frozenset({"mixes", "goodput", "plan"})
 # These measures use none of the stacks above, and start whatever they need.
-WITHOUT_MODEL = frozenset({"scale", "choosing", "trace"})
+WITHOUT_MODEL = frozenset({"router", "choosing", "trace"})
 ON_THEIR_OWN = WITHOUT_MODEL | {"overload"}
 
 
@@ -47,6 +52,8 @@ class Config:
     model: str
     tiny: bool
     """Whether the model is the random test model, whose caches can be small."""
+    paced: bool
+    """Whether the engines wait as long as a GPU would, instead of computing."""
     engine_flags: Sequence[str]
     device: Device
     stacks: Sequence[str]
@@ -56,6 +63,8 @@ class Config:
     start_seconds: float
     out: Path
     trace: Path | None = None
+    baseline: Path | None = None
+    """The sources of an earlier commit, whose router the measure `router` takes too."""
 
     def measures_of(self, stack: str) -> list[str]:
         return [measure for measure in self.measures if stack in MEASURES[measure]]

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import json
 import statistics
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pdserve.cli.up.children import PDSERVE
@@ -13,11 +13,11 @@ from pdserve.tools.bench.targets.target import BenchRecord
 from pdserve.tools.bench.workloads.synthetic import Synthetic
 from scripts.compare import shares
 from scripts.compare.commands import HOST
-from scripts.compare.config import OURS
 from scripts.compare.serving import Figures, timed
 from scripts.compare.stack import Failed, Stack
+from scripts.paced import pace
 
-CALLERS, MEASURED = 16, 32
+CALLERS, MEASURED = 32, 48
 
 
 @dataclass(frozen=True)
@@ -31,19 +31,26 @@ class Mix:
     output_tokens: int
 
 
-PICTURES = Mix("mix_pictures", "new pictures", Synthetic(input_tokens=16, images=1, image_size=(1024, 704)), 64)
 MIXES = (
-    Mix("mix_long_prompts", "long prompts", Synthetic(input_tokens=3600), 4),
-    PICTURES,
-    Mix("mix_long_answers", "long answers", Synthetic(input_tokens=32), 400),
+    Mix("mix_long_prompts", "long prompts", Synthetic(input_tokens=4000), 16),
+    Mix("mix_balanced", "balanced", Synthetic(input_tokens=1000), 100),
+    Mix("mix_long_answers", "long answers", Synthetic(input_tokens=100), 200),
 )
 
 
-async def warm_up(stack: Stack, measures: Collection[str]) -> None:
-    """Sends several requests of each mix at once, so that both of a stack's engines meet each kind."""
+def engine(mix: Mix) -> Figures:
+    """An estimate of what two emulated GPUs give, if each has half of the callers and nothing else takes time."""
+    callers, prompt = CALLERS // 2, mix.prompt.input_tokens
+    streams = [(prompt + mix.output_tokens // 2, 1)] * callers
+    step = pace.step_seconds(streams)
+    admitting = pace.step_seconds([*streams[1:], (0, prompt)]) - step
+    return {f"{mix.name}_per_second": CALLERS / (mix.output_tokens * step + callers * admitting)}
+
+
+async def warm_up(stack: Stack) -> None:
+    """Sends several requests of each mix at once, so that all of a stack's engines meet each kind."""
     for mix in MIXES:
-        if not mix.prompt.images or set(measures) != {"follow-up"}:
-            stack.summed_up(await stack.sender.at_concurrency(stack.payloads(mix.prompt, 8, 4), 4), 8)
+        stack.summed_up(await stack.sender.at_concurrency(stack.payloads(mix.prompt, 8, 8), 8), 8)
 
 
 async def steady(sender: Sender, payloads: Iterator[bytes]) -> tuple[list[BenchRecord], list[BenchRecord]]:
@@ -75,33 +82,32 @@ def per_second(measured: list[BenchRecord]) -> float:
     return CALLERS / statistics.fmean(record.ended - record.sent for record in measured)
 
 
-async def measure(mix: Mix, predict: bool, stack: Stack) -> Figures:
+async def measure(mix: Mix, stack: Stack) -> Figures:
     ready = stack.payloads(mix.prompt, mix.output_tokens, 3 * CALLERS + MEASURED)
     spare = (stack.payloads(mix.prompt, mix.output_tokens, 1)[0] for _ in itertools.count())
     async with shares.noted(stack, mix.name) as found:
         measured, sent = await steady(stack.sender, itertools.chain(ready, spare))
     stack.require_success(sent)
     level = stack.summed_up(measured, mix.output_tokens)
-    prompt_tokens = level.prompt_tokens / level.requests
-    if predict and stack.name == OURS:
-        await stack.settle()
-        found[f"{mix.name}_predicted_per_second"] = await _predicted(stack, mix, round(prompt_tokens))
     return {
         f"{mix.name}_per_second": per_second(measured),
         f"{mix.name}_gap_p99_ms": timed(level.between_tokens_ms).p99,
-        f"{mix.name}_prompt_tokens": prompt_tokens,
+        f"{mix.name}_prompt_tokens": level.prompt_tokens / level.requests,
         **found,
     }
 
 
-async def _predicted(stack: Stack, mix: Mix, prompt_tokens: int) -> float:
-    """The request rate that `pdserve plan` predicts from the speeds that the stack's workers report now."""
+async def predicted(mix: Mix, stack: Stack) -> Figures:
+    """Runs the mix, and sets against its rate the one that `pdserve plan` predicts from the workers' speeds."""
+    found = await measure(mix, stack)
+    prompt_tokens = round(found[f"{mix.name}_prompt_tokens"])
+    await stack.settle()
     assert stack.recipe.router
     path = stack.logs / f"plan-{mix.name}.json"
     command = [*PDSERVE, "plan", f"--router={HOST}:{stack.recipe.router.grpc_port}", "--workers=2"]
     command += [f"--callers={CALLERS}", f"--prompt-tokens={prompt_tokens}", f"--output-tokens={mix.output_tokens}"]
-    await stack.run("pdserve plan", [*command, f"--media={mix.prompt.images}", f"--json={path}"])
+    await stack.run("pdserve plan", [*command, f"--json={path}"])
     for layout in json.loads(path.read_text())["layouts"]:
         if (layout["prefill"], layout["decode"], layout["placement"]) == (1, 1, "split"):
-            return float(layout["requests_per_second"])
+            return {f"{mix.name}_predicted_ratio": layout["requests_per_second"] / found[f"{mix.name}_per_second"]}
     raise Failed(f"{path} has no layout with one prefill worker and one decode worker")

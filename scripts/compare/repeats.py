@@ -3,19 +3,13 @@
 import random
 from dataclasses import dataclass
 
-from pdserve.tools.bench import figures
-from pdserve.tools.bench.load import ConversationScript
 from pdserve.tools.bench.targets.target import Body
 from pdserve.tools.bench.workloads import media
-from pdserve.tools.bench.workloads.synthetic import Synthetic
 from scripts.compare import footage, serving
-from scripts.compare.serving import Figures, timed
+from scripts.compare.serving import Figures
 from scripts.compare.stack import Stack
 
 PHOTO_SIZE = (4000, 3000)
-
-_PICTURE_TURNS, _TEXT_TURNS, _ANSWER_TOKENS = 5, 5, 16
-_CONVERSATION = Synthetic(input_tokens=16, images=1, turns=_PICTURE_TURNS + _TEXT_TURNS, media_turns=_PICTURE_TURNS)
 
 
 def _photo() -> Body:
@@ -48,17 +42,3 @@ class Repeat:
     async def ask(self, stack: Stack) -> Figures:
         payloads = [stack.question_about(self.part) for _ in range(self.questions)]
         return await serving.one_by_one(stack, self.name, payloads)
-
-
-async def conversation(stack: Stack) -> Figures:
-    """Five turns that each bring a new picture, then turns of text. All send the whole history."""
-    (opening,) = stack.payloads(_CONVERSATION, _ANSWER_TOKENS, 1)
-    questions = [stack.sender.target.encode_message(each) for each in _CONVERSATION.questions(random.Random())]
-    records = await stack.sender.at_concurrency([ConversationScript(opening, questions)], 1)
-    stack.summed_up(records, _ANSWER_TOKENS)
-    mixed, texts = records[1:_PICTURE_TURNS], records[_PICTURE_TURNS:]
-    return {
-        "conversation_text_first_token_ms": timed(figures.spread(map(figures.first_token, texts))).p50,
-        "conversation_picture_first_token_ms": timed(figures.spread(map(figures.first_token, mixed))).p50,
-        "conversation_prompt_tokens": texts[0].prompt_tokens,
-    }

@@ -14,60 +14,94 @@ import psutil
 
 from pdserve.tools.bench.report import number
 from pdserve_engine.process import device
-from scripts.compare import agreement, peers, shares, targets
-from scripts.compare.config import AUTO, OURS, STACKS, Config
+from scripts.compare import agreement, chunks, goodput, peers, shares, targets
+from scripts.compare.config import AUTO, BASELINE, DYNAMO, ENGINE, OURS, PLAIN, STACKS, Config
 from scripts.compare.mixes import MIXES
 from scripts.compare.overload import CALLERS
 from scripts.compare.samples import Samples
-from scripts.compare.scale import FEW, MANY
 from scripts.compare.simulated import ROUTERS
 
-FORMAT, VERSION = "pdserve-compare", 1
+FORMAT, VERSION = "pdserve-compare", 2
 
-_PLOTTED_SIDE_BY_SIDE = {
-    "repeated_photo_first_token_ms": "First token, repeated 12-megapixel photo, ms",
-    "repeated_video_first_token_ms": "First token, repeated 30-second video, ms",
-    "conversation_text_first_token_ms": "First token, text turn after five pictures, ms",
-    "beside_videos_first_token_ms": "First token, text beside new videos, ms",
-    "picture_first_token_ms": "First token, cold 1080p picture, ms",
-    "picture_second_token_ms": "Second token, cold 1080p picture, ms",
-    "text_first_token_ms": "First token, cold 2,000-token text, ms",
-    "text_second_token_ms": "Second token, cold 2,000-token text, ms",
-    "streams_cpu_us_per_token": "CPU outside the engine cores, 64 streams, µs per token",
-    "streams_tokens_per_second": "Output tokens per second, 64 streams",
-    "interference_p99_ms": "Between-token p99 beside pictures, ms",
-    "interference_max_ms": "Longest gap beside pictures, ms",
+_EMULATED = "The engines' times are emulated: Qwen3-8B on an H100. The column `engine` is that GPU's own share."
+_COLUMNS = (ENGINE, BASELINE, *STACKS)
+_PROTOCOLS = {"http": "HTTP", "grpc": "gRPC"}
+_PROMPTS = {"turn": "agent turn", "screenshots": "agent turn with screenshots", "text": "2,000 new tokens"}
+
+_LATENCY = {
+    f"{name}_{figure}": f"{what}, {label}{unit}"
+    for name, label in _PROMPTS.items()
+    for figure, what, unit in (
+        ("first_token_ms", "First token", ", ms"),
+        ("second_token_ms", "Second token", ", ms"),
+        ("link_ms", "The link's time", ", ms"),
+        ("prompt_tokens", "Prompt tokens", ""),
+    )
 }
-_SIDE_BY_SIDE = {
-    **_PLOTTED_SIDE_BY_SIDE,
-    "repeated_photo_first_showing_ms": "First token, that photo when it was new, ms",
-    "repeated_video_first_showing_ms": "First token, that video when it was new, ms",
-    "conversation_picture_first_token_ms": "First token, later turn with a new picture, ms",
-    "beside_videos_p90_ms": "First token p90, text beside new videos, ms",
-    "beside_videos_video_first_token_ms": "First token of those videos, ms",
+_STREAMS = {
+    **{
+        f"{name}_{figure}": f"{what}, {protocol}"
+        for name, protocol in (("streams", "HTTP"), ("grpc_streams", "gRPC"))
+        for figure, what in (
+            ("cpu_us_per_token", "CPU outside the engine cores, µs per token"),
+            ("tokens_per_chunk", "Tokens per chunk"),
+            ("tokens_per_second", "Output tokens per second"),
+        )
+    },
     "idle_cores": "Cores used while idle",
 }
-_PLOTTED_PLACEMENT = {
-    **{f"{mix.name}_per_second": f"Requests per second, {mix.label}" for mix in MIXES},
-    "goodput_per_second": "Goodput, streams beside pictures, per second",
-    "follow_up_first_token_ms": "First token, follow-up turn, ms",
+_ROUTER = {
+    f"router_{name}_{figure}": f"{what}, {protocol}"
+    for name, protocol in _PROTOCOLS.items()
+    for figure, what in (
+        ("tokens_per_second", "Tokens per second of a router's CPU"),
+        ("tokens_per_chunk", "Tokens per chunk"),
+        ("delivered_per_second", "Tokens delivered per second"),
+        ("requests_per_second", "Short requests per second of a router's CPU"),
+    )
 }
-_PLOTTED = _PLOTTED_SIDE_BY_SIDE | _PLOTTED_PLACEMENT
+_LOADS = {
+    **{mix.name: mix.label for mix in MIXES},
+    **{f"goodput_{gap}": f"goodput with gaps of {gap} ms" for gap in goodput.GAPS_MS},
+}
 _PLACEMENT = {
-    **_PLOTTED_PLACEMENT,
-    **{f"{mix.name}_gap_p99_ms": f"Between-token p99, {mix.label}, ms" for mix in MIXES},
-    "goodput_offered_per_second": "Goodput: requests offered per second",
-    "goodput_without_gap_limit_per_second": "Goodput with no limit on gaps, per second",
-    "goodput_first_token_limit_ms": "Goodput: limit on the first token, ms",
-    "goodput_first_token_p90_ms": "Goodput: first token p90, ms",
-    "goodput_gap_limit_ms": "Goodput: limit on the longest gap, ms",
-    "goodput_longest_gap_ms": "Goodput: the median request's longest gap, ms",
+    f"{name}_{figure}": f"{label.capitalize()}: {what}"
+    for name, label in _LOADS.items()
+    for figure, what in (
+        ("per_second", "requests per second"),
+        ("chunk_tokens", "chunk size"),
+        ("gap_p99_ms", "between-token p99, ms"),
+        ("first_token_p90_ms", "first token p90, ms"),
+        ("longest_gap_ms", "the median request's longest gap, ms"),
+    )
 }
-_PLACED = {**{mix.name: mix.label for mix in MIXES}, "goodput": "goodput", "follow_up": "follow-up turns"}
+_TUNING = {
+    f"{name}_per_second_at_{size}": f"{label.capitalize()}: chunks of {size:,}"
+    for name, label in _LOADS.items()
+    for size in chunks.SIZES
+}
 _SHARES = {
     f"{name}_{placement}_percent": f"{label.capitalize()}: {where}, %"
-    for name, label in _PLACED.items()
+    for name, label in _LOADS.items()
     for placement, where in shares.PLACEMENTS.items()
+}
+_MEDIA = {
+    "repeated_photo_first_token_ms": "First token, repeated 12-megapixel photo, ms",
+    "repeated_photo_first_showing_ms": "First token, that photo when it was new, ms",
+    "repeated_video_first_token_ms": "First token, repeated 30-second video, ms",
+    "repeated_video_first_showing_ms": "First token, that video when it was new, ms",
+    "picture_first_token_ms": "First token, new 1080p picture, ms",
+    "picture_second_token_ms": "Second token, new 1080p picture, ms",
+    "beside_videos_first_token_ms": "First token, text beside new videos, ms",
+    "beside_videos_p90_ms": "First token p90, text beside new videos, ms",
+    "beside_videos_video_first_token_ms": "First token of those videos, ms",
+}
+_SIDE_BY_SIDE = (_LATENCY, _STREAMS, _ROUTER, _PLACEMENT, _MEDIA)
+_PLOTTED = {
+    figure: label
+    for table in _SIDE_BY_SIDE
+    for figure, label in table.items()
+    if re.fullmatch(r".*_(first|second)_token_ms|streams_cpu.*|(mix|goodput)_.*_per_second", figure)
 }
 _OURS_ALONE = {
     "admission_identity_ms": "Decode's CPU to admit 12 megapixels by identity, ms",
@@ -79,8 +113,6 @@ _OURS_ALONE = {
     "overload_unloaded_first_token_ms": "First token, unloaded, ms",
     "overload_urgent_first_token_ms": "First token at top priority, at 3 times the peak, ms",
     "overload_longest_pause_ms": "Longest pause in a stream under overload, ms",
-    **{f"scale_{n}_cpu_us_per_token": f"Router CPU at {n:,} scripted streams, µs per token" for n in (FEW, MANY)},
-    **{f"scale_{n}_kb_per_stream": f"Router memory at {n:,} scripted streams, KB per stream" for n in (FEW, MANY)},
     **{
         f"trace_{name}_{figure}_ms": f"First token on the trace, simulated, {how}: {figure}, ms"
         for name, how in (("hashed", "by hash"), ("cost", "by cost"), ("routers", f"by cost, {ROUTERS} routers"))
@@ -116,7 +148,7 @@ def _measured(samples: Samples, heading: str, figures: Mapping[str, str], stacks
     return _table([[heading, *stacks], *(row for row in rows if any(row[1:]))])
 
 
-def markdown(samples: Samples) -> str:
+def markdown(samples: Samples, paced: bool) -> str:
     verdicts = [
         [
             v.measure,
@@ -130,8 +162,9 @@ def markdown(samples: Samples) -> str:
         for v in targets.judge(samples)
     ]
     tables = (
-        _measured(samples, "Median (least to most)", _SIDE_BY_SIDE, STACKS),
-        _measured(samples, "Median (least to most)", _PLACEMENT, STACKS),
+        _EMULATED if paced else "",
+        *(_measured(samples, "Median (least to most)", figures, _COLUMNS) for figures in _SIDE_BY_SIDE),
+        _measured(samples, "Requests per second, one try each", _TUNING, [PLAIN]),
         _measured(samples, "Where requests ran", _SHARES, [AUTO]),
         _measured(samples, "Median (least to most)", _OURS_ALONE, [OURS]),
         _measured(
@@ -153,7 +186,7 @@ def _machine(config: Config) -> dict[str, Any]:
     }
 
 
-def _plot(samples: Samples, path: Path) -> None:
+def plot(samples: Samples, paced: bool, path: Path) -> None:
     from matplotlib.figure import Figure
 
     path.unlink(missing_ok=True)
@@ -161,10 +194,10 @@ def _plot(samples: Samples, path: Path) -> None:
         return
     rows = (len(shown) + 1) // 2
     page = Figure(figsize=(12, 2.1 * rows + 0.3), layout="constrained")
-    page.suptitle("Bars are medians, and dots are rounds", fontsize=10)
+    page.suptitle("Bars are medians, and dots are rounds." + " The engines' times are emulated." * paced, fontsize=10)
     for index, figure in enumerate(shown, 1):
         axes = page.add_subplot(rows, 2, index)
-        stacks = [stack for stack in reversed(STACKS) if samples.rounds(figure, stack)]
+        stacks = [stack for stack in reversed(_COLUMNS) if samples.rounds(figure, stack)]
         for position, stack in enumerate(stacks):
             rounds, median = samples.rounds(figure, stack), samples.median(figure, stack) or 0
             axes.barh(position, median, color="#2b7bba" if stack in (OURS, AUTO) else "#b5b5b5")
@@ -178,13 +211,21 @@ def _plot(samples: Samples, path: Path) -> None:
 
 
 def write(samples: Samples, config: Config, failure: str | None) -> None:
+    dynamo = [f"ai-dynamo=={peers.DYNAMO}, on vllm=={peers.DYNAMO_VLLM}"] if DYNAMO in config.stacks else []
     document = {
         "format": FORMAT,
         "version": VERSION,
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),
         "failure": failure,
         "machine": _machine(config),
-        "software": [f"pdserve=={metadata.version('pdserve')}", f"vllm=={device.vllm_version()}", *peers.PACKAGES],
+        "software": [
+            f"pdserve=={metadata.version('pdserve')}",
+            f"vllm=={device.vllm_version()}",
+            *peers.PACKAGES,
+            *dynamo,
+        ],
+        "baseline": config.baseline and config.baseline.name,
+        "emulated": config.paced,
         "model": Path(config.model).name if config.tiny else config.model,
         "engine_flags": config.engine_flags,
         "rounds": config.rounds,
@@ -194,5 +235,5 @@ def write(samples: Samples, config: Config, failure: str | None) -> None:
     }
     (config.out / "results.json").write_text(json.dumps(document, indent=2) + "\n")
     warning = "This run failed, so these figures are incomplete.\n\n" if failure else ""
-    (config.out / "results.md").write_text(warning + markdown(samples), encoding="utf-8")
-    _plot(samples, config.out / "results.png")
+    (config.out / "results.md").write_text(warning + markdown(samples, config.paced), encoding="utf-8")
+    plot(samples, config.paced, config.out / "results.png")

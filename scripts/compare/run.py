@@ -3,9 +3,8 @@
 import asyncio
 import contextlib
 import functools
-import itertools
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence, Set
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence, Set
 from pathlib import Path
 
 import psutil
@@ -15,34 +14,50 @@ from pdserve.tools.bench.report import number
 from scripts.compare import (
     admission,
     agreement,
+    chunks,
     commands,
-    follow_up,
     goodput,
     mixes,
     overload,
     processes,
     repeats,
-    scale,
+    router_core,
     serving,
     simulated,
+    turns,
 )
-from scripts.compare.config import AUTO, MEASURES, OF_PLACEMENT, ON_THEIR_OWN, OURS, Config
+from scripts.compare.commands import Recipe
+from scripts.compare.config import (
+    AUTO,
+    ENGINE,
+    MEASURES,
+    OF_PLACEMENT,
+    ON_THEIR_OWN,
+    OURS,
+    PEERS,
+    PLAIN,
+    VLLM_ROUTER,
+    Config,
+)
 from scripts.compare.samples import Samples
 from scripts.compare.serving import Figures
 from scripts.compare.stack import Failed, Stack, running
 
-# The measures that a step serves, and the step. A stack takes it if any of them applies.
-_Step = tuple[set[str], Callable[[Stack], Awaitable[Figures]]]
-_WarmUp = Callable[[Stack, Collection[str]], Awaitable[None]]
+_Step = Callable[[Stack], Awaitable[Figures]]
 
-_INTERLEAVED = {
-    "picture": serving.picture,
-    "text": serving.text,
-    "conversation": repeats.conversation,
-    "beside-videos": serving.beside_videos,
-    "streams": serving.streams,
-    "interference": serving.interference,
+_INTERLEAVED: dict[str, Sequence[_Step]] = {
+    "text": [serving.text],
+    "streams": [serving.streams, serving.grpc_streams],
+    "picture": [serving.picture],
+    "beside-videos": [serving.beside_videos],
 }
+_ENGINE_FIGURES = {"text": serving.engine_text, "streams": serving.engine_streams}
+_ROUTER_STEPS = (
+    router_core.http_streams,
+    router_core.grpc_streams,
+    router_core.http_requests,
+    router_core.grpc_requests,
+)
 _IDLE_SECONDS = 2
 _LEAST_FREE_BYTES = 1 << 30
 
@@ -53,6 +68,12 @@ def _require_memory() -> None:
         raise Failed("less than 1 GiB of memory is free: pass --in-turn, or fewer --stacks")
 
 
+def _rotated(stacks: Sequence[Stack], round_: int) -> list[Stack]:
+    """Each round starts with another stack, so that none always follows the same one."""
+    first = round_ % max(1, len(stacks))
+    return [*stacks[first:], *stacks[:first]]
+
+
 class Run:
     """Takes the measures that the settings ask for, and adds their figures to the samples."""
 
@@ -60,7 +81,6 @@ class Run:
         self._config = config
         self._samples = samples
         self._logs = config.out / "logs"
-        self._goodput = goodput.Goodput()
         self._began = time.monotonic()
 
     def _say(self, text: str) -> None:
@@ -68,19 +88,25 @@ class Run:
 
     def _note(self, stack: str, figures: Figures) -> None:
         self._samples.add(stack, figures)
-        self._say(f"{stack}: " + ", ".join(f"{name} {number(v)}" for name, v in figures.items() if ":" not in name))
+        if shown := [f"{name} {number(value)}" for name, value in figures.items() if ":" not in name]:
+            self._say(f"{stack}: {', '.join(shown)}")
+
+    def _note_engine(self, figures: Figures) -> None:
+        """Notes the emulated engine's own figures, once. A real engine's are not known."""
+        if self._config.paced and not any(self._samples.rounds(name, ENGINE) for name in figures):
+            self._note(ENGINE, figures)
 
     async def all(self) -> None:
         config = self._config
         with load.undisturbed():
             for names in self._groups(MEASURES.keys() - OF_PLACEMENT - ON_THEIR_OWN):
                 await self._side_by_side(names)
+            if "router" in config.measures:
+                await self._router()
             for names in self._groups(OF_PLACEMENT):
                 await self._placement(names)
             if "overload" in config.measures:
                 await self._overload()
-            for _ in range(config.rounds if "scale" in config.measures else 0):
-                self._note(OURS, await scale.measure(self._logs, config.start_seconds))
         # A simulation has an event loop of its own, so it needs another thread.
         for _ in range(config.rounds if "choosing" in config.measures else 0):
             self._note(OURS, await asyncio.to_thread(simulated.choosing))
@@ -91,7 +117,160 @@ class Run:
         """The stacks that these measures need, grouped as they are up together."""
         config = self._config
         names = [name for name in config.stacks if measures & set(config.measures_of(name))]
-        return [[name] for name in names] if config.in_turn else [names] if names else []
+        if config.in_turn:
+            return [[name] for name in names]
+        # All the paced stacks at once would not fit in 24 GB. The one that goes apart is the slowest on most measures.
+        if config.paced and set(PEERS) <= set(names):
+            return [[name for name in names if name != VLLM_ROUTER], [VLLM_ROUTER]]
+        return [names] if names else []
+
+    def _taking(self, measure: str, stacks: Sequence[Stack]) -> list[Stack]:
+        return [stack for stack in stacks if measure in self._config.measures_of(stack.name)]
+
+    async def _start(
+        self, started: contextlib.AsyncExitStack, recipe: Recipe, logs: Path, beside: Stack | None = None
+    ) -> Stack:
+        _require_memory()
+        self._say(f"starting {recipe.name}")
+        logs.mkdir(exist_ok=True)
+        return await started.enter_async_context(running(recipe, logs, self._config.start_seconds, beside))
+
+    @contextlib.asynccontextmanager
+    async def _together(self, names: Sequence[str], logs: Path) -> AsyncIterator[list[Stack]]:
+        async with contextlib.AsyncExitStack() as started:
+            stacks: dict[str, Stack] = {}
+            for name in names:
+                ours = stacks.get(OURS) if name == AUTO else None
+                recipe = commands.auto(ours.recipe) if ours else commands.recipe(name, self._config)
+                stacks[name] = await self._start(started, recipe, logs, ours)
+            await self._note_idle(list(stacks.values()))
+            yield list(stacks.values())
+
+    async def _take(self, step: _Step, stack: Stack) -> Figures:
+        _require_memory()
+        figures = await step(stack)
+        await stack.settle()
+        return figures
+
+    async def _rounds(self, stacks: Sequence[Stack], steps: Sequence[_Step], count: int | None = None) -> None:
+        """Each step goes round all the stacks before the next, so that the figures of a ratio are close in time."""
+        for round_ in range(count or self._config.rounds):
+            for step in steps:
+                for stack in _rotated(stacks, round_):
+                    self._note(stack.name, await self._take(step, stack))
+
+    async def _side_by_side(self, names: Sequence[str]) -> None:
+        config = self._config
+        async with self._together(names, self._logs) as stacks:
+            for stack in stacks:
+                await serving.warm_up(stack, config.measures_of(stack.name))
+            # Each measure has its own rounds, so that no other's prompts or media push its own out of a cache.
+            for name in turns.KINDS:
+                if taking := self._taking(name, stacks):
+                    await self._turns(turns.Agent.of(name), taking)
+            for name, steps in _INTERLEAVED.items():
+                if name in config.measures and name in _ENGINE_FIGURES:
+                    self._note_engine(_ENGINE_FIGURES[name]())
+                await self._rounds(self._taking(name, stacks), steps)
+            for name in repeats.ITEMS:
+                if taking := self._taking(name, stacks):
+                    repeat = repeats.Repeat.of(name)
+                    await self._rounds(taking, [repeat.show], 1)
+                    await self._rounds(taking, [repeat.ask])
+            # The remaining measures need only our stack, and the memory that the others hold.
+            for other in (stack for stack in stacks if stack.name != OURS):
+                other.stop()
+            for ours in (stack for stack in stacks if stack.name == OURS):
+                await self._ours_alone(ours)
+
+    async def _turns(self, agent: turns.Agent, stacks: Sequence[Stack]) -> None:
+        self._note_engine(agent.engine())
+        for stack in stacks:
+            _require_memory()
+            await agent.show(stack)
+        await self._rounds(stacks, [agent.ask])
+
+    async def _router(self) -> None:
+        self._note_engine(router_core.engine())
+        async with contextlib.AsyncExitStack() as started:
+            stacks = []
+            for sources in (None, *filter(None, [self._config.baseline])):
+                recipe = commands.scripted(router_core.STEP_MS, serving.STREAMS, sources)
+                stacks.append(await self._start(started, recipe, self._logs / "scripted"))
+                await serving.warm_up(stacks[-1], ["router"])
+            await self._rounds(stacks, _ROUTER_STEPS)
+
+    async def _placement(self, names: Sequence[str]) -> None:
+        chunks.choose(self._config.out, max(chunks.SIZES))
+        async with self._together(names, self._logs / "placement") as stacks:
+            for stack in stacks:
+                await mixes.warm_up(stack)
+            for mix in mixes.MIXES:
+                if taking := self._taking("mixes", stacks):
+                    await self._mix(mix, taking)
+                await self._rounds(self._taking("plan", stacks), [functools.partial(mixes.predicted, mix)], 1)
+            if taking := self._taking("goodput", stacks):
+                await self._goodput(taking)
+
+    async def _try_chunks(self, step: _Step, plain: Stack, figures: Sequence[str]) -> dict[str, int]:
+        """Takes the step once at each chunk size. Returns the best size for each of these figures of rates."""
+        tried = {}
+        for size in chunks.SIZES:
+            chunks.choose(self._config.out, size)
+            tried[size] = await self._take(step, plain)
+            self._note(PLAIN, {f"{figure}_at_{size}": tried[size][figure] for figure in figures})
+        best = {figure: chunks.best({size: found[figure] for size, found in tried.items()}) for figure in figures}
+        self._note(PLAIN, {figure.replace("per_second", "chunk_tokens"): size for figure, size in best.items()})
+        return best
+
+    async def _mix(self, mix: mixes.Mix, stacks: Sequence[Stack]) -> None:
+        self._note_engine(mixes.engine(mix))
+        step, rate = functools.partial(mixes.measure, mix), f"{mix.name}_per_second"
+        for plain in (stack for stack in stacks if stack.name == PLAIN):
+            chunks.choose(self._config.out, (await self._try_chunks(step, plain, [rate]))[rate])
+        await self._rounds(stacks, [step])
+
+    async def _goodput(self, pairs: Sequence[Stack]) -> None:
+        config, rates = self._config, {gap: f"goodput_{gap}_per_second" for gap in goodput.GAPS_MS}
+        self._note_engine(goodput.engine())
+        async with contextlib.AsyncExitStack() as started:
+            limits, sizes = await self._for_goodput(started, pairs), dict[str, int]()
+            for plain in (stack for stack in limits if stack.name == PLAIN):
+                # The rounds have other arrivals than these.
+                step = functools.partial(goodput.measure, goodput.GAPS_MS, config.rounds)
+                sizes = await self._try_chunks(step, plain, list(rates.values()))
+            for round_ in range(config.rounds):
+                for stack in _rotated(list(limits), round_):
+                    # One load serves all the limits for which a stack has the same settings.
+                    by_size: dict[int, list[int]] = {}
+                    for gap in limits[stack]:
+                        size = sizes[rates[gap]] if stack.name == PLAIN else max(chunks.SIZES)
+                        by_size.setdefault(size, []).append(gap)
+                    for size, gaps in by_size.items():
+                        chunks.choose(config.out, size)
+                        self._note(
+                            stack.name, await self._take(functools.partial(goodput.measure, gaps, round_), stack)
+                        )
+
+    async def _for_goodput(
+        self, started: contextlib.AsyncExitStack, pairs: Sequence[Stack]
+    ) -> Mapping[Stack, Sequence[int]]:
+        """Adds workers to each pair. Returns the wider stacks, each with the limits on the gap that it is judged by."""
+        logs, limits = self._logs / "placement", dict[Stack, Sequence[int]]()
+        wide: dict[bool, Stack] = {}
+        for pair in pairs:
+            if (plain := pair.name == PLAIN) not in wide:
+                recipe = commands.widened(pair.recipe, self._config, goodput.WORKERS)
+                wide[plain] = await self._start(started, recipe, logs, pair)
+            if pair.name != AUTO:
+                limits[wide[plain]] = goodput.GAPS_MS
+                continue
+            for gap in goodput.GAPS_MS:  # A router under `auto` is told the limit.
+                limits[await self._start(started, commands.auto(wide[plain].recipe, gap), logs, wide[plain])] = [gap]
+        for stack in limits:
+            await mixes.warm_up(stack)
+        await self._note_idle(list(limits), "idle_cores:wide")
+        return limits
 
     async def _overload(self) -> None:
         config = self._config
@@ -101,62 +280,13 @@ class Run:
             for _ in range(config.rounds):
                 self._note(OURS, await overload.measure(stack))
 
-    @contextlib.asynccontextmanager
-    async def _together(self, names: Sequence[str], logs: Path, warm_up: _WarmUp) -> AsyncIterator[list[Stack]]:
-        config = self._config
-        async with contextlib.AsyncExitStack() as started:
-            stacks: dict[str, Stack] = {}
-            for name in names:
-                _require_memory()
-                self._say(f"starting {name}")
-                ours = stacks.get(OURS) if name == AUTO else None
-                recipe = commands.auto(ours.recipe) if ours else commands.recipe(name, config)
-                stacks[name] = await started.enter_async_context(running(recipe, logs, config.start_seconds, ours))
-                await warm_up(stacks[name], config.measures_of(name))
-            await self._note_idle(list(stacks.values()))
-            yield list(stacks.values())
-
-    async def _placement(self, names: Sequence[str]) -> None:
-        (logs := self._logs / "placement").mkdir(exist_ok=True)
-        predict = "plan" in self._config.measures
-        # Each mix goes round all the stacks before the next, so that the figures of a ratio are close in time.
-        steps: list[_Step] = [({"mixes", "plan"}, functools.partial(mixes.measure, m, predict)) for m in mixes.MIXES]
-        steps += [({"goodput"}, self._goodput), ({"follow-up"}, follow_up.measure)]
-        async with self._together(names, logs, mixes.warm_up) as stacks:
-            await self._rounds(stacks, steps, self._config.rounds)
-
-    async def _side_by_side(self, names: Sequence[str]) -> None:
-        config = self._config
-        async with self._together(names, self._logs, serving.warm_up) as stacks:
-            await self._rounds(stacks, [({name}, measure) for name, measure in _INTERLEAVED.items()], config.rounds)
-            # The repeats have their own rounds, so that no other measure's media pushes theirs out of a cache.
-            for name in (name for name in repeats.ITEMS if name in config.measures):
-                repeat = repeats.Repeat.of(name)
-                await self._rounds(stacks, [({name}, repeat.show)], 1)
-                await self._rounds(stacks, [({name}, repeat.ask)], config.rounds)
-            # The remaining measures need only our stack, and the memory that the others hold.
-            for other in (stack for stack in stacks if stack.name != OURS):
-                other.stop()
-            for ours in (stack for stack in stacks if stack.name == OURS):
-                await self._ours_alone(ours)
-
-    async def _note_idle(self, stacks: Sequence[Stack]) -> None:
+    async def _note_idle(self, stacks: Sequence[Stack], figure: str = "idle_cores") -> None:
         """Notes the cores that each idle stack uses, since the stack that is being measured has to do without them."""
         await asyncio.sleep(1)
         idle = await asyncio.gather(*(processes.busy_cores(s.children.values(), _IDLE_SECONDS) for s in stacks))
         for stack, cores in zip(stacks, idle, strict=True):
             stack.idle_cores = cores
-            self._note(stack.name, {"idle_cores": cores})
-
-    async def _rounds(self, stacks: Sequence[Stack], steps: Sequence[_Step], count: int) -> None:
-        for round_ in range(count):
-            # Each round starts with another stack, so that none always follows the same one.
-            first = round_ % len(stacks)
-            for (names, measure), stack in itertools.product(steps, [*stacks[first:], *stacks[:first]]):
-                if names & set(self._config.measures_of(stack.name)):
-                    _require_memory()
-                    self._note(stack.name, await measure(stack))
-                    await stack.settle()
+            self._note(stack.name, {figure: cores})
 
     async def _ours_alone(self, stack: Stack) -> None:
         for _ in range(self._config.rounds if "agreement" in self._config.measures else 0):

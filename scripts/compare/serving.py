@@ -1,16 +1,14 @@
 """The measures that every stack takes through its OpenAI front. Each returns one round's figures."""
 
 import asyncio
-import itertools
-import time
 from collections.abc import Collection, Sequence
 
-from pdserve.tools.bench import figures
-from pdserve.tools.bench.results import Spread
+from pdserve.tools.bench.results import Level, Spread
 from pdserve.tools.bench.targets.target import BenchRecord
 from pdserve.tools.bench.workloads.synthetic import Synthetic
 from scripts.compare import footage, processes
 from scripts.compare.stack import Failed, Stack
+from scripts.paced import pace
 
 Figures = dict[str, float]
 
@@ -18,8 +16,7 @@ _PICTURE = Synthetic(input_tokens=16, images=1, image_size=(1920, 1080))
 _TEXT = Synthetic(input_tokens=2000)
 _SHORT = Synthetic(input_tokens=32)
 _PICTURES, _TEXTS = 4, 10
-_STREAMS, _STREAM_TOKENS = 64, 256
-_RUNNING_STREAMS, _RUNNING_TOKENS, _ARRIVING_PICTURES = 8, 4000, 4
+STREAMS, STREAM_TOKENS = 256, 256
 _VIDEOS, _TEXTS_APART_SECONDS = 2, 0.1
 PAUSE_SECONDS = 0.05
 
@@ -31,7 +28,7 @@ def timed(spread: Spread | None) -> Spread:
 
 
 async def warm_up(stack: Stack, measures: Collection[str]) -> None:
-    with_pictures = any(name in measures for name in ("picture", "conversation", "interference", "overload"))
+    with_pictures = any(name in measures for name in ("picture", "overload"))
     loads = [(_SHORT, 8, 8), (_TEXT, 2, 1), *([(_PICTURE, 2, 1)] if with_pictures else [])]
     for workload, count, concurrency in loads:
         stack.summed_up(await stack.sender.at_concurrency(stack.payloads(workload, 8, count), concurrency), 8)
@@ -61,50 +58,51 @@ async def text(stack: Stack) -> Figures:
     return await one_by_one(stack, "text", stack.payloads(_TEXT, 2, _TEXTS))
 
 
-async def streams(stack: Stack) -> Figures:
-    payloads = stack.payloads(_SHORT, _STREAM_TOKENS, _STREAMS)
+def engine_times(name: str, cached: int, new: int) -> Figures:
+    """The emulated GPU's own time until a prompt's first token, and its second."""
+    first = pace.step_seconds([(cached, new)])
+    second = first + pace.step_seconds([(cached + new, 1)])
+    return {f"{name}_first_token_ms": 1000 * first, f"{name}_second_token_ms": 1000 * second}
+
+
+def engine_text() -> Figures:
+    return engine_times("text", 0, _TEXT.input_tokens) | {"text_link_ms": 1000 * pace.link_seconds(_TEXT.input_tokens)}
+
+
+def engine_streams() -> Figures:
+    per_token = pace.step_seconds([(_SHORT.input_tokens + STREAM_TOKENS // 2, 1)] * STREAMS) / STREAMS
+    return {"streams_cpu_us_per_token": 1e6 * per_token, "streams_tokens_per_second": 1 / per_token}
+
+
+async def stream_load(stack: Stack) -> tuple[dict[str, float], Level, float]:
+    """Runs many streams at once. Returns each process's CPU seconds, the streams' figures, and tokens per chunk."""
+    payloads = stack.payloads(_SHORT, STREAM_TOKENS, STREAMS)
     meter = processes.Meter(stack.children.values())
-    records = await stack.sender.at_concurrency(payloads, _STREAMS)
+    records = await stack.sender.at_concurrency(payloads, STREAMS)
     used = meter.seconds()
-    level = stack.summed_up(records, _STREAM_TOKENS)
-    if sum(name.endswith(processes.ENGINE) for name in used) != len(stack.recipe.engines):
+    level = stack.summed_up(records, STREAM_TOKENS)
+    return used, level, level.output_tokens / max(1, sum(len(record.chunks) for record in records))
+
+
+async def streams(stack: Stack, name: str = "streams") -> Figures:
+    used, level, per_chunk = await stream_load(stack)
+    if sum(each.endswith(processes.ENGINE) for each in used) != len(stack.recipe.engines):
         raise Failed(f"cannot tell {stack.name}'s engine cores from its other processes by their titles")
     micros = 1e6 / level.output_tokens
     return {
-        "streams_cpu_us_per_token": processes.outside_engines(used) * micros,
-        "streams_tokens_per_second": level.output_tokens_per_second,
-        "streams_tokens_per_chunk": level.output_tokens / max(1, sum(len(record.chunks) for record in records)),
-        **{f"streams_cpu_us_per_token:{name}": seconds * micros for name, seconds in used.items()},
+        f"{name}_cpu_us_per_token": processes.outside_engines(used) * micros,
+        f"{name}_tokens_per_second": level.output_tokens_per_second,
+        f"{name}_tokens_per_chunk": per_chunk,
+        **{f"{name}_cpu_us_per_token:{each}": seconds * micros for each, seconds in used.items()},
     }
 
 
-async def interference(stack: Stack) -> Figures:
-    """Times the gaps in long streams while picture requests come one after another."""
-    pictures = stack.payloads(_PICTURE, 2, _ARRIVING_PICTURES)
-    running = [BenchRecord() for _ in range(_RUNNING_STREAMS)]
-    payloads = stack.payloads(_SHORT, _RUNNING_TOKENS, len(running))
-    async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(stack.sender.one(*pair)) for pair in zip(payloads, running, strict=True)]
-        while not all(len(record.chunks) > 8 or record.ended for record in running):
-            await asyncio.sleep(0.02)
-        began = time.perf_counter()
-        arrived = await stack.sender.at_concurrency(pictures, 1)
-        ended = time.perf_counter()
-        # A gap that is still open belongs to the pictures too.
-        while not all(record.ended or record.chunks[-1] > ended for record in running):
-            await asyncio.sleep(0.02)
-        for task in tasks:
-            task.cancel()
-    stack.require_success(running)
-    level = stack.summed_up(arrived, 2)
-    pairs = (pair for record in running for pair in itertools.pairwise(record.chunks))
-    gaps = timed(figures.spread(after - before for before, after in pairs if after > began and before < ended))
-    return {
-        "interference_p50_ms": gaps.p50,
-        "interference_p99_ms": gaps.p99,
-        "interference_max_ms": gaps.max,
-        "interference_picture_first_token_ms": timed(level.first_token_ms).p50,
-    }
+async def grpc_streams(stack: Stack) -> Figures:
+    """The same streams through our gRPC front. The other stacks have no figures."""
+    if not (stack.recipe.router and stack.recipe.router.grpc_port):
+        return {}
+    async with stack.over_grpc() as typed:
+        return await streams(typed, "grpc_streams")
 
 
 async def beside_videos(stack: Stack) -> Figures:

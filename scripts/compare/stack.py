@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import itertools
 import random
 import shlex
@@ -15,6 +16,7 @@ from pdserve.runtime.text import line
 from pdserve.tools.bench import figures
 from pdserve.tools.bench.load import Sender
 from pdserve.tools.bench.results import Level
+from pdserve.tools.bench.targets.grpc_target import GrpcTarget
 from pdserve.tools.bench.targets.openai_target import OpenAiTarget
 from pdserve.tools.bench.targets.target import BenchRecord, Body
 from pdserve.tools.bench.workloads.synthetic import Synthetic
@@ -110,9 +112,24 @@ class Stack:
         if child.process.returncode:
             raise Failed(f"`{name}` ended with status {child.process.returncode} (log: {log})")
 
+    @contextlib.asynccontextmanager
+    async def over_grpc(self) -> AsyncIterator["Stack"]:
+        """This stack, with a sender that calls the router's gRPC front."""
+        assert self.recipe.router
+        typed = copy.copy(self)
+        typed.sender = Sender(GrpcTarget(f"{HOST}:{self.recipe.router.grpc_port}"), REQUEST_SECONDS)
+        try:
+            yield typed
+        finally:
+            await typed.sender.target.close()
+
+    def options(self, output_tokens: int) -> Body:
+        """Asks for an answer that is greedy, unseeded and of a fixed length."""
+        return {"model": self.recipe.model, "max_tokens": output_tokens, "ignore_eos": True, "temperature": 0}
+
     def bodies(self, workload: Synthetic, output_tokens: int, count: int) -> list[Body]:
-        """Makes requests that are greedy, unseeded, of a fixed length, and never seen before."""
-        options = {"model": self.recipe.model, "max_tokens": output_tokens, "ignore_eos": True, "temperature": 0}
+        """Makes requests that no stack has seen before."""
+        options = self.options(output_tokens)
         return [prompt | options for prompt in itertools.islice(workload.prompts("chat", random.Random()), count)]
 
     def payloads(self, workload: Synthetic, output_tokens: int, count: int) -> list[bytes]:

@@ -4,11 +4,11 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from scripts.compare.config import AUTO, CHUNKED, OURS, PAIR, PEERS, SINGLE
+from scripts.compare import goodput
+from scripts.compare.config import AUTO, BASELINE, ENGINE, OURS, PEERS, PLAIN, RUST, SINGLE, SMG, VLLM_ROUTER
 from scripts.compare.mixes import MIXES
 from scripts.compare.overload import CALLERS
 from scripts.compare.samples import Samples
-from scripts.compare.scale import FEW, MANY
 from scripts.compare.simulated import ROUTERS, WORKERS
 
 _RELATIONS: dict[str, Callable[[float, float], bool]] = {
@@ -17,15 +17,13 @@ _RELATIONS: dict[str, Callable[[float, float], bool]] = {
     "at least": operator.ge,
     "1 ±": lambda ratio, bound: abs(ratio - 1) <= bound,
 }
-_KB_PER_STREAM, _PAUSE_MS = 100, 1000
-# What is sent, its figure, the most that it may take of one server's time, and whether it must also beat the peers.
-_FIRST_TOKENS = (
+_PAUSE_MS = 1000
+# What is sent, its figure, the most that it may take of one server's time, and whether it must also beat the routers.
+_MEDIA = (
     ("repeated 12-megapixel photo", "repeated_photo", 0.5, True),
     ("repeated 30-second video", "repeated_video", 0.25, True),
-    ("text turn after five pictures", "conversation_text", 1, False),
     ("text beside new videos", "beside_videos", 0.5, False),
     ("new picture", "picture", 0.95, True),
-    ("new text", "text", 1, True),
 )
 
 
@@ -50,77 +48,104 @@ def _verdict(measure: str, against: str, ours: float, theirs: float, relation: s
     return Verdict(measure, against, ours, theirs, ratio, f"{relation} {bound:g}", met)
 
 
-def _of_placement(samples: Samples) -> Iterator[Verdict]:
-    def auto(measure: str, figure: str, other: str, relation: str, bound: float) -> Iterator[Verdict]:
-        ours, theirs = samples.median(figure, AUTO), samples.median(figure, other)
-        if ours is not None and theirs is not None:
-            yield _verdict(measure, other, ours, theirs, relation, bound)
+@dataclass(frozen=True)
+class _Judge:
+    """Each method yields a verdict if the run has the figures for it, and otherwise nothing."""
 
-    for mix in MIXES:
-        yield from auto(
-            f"Requests per second under auto, {mix.label}", f"{mix.name}_per_second", PAIR, "at least", 0.95
-        )
-    for other, bound in ((PAIR, 1.3), (OURS, 1)):
-        yield from auto("Goodput under auto, per second", "goodput_per_second", other, "at least", bound)
-    yield from auto("First token under auto, follow-up turn, ms", "follow_up_first_token_ms", SINGLE, "at most", 1)
-    if turns := sum(samples.rounds("follow_up_turns", AUTO)):
-        moved = sum(samples.rounds("follow_up_handoffs", AUTO))
-        yield _verdict("Hand-offs under auto, all follow-up turns", "the turns", moved, turns, "at most", 0)
-    for mix in MIXES:
-        predicted, measured = (samples.median(f"{mix.name}_{n}", OURS) for n in ("predicted_per_second", "per_second"))
-        if predicted is not None and measured:
-            yield _verdict(
-                f"Requests per second by `pdserve plan`, {mix.label}", "measured", predicted, measured, "1 ±", 0.25
-            )
+    samples: Samples
+
+    def beside(
+        self, measure: str, figure: str, others: Sequence[str], relation: str, bound: float, ours: float | None = None
+    ) -> Iterator[Verdict]:
+        """Against the best of the other stacks. `ours` stands in for pdserve's value of the same figure."""
+        ours = self.samples.median(figure, OURS) if ours is None else ours
+        theirs = {stack: value for stack in others if (value := self.samples.median(figure, stack)) is not None}
+        if ours is not None and theirs:
+            best = (max if relation == "at least" else min)(theirs, key=theirs.__getitem__)
+            note = f" (best of {len(theirs)})" if len(others) > 1 else ""
+            yield _verdict(measure, best + note, ours, theirs[best], relation, bound)
+
+    def within(
+        self, measure: str, figure: str, against: str, other: str, relation: str, bound: float
+    ) -> Iterator[Verdict]:
+        """Against another of pdserve's own figures."""
+        ours, theirs = self.samples.median(figure, OURS), self.samples.median(other, OURS)
+        if ours is not None and theirs:
+            yield _verdict(measure, against, ours, theirs, relation, bound)
+
+    def turns(self) -> Iterator[Verdict]:
+        yield from self.beside("First token, agent turn, ms", "turn_first_token_ms", PEERS, "at most", 0.5)
+        yield from self.beside("Second token, agent turn, ms", "turn_second_token_ms", PEERS, "at most", 0.6)
+        measure = "First token, agent turn with screenshots, ms"
+        yield from self.beside(measure, "screenshots_first_token_ms", PEERS, "at most", 0.33)
+
+    def new_text(self) -> Iterator[Verdict]:
+        median = self.samples.median
+        for server in (SINGLE, RUST):
+            engine, ours, theirs = (median("text_first_token_ms", stack) for stack in (ENGINE, OURS, server))
+            if engine and ours and theirs:
+                measure = "Added to the engine's time, 2,000 new tokens, ms"
+                yield _verdict(measure, server, ours - engine, theirs - engine, "at most", 0.5)
+            ours, theirs = (median("text_second_token_ms", stack) for stack in (OURS, server))
+            if ours and theirs and (link := median("text_link_ms", ENGINE)):
+                measure = "Second token, 2,000 new tokens, ms"
+                yield _verdict(measure, f"{server} and the link", ours, theirs + link, "at most", 1)
+
+    def tokens(self) -> Iterator[Verdict]:
+        for name, protocol in (("streams", "HTTP"), ("grpc_streams", "gRPC")):
+            if ours := self.samples.median(f"{name}_cpu_us_per_token", OURS):
+                measure = f"CPU outside the engine cores, {protocol}, µs per token"
+                yield from self.beside(measure, "streams_cpu_us_per_token", PEERS, "at most", 0.33, ours)
+        http, grpc = (f"router_{protocol}_tokens_per_second" for protocol in ("http", "grpc"))
+        yield from self.beside("One router core, tokens per second, HTTP", http, [BASELINE], "at least", 4)
+        yield from self.within("One router core, tokens per second, gRPC", grpc, "HTTP", http, "at least", 1)
+        for name, protocol in (("http", "HTTP"), ("grpc", "gRPC")):
+            measure = f"One router core, short requests per second, {protocol}"
+            yield from self.beside(measure, f"router_{name}_requests_per_second", [BASELINE], "at least", 2)
+
+    def placement(self) -> Iterator[Verdict]:
+        rates = [(f"Requests per second under auto, {mix.label}", mix.name, 0.97) for mix in MIXES]
+        rates += [(f"Goodput under auto, gaps of {gap} ms", f"goodput_{gap}", 1.5) for gap in goodput.GAPS_MS]
+        for measure, name, bound in rates:
+            if (ours := self.samples.median(f"{name}_per_second", AUTO)) is not None:
+                yield from self.beside(measure, f"{name}_per_second", [PLAIN], "at least", bound, ours)
+        for mix in MIXES:
+            if ratio := self.samples.median(f"{mix.name}_predicted_ratio", OURS):
+                yield _verdict(f"`pdserve plan` over the measured rate, {mix.label}", "1", ratio, 1, "1 ±", 0.25)
+
+    def media(self) -> Iterator[Verdict]:
+        routers = (SMG, VLLM_ROUTER)
+        for what, name, bound, ahead_of_routers in _MEDIA:
+            first = (f"First token, {what}, ms", f"{name}_first_token_ms")
+            yield from self.beside(*first, [SINGLE], "at most", bound)
+            yield from self.beside(*first, routers, "below", 1) if ahead_of_routers else ()
+        yield from self.beside("Second token, new picture, ms", "picture_second_token_ms", routers, "at most", 1)
+        admit = ("Decode's CPU to admit 12 megapixels, ms", "admission_identity_ms")
+        yield from self.within(*admit, "reprocessing", "admission_reprocess_ms", "at most", 1 / 50)
+
+    def overload(self) -> Iterator[Verdict]:
+        rate, urgent = "Requests per second at 3 times the peak", "First token at top priority, overloaded, ms"
+        # The peak is the better of the two loads' medians. The better of each round's two would rise with their noise.
+        loads = (f"overload_{n}_callers_per_second" for n in CALLERS)
+        peak = max(loads, key=lambda figure: self.samples.median(figure, OURS) or 0)
+        yield from self.within(rate, "overload_per_second", "the peak", peak, "at least", 0.95)
+        allowance = ("twice unloaded, and one slot", "overload_urgent_allowance_ms")
+        yield from self.within(urgent, "overload_urgent_first_token_ms", *allowance, "at most", 1)
+        if pauses := self.samples.rounds("overload_longest_pause_ms", OURS):
+            yield _verdict("Longest pause under overload, ms", "the limit", max(pauses), _PAUSE_MS, "below", 1)
+
+    def simulated(self) -> Iterator[Verdict]:
+        for figure, bound in (("mean", 0.6), ("p99", 1)):
+            ours = (f"First token on the trace, simulated: {figure}, ms", f"trace_cost_{figure}_ms")
+            yield from self.within(*ours, "by hash", f"trace_hashed_{figure}_ms", "at most", bound)
+        measure = f"First token on the trace, simulated, {ROUTERS} routers: mean, ms"
+        yield from self.within(measure, "trace_routers_mean_ms", "one router", "trace_cost_mean_ms", "at most", 1.15)
+        for name in ("split", "auto"):
+            if taken := self.samples.median(f"choosing_{name}_ms", OURS):
+                yield _verdict(f"Choosing among {WORKERS} workers, {name}, ms", "the limit", taken, 1, "below", 1)
 
 
 def judge(samples: Samples) -> list[Verdict]:
     """Judges each target whose figures this run has measured."""
-
-    def beside(measure: str, figure: str, others: Sequence[str], relation: str, bound: float) -> Iterator[Verdict]:
-        ours = samples.median(figure, OURS)
-        theirs = {stack: value for stack in others if (value := samples.median(figure, stack))}
-        if ours is not None and theirs:
-            best = (max if relation == "at least" else min)(theirs, key=theirs.__getitem__)
-            note = "" if len(others) == 1 else " (better peer)" if len(theirs) == len(others) else " (only peer run)"
-            yield _verdict(measure, best + note, ours, theirs[best], relation, bound)
-
-    def within(measure: str, figure: str, against: str, other: str, relation: str, bound: float) -> Iterator[Verdict]:
-        ours, theirs = samples.median(figure, OURS), samples.median(other, OURS)
-        if ours is not None and theirs:
-            yield _verdict(measure, against, ours, theirs, relation, bound)
-
-    found: list[Verdict] = []
-    for what, name, bound, ahead_of_peers in _FIRST_TOKENS:
-        first = (f"First token, {what}, ms", f"{name}_first_token_ms")
-        found += beside(*first, [SINGLE], "at most", bound)
-        found += beside(*first, PEERS, "below", 1) if ahead_of_peers else ()
-    found += beside("CPU outside the engine cores, µs per token", "streams_cpu_us_per_token", PEERS, "at most", 0.5)
-    admit = "Decode's CPU to admit 12 megapixels, ms"
-    found += within(admit, "admission_identity_ms", "reprocessing", "admission_reprocess_ms", "at most", 1 / 50)
-    for kind in ("picture", "text"):
-        found += beside(f"Second token, new {kind}, ms", f"{kind}_second_token_ms", PEERS, "at most", 1)
-    found += beside("Output tokens per second", "streams_tokens_per_second", PEERS, "at least", 1)
-    found += beside("Between-token p99 beside pictures, ms", "interference_p99_ms", [CHUNKED], "below", 1)
-    rate, urgent = "Requests per second at 3 times the peak", "First token at top priority, overloaded, ms"
-    # The peak is the better of the two loads' medians. The better of each round's two would rise with their noise.
-    peak = max((f"overload_{n}_callers_per_second" for n in CALLERS), key=lambda n: samples.median(n, OURS) or 0)
-    found += within(rate, "overload_per_second", "the peak", peak, "at least", 0.95)
-    allowance = ("twice unloaded, and one slot", "overload_urgent_allowance_ms")
-    found += within(urgent, "overload_urgent_first_token_ms", *allowance, "at most", 1)
-    if pauses := samples.rounds("overload_longest_pause_ms", OURS):
-        found.append(_verdict("Longest pause under overload, ms", "the limit", max(pauses), _PAUSE_MS, "below", 1))
-    many, few = (f"scale_{streams}_cpu_us_per_token" for streams in (MANY, FEW))
-    found += within(f"Router CPU at {MANY:,} streams, µs per token", many, f"{FEW} streams", few, "below", 1.2)
-    if (memory := samples.median(f"scale_{MANY}_kb_per_stream", OURS)) is not None:
-        measure = f"Router memory at {MANY:,} streams, KB per stream"
-        found.append(_verdict(measure, "the limit", memory, _KB_PER_STREAM, "at most", 1))
-    for figure, bound in (("mean", 0.6), ("p99", 1)):
-        measure = f"First token on the trace, simulated: {figure}, ms"
-        found += within(measure, f"trace_cost_{figure}_ms", "by hash", f"trace_hashed_{figure}_ms", "at most", bound)
-    measure = f"First token on the trace, simulated, {ROUTERS} routers: mean, ms"
-    found += within(measure, "trace_routers_mean_ms", "one router", "trace_cost_mean_ms", "at most", 1.15)
-    for name in ("split", "auto"):
-        if taken := samples.median(f"choosing_{name}_ms", OURS):
-            found.append(_verdict(f"Choosing among {WORKERS} workers, {name}, ms", "the limit", taken, 1, "below", 1))
-    return [*found, *_of_placement(samples)]
+    of = _Judge(samples)
+    return [*of.turns(), *of.new_text(), *of.tokens(), *of.placement(), *of.media(), *of.overload(), *of.simulated()]

@@ -9,13 +9,15 @@ from pathlib import Path
 from scripts import models
 from scripts.paced import pace
 
-CONTEXT_TOKENS, CHUNK_TOKENS = 131_072, 8192
+CONTEXT_TOKENS, CHUNK_TOKENS = 81_920, 8192
 
 PDSERVE = (sys.executable, "-m", "scripts.paced")
 """Stands in for the `pdserve` command, for workers."""
 
 _ROOT = Path(__file__).parents[2]
 _TINY_KV_BYTES = 512
+_SMALL = {"count": 999, "width": 64, "height": 64}
+_MEDIA = {"image": _SMALL, "video": _SMALL | {"num_frames": 2}}
 
 ENVIRONMENT = {"PYTHONPATH": str(_ROOT), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 FLAGS = (
@@ -24,17 +26,20 @@ FLAGS = (
     f"--kv-cache-memory-bytes={pace.KV_TOKENS * _TINY_KV_BYTES}",
     # The smallest that the CPU takes. A GPU has blocks of 16.
     "--block-size=32",
-    # These three are vLLM's defaults on an H100.
+    # These two are vLLM's defaults on an H100.
     "--enable-chunked-prefill",
     f"--max-num-batched-tokens={CHUNK_TOKENS}",
-    "--max-num-seqs=1024",
+    # The model runner keeps a whole context for each sequence, so an H100's 1,024 would cost 0.4 GB an engine.
+    "--max-num-seqs=320",
+    # The counts are the defaults. The sizes are those of the media that a server warms up on, which shortens its start.
+    f"--limit-mm-per-prompt={json.dumps(_MEDIA, separators=(',', ':'))}",
 )
 
 
 def model() -> Path:
     """The tests' tiny Qwen3-VL, with a long context. Some servers read that from the model's files alone."""
     tiny = models.qwen3_vl()
-    folder = tiny.with_name("Qwen3-VL-paced")
+    folder = tiny.with_name(f"Qwen3-VL-paced-{CONTEXT_TOKENS}")
     if not folder.exists():
         with tempfile.TemporaryDirectory(dir=tiny.parent) as scratch:
             copy = Path(shutil.copytree(tiny, Path(scratch, "copy")))

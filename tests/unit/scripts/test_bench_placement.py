@@ -10,14 +10,22 @@ import pytest
 
 from pdserve.tools.bench.load import Sender
 from pdserve.tools.bench.targets.target import BenchRecord, RequestFailed
-from scripts.compare import commands, follow_up, goodput, mixes, report, targets
+from pdserve_engine.process import device
+from scripts.compare import chunks, commands, goodput, mixes, report, targets
 from scripts.compare.__main__ import parse
 from scripts.compare.run import Run
 from scripts.compare.samples import Samples
+from scripts.paced import launch
+
+
+@pytest.fixture(autouse=True)
+def paced(monkeypatch):
+    monkeypatch.setattr(device, "detect", lambda: "cpu")
+    monkeypatch.setattr(launch, "model", lambda: "a/model")
 
 
 def configured(flags, out="out"):
-    return dataclasses.replace(parse(["--model=a/model", f"--out={out}", *flags.split()]), device="cpu", in_turn=False)
+    return parse([f"--out={out}", *flags.split()])
 
 
 def sampled(**figures):
@@ -25,12 +33,7 @@ def sampled(**figures):
 
 
 @pytest.mark.parametrize(
-    ("measures", "stacks"),
-    [
-        ("mixes,goodput", ["vllm-pair", "pdserve", "pdserve-auto"]),
-        ("follow-up", ["vllm", "pdserve-auto"]),
-        ("plan", ["pdserve"]),
-    ],
+    ("measures", "stacks"), [("mixes,goodput", ["vllm-plain", "pdserve", "pdserve-auto"]), ("plan", ["pdserve"])]
 )
 def test_a_measure_asks_only_for_its_own_stacks(measures, stacks):
     assert configured(f"--measures={measures}").stacks == stacks
@@ -38,9 +41,10 @@ def test_a_measure_asks_only_for_its_own_stacks(measures, stacks):
 
 def test_the_pair_is_two_plain_servers_with_our_settings_behind_a_balancer_on_loopback():
     config = configured("")
-    pair, ours = commands.recipe("vllm-pair", config), commands.recipe("pdserve", config)
+    pair, ours = commands.recipe("vllm-plain", config), commands.recipe("pdserve", config)
     for server, worker in zip(pair.engines, ours.engines, strict=True):
-        assert worker.env.items() <= server.env.items()
+        assert worker.env.keys() <= server.env.keys()
+        assert set(launch.FLAGS) < set(server.line)
         assert "--kv-transfer-config" not in server.line
         assert f"http://127.0.0.1:{server.port}" in pair.router.line
     assert all("--host 127.0.0.1" in " ".join(command.line) for command in pair.commands)
@@ -79,70 +83,78 @@ def test_the_rate_is_the_callers_over_the_mean_duration():
     assert mixes.per_second([BenchRecord(sent=0, ended=3), BenchRecord(sent=50, ended=55)]) == mixes.CALLERS / 4
 
 
-def test_goodput_has_its_load_and_its_limits_from_unloaded_times():
-    terms = goodput.Terms.of(picture_ms=400, per_token_ms=5)
-    assert terms == goodput.Terms(seconds=16, streams=64, first_token_ms=2000, gap_ms=125)
-    chunks = {(2, 2.125, 2.25): True, (2.1, 2.11): False, (1, 1.01, 1.14, 1.15): False}
-    assert {each: terms.met_by(BenchRecord(chunks=list(each))) for each in chunks} == chunks
+def test_goodput_counts_the_requests_that_keep_to_both_limits():
+    chunks = {(0.9, 0.92, 0.94): 1, (1.1, 1.11): 0, (0.1, 0.11, 0.14, 0.15): 0}
+    counted = {each: goodput.good_per_second([BenchRecord(chunks=list(each))], 25) * goodput.SECONDS for each in chunks}
+    assert counted == chunks
+
+
+def test_four_workers_keep_the_pairs_engines_and_the_router_knows_them_all():
+    config = configured("")
+    for name, roles in (("vllm-plain", (0, 0)), ("pdserve", (3, 1))):
+        wide = commands.widened(pair := commands.recipe(name, config), config, 4)
+        line = " ".join(wide.router.line)
+        assert (wide.engines[:2], len({engine.name for engine in wide.engines})) == (pair.engines, 4)
+        assert all(f"127.0.0.1:{engine.port}" in line for engine in wide.engines)
+        assert (line.count("--prefill="), line.count("--decode=")) == roles
 
 
 def test_each_placement_target_has_its_row():
     samples = sampled(
-        mix_long_prompts_per_second={"pdserve-auto": [95], "vllm-pair": [100], "pdserve": [40]},
-        mix_long_prompts_predicted_per_second={"pdserve": [50]},
-        mix_pictures_per_second={"pdserve-auto": [94], "vllm-pair": [100], "pdserve": [50]},
-        mix_pictures_predicted_per_second={"pdserve": [37]},
-        goodput_per_second={"pdserve-auto": [4], "vllm-pair": [0], "pdserve": [5]},
-        follow_up_first_token_ms={"pdserve-auto": [30], "vllm": [30]},
-        follow_up_turns={"pdserve-auto": [10, 10, 10]},
-        follow_up_handoffs={"pdserve-auto": [0, 0, 3]},
+        mix_long_prompts_per_second={"pdserve-auto": [97], "vllm-plain": [100], "pdserve": [40]},
+        mix_long_prompts_predicted_ratio={"pdserve": [1.25]},
+        mix_balanced_per_second={"pdserve-auto": [96], "vllm-plain": [100], "pdserve": [100]},
+        mix_balanced_predicted_ratio={"pdserve": [0.74]},
+        goodput_25_per_second={"pdserve-auto": [4], "vllm-plain": [0]},
+        goodput_50_per_second={"pdserve-auto": [0], "vllm-plain": [5], "pdserve": [9]},
     )
-    assert [(v.against, v.ratio, v.met) for v in targets.judge(samples)] == [
-        ("vllm-pair", 0.95, True),
-        ("vllm-pair", 0.94, False),
-        ("vllm-pair", None, True),
-        ("pdserve", 0.8, False),
-        ("vllm", 1, True),
-        ("the turns", 0.1, False),
-        ("measured", 1.25, True),
-        ("measured", 0.74, False),
+    assert [(v.ratio, v.met) for v in targets.judge(samples)] == [
+        (0.97, True),
+        (0.96, False),
+        (None, True),
+        (0, False),
+        (1.25, True),
+        (0.74, False),
     ]
-    assert report.markdown(samples).count("missed") == 4
+    assert report.markdown(samples, paced=True).count("missed") == 3
 
 
 @pytest.mark.slow
-async def test_a_run_takes_the_placement_measures_on_shared_workers(tmp_path, monkeypatch):
-    started, scripted, send, sent = [], commands.scripted(1, 64), Sender.one, []
+async def test_a_run_tunes_the_plain_servers_and_shares_our_workers(tmp_path, monkeypatch):
+    started, sizes, measure = [], [], mixes.measure
 
     def recipe(name, config):
         started.append(name)
-        return dataclasses.replace(scripted, name=name)
+        return dataclasses.replace(commands.scripted(1, 64), name=name)
 
-    async def noting(self, payload, trace):
-        sent.append(payload)
-        await send(self, payload, trace)
+    def widened(pair, config, workers):
+        return pair
 
-    short = [dataclasses.replace(mix, output_tokens=4) for mix in mixes.MIXES[:2]]
+    async def best_at_1024(mix, stack):
+        if stack.name != "vllm-plain":
+            return await measure(mix, stack)
+        sizes.append(size := int(chunks.file(tmp_path).read_text()))
+        return {f"{mix.name}_per_second": 1 + (size == 1024)}
+
     monkeypatch.setattr(commands, "recipe", recipe)
-    monkeypatch.setattr(Sender, "one", noting)
-    for name, value in {"MIXES": short, "CALLERS": 2, "MEASURED": 2}.items():
+    monkeypatch.setattr(commands, "widened", widened)
+    for name, value in {"MIXES": mixes.MIXES[:1], "CALLERS": 2, "MEASURED": 2, "measure": best_at_1024}.items():
         monkeypatch.setattr(mixes, name, value)
-    monkeypatch.setattr(goodput, "ARRIVING_PICTURES", 2)
-    monkeypatch.setattr(follow_up, "CONVERSATIONS", 1)
-    config = configured("--stacks=pdserve,pdserve-auto --measures=mixes,goodput,follow-up --rounds=1", tmp_path)
+    monkeypatch.setattr(goodput, "SECONDS", 0.5)
+    config = configured("--measures=mixes,goodput --rounds=2", tmp_path)
     (tmp_path / "logs").mkdir()
     before, samples = set(psutil.Process().children()), Samples()
     await Run(dataclasses.replace(config, start_seconds=120), samples).all()
 
-    assert (started, len(set(sent))) == (["pdserve"], len(sent))
+    assert (started, sizes) == (["vllm-plain", "pdserve"], [*chunks.SIZES, 1024, 1024])
     assert set(psutil.Process().children()) <= before
-    for figure in ("mix_long_prompts_per_second", "mix_pictures_gap_p99_ms", "goodput_per_second"):
-        assert samples.values[figure].keys() == {"pdserve", "pdserve-auto"}
-    (gap_ms,) = samples.rounds("goodput_gap_limit_ms", "pdserve")
-    assert f"--token-gap-ms={gap_ms} " in (tmp_path / "logs/placement/pdserve-auto-router-with-gap.log").read_text()
-    auto = {figure: samples.median(figure, "pdserve-auto") for figure in samples.values}
-    for name in ("mix_pictures", "goodput", "follow_up"):
-        assert sum(auto[f"{name}_{each}_percent"] for each in ("split", "decode", "prefill")) == pytest.approx(100)
-    assert auto["follow_up_handoffs"] == follow_up.TURNS * auto["follow_up_split_percent"] / 100
+    for figure in ("mix_long_prompts_per_second", "goodput_25_per_second", "goodput_50_per_second"):
+        counts = {stack: len(rounds) for stack, rounds in samples.values[figure].items()}
+        assert counts == {"engine": 1, "vllm-plain": 2, "pdserve": 2, "pdserve-auto": 2}
+    assert "--token-gap-ms=25 " in (tmp_path / "logs/placement/pdserve-auto-router-25-ms.log").read_text()
+    shares = (
+        samples.rounds(f"goodput_50_{each}_percent", "pdserve-auto")[0] for each in ("split", "decode", "prefill")
+    )
+    assert sum(shares) == pytest.approx(100)
     report.write(samples, config, None)
-    assert len(json.loads((tmp_path / "results.json").read_text())["targets"]) == 2
+    assert len(json.loads((tmp_path / "results.json").read_text())["targets"]) == 3
