@@ -39,12 +39,12 @@ MIXES = (
 
 
 def engine(mix: Mix) -> Figures:
-    """An estimate of what two emulated GPUs give, if each has half of the callers and nothing else takes time."""
+    """The rate of two emulated GPUs that each stream to half of the callers, with prompts spread evenly over steps."""
     callers, prompt = CALLERS // 2, mix.prompt.input_tokens
     streams = [(prompt + mix.output_tokens // 2, 1)] * callers
-    step = pace.step_seconds(streams)
-    admitting = pace.step_seconds([*streams[1:], (0, prompt)]) - step
-    return {f"{mix.name}_per_second": CALLERS / (mix.output_tokens * step + callers * admitting)}
+    chunk = callers * prompt // mix.output_tokens
+    step = pace.step_seconds([*streams, ((prompt - chunk) // 2, chunk)])
+    return {f"{mix.name}_per_second": CALLERS / (mix.output_tokens * step)}
 
 
 async def warm_up(stack: Stack) -> None:
