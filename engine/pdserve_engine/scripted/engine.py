@@ -195,12 +195,14 @@ class ScriptedEngine:
 
         Steps that need no pause call `step` instead, and wake no task. The future says whether that has returned true.
         """
-        loop = asyncio.get_running_loop()
-        if not self._waiters:
-            loop.call_later(self._step_seconds, self._step)
-        waiter: asyncio.Future[bool] = loop.create_future()
-        self._waiters.append((waiter, step))
+        waiter: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._join_step(waiter, step)
         return waiter
+
+    def _join_step(self, waiter: asyncio.Future[bool], step: Callable[[], bool] | None) -> None:
+        if not self._waiters:
+            asyncio.get_running_loop().call_later(self._step_seconds, self._step)
+        self._waiters.append((waiter, step))
 
     async def compute(self, job: Job) -> int:
         """Returns the prompt's cached tokens. Computing the rest waits its turn, and holds up every step."""
@@ -226,11 +228,9 @@ class ScriptedEngine:
                 elif step():
                     waiter.set_result(True)
                 else:
-                    self._waiters.append((waiter, step))
+                    self._join_step(waiter, step)
             except Exception as error:  # noqa: BLE001  Raised again in the job that it belongs to.
                 waiter.set_exception(error)
-        if self._waiters:
-            asyncio.get_running_loop().call_later(self._step_seconds, self._step)
 
     async def prefill(self, job: Job) -> Prefilled:
         await self.pause("prefill", job)
