@@ -37,7 +37,8 @@ class Writes:
     async def flush(self) -> None:
         while not self.is_free():
             assert self._open
-            await asyncio.wait([self._open[1]])
+            with contextlib.suppress(grpc.aio.BaseError):  # The write raises it again as it goes on.
+                await self._open[1]
 
     async def write(self, message: Any) -> None:
         await self.flush()
