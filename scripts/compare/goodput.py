@@ -21,13 +21,14 @@ FIRST_TOKEN_MS, GAPS_MS = 1000, (25, 50)
 KINDS = ((Synthetic(input_tokens=8000), 32), (Synthetic(input_tokens=400), 200))
 
 
-def longest_gap(record: BenchRecord) -> float:
-    return max((after - before for before, after in itertools.pairwise(record.chunks)), default=0)
+def longest_gap(record: BenchRecord, skipped: int = 0) -> float:
+    return max((after - before for before, after in itertools.pairwise(record.chunks[skipped:])), default=0)
 
 
-def good_per_second(records: Sequence[BenchRecord], gap_ms: float) -> float:
-    started = (record for record in records if 1000 * (record.chunks[0] - record.sent) <= FIRST_TOKEN_MS)
-    return sum(1000 * longest_gap(record) <= gap_ms for record in started) / SECONDS
+def good_per_second(records: Sequence[BenchRecord], gap_ms: float, skipped: int = 0) -> float:
+    """With one chunk `skipped`, the answer counts as starting at its second. A hand-off then delays the start."""
+    started = (record for record in records if 1000 * (record.chunks[skipped] - record.sent) <= FIRST_TOKEN_MS)
+    return sum(1000 * longest_gap(record, skipped) <= gap_ms for record in started) / SECONDS
 
 
 def engine() -> Figures:
@@ -56,6 +57,7 @@ async def measure(gaps_ms: Sequence[int], seed: int, stack: Stack) -> Figures:
     for gap in gaps_ms:
         found |= {
             f"goodput_{gap}_per_second": good_per_second(records, gap),
+            f"goodput_{gap}_from_second_token": good_per_second(records, gap, skipped=1),
             f"goodput_{gap}_first_token_p90_ms": timed(figures.spread(map(figures.first_token, records))).p90,
             f"goodput_{gap}_longest_gap_ms": 1000 * statistics.median(map(longest_gap, records)),
         }

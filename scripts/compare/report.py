@@ -69,6 +69,7 @@ _PLACEMENT = {
     for name, label in _LOADS.items()
     for figure, what in (
         ("per_second", "requests per second"),
+        ("from_second_token", "the same, if an answer starts at its second token"),
         ("chunk_tokens", "chunk size"),
         ("gap_p99_ms", "between-token p99, ms"),
         ("first_token_p90_ms", "first token p90, ms"),

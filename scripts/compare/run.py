@@ -165,13 +165,13 @@ class Run:
             for stack in stacks:
                 await serving.warm_up(stack, config.measures_of(stack.name))
             # Each measure has its own rounds, so that no other's prompts or media push its own out of a cache.
-            for name in turns.KINDS:
-                if taking := self._taking(name, stacks):
-                    await self._turns(turns.Agent.of(name), taking)
+            await self._turns("turn", stacks)
             for name, steps in _INTERLEAVED.items():
                 if name in config.measures and name in _ENGINE_FIGURES:
                     self._note_engine(_ENGINE_FIGURES[name]())
                 await self._rounds(self._taking(name, stacks), steps)
+            # Screenshots come late, since the stacks keep gigabytes of their pixels.
+            await self._turns("screenshots", stacks)
             for name in repeats.ITEMS:
                 if taking := self._taking(name, stacks):
                     repeat = repeats.Repeat.of(name)
@@ -183,7 +183,10 @@ class Run:
             for ours in (stack for stack in stacks if stack.name == OURS):
                 await self._ours_alone(ours)
 
-    async def _turns(self, agent: turns.Agent, stacks: Sequence[Stack]) -> None:
+    async def _turns(self, name: str, stacks: Sequence[Stack]) -> None:
+        if not (stacks := self._taking(name, stacks)):
+            return
+        agent = turns.Agent.of(name)
         self._note_engine(agent.engine())
         for stack in stacks:
             _require_memory()

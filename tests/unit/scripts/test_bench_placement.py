@@ -89,6 +89,11 @@ def test_goodput_counts_the_requests_that_keep_to_both_limits():
     assert counted == chunks
 
 
+def test_from_the_second_token_a_hand_off_counts_as_a_wait_and_not_as_a_gap():
+    soon, late = BenchRecord(chunks=[0.1, 0.2, 0.21]), BenchRecord(chunks=[0.95, 1.05, 1.06])
+    assert [goodput.good_per_second([soon, late], 25, skipped) * goodput.SECONDS for skipped in (0, 1)] == [0, 1]
+
+
 def test_four_workers_keep_the_pairs_engines_and_the_router_knows_them_all():
     config = configured("")
     for name, roles in (("vllm-plain", (0, 0)), ("pdserve", (3, 1))):
