@@ -37,8 +37,7 @@ class Writes:
     async def flush(self) -> None:
         while not self.is_free():
             assert self._open
-            with contextlib.suppress(grpc.aio.BaseError):  # The write raises it again as it goes on.
-                await self._open[1]
+            await asyncio.wait([self._open[1]])  # A future that a coroutine has yielded cannot be awaited again.
 
     async def write(self, message: Any) -> None:
         await self.flush()
