@@ -194,5 +194,5 @@ async def test_metrics_count_requests_and_tokens(pair):
         exposed = await response.text()
     assert 'pdserve_requests_total{outcome="ok"} 1.0' in exposed
     assert 'pdserve_tokens_total{kind="completion"} 3.0' in exposed
-    assert "pdserve_between_tokens_seconds_count 2.0" in exposed
+    assert pair.router.metric("pdserve_between_tokens_seconds_count") in (1, 2)  # Decode may join its two tokens.
     assert pair.decode.metric("pdserve_handoffs_total", outcome="consumed") == 1
