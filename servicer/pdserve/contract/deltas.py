@@ -73,3 +73,17 @@ def join(deltas: Iterable[pb.ChoiceDelta]) -> pb.ChoiceDelta:
     del joined.tool_calls[:]
     joined.tool_calls.extend(calls)
     return joined
+
+
+def join_in_order(deltas: Iterable[pb.ChoiceDelta]) -> list[pb.ChoiceDelta]:
+    """Joins deltas for a stream. A delta is read as reasoning, then text, then calls, so a new one begins wherever
+    the answer goes back in that order."""
+    runs: list[list[pb.ChoiceDelta]] = []
+    reached = 0
+    for delta in deltas:
+        kinds = [rank for rank, part in enumerate((delta.reasoning, delta.text, delta.tool_calls)) if part] or [reached]
+        if not runs or kinds[0] < reached:
+            runs.append([])
+        runs[-1].append(delta)
+        reached = kinds[-1]
+    return [run[0] if len(run) == 1 else join(run) for run in runs]

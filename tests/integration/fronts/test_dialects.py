@@ -314,3 +314,16 @@ async def test_a_stored_response_is_not_found_and_the_error_says_why(pair, route
     method, path = route.split()
     async with pair.session.request(method, pair.router.url + RESPONSES + path) as response:
         assert response.status == 404 and "store" in (await response.json())["error"]["message"]
+
+
+@either_route
+async def test_text_between_calls_keeps_its_place_when_tokens_are_joined(pair, path, monkeypatch):
+    taking = Outbox.take
+
+    async def late(self):
+        await asyncio.sleep(0.1)
+        return await taking(self)
+
+    monkeypatch.setattr(Outbox, "take", late)
+    reply = await ask(pair, path, say(path, 'One.@{"a": 1}|Two.~Hm.@{}|Three.', stream=True))
+    assert [kind for kind, _ in gist(reply)] == ["text", "c1", "text", "reasoning", "c2", "text"]

@@ -101,3 +101,17 @@ async def test_a_call_that_fails_sends_its_tokens_before_its_error():
     outlet.fail(1, ServeError(Kind.INTERNAL, "it failed"))
     tokens, error = (await anext(outlet.messages())).events
     assert (tokens.delta.text, error.error.message) == ("0 ", "it failed")
+
+
+def in_and_out_of_calls(position):
+    kind = "trrtcttcrctt"[position % 12]
+    if kind == "c":
+        return Delta([position], tool_calls=[ToolCallPiece(position, arguments=f"{position} ")])
+    return of_text(position) if kind == "t" else Delta([position], reasoning=f"{position} ")
+
+
+@pytest.mark.parametrize("receipt_seconds", [0.001, 1], ids=["held", "behind"])
+def test_joined_reasoning_text_and_calls_are_read_in_the_models_order(receipt_seconds):
+    read = Run(BUSY, [0.005] * 100, in_and_out_of_calls, receipt_seconds).read[0]
+    words = "".join(each.reasoning + each.text + "".join(call.arguments for call in each.tool_calls) for each in read)
+    assert words.split() == list(map(str, range(100))) and len(read) < 100

@@ -98,22 +98,22 @@ class Outbox:
 
     def _take_some(self) -> Batch:
         """A bounded part, so that neither joining it nor the message that it makes grows with the backlog."""
-        ready, self._ready = self._ready, {}
+        ready, self._ready = {key: [delta] for key, delta in self._ready.items()}, {}
         count = size = 0
         for key in list(self._behind):
             if count >= _DELTAS_AT_ONCE or size >= _BYTES_AT_ONCE:
                 break
-            later, taken = self._behind.pop(key), [ready[key]] if key in ready else []
+            later, taken = self._behind.pop(key), ready.get(key, [])
             while later and count < _DELTAS_AT_ONCE and size < _BYTES_AT_ONCE:
                 count, size = count + 1, size + len(later[0])
                 taken.append(pb.ChoiceDelta.FromString(later.popleft()))
-            ready[key] = deltas.join(taken)
+            ready[key] = deltas.join_in_order(taken)
             if later:  # It goes to the back, so that choices take turns.
                 self._behind[key] = later
         self._behind_bytes -= size
         if size and self._behind_bytes <= limits.UNSENT_BYTES // 2:
             self.has_room.set()
-        return [(key[0], delta) for key, delta in ready.items()]
+        return [(key[0], delta) for key, joined in ready.items() for delta in joined]
 
     async def _take_all(self) -> Batch:
         batch, count = [], 0

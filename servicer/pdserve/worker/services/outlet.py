@@ -87,8 +87,8 @@ class Outlet:
     def send_as_event(self, joiner: "_Joiner") -> None:
         self._held.pop(joiner, None)
         self._due.pop(joiner, None)
-        if parts := joiner.take_parts():
-            self.add(joiner.call_id).delta.CopyFrom(parts[0] if len(parts) == 1 else deltas.join(parts))
+        for delta in deltas.join_in_order(joiner.take_parts()):
+            self.add(joiner.call_id).delta.CopyFrom(delta)
 
     def close(self) -> None:
         self._closed = True
@@ -148,7 +148,7 @@ class _Joiner:
         self._index = index
         self._fill = fill
         self._parts: list[pb.ChoiceDelta] = []
-        """The deltas up to the last one that had more than text."""
+        """The deltas up to the last one that could not be added to a row."""
         self._row: TextDelta | None = None
         """The deltas after those."""
         self._count = 0
@@ -158,7 +158,7 @@ class _Joiner:
         now, outlet, row = clock.now(), self._outlet, self._row
         if row is None and not self._parts:
             self.held_until = now + _HOLD_SECONDS
-        if delta.finish or delta.tool_calls or delta.logprobs:
+        if delta.finish or delta.tool_calls or delta.logprobs or (delta.reasoning and row and row.text):
             outlet.count_unsent()
             self._fill(part := pb.ChoiceDelta(), delta)
             self._parts = self.take_parts()

@@ -1,7 +1,7 @@
 """Remembers the hashes of KV blocks, which vLLM works out for a prompt's whole history. Runs in the engine's process.
 
 vLLM's own hasher names each span of many blocks as if it were one block. That name covers all that the blocks' hashes
-depend on, so they can be kept under it.
+depend on, since a media item's hash settles its length. So they can be kept under it.
 """
 
 import threading
