@@ -1,7 +1,7 @@
 """A comparison's settings."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pdserve_engine.process.device import Device
@@ -44,6 +44,14 @@ OF_PLACEMENT = frozenset({"mixes", "goodput", "plan"})
 WITHOUT_MODEL = frozenset({"router", "choosing", "trace"})
 ON_THEIR_OWN = WITHOUT_MODEL | {"overload"}
 
+# All the paced stacks at once would not fit in 24 GB, and would be timed while they page. Each of these groups does.
+_FITTING = (
+    ({SINGLE, RUST, SMG, DYNAMO, OURS}, MEASURES.keys() - {"screenshots"}),
+    ({SINGLE, SMG, DYNAMO, OURS}, {"screenshots"}),
+    ({RUST}, {"screenshots"}),
+    ({VLLM_ROUTER}, MEASURES.keys()),
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
@@ -68,3 +76,17 @@ class Config:
 
     def measures_of(self, stack: str) -> list[str]:
         return [measure for measure in self.measures if stack in MEASURES[measure]]
+
+    def groups(self, measures: Set[str]) -> list["Config"]:
+        """These of the run's measures, split by which stacks are up together."""
+        parts: Sequence[tuple[Set[str], Set[str]]] = [(set(STACKS), measures)]
+        if self.in_turn:
+            parts = [({stack}, measures) for stack in self.stacks]
+        elif self.paced and set(PEERS) <= set(self.stacks) and measures.isdisjoint(OF_PLACEMENT):
+            parts = _FITTING
+        groups = []
+        for stacks, some in parts:
+            wanted = [name for name in self.measures if name in measures and name in some]
+            needed = [name for name in self.stacks if name in stacks and any(name in MEASURES[m] for m in wanted)]
+            groups += [replace(self, stacks=needed, measures=wanted)] if needed else []
+        return groups

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence, Set
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -27,18 +27,7 @@ from scripts.compare import (
     turns,
 )
 from scripts.compare.commands import Recipe
-from scripts.compare.config import (
-    AUTO,
-    ENGINE,
-    MEASURES,
-    OF_PLACEMENT,
-    ON_THEIR_OWN,
-    OURS,
-    PEERS,
-    PLAIN,
-    VLLM_ROUTER,
-    Config,
-)
+from scripts.compare.config import AUTO, ENGINE, MEASURES, OF_PLACEMENT, ON_THEIR_OWN, OURS, PLAIN, Config
 from scripts.compare.samples import Samples
 from scripts.compare.serving import Figures
 from scripts.compare.stack import Failed, Stack, running
@@ -81,10 +70,9 @@ class Run:
         self._config = config
         self._samples = samples
         self._logs = config.out / "logs"
-        self._began = time.monotonic()
 
     def _say(self, text: str) -> None:
-        print(f"{time.monotonic() - self._began:5.0f} s  {text}", flush=True)
+        print(f"{time.strftime('%H:%M:%S')}  {text}", flush=True)
 
     def _note(self, stack: str, figures: Figures) -> None:
         self._samples.add(stack, figures)
@@ -99,12 +87,12 @@ class Run:
     async def all(self) -> None:
         config = self._config
         with load.undisturbed():
-            for names in self._groups(MEASURES.keys() - OF_PLACEMENT - ON_THEIR_OWN):
-                await self._side_by_side(names)
+            for group in config.groups(MEASURES.keys() - OF_PLACEMENT - ON_THEIR_OWN):
+                await Run(group, self._samples)._side_by_side()
             if "router" in config.measures:
                 await self._router()
-            for names in self._groups(OF_PLACEMENT):
-                await self._placement(names)
+            for group in config.groups(OF_PLACEMENT):
+                await Run(group, self._samples)._placement()
             if "overload" in config.measures:
                 await self._overload()
         # A simulation has an event loop of its own, so it needs another thread.
@@ -112,17 +100,6 @@ class Run:
             self._note(OURS, await asyncio.to_thread(simulated.choosing))
         if config.trace:  # Every round would give the same.
             self._note(OURS, await asyncio.to_thread(simulated.on_trace, config.trace))
-
-    def _groups(self, measures: Set[str]) -> list[list[str]]:
-        """The stacks that these measures need, grouped as they are up together."""
-        config = self._config
-        names = [name for name in config.stacks if measures & set(config.measures_of(name))]
-        if config.in_turn:
-            return [[name] for name in names]
-        # All the paced stacks at once would not fit in 24 GB. The one that goes apart is the slowest on most measures.
-        if config.paced and set(PEERS) <= set(names):
-            return [[name for name in names if name != VLLM_ROUTER], [VLLM_ROUTER]]
-        return [names] if names else []
 
     def _taking(self, measure: str, stacks: Sequence[Stack]) -> list[Stack]:
         return [stack for stack in stacks if measure in self._config.measures_of(stack.name)]
@@ -136,10 +113,10 @@ class Run:
         return await started.enter_async_context(running(recipe, logs, self._config.start_seconds, beside))
 
     @contextlib.asynccontextmanager
-    async def _together(self, names: Sequence[str], logs: Path) -> AsyncIterator[list[Stack]]:
+    async def _together(self, logs: Path) -> AsyncIterator[list[Stack]]:
         async with contextlib.AsyncExitStack() as started:
             stacks: dict[str, Stack] = {}
-            for name in names:
+            for name in self._config.stacks:
                 ours = stacks.get(OURS) if name == AUTO else None
                 recipe = commands.auto(ours.recipe) if ours else commands.recipe(name, self._config)
                 stacks[name] = await self._start(started, recipe, logs, ours)
@@ -159,19 +136,18 @@ class Run:
                 for stack in _rotated(stacks, round_):
                     self._note(stack.name, await self._take(step, stack))
 
-    async def _side_by_side(self, names: Sequence[str]) -> None:
+    async def _side_by_side(self) -> None:
         config = self._config
-        async with self._together(names, self._logs) as stacks:
+        async with self._together(self._logs) as stacks:
             for stack in stacks:
                 await serving.warm_up(stack, config.measures_of(stack.name))
             # Each measure has its own rounds, so that no other's prompts or media push its own out of a cache.
-            await self._turns("turn", stacks)
+            for name in turns.KINDS:
+                await self._turns(name, stacks)
             for name, steps in _INTERLEAVED.items():
                 if name in config.measures and name in _ENGINE_FIGURES:
                     self._note_engine(_ENGINE_FIGURES[name]())
                 await self._rounds(self._taking(name, stacks), steps)
-            # Screenshots come late, since the stacks keep gigabytes of their pixels.
-            await self._turns("screenshots", stacks)
             for name in repeats.ITEMS:
                 if taking := self._taking(name, stacks):
                     repeat = repeats.Repeat.of(name)
@@ -203,9 +179,9 @@ class Run:
                 await serving.warm_up(stacks[-1], ["router"])
             await self._rounds(stacks, _ROUTER_STEPS)
 
-    async def _placement(self, names: Sequence[str]) -> None:
+    async def _placement(self) -> None:
         chunks.choose(self._config.out, max(chunks.SIZES))
-        async with self._together(names, self._logs / "placement") as stacks:
+        async with self._together(self._logs / "placement") as stacks:
             for stack in stacks:
                 await mixes.warm_up(stack)
             for mix in mixes.MIXES:

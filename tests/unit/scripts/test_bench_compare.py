@@ -163,6 +163,15 @@ async def test_a_run_takes_a_router_core_beside_an_earlier_commits(config, monke
     assert f"{baseline}/servicer" in (config.out / "logs/scripted/baseline-router.log").read_text()
 
 
+@pytest.mark.parametrize("changes", [{"paced": True}, {"in_turn": True}, {}])
+def test_the_groups_take_each_measure_once_on_each_of_its_stacks(config, changes):
+    measures = {"turn", "screenshots", "picture"}
+    groups = dataclasses.replace(config, **changes).groups(measures)
+    taken = [(stack, measure) for group in groups for stack in group.stacks for measure in group.measures_of(stack)]
+    assert sorted(taken) == sorted((stack, measure) for measure in measures for stack in MEASURES[measure])
+    assert max(len(group.stacks) for group in groups) == (5 if "paced" in changes else 1 if changes else 6)
+
+
 def test_a_paced_report_says_that_it_is_emulated_and_has_the_engines_column():
     samples = sampled(turn_first_token_ms={"pdserve": [50], "engine": [20]})
     note, _, heading, *_ = report.markdown(samples, paced=True).splitlines()
