@@ -31,6 +31,11 @@ class Kind(enum.Enum):
         return self.name.lower()
 
 
+# These kinds come from the state of the servers, and say nothing against the request.
+_PASSING = {Kind.OVERLOADED, Kind.UNAVAILABLE, Kind.DIVERGED, Kind.PREEMPTED, Kind.DRAINING, Kind.WORKER_LOST}
+_PASSING |= {Kind.HANDOFF_REFUSED, Kind.KV_LOAD_FAILED, Kind.MEDIA_NEEDED}
+
+
 class ServeError(Exception):
     """A request failed. Mirrors `Error` in the contract, which describes each field."""
 
@@ -43,6 +48,7 @@ class ServeError(Exception):
         retry_after_seconds: float = 0,
         failed_earlier: bool = False,
         media_ids: Sequence[str] = (),
+        do_not_retry: bool = False,
     ) -> None:
         super().__init__(message)
         self.kind = kind
@@ -51,6 +57,12 @@ class ServeError(Exception):
         self.retry_after_seconds = retry_after_seconds
         self.failed_earlier = failed_earlier
         self.media_ids = media_ids
+        self.do_not_retry = do_not_retry
+
+    @property
+    def retryable(self) -> bool:
+        """Whether the same request may succeed later, and is safe to send again."""
+        return self.kind in _PASSING and not self.do_not_retry
 
 
 class SetupError(Exception):

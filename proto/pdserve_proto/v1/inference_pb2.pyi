@@ -445,17 +445,19 @@ class Leg(_message.Message):
     def __init__(self, role: _Optional[_Union[Role, str]] = ..., worker_id: _Optional[str] = ..., seconds: _Optional[float] = ..., media_processed: _Optional[int] = ..., failure: _Optional[_Union[ErrorKind, str]] = ..., kv_bytes: _Optional[int] = ..., first_token_seconds: _Optional[float] = ..., had_media: _Optional[bool] = ..., placement: _Optional[str] = ..., placement_reason: _Optional[str] = ...) -> None: ...
 
 class Error(_message.Message):
-    __slots__ = ("kind", "message", "param", "retry_after_seconds", "failed_earlier", "media_ids")
+    __slots__ = ("kind", "message", "param", "retry_after_seconds", "failed_earlier", "media_ids", "do_not_retry")
     KIND_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     PARAM_FIELD_NUMBER: _ClassVar[int]
     RETRY_AFTER_SECONDS_FIELD_NUMBER: _ClassVar[int]
     FAILED_EARLIER_FIELD_NUMBER: _ClassVar[int]
     MEDIA_IDS_FIELD_NUMBER: _ClassVar[int]
+    DO_NOT_RETRY_FIELD_NUMBER: _ClassVar[int]
     kind: ErrorKind
     message: str
     param: str
     retry_after_seconds: float
     failed_earlier: bool
     media_ids: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, kind: _Optional[_Union[ErrorKind, str]] = ..., message: _Optional[str] = ..., param: _Optional[str] = ..., retry_after_seconds: _Optional[float] = ..., failed_earlier: _Optional[bool] = ..., media_ids: _Optional[_Iterable[str]] = ...) -> None: ...
+    do_not_retry: bool
+    def __init__(self, kind: _Optional[_Union[ErrorKind, str]] = ..., message: _Optional[str] = ..., param: _Optional[str] = ..., retry_after_seconds: _Optional[float] = ..., failed_earlier: _Optional[bool] = ..., media_ids: _Optional[_Iterable[str]] = ..., do_not_retry: _Optional[bool] = ...) -> None: ...

@@ -29,6 +29,8 @@ class Unreachable(ServeError):
 # What a write raises once the caller has hung up.
 CALLER_GONE = (CallerGone, grpc.aio.InternalError)
 
+# OpenAI's and Anthropic's SDKs retry every 503, unless this header says "false".
+SHOULD_RETRY_HEADER = "x-should-retry"
 TRAILER = "pdserve-error-bin"
 _STATUS_TRAILER = "grpc-status-details-bin"
 # gRPC refuses trailers over 8 KiB. This leaves room for their names, and for the headers that may come with them.
@@ -105,6 +107,7 @@ def to_proto(error: ServeError) -> pb.Error:
         retry_after_seconds=error.retry_after_seconds,
         failed_earlier=error.failed_earlier,
         media_ids=[uuid for uuid, end in zip(error.media_ids, ends, strict=True) if end <= _MEDIA_IDS_BYTES],
+        do_not_retry=error.do_not_retry,
     )
 
 
@@ -125,7 +128,7 @@ def _status(error: ServeError, wire: pb.Error) -> status_pb2.Status:
     details: list[Message] = [error_details_pb2.ErrorInfo(reason=error.kind.name, domain="pdserve")]
     if wire.param:
         details.append(error_details_pb2.BadRequest(field_violations=[{"field": wire.param}]))
-    if RULES[error.kind].http_status in (429, 503):
+    if error.retryable:
         details.append(error_details_pb2.RetryInfo(retry_delay={"seconds": retry_after(error)}))
     status = status_pb2.Status(code=RULES[error.kind].code.value[0], message=wire.message)
     for detail in details:
@@ -147,6 +150,7 @@ def from_proto(error: pb.Error) -> ServeError:
         retry_after_seconds=error.retry_after_seconds,
         failed_earlier=error.failed_earlier,
         media_ids=list(error.media_ids),
+        do_not_retry=error.do_not_retry,
     )
 
 

@@ -20,7 +20,8 @@ async def failure(cluster, request):
     """The call's error, and the details of its `google.rpc.Status` by type."""
     async with grpc.aio.insecure_channel(cluster.router.address, rpc.channel_options(None)) as channel:
         with pytest.raises(grpc.RpcError) as caught:
-            await inference_pb2_grpc.InferenceServiceStub(channel).Generate(request).read()
+            async for _ in inference_pb2_grpc.InferenceServiceStub(channel).Generate(request):
+                pass
     error = caught.value
     status = status_pb2.Status.FromString(error.trailing_metadata()["grpc-status-details-bin"])
     # Standard clients refuse details that disagree with the call.
@@ -41,6 +42,20 @@ async def test_overload_says_when_to_retry(cluster):
     await cluster.start(max_requests=0)
     error, details = await failure(cluster, text())
     assert error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED and details["RetryInfo"].retry_delay.seconds >= 1
+
+
+@pytest.mark.parametrize("front", ["grpc", "http"])
+async def test_a_request_that_kills_workers_is_not_to_be_retried(cluster, front):
+    await cluster.start(decodes=3)
+    for worker in cluster.decodes:
+        worker.at("submit", lambda worker=worker: setattr(worker.engine, "state", "dead") or asyncio.Event().wait())
+    if front == "grpc":
+        error, details = await failure(cluster, text())
+        assert "RetryInfo" not in details and not errors.from_rpc(error).retryable
+    else:
+        async with cluster.post({"prompt": "Hello"}) as response:
+            assert (response.status, response.headers["x-should-retry"]) == (503, "false")
+            assert "Retry-After" not in response.headers
 
 
 async def test_the_largest_error_still_fits_the_trailers(pair, monkeypatch):

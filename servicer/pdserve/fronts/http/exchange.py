@@ -47,7 +47,8 @@ def refusal(error: ServeError) -> web.Response:
 
 def _error_response(error: ServeError, body: Json, headers: dict[str, str]) -> web.Response:
     status = errors.RULES[error.kind].http_status
-    later = {"Retry-After": str(errors.retry_after(error))}
+    wait = str(errors.retry_after(error))
+    later = {"Retry-After": wait} if error.retryable else {errors.SHOULD_RETRY_HEADER: "false"}
     extra = {429: later, 503: later, 401: {"WWW-Authenticate": "Bearer"}}
     return json_response(body, status, headers | extra.get(status, {}))
 

@@ -161,7 +161,8 @@ class Retry:
             alone = all(each.choices_when_lost <= self._choices for each in row.values())
             self.suspected |= suspected
             if deaths >= _DEATHS_IN_ALL or (suspected and (alone or len(row) > _DEATHS_IN_A_ROW)):
-                raise ServeError(Kind.UNAVAILABLE, f"{deaths} workers died while serving this request; it stops here")
+                problem = f"{deaths} workers died while serving this request; it stops here"
+                raise ServeError(Kind.UNAVAILABLE, problem, do_not_retry=True)
 
 
 async def _back_off(failures: int) -> None:
