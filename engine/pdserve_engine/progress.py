@@ -1,0 +1,88 @@
+"""How the code that serves a call shows that the call is advancing, so that slow work is not taken for a hang.
+
+Work on a thread needs only `run_on`, and a wait for a turn needs only `waiting`. Outside a call, these record nothing.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# One piece of work that has taken this much CPU time is taken for an endless loop.
+_MOST_CPU_SECONDS = 600
+# A blocked thread that only polls stays below this between two readings.
+_CPU_STEP_SECONDS = 0.05
+
+
+class Progress:
+    """One call's signs of life."""
+
+    def __init__(self) -> None:
+        self.marks = 0
+        self.waits: set[object] = set()
+        """While it has any, the call advances whenever another call does."""
+        self.gauges: list[Callable[[], object]] = []
+
+    def reading(self) -> object:
+        """A value that changes whenever the call has advanced."""
+        return self.marks, [gauge() for gauge in self.gauges[:]]
+
+
+CURRENT: contextvars.ContextVar[Progress | None] = contextvars.ContextVar("progress", default=None)
+
+
+def current() -> Progress:
+    return CURRENT.get() or Progress()
+
+
+def mark() -> None:
+    """Says that the call has advanced."""
+    current().marks += 1
+
+
+@contextlib.contextmanager
+def following(gauge: Callable[[], object]) -> Iterator[None]:
+    """Within the block, the call advances whenever the gauge's value changes."""
+    call = current()
+    call.gauges.append(gauge)
+    try:
+        yield
+    finally:
+        call.gauges.remove(gauge)
+        call.marks += 1
+
+
+def excused() -> contextlib.AbstractContextManager[None]:
+    """For a block that has a time limit of its own, such as a download."""
+    return following(time.monotonic)
+
+
+@contextlib.contextmanager
+def waiting() -> Iterator[None]:
+    """For a block that waits its turn. The call then stalls only if every other call does."""
+    call = current()
+    call.waits.add(wait := object())
+    try:
+        yield
+    finally:
+        call.waits.discard(wait)
+
+
+def run_on(executor: Executor | None, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+    """Runs the work on a thread. The call waits its turn for one, and then advances while that thread computes."""
+    call = current()
+    call.waits.add(wait := object())
+
+    def run() -> T:
+        call.waits.discard(wait)
+        clock, started = time.pthread_getcpuclockid(threading.get_ident()), time.thread_time()
+        with following(lambda: min(time.clock_gettime(clock) - started, _MOST_CPU_SECONDS) // _CPU_STEP_SECONDS):
+            return work(*arguments)
+
+    return asyncio.get_running_loop().run_in_executor(executor, contextvars.copy_context().run, run)
