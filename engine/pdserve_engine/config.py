@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from pdserve_engine import limits
+
 Role = Literal["prefill", "decode"]
 
 
@@ -36,6 +38,7 @@ class EngineConfig:
     kv_port: int
     lease_seconds: int = 30
     stall_seconds: float = 120
+    pixel_budget: int = limits.WORKER_PIXELS
     flags: Sequence[str] = ()
     """The engine's own command-line flags."""
     any_vllm_version: bool = False

@@ -8,11 +8,18 @@ from typing import Any, TypeVar
 from cachetools import LRUCache
 from msgspec import Struct
 
+from pdserve_engine import limits, progress
+from pdserve_engine.budget import Budget
+
 K = TypeVar("K")
 V = TypeVar("V")
 
 # Each kind of thing has its own share of the memory, so that large ones cannot push out small ones.
 SHARES = {"tensors": 0.70, "files": 0.25, "identities": 0.04, "names": 0.01}
+# A processed pixel takes about half the memory of one that is being processed, and most processors keep few of them.
+_PROCESSED_PER_DECODED = 4
+# One part in this many of a budget is its reserve for small items.
+_RESERVE_PARTS = 5
 
 
 class Shelf(LRUCache[K, V]):
@@ -49,8 +56,12 @@ class Processed(Struct, frozen=True):
 class MediaMemory:
     """Processed items, by a key that covers their content and the processor's options."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, pixels: int = limits.WORKER_PIXELS) -> None:
         self.size = size
+        self.decoded = Budget(pixels, pixels // _RESERVE_PARTS)
+        """The pixels of the items that are being decoded or processed."""
+        self.processed = Budget(pixels * _PROCESSED_PER_DECODED, pixels * _PROCESSED_PER_DECODED // _RESERVE_PARTS)
+        """The pixels of the new items that open requests hold as tensors, whether or not those are remembered."""
         self.identities: Shelf[str, Sized] = Shelf("identities", size)
         self.tensors: Shelf[str, Sized] = Shelf("tensors", size)
         self._making: dict[str, asyncio.Future[Processed | None]] = {}
@@ -69,8 +80,9 @@ class MediaMemory:
         while not (item := self.find(key, whole)):
             if key not in self._making:
                 return await self._make(key, process)
-            if item := await asyncio.shield(self._making[key]):
-                break
+            with progress.waiting():
+                if item := await asyncio.shield(self._making[key]):
+                    break
         return item
 
     async def _make(self, key: str, process: Callable[[], Awaitable[Processed]]) -> Processed:

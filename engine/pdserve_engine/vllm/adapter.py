@@ -86,7 +86,8 @@ class VllmEngine:
         self._failed = False
         self._background = Background()
         self._check_request = cpu.Requests(resolved).check if settings.on == "cpu" else lambda prompt: None
-        self.renderer = VllmRenderer(llm, args, MediaMemory(settings.media_memory_bytes), self._check_request)
+        memory = MediaMemory(settings.media_memory_bytes, settings.config.pixel_budget)
+        self.renderer = VllmRenderer(llm, args, memory, self._check_request)
         ranks = front.rank_count(llm)
         self._rank_jobs = [0] * ranks
         self.cache = cache

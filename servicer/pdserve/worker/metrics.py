@@ -25,6 +25,12 @@ class WorkerMetrics:
             ["kind"],
             registry=registry,
         )
+        self.pixels = Gauge(
+            "pdserve_media_pixels",
+            "Pixels that open requests hold or wait for, decoded or processed.",
+            ["stage", "state"],
+            registry=registry,
+        )
         self.media_items = Counter(
             "pdserve_media_items_total",
             "Pictures, videos and recordings rendered, remembered or not.",

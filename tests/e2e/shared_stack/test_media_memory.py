@@ -2,16 +2,18 @@
 
 import itertools
 import signal
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
 from pdserve.client import Client, Conversation
-from scripts.samples import part, picture, user, video
+from scripts.processes import sum_of_samples
+from scripts.samples import encoded, part, pattern, picture, user, video
 from tests.support import http
-from tests.support.engines.real import GREEDY, MEMORY_BYTES, salt
+from tests.support.engines.real import GREEDY, MEMORY_BYTES, peak_growth, salt
 
 PROCESSED = "pdserve_media_processed_total"
+PIXELS = "pdserve_media_pixels"
 SEEDS = itertools.count(100_000)
 
 
@@ -152,6 +154,21 @@ def test_two_keys_that_use_one_id_get_their_own_answers(stack):
     assert answers[0] != answers[1]
     for image, answer in zip(images.values(), answers, strict=True):
         stack.check({"messages": user("Hi", image), **GREEDY}, answer)
+
+
+def test_photos_of_48_megapixels_are_decoded_two_at_a_time(stack):
+    photos = [part("image", encoded(pattern(next(SEEDS), 8000, 6000), "JPEG")) for _ in range(4)]
+    body = {"messages": user("Hi", *photos), "mm_processor_kwargs": {"max_pixels": 256 * 256}, "max_tokens": 1}
+    seen, growth = set(), peak_growth(stack.prefill.family()[0])
+    with ThreadPoolExecutor(1) as threads:
+        asking = threads.submit(http.ask, stack.router, body)
+        while not wait([asking], 0.05).done:
+            exposed = stack.prefill.get("/metrics")
+            states = ({"stage": "decoded", "state": state} for state in ("held", "waiting"))
+            seen.add(tuple(sum_of_samples(exposed, PIXELS, labels) for labels in states))
+    assert asking.result()["choices"] and max(held for held, _ in seen) == 96e6 and any(waiting for _, waiting in seen)
+    assert growth() < 2500
+    assert stack.prefill.metric(PIXELS) == 0
 
 
 def test_ten_times_the_media_that_fits_stays_within_the_bound(stack, record_property):

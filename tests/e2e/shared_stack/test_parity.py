@@ -13,7 +13,7 @@ from pdserve.client import Client, chat, pb
 from scripts.samples import encoded, part, pattern, picture, user, video
 from tests.support import http
 from tests.support.bodies import BASE, CITY, PICTURE, TEXT, TOOLS
-from tests.support.engines.real import GREEDY, assert_close, salt
+from tests.support.engines.real import GREEDY, assert_close, peak_growth, salt
 
 SEEDED = {"temperature": 1, "seed": 7}
 EOS = 2
@@ -186,6 +186,14 @@ def test_chat_echo_repeats_the_message_that_is_continued(stack):
 def test_prompt_logprobs(stack, prompt):
     reply = stack.same_reply({**BASE, **prompt, "prompt_logprobs": 2})
     assert len(reply["choices"][0]["prompt_logprobs"]) == reply["usage"]["prompt_tokens"]
+
+
+@pytest.mark.parametrize("length", [128, 129, 130, 2000])
+def test_a_prompt_is_scored_in_slices(stack, length):
+    """In one piece, 2,000 tokens take the engine over 1 GiB."""
+    growths = [peak_growth(process) for process in stack.prefill.family()]
+    stack.same_reply({**BASE, "prompt": list(range(300, 300 + length)), "prompt_logprobs": 0, "max_tokens": 2})
+    assert max(growth() for growth in growths) < 500
 
 
 def test_cached_tokens_are_prefills_own_hits_under_the_same_salt(stack):

@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import re
 import uuid
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 
 import grpc
 import pytest
@@ -25,6 +27,17 @@ GREEDY = {"temperature": 0, "max_tokens": 32, "ignore_eos": True, "return_token_
 def salt(prefix=""):
     """Keeps a request from meeting anything in a prefix cache."""
     return prefix + uuid.uuid4().hex
+
+
+def peak_growth(process):
+    """Returns a function that gives the most MiB by which a process of ours has grown since this call."""
+
+    def peak():
+        return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) >> 10
+
+    Path(f"/proc/{process.pid}/clear_refs").write_text("5")
+    before = peak()
+    return lambda: peak() - before
 
 
 @dataclass

@@ -1,11 +1,15 @@
 """Changes to vLLM's decoders of pictures and video."""
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from vllm.multimodal.image import normalize_image
 from vllm.multimodal.media import image
 from vllm.multimodal.video import VideoSourceMetadata
+from vllm.multimodal.video_decoders import opencv
+
+logger = logging.getLogger(__name__)
 
 
 def report_broken_pictures() -> None:
@@ -16,6 +20,37 @@ def report_broken_pictures() -> None:
         return normalize_image(picture)
 
     image.normalize_image = load_first
+
+
+class _Sampled(Exception):
+    """Stops a loader once it has chosen its frames."""
+
+    def __init__(self, numbers: Sequence[int]) -> None:
+        self.numbers = numbers
+
+
+def allow_trial_loads() -> None:
+    """Lets `sampled` run a loader with no file."""
+    decode = opencv.decode_opencv
+
+    def instead(loader: Any, data: bytes, target: Any, options: Any, **others: Any) -> Any:
+        if source := getattr(loader, "pdserve_trial", None):
+            raise _Sampled(loader.compute_frames_index_to_sample(source=source, target=target, **options))
+        return decode(loader, data, target, options, **others)
+
+    opencv.decode_opencv = instead
+
+
+def sampled(media_io: Any, source: VideoSourceMetadata) -> Sequence[int] | None:
+    """The frames that a model's own loader would take of such a video, or None if it does not say."""
+    trial = type("Trial", (type(media_io.video_loader),), {"pdserve_trial": source})
+    try:
+        trial().load_bytes(b"", num_frames=media_io.num_frames, **media_io.kwargs)
+    except _Sampled as found:
+        return found.numbers
+    except Exception:  # A loader that refuses the video will say so when it is given the file.
+        logger.debug("the video's loader does not say which frames it takes", exc_info=True)
+    return None
 
 
 def with_frames(loader: Any, source: VideoSourceMetadata, read: Callable[[Sequence[int]], Any]) -> Any:

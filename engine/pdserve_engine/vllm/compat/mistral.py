@@ -4,8 +4,8 @@ It uses an item only for its size, so it gets a blank one of the size that our d
 read by other rules, such as with no regard for a photo's rotation, and could then get the wrong room.
 """
 
-import asyncio
 import base64
+import functools
 import io
 import wave
 from collections.abc import Awaitable, Callable
@@ -31,8 +31,8 @@ def _blank(modality: str, decoded: Any) -> dict[str, Any]:
     return {"type": f"{modality}_url", f"{modality}_url": {"url": url}}
 
 
-def take_over(renderer: Any, decoded: Callable[[int], Awaitable[Any]]) -> None:
-    """Gives mistral_common blank media. `decoded` returns the current request's item of a given number."""
+def take_over(renderer: Any, with_decoded: Callable[[int, Callable[[Any], Any]], Awaitable[Any]]) -> None:
+    """Gives mistral_common blank media. `with_decoded` calls a function on the request's item of a given number."""
     if not is_mistral_tokenizer(renderer.tokenizer):
         return
     apply = renderer._apply_chat_template_async
@@ -41,7 +41,7 @@ def take_over(renderer: Any, decoded: Callable[[int], Awaitable[Any]]) -> None:
         if not (isinstance(given, dict) and (item := read_part(given))):
             return given
         number = int(str(item.source).removeprefix(MEDIA_SCHEME))
-        return await asyncio.to_thread(_blank, item.modality, await decoded(number))
+        return await with_decoded(number, functools.partial(_blank, item.modality))
 
     async def message(given: dict[str, Any]) -> dict[str, Any]:
         if given["role"] == "developer":  # mistral_common has no such role, and vLLM renames it only for templates.

@@ -67,8 +67,6 @@ class ProcessorCall:
     uuids: Mapping[str, Sequence[str | None]]
     processor_options: Mapping[str, Any]
     reading_options: Mapping[str, Any]
-    only_thread: Executor | None
-    """The one thread that the methods must run on. None if the processor is known to be thread-safe."""
 
     def hashes(self) -> Mapping[str, Sequence[str]]:
         """vLLM's names for the items, which cover every option that affects them."""
@@ -140,11 +138,14 @@ def _is_thread_safe(processor: Any) -> bool:
     return own and type(processor).__module__.startswith("vllm.")
 
 
+def only_thread(renderer: Any) -> Executor | None:
+    """The one thread that the processor must run on, as vLLM's own calls of it do. None if it is thread-safe."""
+    return None if renderer.mm_processor and _is_thread_safe(renderer.mm_processor) else renderer._mm_executor
+
+
 def take_over(renderer: Any, process: Callable[[ProcessorCall, Mapping[str, Sequence[Any]]], Awaitable[Any]]) -> None:
     """Sends media with uuids to `process`. vLLM would run the processor on one thread, a prompt at a time."""
     original = renderer._process_multimodal_async
-    # vLLM's own calls of the processor run on this thread too, so that none overlaps one of ours.
-    only_thread = None if renderer.mm_processor and _is_thread_safe(renderer.mm_processor) else renderer._mm_executor
 
     async def instead(prompt: list[int], mm_data: Any, **options: Any) -> Any:
         if not options["mm_uuids"]:
@@ -155,7 +156,6 @@ def take_over(renderer: Any, process: Callable[[ProcessorCall, Mapping[str, Sequ
             options["mm_uuids"],
             options["mm_processor_kwargs"] or {},
             options["media_io_kwargs"] or {},
-            only_thread,
         )
         return await process(call, mm_data)
 

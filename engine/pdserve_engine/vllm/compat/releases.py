@@ -24,6 +24,8 @@ class Release:
     """A class of its own finds the reasoning effort for a Messages request that turns thinking off."""
     marks_cut_responses: bool = False
     """At the token limit, a response's last item and last event say "incomplete"."""
+    limits_decoded_bytes: bool = False
+    """A variable limits the bytes that one request's media decodes to."""
     early_cache_usage: bool = False
     """The first event of a Messages stream counts the cached tokens."""
     tool_search: bool = False
@@ -49,6 +51,7 @@ _0_33 = replace(
     renderer_flags=("reasoning_effort_map",),
     effort_resolver=True,
     marks_cut_responses=True,
+    limits_decoded_bytes=True,
 )
 _0_34 = replace(_0_33, series=(0, 34), first_runner=False, early_cache_usage=True)
 _0_35 = replace(_0_34, series=(0, 35), pipeline_prefill=True, tool_search=True, template_kwargs_by_mode=True)

@@ -32,7 +32,7 @@ def read(data: bytes, media_io: Any) -> File:
         seconds = float(sum(packet.duration or 0 for packet in container.demux(stream)) * stream.time_base)
         if container.format.name == "flac" and seconds + _PADDING_SECONDS < (whole := files.seconds(container)):
             raise invalid(f"it is cut short: its header promises {whole:.1f} s, and it has {seconds:.1f}")
-        _bound(seconds, int(seconds * stream.rate))
+        _bound(seconds, samples := int(seconds * stream.rate))
         # vLLM's fallback decoder reads all samples as planar floats. Other formats decode alike with every library.
         planar_floats = stream.format is not None and stream.format.name == "fltp"
 
@@ -44,7 +44,7 @@ def read(data: bytes, media_io: Any) -> File:
                 return wave, rate
         return _decode(data, seconds)
 
-    return File(Extent(seconds=seconds), 0, decode)
+    return File(Extent(seconds=seconds), samples, decode)
 
 
 def _bound(seconds: float, samples: int) -> None:

@@ -19,7 +19,7 @@ _EBML, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 
 @dataclass(frozen=True)
 class Extent:
-    """How large an item is. A picture is one frame, and a recording has only seconds."""
+    """How large an item is. A video has the frames that the processor is sure to keep, and a recording only seconds."""
 
     width: int = 0
     height: int = 0
@@ -33,7 +33,7 @@ class File:
 
     extent: Extent
     pixels: int
-    """An upper bound on the pixels that decoding will produce."""
+    """The pixels that decoding will produce. A sample of sound takes about as much memory, and counts as one."""
     decode: Callable[[], Any]
     """Decodes the file, and returns what vLLM's own reader would. It blocks."""
 

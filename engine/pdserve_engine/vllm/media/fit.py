@@ -14,35 +14,21 @@ from typing import Any
 import numpy as np
 from cachetools import LRUCache
 from PIL import Image
-from vllm.multimodal.video import VideoSourceMetadata, VideoTargetMetadata
 
+from pdserve_engine import progress
 from pdserve_engine.requests.overflow import Overflow
 from pdserve_engine.vllm.media.files import Extent
 
 logger = logging.getLogger(__name__)
 
 # Only media this far over the context is refused early. Less is cheap to process, and its error has the exact length.
-_MARGIN = 1.1
+MARGIN = 1.1
 _SHRINK = 0.9
 _SMALLEST_SIDE = 64
 _REMEMBERED = 256
 # Sound has no formula. Few encoders give more tokens than this.
 _AUDIO_TOKENS_PER_SECOND = 25
 _AUDIO_RATE = 16000
-
-
-def _as_sampled(video: Extent, media_io: Any) -> Extent:
-    """The video's extent after sampling, with only as many frames as the processor is sure to keep."""
-    if not (video.seconds and video.frames):
-        return replace(video, frames=1)
-    loader = media_io.video_loader
-    defaults = {name: each.default for name, each in inspect.signature(loader.load_bytes).parameters.items()}
-    options = {**defaults, "num_frames": media_io.num_frames, **media_io.kwargs}
-    source = VideoSourceMetadata(video.frames, video.frames / video.seconds, video.seconds)
-    target = VideoTargetMetadata(*(options[name] for name in VideoTargetMetadata._fields))
-    frames = len(set(loader.compute_frames_index_to_sample(source, target, **media_io.kwargs)))
-    # Given every frame, the processor may sample for itself.
-    return Extent(video.width, video.height, frames if frames < video.frames else 1)
 
 
 def _blank(modality: str, extent: Extent) -> Any:
@@ -91,7 +77,8 @@ class MediaTokens:
             text = self._renderer.get_mm_processor().dummy_inputs.get_dummy_text({modality: 1})
             ids = self._renderer.get_tokenizer().encode(text, add_special_tokens=False)
             prompt = {"prompt_token_ids": ids, "multi_modal_data": {modality: [_blank(*key)]}}
-            rendered = await self._renderer.process_for_engine_async(prompt, 0)
+            with progress.waiting():  # vLLM processes these one at a time.
+                rendered = await self._renderer.process_for_engine_async(prompt, 0)
             self._measured[key] = rendered["mm_placeholders"][modality][0].length
         return min(self._measured[key], enough)
 
@@ -120,12 +107,12 @@ class Fit:
         self._estimated = self._confirmed = 0
         self._gave_up = False
 
-    async def add(self, modality: str, extent: Extent, media_io: Any) -> None:
+    async def add(self, modality: str, extent: Extent) -> None:
         context = self._tokens.context
         async with self._turn:
             if not self._gave_up and self._confirmed < context:
                 try:
-                    await self._count(modality, _as_sampled(extent, media_io) if modality == "video" else extent)
+                    await self._count(modality, extent)
                 except Exception:
                     logger.debug("the media's tokens could not be told from its headers", exc_info=True)
                     self._gave_up = True
@@ -133,7 +120,7 @@ class Fit:
             raise Overflow(self._confirmed, context).refusal(exact=False)
 
     async def _count(self, modality: str, extent: Extent) -> None:
-        limit = int(self._tokens.context * _MARGIN)
+        limit = int(self._tokens.context * MARGIN)
         if estimate := self._tokens.estimate(modality, extent):
             self._estimated += estimate
             self._unconfirmed.append((modality, extent))

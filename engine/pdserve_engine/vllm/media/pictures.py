@@ -54,7 +54,7 @@ def read_frames(data: bytes, media_io: Any) -> File:
         limits.at_most(pixels := pixels + frame.pixels, limits.REQUEST_PIXELS, "the request's pixel count")
     media_io.image_io = copy.copy(image_io)
     media_io.image_io.load_bytes = lambda frame: _decode(frame, image_io)
-    extent = Extent(frame.extent.width, frame.extent.height, len(texts))
+    extent = Extent(frame.extent.width, frame.extent.height)  # The processor may sample a list for itself.
     return File(extent, pixels, lambda: media_io.load_base64("video/jpeg", b",".join(texts).decode()))
 
 

@@ -7,7 +7,7 @@ file only if its item is needed.
 import asyncio
 import logging
 import weakref
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,15 +15,17 @@ from typing import Any, NamedTuple
 from vllm.multimodal.inputs import MultiModalKwargsItems
 from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY, MediaConnector
 
-from pdserve_engine import cache_names
+from pdserve_engine import cache_names, progress
 from pdserve_engine.errors import ServeError, invalid
 from pdserve_engine.memory import MediaMemory, Processed, Sized
 from pdserve_engine.process.tasks import together
 from pdserve_engine.requests.bodies import MEDIA_SCHEME
+from pdserve_engine.requests.overflow import Overflow
 from pdserve_engine.vllm import failures
 from pdserve_engine.vllm.compat.processor import Bypassed, ItemOutput, Place, ProcessorCall
 from pdserve_engine.vllm.media import identity
-from pdserve_engine.vllm.media.decoding import RequestMedia, on_a_thread
+from pdserve_engine.vllm.media.decoding import RequestMedia
+from pdserve_engine.vllm.media.fit import MARGIN
 from pdserve_engine.vllm.media.hearing import Hearing
 from pdserve_engine.vllm.media.identity import EngineMedia
 
@@ -31,8 +33,10 @@ logger = logging.getLogger(__name__)
 
 # The bytes that Python spends on an item's objects, and on a token in a list.
 _ITEM_BYTES, _TOKEN_BYTES = 4096, 40
-# A request's other items wait undecoded, so that they neither fill the memory nor hold up other requests' items.
+# A request's other items wait outside the worker's queues, so that they do not hold up their tenant's other requests.
 _ITEMS_AT_ONCE = 16
+# Few models keep more pixels than this for a token.
+_TOKEN_PIXELS = 32 * 32
 
 _HEARING: weakref.WeakKeyDictionary[Any, Hearing] = weakref.WeakKeyDictionary()
 """What each model is known to hear, keyed by its processor."""
@@ -65,9 +69,18 @@ class Processing:
         whole: bool,
         eager: bool,
         uuids: Sequence[str] | None,
+        context: int | None,
     ) -> None:
-        """With `whole`, every item needs its tensors. With `eager`, the renderer cannot take stand-ins for files."""
+        """With `whole`, every item needs its tensors. With `eager`, the renderer cannot take stand-ins for files.
+
+        `context` is the length that the prompt has to fit. With None, the prompt is only counted and keeps no tensors.
+        """
         self._files = files
+        self._turns = files.turns
+        self._context = context
+        self._tokens = 0
+        """A lower bound on the tokens of the items that this request has processed."""
+        self._first_load = asyncio.Lock()
         self._memory = memory
         self._metadata_fields = metadata_fields
         self._on_processed = on_processed
@@ -82,17 +95,32 @@ class Processing:
         self._units: dict[str, list[Place]] = {}
         """The places that are processed as one, by their key in the memory: a video goes with its own sound."""
         self._found: dict[str, Processed] = {}
-        self._turns = asyncio.Semaphore(_ITEMS_AT_ONCE)
+        self._at_once = asyncio.Semaphore(_ITEMS_AT_ONCE)
+        self._measuring = asyncio.Semaphore(_ITEMS_AT_ONCE)
         self._names: Mapping[str, Sequence[str]] = {}
         """The items' hashes in the engine."""
 
     async def load(self, number: int, media_io: Any) -> Any:
         self._media_io[number] = media_io
-        return await self._files.load(number, media_io) if self._eager else _StandIn(number, media_io)
+        if not self._eager:
+            return _StandIn(number, media_io)
+        async with self._first_load:
+            if not self._turns.keeps:
+                await self._keep_all(number, media_io)
+        return await self._files.load(number, media_io)
 
-    async def decode_early(self, number: int) -> Any:
+    async def _keep_all(self, number: int, media_io: Any) -> None:
+        """Takes room for a request whose files all stay decoded. One with mixed kinds of media takes all there is."""
+        items = self._files.items
+        alike = [_StandIn(n, media_io) for n, item in enumerate(items) if item.modality == items[number].modality]
+        pixels = max(await self._pixels(alike), self._memory.decoded.size * (len(alike) < len(items)))
+        await self._turns.keep(self._processed(pixels), decoded=pixels)
+
+    async def decode_early(self, number: int, use: Callable[[Any], Any]) -> Any:
         """Decodes an item for a tokenizer that needs its size. The pixels are dropped, as it may be remembered."""
-        return await self._files.load(number, self._media_io[number])
+        media_io = self._media_io[number]
+        async with self._turns.decoding(await self._pixels([_StandIn(number, media_io)])):
+            return await self._run(False, use, await self._files.load(number, media_io))
 
     async def process(self, call: ProcessorCall, data: Mapping[str, Sequence[Any]]) -> Any:
         self._call = call
@@ -105,7 +133,10 @@ class Processing:
             failure = error
         self._found.clear()
         heavy = any(item.modality == "video" for item in self._files.items)
-        result = await self._run(heavy, call.process_together, await self._decode(list(self._sources)))
+        pixels = await self._pixels(self._sources.values())
+        await self._turns.keep(self._processed(pixels))
+        async with self._turns.decoding(pixels):
+            result = await self._run(heavy, call.process_together, await self._decode(list(self._sources)))
         for _ in self._files.items:
             self._on_processed()
         if not isinstance(failure, Bypassed):
@@ -121,6 +152,9 @@ class Processing:
             key = " ".join(map(self._hash, places))
             self._units.setdefault(key, places)
             self._keys |= dict.fromkeys(places, key)
+        new = [places for key, places in self._units.items() if not self._memory.find(key, self._whole)]
+        pixels = await self._pixels(self._sources[place] for places in new for place in places)
+        await self._turns.keep(self._processed(pixels))
         await together([self._get(key, self._whole) for key in self._units])
         self._names = (
             self._hashes if self._uuids is None else await self._run_light(self._with_public_names, self._uuids)
@@ -143,18 +177,33 @@ class Processing:
             names[place[0]].append(cache_names.private(public, own))
         return names
 
-    def _run(self, heavy: bool, work: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
-        return self._run_light(work, *arguments) if self._call.only_thread else on_a_thread(heavy, work, *arguments)
+    async def _pixels(self, sources: Iterable[Any]) -> int:
+        """Measures the sources that are yet to be decoded, and adds up their pixels."""
 
-    def _run_light(self, work: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
+        async def measure(source: _StandIn) -> int:
+            async with self._measuring:
+                return (await self._files.measure(source.number, source.media_io)).pixels
+
+        return sum(await together([measure(source) for source in sources if isinstance(source, _StandIn)]))
+
+    def _processed(self, decoded: int) -> int:
+        """About how many of the decoded pixels the request keeps as tensors, at most."""
+        return min(decoded, (self._context or 0) * _TOKEN_PIXELS)
+
+    async def _run(self, heavy: bool, work: Callable[..., Any], *arguments: Any) -> Any:
+        return await self._turns.run(self._turns.pools.processing(heavy), work, *arguments)
+
+    async def _run_light(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """Runs quick work. Unless the processor has only one thread, the work does not wait behind any item."""
-        return asyncio.get_running_loop().run_in_executor(self._call.only_thread, work, *arguments)
+        only = self._turns.pools.only
+        return await (self._turns.run(only, work, *arguments) if only else progress.run_on(None, work, *arguments))
 
     def _hash(self, place: Place) -> str:
         return self._hashes[place[0]][place[1]]
 
     async def _get(self, key: str, whole: bool) -> None:
-        self._found[key] = await self._memory.get(key, whole, lambda: self._make(self._units[key]))
+        found = await self._memory.get(key, whole, lambda: self._make(self._units[key]))
+        self._found[key] = found if self._context else Processed(found.identity, None, found.remembered)
 
     async def _decode(self, places: Sequence[Place]) -> dict[Place, Any]:
         async def one(place: Place) -> Any:
@@ -176,19 +225,26 @@ class Processing:
             )
 
     async def _make(self, places: Sequence[Place]) -> Processed:
-        heavy = any(kind == "video" for kind, _ in places)
-        async with self._turns:
-            decoded = await self._decode(places)
-            made: dict[str, ItemOutput] = await self._run(heavy, self._call.process, decoded)
-            small = {}
-            for place, item in decoded.items():
-                public = (
-                    "" if self._uuids is None else await self._run(heavy, self._call.public_hash, place[0], item, None)
-                )
-                fields, updates = made[self._hash(place)]
-                kept = identity.kept(fields, self._metadata_fields(place[0]))
-                small[self._hash(place)] = _Identity(kept, updates, public)
+        async with self._at_once, self._turns.decoding(await self._pixels(self._sources[place] for place in places)):
+            # Not every model's tokens can be told from the headers. This bounds the tensors of the others' requests.
+            if self._context and self._tokens >= self._context * MARGIN:
+                raise Overflow(self._tokens, self._context).refusal(exact=False)
+            item = await self._process(places)
         self._on_processed()
+        return item
+
+    async def _process(self, places: Sequence[Place]) -> Processed:
+        heavy, decoded = any(kind == "video" for kind, _ in places), await self._decode(places)
+        made: dict[str, ItemOutput] = await self._run(heavy, self._call.process, decoded)
+        small = {}
+        for place, item in decoded.items():
+            public = "" if self._uuids is None else await self._run(heavy, self._call.public_hash, place[0], item, None)
+            fields, updates = made[self._hash(place)]
+            kept = identity.kept(fields, self._metadata_fields(place[0]))
+            small[self._hash(place)] = _Identity(kept, updates, public)
+        # An item's updates are alternatives, and a video's may cover its sound.
+        lengths = (len(update.content.full) for item in small.values() for update in item.updates)
+        self._tokens += min(lengths, default=0)
         tensors = {digest: item.fields for digest, item in made.items()}
         tokens = sum(len(update.content.full) for item in small.values() for update in item.updates)
         small_bytes = sum(identity.size(item.fields) for item in small.values()) + _TOKEN_BYTES * tokens
@@ -236,8 +292,8 @@ async def process(call: ProcessorCall, data: Mapping[str, Sequence[Any]]) -> Any
     return await CURRENT.get().process(call, data)
 
 
-async def decode_early(number: int) -> Any:
-    return await CURRENT.get().decode_early(number)
+async def decode_early(number: int, use: Callable[[Any], Any]) -> Any:
+    return await CURRENT.get().decode_early(number, use)
 
 
 @MEDIA_CONNECTOR_REGISTRY.register("pdserve")

@@ -22,8 +22,8 @@ from pdserve_engine.vllm.compat import decoders
 from pdserve_engine.vllm.media import files
 from pdserve_engine.vllm.media.files import Extent, File, open_container
 
-# Upper bounds on how vLLM's video loaders sample frames by default.
-_SAMPLED_PER_SECOND, _FEWEST_SAMPLED, _MOST_SAMPLED = 2, 32, 768
+# Few of vLLM's loaders take more frames than this.
+_MOST_SAMPLED = 768
 _USUAL_RATE = Fraction(25)
 _SLOWEST_RATE, _FASTEST_RATE = 2, 60
 # A video whose frames drift less than this from a constant rate, as with a camera's jitter, keeps vLLM's frames.
@@ -36,6 +36,8 @@ _UNINDEXED = ("mpegts", "mpeg")
 # FFmpeg's own decoders for these leave the transparency out.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 
+decoders.allow_trial_loads()
+
 
 @dataclass(frozen=True)
 class _Timeline:
@@ -45,6 +47,10 @@ class _Timeline:
     rate: float
     start: float | None = None
     """The first frame's time. None if the file's own frames are the screen's."""
+
+    @property
+    def source(self) -> VideoSourceMetadata:
+        return VideoSourceMetadata(self.frames, self.rate, self.frames / self.rate)
 
 
 def read(data: bytes, media_io: Any) -> File:
@@ -60,8 +66,9 @@ def read(data: bytes, media_io: Any) -> File:
         timeline, size, alpha = _timeline(container), (stream.width, stream.height), _has_alpha(stream)
         suits_opencv = timeline.start is None and not alpha and container.format.name not in _UNINDEXED
     limits.at_most(timeline.frames, limits.VIDEO_FRAMES, "its frame count")
-    seconds = timeline.frames / timeline.rate
-    sampled = min(timeline.frames, _MOST_SAMPLED, max(_FEWEST_SAMPLED, int(seconds * _SAMPLED_PER_SECOND)))
+    sampled = len(set(decoders.sampled(_for_opencv(media_io), timeline.source) or ()))
+    # Given every frame, the processor may sample for itself.
+    extent = Extent(*size, sampled if 0 < sampled < timeline.frames else 1)
 
     def decode() -> Any:
         if suits_opencv:
@@ -70,7 +77,7 @@ def read(data: bytes, media_io: Any) -> File:
                 return loaded
         return _by_time(data, timeline, media_io)
 
-    return File(Extent(*size, timeline.frames, seconds), math.prod(size) * sampled, decode)
+    return File(extent, math.prod(size) * (sampled or min(timeline.frames, _MOST_SAMPLED)), decode)
 
 
 def _has_alpha(stream: Any) -> bool:
@@ -113,18 +120,21 @@ def _timeline(container: Any) -> _Timeline:
     return _Timeline(round(seconds * rate), rate, start)
 
 
-def _by_time(data: bytes, timeline: _Timeline, media_io: Any) -> Any:
-    """Samples a video by time. The model's own loader still picks the moments, as frame numbers on the timeline."""
-    media_io, background = copy.copy(media_io), media_io.image_io.rgba_background_color
-    loader, backend = media_io.video_loader, media_io.kwargs.get("backend")
-    if loader.__class__ is VIDEO_LOADER_REGISTRY.load("pynvvideocodec").__class__:
-        loader, backend = VIDEO_LOADER_REGISTRY.load("opencv"), "pynvvideocodec"
-    # Only with OpenCV does a loader let its frames come from elsewhere.
+def _for_opencv(media_io: Any) -> Any:
+    """A copy of the reader that is set to use OpenCV, with which alone a loader lets its frames come from elsewhere."""
+    media_io, backend = copy.copy(media_io), media_io.kwargs.get("backend")
+    if media_io.video_loader.__class__ is VIDEO_LOADER_REGISTRY.load("pynvvideocodec").__class__:
+        media_io.video_loader, backend = VIDEO_LOADER_REGISTRY.load("opencv"), "pynvvideocodec"
     other = {"backend", *incompatible_backend_options(backend, "opencv")}
     media_io.kwargs = {name: value for name, value in media_io.kwargs.items() if name not in other}
-    source = VideoSourceMetadata(timeline.frames, timeline.rate, timeline.frames / timeline.rate)
+    return media_io
+
+
+def _by_time(data: bytes, timeline: _Timeline, media_io: Any) -> Any:
+    """Samples a video by time. The model's own loader still picks the moments, as frame numbers on the timeline."""
+    media_io, background = _for_opencv(media_io), media_io.image_io.rgba_background_color
     media_io.video_loader = decoders.with_frames(
-        loader, source, lambda numbers: _frames(data, timeline, numbers, background)
+        media_io.video_loader, timeline.source, lambda numbers: _frames(data, timeline, numbers, background)
     )
     return media_io.load_bytes(data)
 

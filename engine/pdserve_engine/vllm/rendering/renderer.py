@@ -18,6 +18,7 @@ from vllm.renderers.chat_utils import load_chat_template
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from pdserve_engine import limits
+from pdserve_engine.budget import CLAIMANT, Claimant
 from pdserve_engine.errors import invalid
 from pdserve_engine.memory import MediaMemory
 from pdserve_engine.requests import bodies
@@ -31,6 +32,7 @@ from pdserve_engine.vllm.compat.detokenizer import VllmDetokenizer
 from pdserve_engine.vllm.media import identity, processing
 from pdserve_engine.vllm.media.decoding import RequestMedia, warn_of_missing_packages
 from pdserve_engine.vllm.media.fit import Fit, MediaTokens
+from pdserve_engine.vllm.media.turns import Pools, Turns
 from pdserve_engine.vllm.rendering.dialects import READERS
 from pdserve_engine.vllm.rendering.dialects.reader import Reader, Rendered, Serving, paced
 from pdserve_engine.vllm.rendering.parsing import ParserInputs, StreamParser, WholeParser
@@ -65,6 +67,7 @@ class VllmRenderer:
         serving = Serving(self.online, args, fingerprint)
         self.readers = {name: kind(serving) for name, kind in READERS.items()}
         self._media_tokens = MediaTokens(llm.renderer, model.max_model_len)
+        self._pools = Pools(processor.only_thread(llm.renderer))
         events = self._config.kv_events_config
         self._publishes = bool(events and events.enable_kv_cache_events)
         self._eager = processor.splits_videos(model)
@@ -84,24 +87,31 @@ class VllmRenderer:
 
     @contextlib.asynccontextmanager
     async def _processing(
-        self, reading: Reading, files: RequestMedia, on_processed: Callable[[], None], whole: bool
+        self, reading: Reading, items: Sequence[LoadedMedia], on_processed: Callable[[], None], answered: bool
     ) -> AsyncIterator[processing.Processing]:
         reader = self.readers[reading.request.dialect]
-        await paced(reading.request.fields, lambda: bodies.name_media(reader.messages(reading.body), files.items))
+        await paced(reading.request.fields, lambda: bodies.name_media(reader.messages(reading.body), items))
         uuids = [item.uuid for item in reading.media] if self._publishes else None
-        media = processing.Processing(files, self.memory, self.metadata_fields, on_processed, whole, self._eager, uuids)
-        token = processing.CURRENT.set(media)
-        try:
+        # An item's tokens can be told from its headers only under the worker's own processor settings.
+        fits = answered and items and not getattr(reading.body, "mm_processor_kwargs", None)
+        whole = not answered and reader.shows_tensors
+        context = self._model.max_model_len if answered or whole else None
+        async with contextlib.AsyncExitStack() as stack:
+            turns = Turns(self._pools, self.memory, CLAIMANT.get() or Claimant("", stack))
+            files = RequestMedia(items, turns, Fit(self._media_tokens) if fits else None)
+            media = processing.Processing(
+                files, self.memory, self.metadata_fields, on_processed, whole, self._eager, uuids, context
+            )
+            # Otherwise the task would hold the tensors for as long as it runs.
+            stack.callback(processing.CURRENT.reset, processing.CURRENT.set(media))
             yield media
-        finally:  # Otherwise the task would hold the tensors for as long as it runs.
-            processing.CURRENT.reset(token)
 
     async def inspect(
         self, reading: Reading, items: Sequence[LoadedMedia], on_processed: Callable[[], None]
     ) -> Inspected:
         reader = self.readers[reading.request.dialect]
         with failures.typed():
-            async with self._processing(reading, RequestMedia(items), on_processed, reader.shows_tensors):
+            async with self._processing(reading, items, on_processed, answered=False):
                 return await reader.inspect(reading)
 
     async def render(self, reading: Reading, items: Sequence[LoadedMedia], on_processed: Callable[[], None]) -> Prompt:
@@ -113,13 +123,14 @@ class VllmRenderer:
 
     async def _render(self, reading: Reading, items: Sequence[LoadedMedia], on_processed: Callable[[], None]) -> Prompt:
         body, reader = reading.body, self.readers[reading.request.dialect]
-        # An item's tokens can be told from its headers only under the worker's own processor settings.
-        fit = Fit(self._media_tokens) if items and not getattr(body, "mm_processor_kwargs", None) else None
-        async with self._processing(reading, RequestMedia(items, fit), on_processed, whole=False) as media:
+        async with self._processing(reading, items, on_processed, answered=True) as media:
             rendered = await reader.render(reading)
         engine_input, processed = rendered.engine_input, None
         token_ids = engine_input["prompt_token_ids"]
         params = body.to_sampling_params(self._max_tokens(rendered, len(token_ids)), self._defaults)
+        if (alternatives := params.prompt_logprobs) is not None:
+            entries = len(token_ids) * (1 + (self._model.get_vocab_size() if alternatives < 0 else alternatives))
+            limits.at_most(entries, limits.PROMPT_LOGPROBS, "the number of the prompt's logprobs", "prompt_logprobs")
         plan = await self._plan(params)
         plan = replace(
             plan,

@@ -8,7 +8,7 @@ import psutil
 from pdserve_engine import limits
 from pdserve_engine.config import EngineConfig, is_loopback
 from pdserve_engine.process.device import Device
-from pdserve_engine.vllm.compat import kernels
+from pdserve_engine.vllm.compat import kernels, releases
 
 CONV_STATE_LAYOUT = "VLLM_SSM_CONV_STATE_LAYOUT"
 KV_HOST, KV_PORT = "VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT"
@@ -48,6 +48,8 @@ def prepare(config: EngineConfig, on: Device) -> None:
     _set_defaults({CONV_STATE_LAYOUT: "DS", **_AUDIO_LIMITS, **for_device(on)})
     # vLLM would yield to the event loop after every 128 outputs of a step, and each part would become a message.
     _set_defaults({"VLLM_V1_OUTPUT_PROC_CHUNK_SIZE": "1024"})
+    if releases.installed().limits_decoded_bytes:  # It would refuse four large photos, which here wait their turn.
+        _set_defaults({"VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES": "0"})
     if is_loopback(config.kv_host):
         _set_defaults(LOOPBACK)
     # torch.compile's cache is keyed by this variable, so our connector takes the port from its own settings.

@@ -26,8 +26,9 @@ from pdserve_engine.vllm.startup import environment
 logger = logging.getLogger(__name__)
 
 _PORTS = {"prefill": (50061, 5600, 5590), "decode": (50071, 5700, 5690)}
+_MILLION = 1_000_000
 _FOR_THE_LEADER = (
-    *("port", "data_parallel_supervisor_port", "max_requests", "engine_timeout"),
+    *("port", "data_parallel_supervisor_port", "max_requests", "engine_timeout", "pixel_budget"),
     *("allow_media_host", "allowed_media_domains", "tls_cert", "tls_key", "tls_client_ca"),
 )
 
@@ -50,6 +51,8 @@ def add_arguments(parser: options.CommandParser, command: str) -> None:
     parser.add_list("--allow-media-host", "HOST", text)
     text = "Let media URLs and their redirects reach only these hosts."
     parser.add_list("--allowed-media-domains", "HOST", text)
+    text = "Millions of pixels that are decoded at once, over all requests. Other pictures and videos wait their turn."
+    parser.add("--pixel-budget", "N", text, options.count, EngineConfig.pixel_budget // _MILLION)
     text = f"Choices taken at once, running and queued. Default: all that it runs, and at least {LEAST_MAX_REQUESTS}."
     parser.add("--max-requests", "N", text, options.count)
     text = "How long open requests get after SIGTERM before they resume elsewhere."
@@ -82,6 +85,7 @@ def _engine_config(args: argparse.Namespace) -> EngineConfig:
         kv_port=args.kv_port,
         lease_seconds=args.kv_lease,
         stall_seconds=args.engine_timeout,
+        pixel_budget=args.pixel_budget * _MILLION,
         flags=args.engine_flags,
         any_vllm_version=args.any_vllm_version,
         json_logs=args.log_format == "json",

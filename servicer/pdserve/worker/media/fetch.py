@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+from collections import Counter
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import TypeGuard
 
@@ -11,7 +12,7 @@ from pdserve.worker.media.download import Downloader, Fetched
 from pdserve.worker.media.fetch_settings import FetchSettings
 from pdserve.worker.media.files import Files, Scope, loaded
 from pdserve.worker.media.url_policy import HostPolicy
-from pdserve_engine import limits
+from pdserve_engine import limits, progress
 from pdserve_engine.errors import Kind, ServeError, invalid, unknown_media
 from pdserve_engine.process.tasks import together
 from pdserve_engine.requests import data_urls
@@ -19,12 +20,15 @@ from pdserve_engine.types import LoadedMedia, Media, Modality
 
 # Reading this much of a request's media holds the event loop for about 2 ms, and saves a thread's switch for each file.
 _QUICK_BYTES = 4 * limits.MIB
+# On a full worker, a tenant may still hold this part of the limit, and all tenants together twice as much over it.
+_SURE_SHARE = 1 / 16
 
 
 class _MediaBudget:
     """Counts one request's media bytes, fetched or inline, against its own limit and the whole worker's."""
 
-    def __init__(self, fetcher: "Fetcher") -> None:
+    def __init__(self, fetcher: "Fetcher", tenant: str) -> None:
+        self._tenant = tenant
         self.used = self._fetched = 0
         self._fetcher = fetcher
         self.connections = asyncio.Semaphore(limits.FETCHES_AT_ONCE)
@@ -37,19 +41,23 @@ class _MediaBudget:
 
     def hold(self, size: int) -> None:
         self.used += size
-        self._fetcher.held_bytes += size
-        if self._fetcher.held_bytes > limits.WORKER_MEDIA_BYTES:
-            raise ServeError(
-                Kind.OVERLOADED, f"the worker holds its limit of {limits.WORKER_MEDIA_BYTES:,} media bytes"
-            )
+        self._fetcher.by_tenant[self._tenant] += size
+        most = limits.WORKER_MEDIA_BYTES
+        within_share = self._fetcher.by_tenant[self._tenant] <= most * _SURE_SHARE
+        if self._fetcher.held_bytes > most * (1 + 2 * _SURE_SHARE * within_share):
+            raise ServeError(Kind.OVERLOADED, f"the worker holds its limit of {most:,} media bytes")
 
 
 class Fetcher:
     def __init__(self, policy: HostPolicy, files: Files) -> None:
-        self.held_bytes = 0
+        self.by_tenant: Counter[str] = Counter()
         self.files = files
         self.settings = FetchSettings.from_environment()
         self._downloader = Downloader(policy, self.settings)
+
+    @property
+    def held_bytes(self) -> int:
+        return self.by_tenant.total()
 
     async def close(self) -> None:
         await self._downloader.close()
@@ -62,7 +70,7 @@ class Fetcher:
 
         `settled` has the files that a router chose, with their ids. `earlier` has the files' digests, on a resume.
         """
-        budget, copies = _MediaBudget(self), {file.digest: file for _, file in settled}
+        budget, copies = _MediaBudget(self, scope.caller), {file.digest: file for _, file in settled}
         # A resume's files are looked up first, since caching the others could evict them.
         kept = {
             item: copies.get(digest) or self.files.get(scope, digest)
@@ -78,7 +86,7 @@ class Fetcher:
                     budget.hold(len(found[item].data))
             yield [found[item] for item in media]
         finally:
-            self.held_bytes -= budget.used
+            self.by_tenant -= {scope.caller: budget.used}
 
     def _files_by_id(
         self, wanted: Sequence[Media], scope: Scope, settled: Mapping[str, LoadedMedia], media: Sequence[Media]
@@ -126,7 +134,7 @@ class Fetcher:
             budget.hold(len(source))
             if budget.used <= _QUICK_BYTES:
                 return _inline(item.modality, source)
-            return await asyncio.to_thread(_inline, item.modality, source)
+            return await progress.run_on(None, _inline, item.modality, source)
         except ServeError as error:
             raise ServeError(
                 error.kind, f"media item {number} ({item.modality}): {error.message}", "messages"
@@ -135,9 +143,10 @@ class Fetcher:
     async def _download(self, modality: Modality, address: str, scope: Scope, budget: _MediaBudget) -> LoadedMedia:
         async with budget.connections:
             cached = functools.partial(self._cached, scope, modality)
-            fetched = await self._downloader.get(address, modality, budget.count_fetched, cached)
+            with progress.excused():
+                fetched = await self._downloader.get(address, modality, budget.count_fetched, cached)
         gc_policy.count_received(0 if fetched.file else len(fetched.data))
-        file = fetched.file or await asyncio.to_thread(_inline, modality, fetched.data)
+        file = fetched.file or await progress.run_on(None, _inline, modality, fetched.data)
         self.files.bind_url(scope, fetched.url, file, fetched.freshness)
         return file
 

@@ -1,6 +1,5 @@
 """The ways that a worker comes by a prompt: from a request, or from a continuation and its media identity."""
 
-import asyncio
 import contextlib
 import functools
 import logging
@@ -22,6 +21,7 @@ from pdserve.worker.media.files import Scope
 from pdserve.worker.metrics import WorkerMetrics
 from pdserve.worker.prompts.reading import RequestReader, using_callers_field_names, with_salted_digests
 from pdserve_engine import cache_names, limits, token_memory
+from pdserve_engine.budget import CLAIMANT, Budget, Claimant
 from pdserve_engine.envelope import Unreadable, digest, pack, unpack
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_engine.handoff import pairing_digest
@@ -32,8 +32,8 @@ from pdserve_proto.v1 import worker_pb2 as wb
 
 logger = logging.getLogger(__name__)
 
-# Processed media is large, so only this many requests may hold any.
-_MEDIA_REQUESTS = 32
+# Processed media is large, so only this many requests may hold any. One tenant gets 32 of the places at most.
+_MEDIA_REQUESTS, _RESERVED_REQUESTS = 36, 8
 _TOKENS_BETWEEN_YIELDS = 32
 _ARRIVAL_BITS = 48
 
@@ -104,9 +104,12 @@ class Prompts:
         self._meter = meter
         self._fetcher = fetcher
         self._reader = RequestReader(renderer, facts)
-        self._media_slots = asyncio.Semaphore(_MEDIA_REQUESTS)
+        self._media_slots = Budget(_MEDIA_REQUESTS, _RESERVED_REQUESTS)
         for shelf in (self.memory.tensors, self.memory.identities, files.files, files.names):
             metrics.memory_bytes.labels(shelf.kind).set_function(functools.partial(getattr, shelf, "currsize"))
+        for stage, budget in (("decoded", self.memory.decoded), ("processed", self.memory.processed)):
+            metrics.pixels.labels(stage, "held").set_function(budget.held)
+            metrics.pixels.labels(stage, "waiting").set_function(budget.wanted)
         metrics.token_memory_bytes.set_function(renderer.token_memory.bytes)
         renderer.token_memory.on_lookup = lambda outcome, tokens: metrics.tokenized.labels(outcome).inc(tokens)
 
@@ -170,8 +173,9 @@ class Prompts:
                 media = with_salted_digests(reading, files, _tenant(call))
                 if expected and [item.digest for item in media] != list(expected.plan.media_digests):
                     raise ServeError(Kind.DIVERGED, "the media changed while the request was being served")
+                CLAIMANT.set(Claimant(call.caller, holding))
                 if media:
-                    await holding.enter_async_context(self._media_slots)
+                    await holding.enter_async_context(self._media_slots.holding(call.caller, 1))
                 yield reading, files, media
         self._metrics.media_items.inc(len(media))
 

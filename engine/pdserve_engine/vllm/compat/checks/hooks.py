@@ -77,6 +77,8 @@ _DETOKENIZER = "vllm.v1.engine.detokenizer:BaseIncrementalDetokenizer"
 _PROCESSOR = "vllm.multimodal.processing.processor:BaseMultiModalProcessor"
 _RENDERER = "vllm.renderers.base:BaseRenderer"
 _MESSAGES = "vllm.entrypoints.anthropic.serving:AnthropicServingMessages"
+_RUNNER = "vllm.v1.worker.gpu_model_runner:GPUModelRunner"
+_SCORES = "to score a long prompt in slices"
 
 PLACES_MEDIA = "_matched_updates_from_result"
 
@@ -149,6 +151,7 @@ HOOKS: tuple[Symbol | Use, ...] = (
     ),
     Symbol(_MESSAGES, "_should_merge_inline_system", "to place system messages as vLLM does"),
     Symbol("vllm.multimodal.media.connector", "global_thread_pool", "to decode media on vLLM's own threads"),
+    Symbol("vllm.multimodal.video_decoders.opencv", "decode_opencv", "to learn which frames of a video are sampled"),
     Symbol(_PROCESSOR, PLACES_MEDIA, "to report media with no place in the prompt as the caller's mistake"),
     Symbol(_PROCESSOR, "_cached_apply_hf_processor", "to process one media item at a time", ("inputs", "timing_ctx")),
     Use(f"{_PROCESSOR}._get_cache_missing_items", "is_cached", "to process one media item at a time"),
@@ -162,8 +165,11 @@ HOOKS: tuple[Symbol | Use, ...] = (
     Use("vllm.renderers.hf:safe_apply_chat_template", TEMPLATE_COMPLAINT, "to keep prompts out of the log"),
 )
 FIRST_RUNNER_HOOKS: tuple[Symbol | Use, ...] = (
-    Use("vllm.v1.worker.gpu_model_runner:GPUModelRunner._update_states", "CachedRequestState", "to continue an answer"),
+    Use(f"{_RUNNER}._update_states", "CachedRequestState", "to continue an answer"),
     Symbol("vllm.v1.worker.gpu_input_batch:CachedRequestState", "__post_init__", "to continue an answer"),
+    Symbol(_RUNNER, "_get_prompt_logprobs_dict", _SCORES, ("hidden_states", "num_scheduled_tokens")),
+    Use(f"{_RUNNER}._get_prompt_logprobs_dict", "num_computed_tokens", _SCORES),
+    Symbol(_RUNNER, "num_prompt_logprobs", _SCORES),
 )
 NO_RESOLVER_HOOKS: tuple[Symbol | Use, ...] = (
     Symbol(_MESSAGES, "_get_disabled_thinking_effort", "to turn thinking off as vLLM does"),

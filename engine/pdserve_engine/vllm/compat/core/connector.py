@@ -9,7 +9,7 @@ from typing import Any
 from vllm.distributed.kv_transfer.kv_connector.v1 import nixl
 from vllm.platforms import current_platform
 
-from pdserve_engine.vllm.compat.core import continuing
+from pdserve_engine.vllm.compat.core import continuing, scoring
 
 _PROGRESS_DELAY_MICROS = 100_000
 # The scheduler sends the ranks this deadline to end a lease. From 0.35 on, vLLM would count a deadline in the past
@@ -58,6 +58,7 @@ class NixlConnector(nixl.NixlConnector):  # type: ignore[misc]
             self.connector_scheduler.side_channel_port = vllm_config.kv_transfer_config.kv_port + rank
         if self.connector_worker:  # Nothing else of ours runs in every rank's process.
             continuing.teach_runner(vllm_config.model_config)
+            scoring.teach_runner()
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> Any:
         """Loads exactly as many tokens as prefill computed, where vLLM would guess from the prompt. NIXL lines the two

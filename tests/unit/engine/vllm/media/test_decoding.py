@@ -13,14 +13,14 @@ from vllm.multimodal.media import AudioMediaIO, ImageMediaIO, VideoMediaIO
 from pdserve_engine import limits
 from pdserve_engine.errors import ServeError
 from pdserve_engine.types import LoadedMedia
-from pdserve_engine.vllm.media.decoding import RequestMedia
 from scripts import samples
+from tests.support.rendering.processors import request_media
 
 READERS = {"image": ImageMediaIO(), "video": VideoMediaIO(ImageMediaIO()), "audio": AudioMediaIO()}
 
 
 def decode(modality, *files):
-    media = RequestMedia([LoadedMedia(modality, data, "") for data in files])
+    media = request_media([LoadedMedia(modality, data, "") for data in files])
     return [asyncio.run(media.load(index, READERS[modality])) for index in range(len(files))]
 
 
@@ -42,6 +42,22 @@ def test_the_pixels_of_a_whole_request_are_bounded(monkeypatch):
         decode("image", *[samples.picture(1, 100, 100)] * 3)
     with pytest.raises(ServeError, match="pixel count is 98,304"):
         decode("video", samples.video(1, frames=8, width=128, height=96))
+
+
+@pytest.mark.parametrize(
+    ("options", "frames"),
+    [
+        ({}, 32),
+        ({"num_frames": -1}, 40),
+        ({"video_backend": "qwen3_vl", "fps": 0.5}, 10),
+        ({"video_backend": "molmo2", "frame_sample_mode": "fps", "sampling_fps": 1}, 20),
+    ],
+    ids=str,
+)
+async def test_a_video_counts_for_the_frames_that_are_sampled(options, frames):
+    media = request_media([LoadedMedia("video", samples.video(1, 40), "")])
+    file = await media.measure(0, VideoMediaIO(ImageMediaIO(), **options))
+    assert file.pixels == frames * 128 * 96 == file.decode().media[0].size // 3
 
 
 def test_a_videos_frames_are_bounded(monkeypatch):
@@ -127,5 +143,5 @@ def test_a_deep_picture_keeps_its_orientation_and_transparency():
 
 async def test_deep_frames_in_a_list_are_narrowed_too():
     frames = b",".join(base64.b64encode(saved(values, "PNG")) for values in (WIDE, GREY))
-    video = await RequestMedia([LoadedMedia("video", frames, "", True)]).load(0, READERS["video"])
+    video = await request_media([LoadedMedia("video", frames, "", True)]).load(0, READERS["video"])
     assert np.array_equal(*video.media[0])

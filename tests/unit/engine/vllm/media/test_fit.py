@@ -10,9 +10,9 @@ from vllm.renderers import renderer_from_config
 
 from pdserve_engine.errors import ServeError
 from pdserve_engine.types import LoadedMedia
-from pdserve_engine.vllm.media.decoding import RequestMedia
 from pdserve_engine.vllm.media.fit import Fit, MediaTokens
 from scripts import models, samples
+from tests.support.rendering.processors import request_media
 
 
 @functools.cache
@@ -27,7 +27,7 @@ async def load(tokens, modality, *files):
     decoded = []
     load = reader.load_bytes
     reader.load_bytes = lambda data: decoded.append(data) or load(data)
-    media = RequestMedia([LoadedMedia(modality, data, "") for data in files], Fit(tokens))
+    media = request_media([LoadedMedia(modality, data, "") for data in files], Fit(tokens))
     results = await asyncio.gather(*(media.load(index, reader) for index in range(len(files))), return_exceptions=True)
     refusals = [result for result in results if isinstance(result, Exception)]
     assert all(isinstance(refusal, ServeError) for refusal in refusals), refusals

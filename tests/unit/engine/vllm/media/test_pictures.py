@@ -16,6 +16,7 @@ from pdserve_engine.types import LoadedMedia
 from pdserve_engine.vllm.media import decoding, pictures
 from scripts.samples import encoded, pattern
 from tests.support.rendering.media import heic
+from tests.support.rendering.processors import request_media
 from tests.unit.engine.vllm.media.test_decoding import decode
 
 PICTURE = pattern(1)
@@ -120,7 +121,7 @@ def test_every_kind_of_transparency_is_white(kind):
 
 async def listed(*frames):
     item = LoadedMedia("video", b",".join(map(base64.b64encode, frames)), "", True)
-    return (await decoding.RequestMedia([item]).load(0, VideoMediaIO(ImageMediaIO()))).media
+    return (await request_media([item]).load(0, VideoMediaIO(ImageMediaIO()))).media
 
 
 async def test_a_long_list_of_frames_is_sampled_to_its_end():

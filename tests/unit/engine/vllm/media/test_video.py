@@ -10,9 +10,9 @@ from vllm.multimodal.media import ImageMediaIO, VideoMediaIO
 
 from pdserve_engine.errors import ServeError
 from pdserve_engine.types import LoadedMedia
-from pdserve_engine.vllm.media.decoding import RequestMedia
 from scripts import samples
 from tests.support.rendering.media import SLIDE, recording
+from tests.support.rendering.processors import request_media
 
 LOADERS = ["opencv", "qwen3_vl", "qwen2_vl", "opencv_dynamic", "glm46v", "molmo2", "nemotron_vl"]
 FORMATS = {
@@ -29,7 +29,7 @@ def reader(loader, **options):
 
 
 def load(data, loader="qwen3_vl", **options):
-    return asyncio.run(RequestMedia([LoadedMedia("video", data, "")]).load(0, reader(loader, **options))).media
+    return asyncio.run(request_media([LoadedMedia("video", data, "")]).load(0, reader(loader, **options))).media
 
 
 def assert_sampled_by_time(video, times, seconds):
