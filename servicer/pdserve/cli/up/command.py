@@ -18,7 +18,7 @@ from rich.text import Text
 
 from pdserve.cli import main, options
 from pdserve.cli.servers import dry_run, worker
-from pdserve.cli.up import children, flag_sharing, last_words, layout
+from pdserve.cli.up import children, flag_sharing, last_words, layout, stages
 from pdserve.cli.up.children import PDSERVE, Child
 from pdserve.router.config import RouterConfig
 from pdserve.runtime.text import line, printable
@@ -91,16 +91,16 @@ class _Stack:
 
     def wait_for(self, name: str, host: str = "127.0.0.1") -> None:
         child, started = next(child for child in self.children if child.name == name), time.monotonic()
-        due = 0
+        due, stage = 0, "trying the workers" if name == "router" else stages.FIRST
         with self.console.status("") as spinner:
             while not is_ready(host, self.probes[name]):
                 self.check()
                 seconds = time.monotonic() - started
-                progress = f"{name}, {seconds:.0f} s: {line(last_words.doing(child))}"
-                spinner.update(Text(progress[: self.console.width - 4]))
+                stage = stages.latest(child.tail(), stage)
+                spinner.update(Text(progress := f"{name}, {seconds:.0f} s: {stage}"))
                 # A pipe or a file shows no spinner.
                 if not self.console.is_interactive and seconds >= due:
-                    self.console.print(progress[:200])
+                    self.console.print(progress)
                     due += _PROGRESS_SECONDS
                 time.sleep(0.25)
         self.console.print(f"{name} is ready")
@@ -133,7 +133,7 @@ def _instructions(args: argparse.Namespace, launch: _Launch, names: str, probes:
     host, front = _dialled(args.host), launch.router
     secure = bool(front.tls_cert or front.ssl_certfile)
     url, target = f"http{'s' * secure}://{net.join(host, args.http_port)}/v1", net.join(host, args.grpc_port)
-    body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 32})
+    body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 32, "temperature": 0})
     router = ("" if target == "127.0.0.1:50051" else f" --router {target}") + " --tls" * secure
     keyed = bool(options.api_keys(front, front.api_key))
     header = f' -H "Authorization: Bearer ${options.API_KEY_VARIABLE}"' * keyed
@@ -142,7 +142,7 @@ def _instructions(args: argparse.Namespace, launch: _Launch, names: str, probes:
     return (
         f"\nServing {names}\n  OpenAI  {url}\n  gRPC    {target}\n\nMetrics\n{metrics}\n"
         f"Try{f', with a key exported as {options.API_KEY_VARIABLE}' * keyed}:\n"
-        f'  pdserve chat "What is in this picture?" --image FILE_OR_URL{router}\n'
+        f'  pdserve chat "What is in this picture?" --image FILE_OR_URL --temperature 0{router}\n'
         f"  pdserve check{router}\n"
         f"  curl {url}/chat/completions{header} -H 'Content-Type: application/json' -d {shlex.quote(body)}\n\n"
         "Ctrl-C stops everything."

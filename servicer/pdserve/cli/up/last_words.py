@@ -1,4 +1,4 @@
-"""Reads from a child's log what it is doing, and works out why it has died."""
+"""Works out from a child's status and log why it has died."""
 
 import contextlib
 import json
@@ -51,17 +51,9 @@ def _plain(line: str) -> list[str]:
     return [] if re.match(r"\S+ INFO request ", line) else [line]
 
 
-def _lines(child: Child) -> list[str]:
-    return [plain for line in child.tail() for plain in _plain(line)]
-
-
-def doing(child: Child) -> str:
-    return (_lines(child) or ["starting"])[-1].rpartition("] ")[2]
-
-
 def why_dead(child: Child, out_of_memory: bool | None) -> str:
     """Explains a child's exit from its status and its log. `out_of_memory` comes from `MemoryKills.lately`."""
-    status, lines = child.process.returncode, _lines(child)
+    status, lines = child.process.returncode, [plain for line in child.tail() for plain in _plain(line)]
     refusal = next((line.removeprefix("pdserve: ") for line in reversed(lines) if line.startswith("pdserve: ")), "")
     if refusal and "its log" not in refusal and not out_of_memory:
         return refusal
