@@ -135,7 +135,7 @@ class Cluster:
         ports = {"http_port": net.free_port(), "grpc_port": net.free_port()}
         self.router = node = RouterNode(RouterConfig(**{"warm_up": False, **addresses, **ports, **settings}))
         self._exits.push_async_callback(node.kill)
-        self.client = await self._exits.enter_async_context(AsyncClient(node.address))
+        self.client = await self._exits.enter_async_context(AsyncClient(node.address, max_retries=0))
         await asyncio.sleep(0.01)
         return node
 

@@ -6,8 +6,10 @@
 Requests and events are the messages of `pdserve_proto.v1.inference_pb2`. Failures are raised as `ServeError`.
 """
 
-from pdserve.client.clients import Answer, AsyncClient, Client, chat
+from pdserve.client.answer import Answer
+from pdserve.client.clients import AsyncClient, Client
 from pdserve.client.conversation import AsyncConversation, Conversation
+from pdserve.client.requests import chat
 from pdserve.transport.tls import Tls
 from pdserve_engine.errors import Kind, ServeError
 from pdserve_proto.v1 import inference_pb2 as pb

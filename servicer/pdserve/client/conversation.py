@@ -2,13 +2,16 @@
 
 import contextlib
 import secrets
-import time
-from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Sequence
 from contextlib import aclosing, closing
 from typing import Any, Generic, TypeVar
 
-from pdserve.client.clients import Answer, AsyncClient, Client, chat
-from pdserve.contract import deltas, validation
+from pdserve.client import requests
+from pdserve.client.answer import Answer
+from pdserve.client.clients import AsyncClient, Client
+from pdserve.client.messages import Fields
+from pdserve.client.retries import Deadline
+from pdserve.contract import validation
 from pdserve_engine import limits
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_proto.v1 import inference_pb2 as pb
@@ -21,13 +24,13 @@ class Turn:
         self, request: pb.GenerateRequest, history: list[pb.Message], sources: dict[str, pb.Part], timeout: float | None
     ) -> None:
         """Once it is answered, the turn adds its messages to `history` and its media to `sources`."""
-        self.answered = False
-        self.events: list[pb.GenerateResponse] = []
-        """The events of the latest attempt."""
+        self.answer: Answer | None = None
+        self.deadline = Deadline(timeout)
+        self._streamed: list[pb.GenerateResponse] = []
         self._history = history
+        self._earlier = len(history)
         self._sources = sources
         self._request = request
-        self._deadline = None if timeout is None else time.monotonic() + timeout
         self._attached: dict[str, pb.Part] = {}
         self._resent: set[str] = set()
         self._to_upload: list[pb.Part] = []
@@ -37,9 +40,6 @@ class Turn:
                 self._attached[media.uuid] = pb.Part.FromString(part.SerializeToString())
                 media.ClearField("source")
 
-    def seconds_left(self) -> float | None:
-        return None if self._deadline is None else self._deadline - time.monotonic()
-
     def uploads(self) -> Iterator[pb.GenerateRequest]:
         """A request for each lost item that the turn has no room for. Tokenizing them puts the items on one worker."""
         while self._to_upload:
@@ -47,37 +47,46 @@ class Turn:
             model, salt, key = self._request.model, self._request.cache_salt, next(iter(self._sources))
             yield pb.GenerateRequest(model=model, cache_salt=salt, chat=chat, prompt_cache_key=key)
 
-    def request(self, streamed: bool) -> pb.GenerateRequest:
+    def request(self) -> pb.GenerateRequest:
         (request := pb.GenerateRequest()).CopyFrom(self._request)
-        request.whole = not streamed
         for part, media in validation.media_parts(request):
             if media.uuid in self._attached:
                 part.CopyFrom(self._attached[media.uuid])
         return request
 
     def record(self, event: pb.GenerateResponse) -> pb.GenerateResponse:
-        self.events.append(event)
+        self._streamed.append(event)
         return event
 
     @contextlib.contextmanager
-    def attempt(self, streamed: bool) -> Iterator[None]:
+    def attempt(self) -> Iterator[None]:
         """Adds the turn to the history if the block ends well. Swallows an error for media that can be sent again."""
-        self.events = []
         try:
             yield
         except ServeError as error:
             lost = (set(error.media_ids) - self._resent) & self._sources.keys()
-            if error.kind is not Kind.MEDIA_UNKNOWN or (streamed and self.events) or not lost:
+            if error.kind is not Kind.MEDIA_UNKNOWN or self._streamed or not lost:
                 raise
             self._resend({uuid: self._sources[uuid] for uuid in lost})
             return
-        answer = deltas.join(
-            [event.delta for event in self.events if event.HasField("delta") and not event.delta.index]
-        )
-        reply = pb.Message(role="assistant", parts=[pb.Part(text=answer.text)])
-        self._history += [self._request.chat.messages[-1], reply]
+        self.answer = self.answer or Answer.from_events(self._streamed)
+        messages = self._with_reply(self.answer.message)
+        self._history[: self._earlier] = messages[: self._earlier]  # Their media may have been given ids.
+        self._history += messages[self._earlier :]
         self._sources |= self._attached
-        self.answered = True
+
+    def _with_reply(self, reply: pb.Message) -> list[pb.Message]:
+        # A copy frees the bytes of the media that were cleared, which protobuf keeps for as long as their message.
+        messages = list(pb.Chat.FromString(self._request.chat.SerializeToString()).messages)
+        if not self._request.chat.continue_final_message:
+            return [*messages, reply]
+        last = messages[-1]
+        if last.parts and last.parts[-1].HasField("text"):
+            last.parts[-1].text += "".join(part.text for part in reply.parts)
+        else:
+            last.parts.extend(reply.parts)
+        last.tool_calls.extend(reply.tool_calls)
+        return messages
 
     def _resend(self, lost: dict[str, pb.Part]) -> None:
         self._resent |= lost.keys()
@@ -93,78 +102,91 @@ _C = TypeVar("_C", bound=Client | AsyncClient)
 
 class _BaseConversation(Generic[_C]):
     def __init__(
-        self, client: _C, *, system: str | None = None, model: str = "", cache_salt: str | None = None, **sampling: Any
+        self, client: _C, *, system: str | None = None, messages: Iterable[pb.Message | Fields] = (), **options: Any
     ) -> None:
         self._client = client
-        self._history = [] if system is None else [pb.Message(role="system", parts=[pb.Part(text=system)])]
+        self._history = requests.history(system, messages)
         self._sources: dict[str, pb.Part] = {}
         """Each media item of the history with its URL or bytes, by its id."""
-        self._settings = pb.GenerateRequest(model=model, cache_salt=cache_salt, sampling=pb.SamplingOptions(**sampling))
+        # An iterator would be used up by the first request.
+        self._options = {name: list(value) if isinstance(value, Iterator) else value for name, value in options.items()}
+        requests.with_options(self._options)  # A mistake shows here, and not at the first turn.
 
     @property
     def messages(self) -> Sequence[pb.Message]:
         """The turns that were answered to their end. They name their media by id."""
         return self._history
 
-    def _turn(self, text: str, timeout: float | None, options: dict[str, Any]) -> Turn:
-        question = chat(text, **options)
-        if len(question.chat.messages) > 1:
+    def _turn(self, text: str | None, timeout: float | None, keywords: dict[str, Any]) -> Turn:
+        if keywords.get("system") is not None:
             raise invalid("give the system message to the conversation, not to one of its turns", "system")
-        request = pb.GenerateRequest(chat=pb.Chat(messages=self._history))
-        request.MergeFrom(self._settings)
-        for field, _ in question.sampling.ListFields():  # Merging would append to a list instead of replacing it.
-            request.sampling.ClearField(field.name)
-        request.MergeFrom(question)
+        own = {name for name, value in keywords.items() if value is not None}
+        if own.intersection(requests.CONSTRAINTS):
+            own.update(requests.CONSTRAINTS)
+        keywords |= {name: value for name, value in self._options.items() if name not in own}
+        earlier = self._history + requests.history(None, keywords.pop("messages", ()))
+        request = requests.chat(text, messages=earlier, **keywords)
+        if len(request.chat.messages) == len(self._history) and not self._awaits_answer(request):
+            raise TypeError("a turn needs text, media, tool_results or messages")
         return Turn(request, self._history, self._sources, timeout)
+
+    def _awaits_answer(self, request: pb.GenerateRequest) -> bool:
+        return request.chat.continue_final_message or self._history[-1].role not in ("system", "assistant")
 
 
 class Conversation(_BaseConversation[Client]):
     """A chat that sends each picture, video or recording once, and again by itself if the workers have lost it.
 
-    Other keywords are fields of `SamplingOptions`. A turn takes the arguments of `chat`, and may override them.
+    Other keywords are the options of `chat`, for every turn. A turn takes the arguments of `chat`, and overrides them.
     """
 
     def generate(
-        self, text: str, *, timeout: float | None = None, **options: Any
+        self, text: str | None = None, *, timeout: float | None = None, **options: Any
     ) -> Generator[pb.GenerateResponse, None, None]:
         """Streams the answer to one more question. A turn that fails or is closed early is left out of the chat."""
-        yield from self._answer(self._turn(text, timeout, options), streamed=True)
-
-    def ask(self, text: str, *, timeout: float | None = None, **options: Any) -> Answer:
         turn = self._turn(text, timeout, options)
-        for _ in self._answer(turn, streamed=False):
-            pass
-        return Answer.from_events(turn.events)
-
-    def _answer(self, turn: Turn, streamed: bool) -> Generator[pb.GenerateResponse, None, None]:
-        while not turn.answered:
-            for upload in turn.uploads():
-                self._client.tokenize(upload, timeout=turn.seconds_left())
-            events = self._client.generate(turn.request(streamed), timeout=turn.seconds_left())
-            with turn.attempt(streamed), closing(events):
+        while not turn.answer:
+            events = self._client.generate(self._next_request(turn), timeout=turn.deadline.seconds_left())
+            with turn.attempt(), closing(events):
                 yield from map(turn.record, events)
+
+    def ask(self, text: str | None = None, *, timeout: float | None = None, **options: Any) -> Answer:
+        turn = self._turn(text, timeout, options)
+        while not turn.answer:
+            request = self._next_request(turn)
+            with turn.attempt():
+                turn.answer = self._client.complete(request, timeout=turn.deadline.seconds_left())
+        return turn.answer
+
+    def _next_request(self, turn: Turn) -> pb.GenerateRequest:
+        for upload in turn.uploads():
+            self._client.tokenize(upload, timeout=turn.deadline.seconds_left())
+        return turn.request()
 
 
 class AsyncConversation(_BaseConversation[AsyncClient]):
     """`Conversation`, for an `AsyncClient`."""
 
-    def generate(
-        self, text: str, *, timeout: float | None = None, **options: Any
+    async def generate(
+        self, text: str | None = None, *, timeout: float | None = None, **options: Any
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
-        return self._answer(self._turn(text, timeout, options), streamed=True)
-
-    async def ask(self, text: str, *, timeout: float | None = None, **options: Any) -> Answer:
         turn = self._turn(text, timeout, options)
-        async for _ in self._answer(turn, streamed=False):
-            pass
-        return Answer.from_events(turn.events)
-
-    async def _answer(self, turn: Turn, streamed: bool) -> AsyncGenerator[pb.GenerateResponse, None]:
-        while not turn.answered:
-            for upload in turn.uploads():
-                await self._client.tokenize(upload, timeout=turn.seconds_left())
-            events = self._client.generate(turn.request(streamed), timeout=turn.seconds_left())
-            with turn.attempt(streamed):
+        while not turn.answer:
+            events = self._client.generate(await self._next_request(turn), timeout=turn.deadline.seconds_left())
+            with turn.attempt():
                 async with aclosing(events):
                     async for event in events:
                         yield turn.record(event)
+
+    async def ask(self, text: str | None = None, *, timeout: float | None = None, **options: Any) -> Answer:
+        turn = self._turn(text, timeout, options)
+        while not turn.answer:
+            request = await self._next_request(turn)
+            with turn.attempt():
+                turn.answer = await self._client.complete(request, timeout=turn.deadline.seconds_left())
+        return turn.answer
+
+    async def _next_request(self, turn: Turn) -> pb.GenerateRequest:
+        for upload in turn.uploads():
+            await self._client.tokenize(upload, timeout=turn.deadline.seconds_left())
+        return turn.request()

@@ -145,7 +145,7 @@ async def _not_streamed(stack, client, number):
 
 @pytest.mark.parametrize("stage", [_in_prefill, _between_the_legs, _mid_stream, _by_deadline, _not_streamed])
 async def test_cancels_leave_no_blocks(stack, stage, record_property):
-    async with AsyncClient(stack.router.address) as client:
+    async with AsyncClient(stack.router.address, max_retries=0) as client:
         for number in range(CANCELS):
             await stage(stack, client, number)
     started = time.monotonic()
@@ -158,7 +158,7 @@ async def test_cancels_while_waiting_for_decode_leave_no_blocks(stack, small_dec
     direct = Direct(stack.prefill, small_decode)
     with router_over(stack, small_decode) as router:
         held = [direct.prefill(tokens(5000, 1500)).continuation for _ in range(CANCELS)]
-        async with AsyncClient(router.address) as client:
+        async with AsyncClient(router.address, max_retries=0) as client:
             hog = client.generate(tokens(9000, 3000, max_tokens=1000))
             for _ in range(3):
                 await anext(hog)
@@ -209,7 +209,7 @@ def test_an_answer_that_ends_on_prefill_frees_its_blocks(stack):
 
 
 def test_a_dead_routers_requests_are_dropped(stack):
-    with router_over(stack, stack.decode) as router, Client(router.address) as client:
+    with router_over(stack, stack.decode) as router, Client(router.address, max_retries=0) as client:
         events = client.generate(tokens(1, 10, max_tokens=4000))
         for _ in range(4):
             next(events)

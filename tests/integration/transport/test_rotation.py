@@ -38,7 +38,7 @@ def replace(file, data):
 
 
 async def over_grpc(cluster, files, key):
-    async with AsyncClient(cluster.router.address, api_key=key, tls=tls(files)) as client:
+    async with AsyncClient(cluster.router.address, api_key=key, tls=tls(files), max_retries=0) as client:
         return (await client.complete(text("say: hi"), timeout=60)).text
 
 

@@ -21,7 +21,7 @@ def mutual(files):
 
 async def test_mutual_tls_on_every_hop(cluster, files, tmp_path):
     await cluster.start(worker={"tls": mutual(files)}, tls=mutual(files), worker_tls=mutual(files))
-    async with AsyncClient(cluster.router.address, tls=mutual(files)) as client:
+    async with AsyncClient(cluster.router.address, tls=mutual(files), max_retries=0) as client:
         assert (await client.complete(text("say: hi"))).text == "hi"
     other = certificates.issue(tmp_path / "theirs")
     for tls in (
@@ -29,7 +29,7 @@ async def test_mutual_tls_on_every_hop(cluster, files, tmp_path):
         Tls(None, None, files.ca, certificates.NAME),
         Tls(other.cert, other.key, files.ca, certificates.NAME),
     ):
-        async with AsyncClient(cluster.router.address, tls=tls) as client:
+        async with AsyncClient(cluster.router.address, tls=tls, max_retries=0) as client:
             with pytest.raises(ServeError) as caught:
                 await client.complete(text())
         assert caught.value.kind is Kind.UNAVAILABLE
@@ -65,7 +65,7 @@ async def test_api_keys_guard_both_fronts_and_not_the_probes(cluster):
     with pytest.raises(ServeError) as caught:
         await cluster.client.complete(text())
     assert caught.value.kind is Kind.UNAUTHENTICATED
-    async with AsyncClient(cluster.router.address, api_key="one") as client:
+    async with AsyncClient(cluster.router.address, api_key="one", max_retries=0) as client:
         assert (await client.complete(text("say: hi"))).text == "hi"
 
 

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from pdserve.cli import options
 from pdserve.cli.callers import connect
@@ -87,14 +88,13 @@ def _converse(conversation: Conversation, media: Attachments, show_legs: bool) -
 
 def run(args: argparse.Namespace) -> int:
     media: Attachments = {name: [*map(_source, getattr(args, kind))] for kind, name in _KINDS.items()}
-    system, model = args.system and _text(args.system), _text(args.model or "")
-    sampling = {"max_tokens": args.max_tokens, "temperature": args.temperature}
+    settings: dict[str, Any] = {"system": args.system and _text(args.system), "model": _text(args.model or "")}
+    settings |= {"max_tokens": args.max_tokens, "temperature": args.temperature}
     with connect.client(args) as client:
         if args.question is None:
-            _converse(Conversation(client, system=system, model=model, **sampling), media, args.legs)
+            _converse(Conversation(client, **settings), media, args.legs)
         else:
             question = _text(sys.stdin.read() if args.question == "-" else args.question)
-            request = chat(question, system=system, **media, **sampling)
-            request.model = model
-            _show(client.generate(request), args.legs)
+            settings |= media
+            _show(client.generate(chat(question, **settings)), args.legs)
     return 0

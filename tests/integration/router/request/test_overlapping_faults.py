@@ -28,7 +28,7 @@ async def test_two_of_four_decode_workers_freeze_and_no_stream_is_lost(tmp_path)
         decodes = [fleet.worker("decode", "m", "--engine=scripted", "--step-ms=100") for _ in range(4)]
         router = fleet.router([prefill], decodes, "--worker-timeout=3").wait_ready()
         wait_until(lambda: router.metric("pdserve_workers", role="decode") == 4, 60, "the workers")
-        async with AsyncClient(router.address) as client:
+        async with AsyncClient(router.address, max_retries=0) as client:
             words = [f"{number:030}" for number in range(120)]
             asking = asyncio.gather(*(client.complete(text(f"say: {each}")) for each in words))
             await until(lambda: all(worker.metric("pdserve_worker_requests") for worker in decodes[:2]))
@@ -49,7 +49,7 @@ async def test_a_worker_that_froze_a_moment_before_a_resume_came_is_not_held_aga
         router = fleet.router(prefills, decodes, "--worker-timeout=2", "--worker-wait=60", "--placement=split")
         router.wait_ready()
         wait_until(lambda: router.metric("pdserve_workers", role=role) == 2, 60, "the workers")
-        async with AsyncClient(router.address) as client:
+        async with AsyncClient(router.address, max_retries=0) as client:
             asking = asyncio.create_task(client.complete(text(f"{'x' * 40} say: {'y' * 20}")))
             await until(lambda: any(worker.metric("pdserve_worker_requests") for worker in twins))
             other, busy = sorted(twins, key=lambda worker: worker.metric("pdserve_worker_requests"))
@@ -69,7 +69,7 @@ async def test_a_worker_that_comes_back_from_a_freeze_was_not_killed_by_its_requ
         decode = fleet.worker("decode", "m", "--engine=scripted")
         router = fleet.router(prefills, [decode], "--worker-timeout=2", "--placement=split").wait_ready()
         wait_until(lambda: router.metric("pdserve_workers", role="prefill") == 2, 60, "the workers")
-        async with AsyncClient(router.address) as client:
+        async with AsyncClient(router.address, max_retries=0) as client:
             asking = asyncio.create_task(client.complete(text(f"{'x' * 40} say: hi")))
             await until(lambda: any(worker.metric("pdserve_worker_requests") for worker in prefills))
             other, busy = sorted(prefills, key=lambda worker: worker.metric("pdserve_worker_requests"))
@@ -375,7 +375,10 @@ async def test_pings_find_a_peer_that_has_vanished(pair, monkeypatch):
     """With the times that we set cut short, one that is left to gRPC's default outlasts the deadline."""
     monkeypatch.setattr(rpc, "_CHANNEL", [(name, 500 if value == 20_000 else value) for name, value in rpc._CHANNEL])
     reached = pair.decode.hang("step")
-    async with Relay(port := free_port(), pair.router.address) as relay, AsyncClient(f"127.0.0.1:{port}") as client:
+    async with (
+        Relay(port := free_port(), pair.router.address) as relay,
+        AsyncClient(f"127.0.0.1:{port}", max_retries=0) as client,
+    ):
         asking = asyncio.create_task(client.complete(text(), timeout=30))
         await reached.wait()
         relay.silent = True

@@ -186,7 +186,7 @@ async def test_a_worker_serves_routers_by_priority(cluster):
 async def test_api_keys_take_turns(cluster):
     await cluster.start(engine=ONE_AT_A_TIME, api_keys=["a", "b"])
     order = prompts_prefilled(cluster)
-    async with AsyncClient(cluster.router.address, api_key="a") as client, occupied(cluster, client):
+    async with AsyncClient(cluster.router.address, api_key="a", max_retries=0) as client, occupied(cluster, client):
         waiting = [
             await enqueue(cluster, cluster.ask({"prompt": key}, headers={"Authorization": f"Bearer {key}"}))
             for key in "aaaaabb"

@@ -1,11 +1,11 @@
 """Writes an OpenAI body as the typed request that asks for the same."""
 
 import binascii
-import json
 from typing import Any
 
 from google.protobuf import json_format
 
+from pdserve.client.messages import json_text, message, tool
 from pdserve.runtime.text import line
 from pdserve.tools.bench.targets.target import Body
 from pdserve_engine.errors import SetupError
@@ -15,41 +15,15 @@ _COMPLETION_MAX_TOKENS = 16
 _NO_EFFECT = ("stream", "stream_options", "return_token_ids", "user", "metadata", "store", "service_tier")
 
 
-def _take(fields: Body, message: Any) -> Body:
-    return {name: fields.pop(name) for name in message.DESCRIPTOR.fields_by_name if name in fields}
-
-
-def _json(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
-
-
-def _part(part: Any) -> Body:
-    if isinstance(part, str) or part["type"] == "text":
-        return {"text": part if isinstance(part, str) else part["text"]}
-    given = part[part["type"]]
-    if part["type"] == "input_audio":
-        return {"audio": {"url": f"data:audio;base64,{given['data']}"}}
-    return {part["type"].removesuffix("_url"): {"url": given if isinstance(given, str) else given["url"]}}
-
-
-def _message(message: Body) -> Body:
-    content, fields = message.get("content") or [], _take(dict(message), pb.Message)
-    fields["parts"] = [_part(part) for part in ([content] if isinstance(content, str) else content)]
-    fields["tool_calls"] = [{"id": call.get("id"), **call["function"]} for call in message.get("tool_calls") or ()]
-    return fields
-
-
-def _tool(function: Body) -> Body:
-    parameters = function.get("parameters")
-    return _take(dict(function), pb.Tool) | {"parameters_json": None if parameters is None else _json(parameters)}
+def _take(fields: Body, kind: Any) -> Body:
+    return {name: fields.pop(name) for name in kind.DESCRIPTOR.fields_by_name if name in fields}
 
 
 def _chat(fields: Body) -> Body:
     chat = _take(fields, pb.Chat)
-    chat["messages"] = [_message(message) for message in chat["messages"]]
-    chat["tools"] = [_tool(tool["function"]) for tool in chat.get("tools", ())]
+    chat |= {"messages": [], "tools": []}  # `to_request` adds them.
     if "chat_template_kwargs" in fields:
-        chat["template_kwargs_json"] = _json(fields.pop("chat_template_kwargs"))
+        chat["template_kwargs_json"] = json_text(fields.pop("chat_template_kwargs"))
     if isinstance(choice := chat.get("tool_choice"), dict):
         chat["tool_name"], choice = choice["function"]["name"], "named"
     return chat | {"tool_choice": f"TOOL_CHOICE_{(choice or 'unspecified').upper()}"}
@@ -60,9 +34,9 @@ def _constraint(fields: Body) -> Body | None:
     if wanted["type"] == "json_schema":
         given["json"] = wanted["json_schema"]["schema"]
     elif wanted["type"] != "text":
-        given[wanted["type"]] = True if wanted["type"] == "json_object" else _json(wanted)
+        given[wanted["type"]] = True if wanted["type"] == "json_object" else json_text(wanted)
     if "json" in given:
-        given["json_schema"] = _json(given.pop("json"))
+        given["json_schema"] = json_text(given.pop("json"))
     if "choice" in given:
         given["choice"] = {"values": given["choice"]}
     return given or None
@@ -91,7 +65,10 @@ def to_request(body: Body) -> pb.GenerateRequest:
     """Converts an OpenAI body to a `GenerateRequest`, with the media of data URLs as bytes."""
     try:
         request = json_format.ParseDict(_typed(body), pb.GenerateRequest())
-        for part in (part for message in request.chat.messages for part in message.parts):
+        if request.HasField("chat"):
+            request.chat.messages.extend(map(message, body["messages"]))
+            request.chat.tools.extend(map(tool, body.get("tools") or ()))
+        for part in (part for each in request.chat.messages for part in each.parts):
             for media in (part.image, part.video, part.audio):
                 head, _, content = media.url.partition(";base64,")
                 if head.startswith("data:") and content:
