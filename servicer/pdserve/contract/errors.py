@@ -121,6 +121,8 @@ def to_rpc(error: ServeError) -> tuple[str, tuple[tuple[str, str | bytes], ...]]
     trailers: list[tuple[str, str | bytes]] = [(TRAILER, own), (_STATUS_TRAILER, status.SerializeToString())]
     if error.kind is Kind.OVERLOADED:
         trailers.append(("grpc-retry-pushback-ms", str(1000 * retry_after(error))))
+    elif error.do_not_retry:  # A negative wait turns off the retry policy of any gRPC client.
+        trailers.append(("grpc-retry-pushback-ms", "-1"))
     return status.message, tuple(trailers)
 
 

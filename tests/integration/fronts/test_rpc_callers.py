@@ -52,6 +52,7 @@ async def test_a_request_that_kills_workers_is_not_to_be_retried(cluster, front)
     if front == "grpc":
         error, details = await failure(cluster, text())
         assert "RetryInfo" not in details and not errors.from_rpc(error).retryable
+        assert error.trailing_metadata()["grpc-retry-pushback-ms"] == "-1"
     else:
         async with cluster.post({"prompt": "Hello"}) as response:
             assert (response.status, response.headers["x-should-retry"]) == (503, "false")
