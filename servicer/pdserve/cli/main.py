@@ -18,6 +18,7 @@ COMMANDS = {
     "decode": ("servers.worker", "Run a decode worker."),
     "router": ("servers.router", "Run a router."),
     "chat": ("callers.chat", "Ask a running router a question, and stream the answer."),
+    "batch": ("callers.batch", "Answer a file of requests in OpenAI's batch format, or go on with one that stopped."),
     "status": ("callers.status", "Show a router's workers."),
     "check": ("callers.check", "Test that each pair of workers answers as one engine does, and time its link."),
     "bench": ("callers.bench", "Measure an OpenAI endpoint or a router's gRPC under load."),

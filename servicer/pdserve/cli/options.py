@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Sequence, Set
 from pathlib import Path
 from typing import Any, NoReturn
+from urllib.parse import urlsplit
 
 from pdserve.router import keys
 from pdserve.runtime.text import read
@@ -88,6 +89,16 @@ def address(text: str) -> str:
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
     return text
+
+
+def url(text: str) -> str:
+    try:
+        parts = urlsplit(text)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and parts.hostname.encode("idna"):
+            return text
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError("give a URL that starts with http:// or https://")
 
 
 def _guard_file(text: str) -> str:

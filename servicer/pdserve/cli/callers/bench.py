@@ -49,18 +49,8 @@ def _size(text: str) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
-def _url(text: str) -> str:
-    try:
-        parts = urlsplit(text)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and parts.hostname.encode("idna"):
-            return text
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError("give a URL that starts with http:// or https://")
-
-
 def _base_url(text: str) -> str:
-    parts = urlsplit(_url(text))
+    parts = urlsplit(options.url(text))
     if "@" in parts.netloc or parts.query or parts.fragment:
         raise argparse.ArgumentTypeError("the URL is kept in the results, so it takes no password and no query")
     if parts.path.rstrip("/").endswith("/completions"):
@@ -147,7 +137,7 @@ def add_arguments(parser: CommandParser, command: str) -> None:
 
     add("--json", "FILE", "Write the results here.", Path)
     add("--plot", "FILE", "Draw the results here: .png, .svg or .pdf.", Path)
-    add("--post", "URL", "Post the results here as JSON. A failed post is a warning.", _url)
+    add("--post", "URL", "Post the results here as JSON. A failed post is a warning.", options.url)
     add("--from-json", "FILE", "Send no load: print, plot or post the results of an earlier run.", Path)
 
 

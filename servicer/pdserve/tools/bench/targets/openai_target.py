@@ -1,6 +1,5 @@
 """Streams requests from an OpenAI endpoint."""
 
-import ssl
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +11,7 @@ from msgspec import Struct
 from pdserve.runtime.text import line
 from pdserve.tools.bench.targets import sse
 from pdserve.tools.bench.targets.target import Api, BenchRecord, Body, RequestFailed
-from pdserve.transport.tls import Tls
+from pdserve.transport.tls import Tls, client_context
 from pdserve_engine.errors import SetupError
 
 _PATHS = {"chat": "/chat/completions", "completions": "/completions"}
@@ -123,13 +122,6 @@ class _Reader:
         record.cached_tokens = (usage.prompt_tokens_details or _PromptDetails()).cached_tokens or 0
 
 
-def _client_context(tls: Tls) -> ssl.SSLContext:
-    context = ssl.create_default_context(cafile=tls.ca)
-    if tls.cert:
-        context.load_cert_chain(tls.cert, tls.key)
-    return context
-
-
 class OpenAiTarget:
     def __init__(self, url: str, api: Api = "chat", api_key: str | None = None, tls: Tls | None = None) -> None:
         """`url` is the endpoint's base URL, as in http://127.0.0.1:8000/v1."""
@@ -140,7 +132,7 @@ class OpenAiTarget:
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(
-                limit=0, keepalive_timeout=_KEEPALIVE_SECONDS, ssl=_client_context(tls) if tls else True
+                limit=0, keepalive_timeout=_KEEPALIVE_SECONDS, ssl=client_context(tls) if tls else True
             ),
             headers=headers | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
             timeout=aiohttp.ClientTimeout(),
