@@ -156,6 +156,8 @@ class Job(Struct, frozen=True):
     trace_headers: Mapping[str, str] | None = None
     rank: int | None = None
     """The data-parallel rank that has room for the job. With None, the engine chooses."""
+    chunk_tokens: int = 0
+    """The prompt tokens that a step may compute while other jobs stream. With 0, the engine's own limit applies."""
 
     @property
     def token_ids(self) -> list[int]:

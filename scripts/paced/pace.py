@@ -63,24 +63,16 @@ class Timeline:
 
 
 class Link:
-    """Holds back the news that KV has arrived until the emulated link would have carried it."""
+    """Says when the emulated link has carried each load."""
 
     def __init__(self) -> None:
         self._timeline = Timeline()
         self._due: dict[str, float] = {}
-        self._moved: set[str] = set()
 
     def start(self, request_id: str, tokens: int, now: float) -> None:
+        self._due = {name: due for name, due in self._due.items() if due > now}
         if tokens:
             self._due[request_id] = self._timeline.book(now, link_seconds(tokens))
 
-    def arrived(self, moved: Iterable[str], failed: Iterable[str], now: float) -> set[str]:
-        """Takes the loads that have really ended since the last call, and returns those to report now."""
-        self._moved.update(moved)
-        for request_id in failed:
-            self._due.pop(request_id, None)
-        ready = {request_id for request_id in self._moved if self._due.get(request_id, now) <= now}
-        self._moved -= ready
-        for request_id in ready:
-            self._due.pop(request_id, None)
-        return ready
+    def carrying(self, now: float) -> list[str]:
+        return [request_id for request_id, due in self._due.items() if due > now]

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.forward_context import set_forward_context
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -59,6 +60,7 @@ class Worker(CPUWorker):  # type: ignore[misc]
         self.__requests: dict[str, _Request] = {}
         self.__gpu, self.__link = pace.Timeline(), pace.Link()
         self.__running: _Running | None = None
+        self.__slowed = False
 
     def execute_model(self, step: Any) -> Any:
         for request_id in step.finished_req_ids:
@@ -99,15 +101,26 @@ class Worker(CPUWorker):  # type: ignore[misc]
         return [self.__words[(request.seed + position * _STRIDE) % len(self.__words)]]
 
     def __move_kv(self, step: Any) -> Any:
-        """Runs the real connector, whose loads are tiny, and reports each no sooner than the link would carry it."""
+        """Runs the real connector, whose loads are tiny, and books each load on the link."""
         if step.kv_connector_metadata is None:
             return None
+        if not self.__slowed:
+            self.__slowed = True
+            self.__slow_down(get_kv_transfer_group().connector_worker)
         for request_id, load in step.kv_connector_metadata.reqs_to_recv.items():
             tokens = sum(map(len, load.local_block_ids)) * self.cache_config.block_size
             self.__link.start(request_id, tokens, time.perf_counter())
         with set_forward_context(None, self.vllm_config), self.model_runner.maybe_get_kv_connector_output(step) as kv:
             pass
-        # vLLM 0.31 does not list the loads that failed.
-        failed = getattr(kv, "failed_recving", ())
-        kv.finished_recving = self.__link.arrived(kv.finished_recving or (), failed, time.perf_counter())
         return kv
+
+    def __slow_down(self, connector: Any) -> None:
+        """Has NIXL report a transfer as under way until the link would have carried it, whoever asks and when."""
+        real_state = connector.nixl_wrapper.check_xfer_state
+
+        def state(handle: Any) -> Any:
+            found, carried = real_state(handle), self.__link.carrying(time.perf_counter())
+            under_way = any(handle in connector._recving_transfers.get(request_id, ()) for request_id in carried)
+            return "PROC" if found == "DONE" and under_way else found
+
+        connector.nixl_wrapper.check_xfer_state = state

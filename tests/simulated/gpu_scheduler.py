@@ -10,7 +10,7 @@ import pytest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
 
 from pdserve_engine.types import Job, Plan, Prompt
-from pdserve_engine.vllm.compat.core import clocks, continuing, guard
+from pdserve_engine.vllm.compat.core import chunks, clocks, continuing, guard
 from tests.simulated.engine import TOKEN, Engine, resolve
 from tests.simulated.prefill import BLOCK, handoff, holders_clock  # noqa: F401
 
@@ -93,6 +93,55 @@ def test_an_expired_load_fails_and_is_not_cached_and_an_expired_wait_is_a_preemp
     decode.add("again", [1] * 801, 8, handoff(800))
     decode.run()
     assert len(decode.loads["again"][0]) == 800 // BLOCK
+
+
+@pytest.mark.parametrize("late", [False, True], ids=["in time", "expired"])
+def test_an_engine_with_one_rank_schedules_a_request_as_soon_as_its_kv_has_arrived(monkeypatch, late):
+    rank = MagicMock(**{"take_loaded.return_value": set()})
+    monkeypatch.setattr(guard, "has_kv_transfer_group", lambda: True)
+    monkeypatch.setattr(guard, "get_kv_transfer_group", lambda: rank)
+    decode = engine("decode", 70)
+    decode.link_is_up = False  # So no step brings the news.
+    decode.add("stream", [1] * 10, 50, None)
+    decode.add("loading", [2] * 101, 8, handoff(100))
+    decode.step(5)
+    with later(monkeypatch, 61 * late):
+        rank.take_loaded.return_value = {"loading"}
+        decode.step()
+        rank.take_loaded.return_value = set()
+        decode.step()
+    seen = decode.outputs["loading"]
+    assert (seen.tokens, seen.reason) == ((0, "KV_LOAD_FAILED") if late else (1, None))
+    decode.run()
+    assert not decode.usage
+    decode.add("again", [2] * 101, 8, handoff(100))
+    decode.step(2)
+    assert len(decode.loads["again"][0]) == (7 if late else 1), "only KV that came in time is cached"
+
+
+@pytest.mark.parametrize(("streams", "prompts", "steps"), [(1, 1, 8), (1, 2, 16), (1, 3, 16), (0, 2, 1)])
+def test_prompts_share_a_chunk_while_others_stream(streams, prompts, steps):
+    decode = engine("decode", 200)
+    for number in range(streams):
+        decode.add(f"stream {number}", [1] * 10, 100, None)
+        decode.step(3)
+    for number in range(prompts):
+        decode.add(str(number), [2 + number] * 1000, 1, None, **{chunks.CHUNK_TOKENS: 128})
+    decode.step(steps)
+    assert not decode.outputs["0"].finish
+    decode.step()
+    assert [bool(decode.outputs[str(number)].finish) for number in range(prompts)] == [True, True, False][:prompts]
+    decode.run()
+
+
+def test_a_handoff_does_not_wait_for_a_prompt_in_chunks():
+    decode = engine("decode", 200)
+    decode.add("stream", [1] * 10, 100, None)
+    decode.step(3)
+    decode.add("prompt", [2] * 1000, 1, None, **{chunks.CHUNK_TOKENS: 64})
+    decode.add("handed over", [3] * 101, 2, handoff(100), priority=1)
+    decode.step_until(lambda: decode.outputs["handed over"].finish)
+    assert not decode.outputs["prompt"].finish
 
 
 def test_a_handoff_that_has_expired_by_its_holders_clock_is_never_loaded():

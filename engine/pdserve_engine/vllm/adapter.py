@@ -21,7 +21,7 @@ from pdserve_engine.ranks import choose_rank
 from pdserve_engine.types import EngineLoad, Facts, Job, Parsing, Prefilled, Request, Transfer
 from pdserve_engine.vllm import cpu, failures, pairing, sampling
 from pdserve_engine.vllm.compat import front
-from pdserve_engine.vllm.compat.core import continuing, guard
+from pdserve_engine.vllm.compat.core import chunks, continuing, guard
 from pdserve_engine.vllm.kv_cache import KvCache, rank_sequences
 from pdserve_engine.vllm.lora import Adapters
 from pdserve_engine.vllm.monitor import Monitor, log_stats
@@ -217,7 +217,7 @@ class VllmEngine:
     async def submit(self, job: Job, transfer: Transfer | None) -> VllmStream:
         self._check_request(job.prompt)  # Prefill checked the prompt only under its own flags.
         plan, length = job.prompt.plan, None
-        extra: dict[str, Any] = {}
+        extra: dict[str, Any] = {chunks.CHUNK_TOKENS: job.chunk_tokens} if job.chunk_tokens else {}
         overrides: dict[str, Any] = {"extra_args": extra}
         if plan.stateful and job.continued:
             extra[continuing.ANSWERED], length = list(job.continued), len(job.prompt.token_ids)

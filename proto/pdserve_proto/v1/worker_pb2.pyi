@@ -42,18 +42,20 @@ class Work(_message.Message):
     def __init__(self, prompts: _Optional[int] = ..., tokens: _Optional[int] = ..., media: _Optional[int] = ...) -> None: ...
 
 class Hint(_message.Message):
-    __slots__ = ("router_id", "work", "marks", "token_gap_seconds", "most_tokens_ahead")
+    __slots__ = ("router_id", "work", "marks", "token_gap_seconds", "most_tokens_ahead", "chunk_tokens")
     ROUTER_ID_FIELD_NUMBER: _ClassVar[int]
     WORK_FIELD_NUMBER: _ClassVar[int]
     MARKS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_GAP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MOST_TOKENS_AHEAD_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_TOKENS_FIELD_NUMBER: _ClassVar[int]
     router_id: str
     work: Work
     marks: _containers.RepeatedScalarFieldContainer[int]
     token_gap_seconds: float
     most_tokens_ahead: int
-    def __init__(self, router_id: _Optional[str] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., marks: _Optional[_Iterable[int]] = ..., token_gap_seconds: _Optional[float] = ..., most_tokens_ahead: _Optional[int] = ...) -> None: ...
+    chunk_tokens: int
+    def __init__(self, router_id: _Optional[str] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., marks: _Optional[_Iterable[int]] = ..., token_gap_seconds: _Optional[float] = ..., most_tokens_ahead: _Optional[int] = ..., chunk_tokens: _Optional[int] = ...) -> None: ...
 
 class SeenPrompt(_message.Message):
     __slots__ = ("marks", "tokens")

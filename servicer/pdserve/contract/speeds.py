@@ -8,6 +8,9 @@ from msgspec.structs import asdict, replace
 from pdserve.contract.load import Work
 from pdserve_proto.v1 import worker_pb2 as wb
 
+GAP_SHARE = 0.8
+"""A predicted gap may be too low, so it has to stay within this share of `--token-gap-ms`."""
+
 
 class Speeds(Struct, frozen=True, gc=False):
     """Mirrors `Speeds` in the contract. The defaults stand only until some worker of the model has measured."""

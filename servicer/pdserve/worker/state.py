@@ -188,11 +188,13 @@ class Worker:
             self._cached_tokens += first.cached_tokens
             entry.has_kv(done.tokens)
 
+        # A prompt in chunks waits for the streams' steps too, so its time says little of a prompt's.
+        timed = not (entry.hint.chunk_tokens and self.requests > entry.load.choices)
         self.meter.begin_prompt(clock.now())
         try:
             yield finish
         finally:
-            self.meter.end_prompt(done, clock.now())
+            self.meter.end_prompt(done if timed else None, clock.now())
 
     def _hold_up(self, tokens: int) -> float:
         """The gap that the backlog would make in a lent stream. Infinite if this prompt needs the stream's blocks."""

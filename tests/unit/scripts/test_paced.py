@@ -25,17 +25,8 @@ def test_a_gpu_runs_one_step_at_a_time_and_banks_no_idle_time():
     assert [gpu.book(now, 2) for now in (10, 11, 20)] == [12, 14, 22]
 
 
-def test_loads_share_the_link_and_each_is_reported_once():
+def test_loads_share_the_link():
     link, each = pace.Link(), pace.link_seconds(2000)
     link.start("a", 2000, 0)
     link.start("b", 2000, 0)
-    assert link.arrived(["a", "b"], [], 0.9 * each) == set()
-    assert [link.arrived([], [], turns * each) for turns in (1.1, 1.9, 2.1, 3)] == [{"a"}, set(), {"b"}, set()]
-
-
-def test_a_load_waits_for_the_real_transfer_and_a_failed_one_for_nothing():
-    link = pace.Link()
-    link.start("slow", 1, 0)
-    link.start("failed", 10**9, 0)
-    assert link.arrived(["failed"], ["failed"], 1) == {"failed"}
-    assert link.arrived(["slow"], [], 2) == {"slow"}
+    assert [link.carrying(turns * each) for turns in (0.9, 1.1, 1.9, 2.1)] == [["a", "b"], ["b"], ["b"], []]

@@ -55,3 +55,13 @@ def test_it_tells_a_steps_fixed_time_from_each_streams():
             meter.end_stream(stream, now)
     speeds = meter.speeds(now)
     assert (speeds.step_seconds, speeds.step_sequence_seconds) == pytest.approx((0.01, 0.001))
+
+
+def test_steps_beside_a_prompt_are_not_timed():
+    meter, stream = Meter(1, 0), Stream(generated=0)
+    meter.begin_stream(stream, 0)
+    meter.begin_prompt(0)
+    stream.generated += 40
+    meter.end_prompt(None, 0.5)
+    stream.generated += 100
+    assert meter.speeds(1.5).step_seconds == pytest.approx(0.01)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections import defaultdict
 
 import pytest
@@ -40,7 +41,8 @@ def of_every_kind(position):
 class Run:
     """Choices that step together, and a router that reads their outlet."""
 
-    def __init__(self, choices, gaps, make=of_text, receipt_seconds=0.001, joins=True):
+    def __init__(self, choices, gaps, make=of_text, receipt_seconds=0.001, joins=True, token_gap=math.inf):
+        self.token_gap = token_gap
         self.made_at, self.read, self.waits, self.messages = [], defaultdict(list), defaultdict(list), 0
         virtual_clock.run(self._run(choices, gaps, make, receipt_seconds, joins))
 
@@ -48,7 +50,8 @@ class Run:
         outlet = Outlet()
         reading = asyncio.create_task(self._read(outlet, receipt_seconds))
         with contextlib.ExitStack() as stack:
-            sends = [stack.enter_context(CallOutlet(outlet, each, joins).choice(0, fill)) for each in range(choices)]
+            calls = [CallOutlet(outlet, each, joins) for each in range(choices)]
+            sends = [stack.enter_context(call.choice(0, fill, self.token_gap)) for call in calls]
             for position, gap in enumerate(gaps):
                 await asyncio.sleep(gap)
                 self.made_at.append(clock.now())
@@ -84,6 +87,12 @@ def test_under_load_tokens_are_joined_for_25_ms_at_most_and_the_first_two_and_th
 def test_nothing_is_held_on_a_quiet_stream_or_for_a_slow_step_or_unasked(choices, gap, joins):
     run = Run(choices, [gap] * TOKENS, joins=joins)
     assert run.messages == TOKENS and run.waits == dict.fromkeys(range(choices), [0] * TOKENS)
+
+
+@pytest.mark.parametrize(("token_gap", "most_joined"), [(0.015, 1), (0.025, 2), (0.25, 4)])
+def test_joining_keeps_to_the_token_gap(token_gap, most_joined):
+    run = Run(BUSY, [0.007] * TOKENS, token_gap=token_gap)
+    assert max(len(delta.token_ids) for delta in run.read[0]) == most_joined
 
 
 def test_a_router_whose_receipts_come_late_gets_a_message_for_each():

@@ -36,7 +36,7 @@ def _add_numbers(parser: CommandParser) -> None:
     setting("--grpc-port", "The gRPC port.", port, "grpc_port")
     text = "Keep prompts with no media, up to this size, wholly on decode. A token id counts as 4 bytes."
     setting("--short-prompt-bytes", text, options.number(int, 0), "short_prompt_bytes")
-    text = "Under --placement auto, the longest that a prompt may hold up running streams."
+    text = "Under --placement auto, the longest gap that a stream should have between tokens."
     setting("--token-gap-ms", text, options.number(float, 1), "token_gap_ms")
     text = f"Requests taken at once. Default: what the workers and the queue hold, and at least {LEAST_MAX_REQUESTS}."
     setting("--max-requests", text, count, "max_requests")

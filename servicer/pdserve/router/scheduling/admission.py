@@ -250,7 +250,7 @@ class Admission(Generic[W]):
         def has_room(worker: W, loads: bool) -> bool:
             return worker.room.has_room(room_on(worker, loads), not (asked.lost_a_worker or worker.overdue(now)))
 
-        prompt = self._estimate(asked, found.decodes[0], now - ticket.since >= self._overdue_seconds)
+        prompt = self._estimate(asked, found.decodes[0], now - ticket.since)
         chosen = self._choose(
             asked, Options(prefills, decodes, has_room, fleet.pair), prompt, bool(found.prefills), now
         )
@@ -279,7 +279,7 @@ class Admission(Generic[W]):
             return placement.split(options, prompt, "configured", now)
         return placement.auto(options, prompt, self._gap, now)
 
-    def _estimate(self, asked: SchedulingRequest, worker: W, overdue: bool) -> PromptEstimate:
+    def _estimate(self, asked: SchedulingRequest, worker: W, waited: float) -> PromptEstimate:
         summary, estimator = asked.summary, self._fleet.estimators[worker.group]
         return PromptEstimate(
             asked.choices,
@@ -292,7 +292,8 @@ class Admission(Generic[W]):
             affinity_key(asked.request) if summary.keyed else b"",
             asked.holders,
             asked.declines,
-            overdue,
+            waited >= self._overdue_seconds,
+            waited,
         )
 
     def _reserve_request(self, asked: SchedulingRequest, worker: W, loads: bool) -> wb.ReserveRequest:

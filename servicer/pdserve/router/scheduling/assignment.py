@@ -5,7 +5,7 @@ from typing import Generic
 
 from pdserve.contract.capacity import Capacity
 from pdserve.contract.load import Load, Work
-from pdserve.router.scheduling.placement import Placement
+from pdserve.router.scheduling.placement import Placement, starts_late
 from pdserve.router.scheduling.score import OWN_WEIGHT, PromptEstimate
 from pdserve.router.scheduling.view import W
 from pdserve.runtime import clock
@@ -62,6 +62,7 @@ class Assignment(Generic[W]):
         hint = wb.Hint(router_id=worker.fleet.router_id)
         if worker is self._computes:
             hint.MergeFrom(wb.Hint(work=self._work.to_proto(), marks=self._hashes, token_gap_seconds=self._gap))
+            hint.chunk_tokens = self.placement.chunk_tokens
             if self.placement.tentative:
                 bearable = _BEARABLE_SECONDS / max(worker.speeds.prompt_token_seconds, 1e-9)
                 saved = OWN_WEIGHT * (self._prompt.tokens - self._work.tokens)
@@ -69,6 +70,7 @@ class Assignment(Generic[W]):
         elif worker is self.decode and self._gap is not None:
             hint.marks.extend(self._prompt.hashes.values(with_media=False))
             hint.work.tokens = self._prompt.work(worker).tokens
+            hint.token_gap_seconds = self._gap
         return hint
 
     def computed(self, tokens: int = 0, cached: int = 0) -> None:
@@ -95,13 +97,11 @@ class Assignment(Generic[W]):
             self._prefixes.note(self.decode, hashes, self._prompt.work(self.decode).tokens)
 
     def held_up(self) -> bool:
-        """Whether decode is in a prompt so long that a first token sent now would be followed by too long a gap."""
-        if self._gap is None or not self.decode.load.backlog.prompts:
-            return False
-        return self.decode.hold_up(Work()) > self._gap
+        """Whether decode is so busy that a first token sent now may be followed by too long a gap."""
+        return self._gap is not None and starts_late(self.decode, self._prompt.choices, self._gap)
 
     def starts_at_once(self, tokens: int) -> bool:
-        """Whether decode is sure to have room, now that the prompt's length is known, and is in no long prompt."""
+        """Whether decode is sure to have room, now that the prompt's length is known, and is not held up."""
         assert self.reservation
         room, needed = self.decode.room, Capacity.needed(self.decode.footprint, self._prompt.choices, tokens, True)
         fits = room.free.sequences >= 0 and (needed - self.reservation.size).fits(room.free_for(needed))

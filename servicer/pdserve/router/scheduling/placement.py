@@ -1,23 +1,30 @@
 """Where a request's two legs run. These are plain functions of the workers' views."""
 
 import enum
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, Literal
 
 from pdserve.contract.load import Work
+from pdserve.contract.speeds import GAP_SHARE
 from pdserve.router.scheduling import score
 from pdserve.router.scheduling.score import PromptEstimate
 from pdserve.router.scheduling.view import W, WorkerView
 
-# A predicted gap may be too low, so it has to stay within this share of `--token-gap-ms`.
-_GAP_SHARE = 0.8
 # A follow-up's new part is small if it takes no more than this share of the token gap.
 _SMALL_SHARE = 0.25
 # A backlog this deep keeps a prefill worker busy, so later prompts wait in the router for whichever is free first.
 _DEEP_SECONDS, _DEEP_PROMPTS = 0.25, 2
 # A second by which one stream is held up counts as this many seconds of a first token's wait.
 _STREAM_WEIGHT = 0.25
+# A GPU computes the small chunk of a prompt in the time that a step waits for the weights anyway, whatever the model's
+# size. With the large chunk, a step's fixed time no longer counts for much.
+_SMALL_CHUNK, _LARGE_CHUNK = 192, 2048
+# Between the two, a chunk takes this share of the time for which its prompt has waited in the router.
+_CHUNK_SHARE = 0.05
+# A hand-off may take this many times as long as the worker's mean, since some prompts are much longer than others.
+_SLOW_HANDOFF = 2
 # A prefill worker is lent only if it has mostly been idle, has had no long prompt for a while, and keeps half its room.
 _LEND_BUSY, _LEND_QUIET_SECONDS, _LEND_SHARE = 0.5, 10, 0.5
 # Its predicted time per token also has to be below this share of the decode worker's.
@@ -52,6 +59,8 @@ class Placement(Generic[W]):
     """Decode computes the prompt. Prefill just gives it the identities of the media that it has cached."""
     tentative: bool = False
     """Prefill may decline it, if other routers have got there first."""
+    chunk_tokens: int = 0
+    """The prompt tokens that decode computes in one step beside its streams. With 0, its own limit applies."""
 
     @property
     def name(self) -> Literal["split", "decode", "prefill"]:
@@ -106,7 +115,7 @@ def _split(
 
 def auto(options: Options[W], prompt: PromptEstimate, gap: float, now: float) -> Placement[W] | Wait:
     """Split, unless one worker is predicted to do better within the token gap."""
-    gap *= _GAP_SHARE
+    gap *= GAP_SHARE
     ranked = score.least_loaded_first(options.decodes)
     able = _sparing_lent_streams(options, prompt, gap, now)
     usual = _split(options, able, ranked, prompt, "fastest", now)
@@ -128,6 +137,13 @@ def auto(options: Options[W], prompt: PromptEstimate, gap: float, now: float) ->
     if _is_heavy(prompt, prefill, gap):
         prefill.needed_at = now
     return _lent(able, usual.decode, prompt, gap, now) or usual
+
+
+def starts_late(decode: WorkerView, choices: int, gap: float) -> bool:
+    """Whether a first token that is sent now, ahead of these choices' hand-offs, may be followed by too long a gap."""
+    if decode.load.backlog.prompts and decode.hold_up(Work()) > gap:
+        return True
+    return decode.load.streams > choices and decode.speeds.handoff_seconds * _SLOW_HANDOFF > gap
 
 
 def _as_light(worker: WorkerView, least: WorkerView) -> bool:
@@ -189,24 +205,44 @@ def _follow_up(
     return None
 
 
+def _chunk(worker: WorkerView, prompt: PromptEstimate, work: Work, gap: float) -> int | None:
+    """The prompt tokens in each step, which are more the longer the queue is. None if any would miss the gap."""
+    speeds = worker.speeds
+    spare = gap - speeds.hold_up(Work(media=worker.load.backlog.media), 0)
+    largest = min(int(spare / speeds.prompt_token_seconds), _LARGE_CHUNK, worker.info.step_tokens)
+    if work.media or largest < _SMALL_CHUNK:  # The encoder takes a media item whole.
+        return 0 if _keeps_gap(worker, work, gap) else None
+    return min(max(_SMALL_CHUNK, int(prompt.waited * _CHUNK_SHARE / speeds.prompt_token_seconds)), largest)
+
+
+def _cost_on_decode(worker: WorkerView, prompt: PromptEstimate, work: Work, chunk: int, now: float) -> float:
+    """The time to the first token, and the weighted time by which the worker's streams are held up."""
+    speeds, streams = worker.speeds, worker.load.streams / worker.ranks
+    first_token, held = worker.wait(now) + prompt.seconds(worker, work), speeds.computing(work)
+    if chunk and streams:
+        step = speeds.step(streams)
+        steps = math.ceil((worker.load.backlog.tokens / worker.ranks + work.tokens) / chunk)
+        first_token = max(first_token, steps * step)
+        held = max(0, work.tokens * (speeds.prompt_token_seconds - step / chunk))
+    return first_token + held * streams * _STREAM_WEIGHT
+
+
 def _helping_decode(
     options: Options[W], ranked: Sequence[W], prefill: W, prompt: PromptEstimate, deep: bool, gap: float, now: float
 ) -> Placement[W] | None:
     """Both legs on a decode worker, while prefill is the queue."""
 
-    def cost(worker: W, work: Work) -> float:
-        held = worker.speeds.computing(work) * worker.load.streams * _STREAM_WEIGHT / worker.ranks
-        return worker.wait(now) + prompt.seconds(worker, work) + held
-
-    def able() -> Iterator[tuple[float, W]]:
+    def able() -> Iterator[tuple[float, W, int]]:
         for worker in ranked[:LOOK_AHEAD]:
-            work = prompt.work(worker)
-            if _keeps_gap(worker, work, gap) and not worker.overdue(now) and options.has_room(worker, False):
-                yield cost(worker, work), worker
+            chunk = _chunk(worker, prompt, work := prompt.work(worker), gap)
+            if chunk is not None and not worker.overdue(now) and options.has_room(worker, False):
+                yield _cost_on_decode(worker, prompt, work, chunk, now), worker, chunk
 
-    best = min(able(), key=lambda each: each[0], default=None)
-    if best and (best[0] < prompt.first_token(prefill, now) or (deep and not _is_deep(best[1], now))):
-        return Placement(None, best[1], "prefill_busy")
+    if not (best := min(able(), key=lambda each: each[0], default=None)):
+        return None
+    cost, worker, chunk = best
+    if cost < prompt.first_token(prefill, now) + worker.speeds.handoff_seconds or (deep and not _is_deep(worker, now)):
+        return Placement(None, worker, "prefill_busy", chunk_tokens=chunk)
     return None
 
 

@@ -41,6 +41,8 @@ class PromptEstimate:
     """How often a prefill worker has declined it."""
     overdue: bool = False
     """It has waited long in the router's queue."""
+    waited: float = 0
+    """Its seconds in that queue."""
 
     @property
     def tokens(self) -> int:

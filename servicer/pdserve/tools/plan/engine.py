@@ -77,6 +77,7 @@ class _Job:
     left: int | None = None
     """A stream's steps, or a prompt's tokens once it has started."""
     seat: Seat | None = None
+    chunk_tokens: int = 0
     cached: int = 0
     blocks: int = 0
     done: asyncio.Future[None] = field(default_factory=asyncio.Future)
@@ -127,9 +128,9 @@ class ModelEngine:
         before, job.blocks = job.blocks, job.seat.blocks
         self._blocks += job.blocks - before
 
-    async def compute(self, answer: Served) -> int:
+    async def compute(self, answer: Served, chunk_tokens: int) -> int:
         """Returns the tokens that were cached, once the prompt has given its token."""
-        self._prompts.append(job := _Job(answer))
+        self._prompts.append(job := _Job(answer, chunk_tokens=chunk_tokens))
         self._wake()
         await job.done
         return job.cached
@@ -189,6 +190,8 @@ class ModelEngine:
     def _take_prompts(self) -> Work:
         """As much as one step computes."""
         most, work = self._machine.step_tokens, Work()
+        if self._streams:
+            most = max(job.chunk_tokens for job in self._prompts) or most
         while self._prompts and (work.tokens < most or not work.tokens):
             job = self._prompts[0]
             if job.left is None:

@@ -70,7 +70,7 @@ class SimulatedWorker:
         if media := 0 if answer.tokens else answer.request.media:
             await asyncio.sleep(media * self._speeds.render_seconds)
         async with self.worker.computing(entry, answer.length, media) as finish:
-            finish(first := Output((), cached_tokens=await self._engine.compute(answer)))
+            finish(first := Output((), cached_tokens=await self._engine.compute(answer, entry.hint.chunk_tokens)))
         return first.cached_tokens
 
     async def _prefill(

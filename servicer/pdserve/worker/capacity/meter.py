@@ -56,15 +56,17 @@ class Meter:
         self._spell, self._spell_since = Work(), now
         self._streams: set[Generating] = set()
         self._at = now
-        self._stream_seconds = self._stepping_seconds = self._disturbed_seconds = 0.0
+        # These three count only the time in which the engine has streams and no prompt.
+        self._stream_seconds = self._stepping_seconds = 0.0
+        self._tokens = 0
         self._counted = 0
-        """Taking this from the running streams' tokens leaves the tokens generated since steps were last timed."""
+        """The running streams' tokens when they were last counted."""
 
     def _advance(self, now: float) -> None:
         seconds, self._at = now - self._at, now
-        if self._streams and self._in_engine:
-            self._disturbed_seconds += seconds
-        elif self._streams:
+        counted, self._counted = self._counted, sum(stream.generated for stream in self._streams)
+        if self._streams and not self._in_engine:
+            self._tokens += self._counted - counted
             self._stepping_seconds += seconds
             self._stream_seconds += seconds * len(self._streams)
 
@@ -76,7 +78,7 @@ class Meter:
         self._most_in_engine = max(self._most_in_engine, self._in_engine)
 
     def end_prompt(self, done: Work | None, now: float) -> None:
-        """`done` is None if the prompt failed or was cancelled, which spoils the spell's timing."""
+        """`done` is None if the prompt cannot be timed, as when it was cancelled. That spoils the spell's timing."""
         self._advance(now)
         self._in_engine -= 1
         spell, seconds = self._spell + (done or Work()), now - self._spell_since
@@ -113,16 +115,12 @@ class Meter:
 
     def _time_steps(self, now: float) -> None:
         self._advance(now)
-        if self._stepping_seconds + self._disturbed_seconds < _STEPS_SECONDS:
+        if self._stepping_seconds < _STEPS_SECONDS:
             return
-        total = sum(stream.generated for stream in self._streams)
-        tokens, streams = total - self._counted, self._stream_seconds / max(self._stepping_seconds, _NEXT_TO_NOTHING)
-        if self._disturbed_seconds < self._stepping_seconds:
-            if tokens < _FEWEST_STEPS * streams:
-                return
-            self._steps.add(max(1, streams / self._ranks), self._stream_seconds / tokens)
-        self._counted = total
-        self._stream_seconds = self._stepping_seconds = self._disturbed_seconds = 0.0
+        streams = self._stream_seconds / self._stepping_seconds
+        if self._tokens >= _FEWEST_STEPS * streams:
+            self._steps.add(max(1, streams / self._ranks), self._stream_seconds / self._tokens)
+            self._stream_seconds = self._stepping_seconds = self._tokens = 0
 
     def speeds(self, now: float) -> wb.Speeds:
         self._time_steps(now)

@@ -1,5 +1,6 @@
 """One decode call: claim its hand-offs, rebuild its prompt, and generate every choice."""
 
+import math
 import time
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, closing
@@ -120,7 +121,8 @@ class DecodeCall:
 
     async def _generate(self, prompt: Prompt, choice: wb.OpenChoice, handoff: Handoff | None, seat: Seat) -> None:
         pipeline = await self._prompts.pipeline(prompt, choice)
-        job = replace(make_job(prompt, choice, self._arrival_micros), rank=seat.rank)
+        hint = self._request.hint
+        job = replace(make_job(prompt, choice, self._arrival_micros), rank=seat.rank, chunk_tokens=hint.chunk_tokens)
         if handoff:
             check_fit(handoff, job)
         engine, meter = self._worker.engine, self._worker.meter
@@ -139,7 +141,9 @@ class DecodeCall:
                 await self._accept(prompt, output, pipeline)
             send_delta = running.enter_context(
                 self._outlet.choice(
-                    choice.index, lambda target, delta: wire.fill_delta(target, choice.index, delta, prompt, pipeline)
+                    choice.index,
+                    lambda target, delta: wire.fill_delta(target, choice.index, delta, prompt, pipeline),
+                    hint.token_gap_seconds or math.inf,
                 )
             )
 

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 
 from pdserve.contract import deltas, errors
 from pdserve.contract.deltas import TextDelta
+from pdserve.contract.speeds import GAP_SHARE
 from pdserve.runtime import clock
 from pdserve.worker.capacity.room import Room
 from pdserve.worker.services.receipts import Receipts
@@ -141,12 +142,13 @@ class Outlet:
 class _Joiner:
     """One choice's deltas, joined until the outlet takes them."""
 
-    def __init__(self, outlet: Outlet, call_id: int, index: int, fill: Fill) -> None:
+    def __init__(self, outlet: Outlet, call_id: int, index: int, fill: Fill, token_gap: float) -> None:
         self.call_id = call_id
         self.held_until = 0.0
         self._outlet = outlet
         self._index = index
         self._fill = fill
+        self._most_gap = token_gap * GAP_SHARE
         self._parts: list[pb.ChoiceDelta] = []
         """The deltas up to the last one that could not be added to a row."""
         self._row: TextDelta | None = None
@@ -157,7 +159,7 @@ class _Joiner:
     def add(self, delta: Delta) -> None:
         now, outlet, row = clock.now(), self._outlet, self._row
         if row is None and not self._parts:
-            self.held_until = now + _HOLD_SECONDS
+            self.held_until = min(now + _HOLD_SECONDS, self._added_at + self._most_gap)
         if delta.finish or delta.tool_calls or delta.logprobs or (delta.reasoning and row and row.text):
             outlet.count_unsent()
             self._fill(part := pb.ChoiceDelta(), delta)
@@ -212,12 +214,12 @@ class CallOutlet:
         return self._outlet.add(self._call_id)
 
     @contextlib.contextmanager
-    def choice(self, index: int, fill: Fill) -> Iterator[Callable[[Delta], None]]:
-        """Gives the function that sends one choice's deltas."""
+    def choice(self, index: int, fill: Fill, token_gap: float = math.inf) -> Iterator[Callable[[Delta], None]]:
+        """Gives the function that sends one choice's deltas. Joining them makes no gap longer than `token_gap`."""
         if not self._joins:
             yield lambda delta: fill(self.new_event().delta, delta)
             return
-        joiner = _Joiner(self._outlet, self._call_id, index, fill)
+        joiner = _Joiner(self._outlet, self._call_id, index, fill, token_gap)
         self._outlet.choices += 1
         try:
             yield joiner.add

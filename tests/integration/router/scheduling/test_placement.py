@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -185,6 +186,54 @@ async def test_decode_takes_no_prompt_that_would_hold_its_streams_past_the_gap(c
         await until(lambda: cluster.router.metric("pdserve_placements_total") == 3)
     assert cluster.router.metric("pdserve_placements_total", reason="prefill_busy") == helps
     for task in (stream, blocking, asking):
+        task.cancel()
+    await cluster.settled()
+
+
+@pytest.mark.parametrize(("share", "gap_ms", "chunk"), [(1e-6, 250, 192), (1e6, 1000, 2048), (1e6, 100, 700)])
+async def test_decode_helps_in_chunks_that_grow_with_the_wait_as_far_as_the_gap_allows(
+    cluster, monkeypatch, share, gap_ms, chunk
+):
+    """At the default speeds, a step takes 10 ms, and 700 tokens 70 ms more."""
+    monkeypatch.setattr("pdserve.router.scheduling.view._LEAST_WAIT_SHARE", 1)
+    monkeypatch.setattr(placement, "_LEND_SHARE", 0)
+    monkeypatch.setattr(placement, "_CHUNK_SHARE", share)
+    await cluster.start(placement="auto", token_gap_ms=gap_ms)
+    streaming = cluster.decode.hang("step", times=4)
+    tasks = [asyncio.create_task(cluster.client.complete(text(max_tokens=5, n=4)))]
+    await streaming.wait()
+    cluster.prefill.hang("prefill", times=99)
+    tasks += [(await held(cluster, tokens(8000, seed)))[0] for seed in range(2)]
+    views(cluster)[cluster.decode.id].info.step_tokens = 8192
+    monkeypatch.setattr(cluster.decode.engine, "submit", submit := AsyncMock(wraps=cluster.decode.engine.submit))
+    assert placed(await cluster.client.complete(tokens(3000, 9, max_tokens=1))) == [("decode", "prefill_busy")]
+    assert submit.call_args.args[0].chunk_tokens == pytest.approx(chunk, abs=1)
+    for task in tasks:
+        task.cancel()
+    await cluster.settled()
+
+
+@pytest.mark.parametrize(("busy", "gap_ms", "waits"), [(True, 25, True), (True, 250, False), (False, 25, False)])
+async def test_a_first_token_waits_for_the_second_only_if_a_busy_decode_might_miss_the_gap(
+    cluster, monkeypatch, busy, gap_ms, waits
+):
+    """At the default speeds, a hand-off takes 20 ms."""
+    monkeypatch.setattr(placement, "_LEND_SHARE", 0)
+    await cluster.start(placement="auto", token_gap_ms=gap_ms)
+    tasks, go_on = [], asyncio.Event()
+    if busy:
+        streaming = cluster.decode.hang("step")
+        tasks.append(asyncio.create_task(cluster.client.complete(text("Other", max_tokens=5))))
+        await streaming.wait()
+    loading, events = cluster.decode.at("submit", go_on.wait), cluster.client.generate(text(max_tokens=2))
+    first = asyncio.ensure_future(anext(event async for event in events if event.HasField("delta")))
+    await loading.wait()
+    await asyncio.wait([first], timeout=0.5 if waits else 20)
+    assert first.done() != waits
+    go_on.set()
+    await first
+    await events.aclose()
+    for task in tasks:
         task.cancel()
     await cluster.settled()
 

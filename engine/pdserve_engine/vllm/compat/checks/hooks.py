@@ -104,6 +104,7 @@ HOOKS: tuple[Symbol | Use, ...] = (
     Symbol(_SCHEDULER, "kv_event_publisher", "to publish KV events under vLLM's own names"),
     Symbol(_SCHEDULER, "encoder_cache_mismatch_reqs", "to fail one request from inside a step"),
     Symbol(_SCHEDULER, "finished_recving_kv_req_ids", "to tell which KV loads are done"),
+    Symbol(_SCHEDULER, "_update_from_kv_xfer_finished", "to run a request once it has KV", ("kv_connector_output",)),
     Symbol(_SCHEDULER, "grammar_compile_error_reqs", "to report a bad grammar as the caller's mistake"),
     Symbol(
         _CONNECTOR,

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from vllm.distributed.kv_transfer.kv_connector.v1 import nixl
 from vllm.platforms import current_platform
 
@@ -51,7 +52,11 @@ class NixlConnector(nixl.NixlConnector):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         with sparing_cores() if current_platform.is_cpu() else contextlib.nullcontext():
             super().__init__(vllm_config, role, kv_cache_config)
-        self.__ended: set[str] = set()
+        # The requests whose transfers have ended, and of which the scheduler has not been told.
+        self.__sent: set[str] = set()
+        self.__loaded: set[str] = set()
+        self.__failed: set[str] = set()
+        self.__keeps_loaded = False
         if self.connector_scheduler:
             # vLLM reads this port from a variable, whose every value gets a torch.compile cache of its own.
             rank = vllm_config.parallel_config.data_parallel_index
@@ -79,10 +84,30 @@ class NixlConnector(nixl.NixlConnector):  # type: ignore[misc]
         for request_id, deadline in self._connector_metadata.reqs_to_send.items():
             if deadline == _ENDED and worker._reqs_to_send.pop(request_id, None) is not None:
                 worker._reqs_to_process.remove(request_id)
-                self.__ended.add(request_id)
+                self.__sent.add(request_id)
+
+    def __poll(self, finished_req_ids: set[str]) -> Any:
+        results = super().get_transfer_results(finished_req_ids)
+        self.__sent |= results.finished_sending
+        self.__loaded |= results.finished_recving - results.failed_recving
+        self.__failed |= results.failed_recving
+        return results
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        results = super().get_transfer_results(finished_req_ids)
-        results.finished_sending.update(self.__ended)
-        self.__ended.clear()
+        results = self.__poll(finished_req_ids)
+        results.finished_sending, self.__sent = self.__sent, set()
+        results.failed_recving, self.__failed = self.__failed, set()
+        results.finished_recving = set(results.failed_recving)
+        if not self.__keeps_loaded:
+            results.finished_recving |= self.__loaded
+            self.__loaded.clear()
         return results
+
+    def take_loaded(self, poll: bool) -> set[str]:
+        """The loads that have succeeded, for a scheduler in this rank's process. No step reports any after this."""
+        self.__keeps_loaded = True
+        if poll:
+            with torch.inference_mode():  # As in a step. vLLM may convert the KV that has arrived.
+                self.__poll(set())
+        loaded, self.__loaded = self.__loaded, set()
+        return loaded

@@ -5,14 +5,16 @@ import time
 from typing import Any
 from weakref import WeakSet
 
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
 from pdserve_engine.errors import Kind
 from pdserve_engine.process.tasks import exit_with_parent
 from pdserve_engine.vllm.compat import quoting
-from pdserve_engine.vllm.compat.core import block_hashes, clocks, continuing, events
+from pdserve_engine.vllm.compat.core import block_hashes, chunks, clocks, continuing, events
 
 # The key in kv_transfer_params under which the adapter says for how many seconds a hand-off is good.
 GOOD_FOR = "pdserve_good_for"
@@ -70,6 +72,11 @@ class GuardedScheduler(Scheduler):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         self.__peers = clocks.Peers()
         self.__loads: dict[str, _Load] = {}
+        alone = self.parallel_config.world_size == 1 and has_kv_transfer_group()
+        self.__rank: Any = get_kv_transfer_group() if alone else None
+        """The connector of the engine's only rank, if that runs in this process."""
+        # From 0.36 on, some recurrent models align their chunks.
+        self.__chunks = chunks.Chunks(self.scheduler_config, getattr(self, "prefill_chunk_alignment", 1))
         # The requests whose grammar is not yet in place, and those of them that first load their KV.
         self.__compiling: WeakSet[Request] = WeakSet()
         self.__loading_first: WeakSet[Request] = WeakSet()
@@ -95,7 +102,21 @@ class GuardedScheduler(Scheduler):  # type: ignore[misc]
         if self.__handed_off and not self.get_num_unfinished_requests():
             time.sleep(_REST_SECONDS)
         self.__handed_off = False
+        if self.__rank:
+            self.__take_loaded()
+        self.__chunks.limit_next_step(self.get_num_unfinished_requests())
         return super().schedule(*args, **kwargs)
+
+    def __take_loaded(self) -> None:
+        """Lets a request run in the first step after its KV has arrived. vLLM sends that news with a step's output,
+        which under async scheduling is read two steps later."""
+        if not (loaded := self.__rank.take_loaded(poll=any(load.moving for load in self.__loads.values()))):
+            return
+        now = time.perf_counter()
+        for load in filter(None, map(self.__loads.get, loaded)):
+            if load.moving and (failure := load.failure(now)):
+                self.__fail(load.request, failure)
+        self._update_from_kv_xfer_finished(KVConnectorOutput(finished_recving=loaded))
 
     def _try_schedule_encoder_inputs(
         self, request: Request, computed: int, wanted: int, budget: int, *args: Any, **kwargs: Any
@@ -124,6 +145,8 @@ class GuardedScheduler(Scheduler):  # type: ignore[misc]
         if GOOD_FOR in (params := request.kv_transfer_params or {}):
             now = time.perf_counter()
             self.__loads[request.request_id] = _Load(request, self.__peers.holder(params, now), now)
+        else:
+            self.__chunks.add(request)
         if request.status == RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR:
             self.__compiling.add(request)
             if GOOD_FOR in params:  # vLLM would compile first, while the hand-off expires.
@@ -133,6 +156,9 @@ class GuardedScheduler(Scheduler):  # type: ignore[misc]
 
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
         """Whether a waiting request may go on in this step."""
+        return self.__is_ready(request) and self.__chunks.take_place(request)
+
+    def __is_ready(self, request: Request) -> bool:
         load = self.__loads.get(request.request_id)
         if request.request_id in self.__failures or (load and load.queued and not load.may_start(time.perf_counter())):
             return False
