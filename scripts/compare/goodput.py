@@ -13,9 +13,9 @@ from scripts.compare.serving import Figures, timed
 from scripts.compare.stack import Failed, Stack
 from scripts.paced import pace
 
-# The prompts take about a third of four GPUs' time and the streams little, so three of our workers are prefill.
+# The prompts take three quarters of four GPUs' time and the streams little, so three of our workers are prefill.
 WORKERS = 4
-SECONDS, EACH_PER_SECOND = 8, 6
+SECONDS, EACH_PER_SECOND = 8, 12
 FIRST_TOKEN_MS, GAPS_MS = 1000, (25, 50)
 # The prompt and the answer's tokens of a long prompt, and of a stream.
 KINDS = ((Synthetic(input_tokens=8000), 32), (Synthetic(input_tokens=400), 200))

@@ -17,7 +17,7 @@ from scripts.compare.serving import Figures, timed
 from scripts.compare.stack import Failed, Stack
 from scripts.paced import pace
 
-CALLERS, MEASURED = 32, 48
+CALLERS, SKIPPED, MEASURED = 32, 64, 64
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,8 @@ async def warm_up(stack: Stack) -> None:
 async def steady(sender: Sender, payloads: Iterator[bytes]) -> tuple[list[BenchRecord], list[BenchRecord]]:
     """Returns the requests that ran wholly under full load, and all that were sent.
 
-    The callers' first requests meet an empty stack, so they are left out. The load stays on until the last measured
-    request has ended, and what is open then is cancelled.
+    The callers' first requests meet an empty stack, and their second ones arrive in a bunch, so both are left out. The
+    load stays on until the last measured request has ended, and what is open then is cancelled.
     """
     records: list[BenchRecord] = []
     done = asyncio.Event()
@@ -66,7 +66,7 @@ async def steady(sender: Sender, payloads: Iterator[bytes]) -> tuple[list[BenchR
         while not done.is_set():
             records.append(record := BenchRecord())
             await sender.one(next(payloads), record)
-            if record.failure or sum(bool(each.ended) for each in records[CALLERS : CALLERS + MEASURED]) == MEASURED:
+            if record.failure or sum(bool(each.ended) for each in records[SKIPPED : SKIPPED + MEASURED]) == MEASURED:
                 done.set()
 
     async with asyncio.TaskGroup() as group:
@@ -74,7 +74,7 @@ async def steady(sender: Sender, payloads: Iterator[bytes]) -> tuple[list[BenchR
         await done.wait()
         for task in callers:
             task.cancel()
-    return records[CALLERS : CALLERS + MEASURED], records
+    return records[SKIPPED : SKIPPED + MEASURED], records
 
 
 def per_second(measured: list[BenchRecord]) -> float:
@@ -83,7 +83,7 @@ def per_second(measured: list[BenchRecord]) -> float:
 
 
 async def measure(mix: Mix, stack: Stack) -> Figures:
-    ready = stack.payloads(mix.prompt, mix.output_tokens, 3 * CALLERS + MEASURED)
+    ready = stack.payloads(mix.prompt, mix.output_tokens, SKIPPED + MEASURED + 2 * CALLERS)
     spare = (stack.payloads(mix.prompt, mix.output_tokens, 1)[0] for _ in itertools.count())
     async with shares.noted(stack, mix.name) as found:
         measured, sent = await steady(stack.sender, itertools.chain(ready, spare))

@@ -66,7 +66,7 @@ async def test_only_requests_that_ran_wholly_under_full_load_are_measured():
             self.open -= 1
 
     measured, sent = await mixes.steady(Sender(queue := Queue(), 600), itertools.repeat(b""))
-    assert measured[0] is sent[mixes.CALLERS]
+    assert measured[0] is sent[mixes.SKIPPED]
     assert [queue.open_at_end[id(trace)] for trace in measured] == [mixes.CALLERS] * mixes.MEASURED
 
 
@@ -143,8 +143,9 @@ async def test_a_run_tunes_the_plain_servers_and_shares_our_workers(tmp_path, mo
 
     monkeypatch.setattr(commands, "recipe", recipe)
     monkeypatch.setattr(commands, "widened", widened)
-    for name, value in {"MIXES": mixes.MIXES[:1], "CALLERS": 2, "MEASURED": 2, "measure": best_at_1024}.items():
+    for name, value in {"MIXES": mixes.MIXES[:1], "CALLERS": 2, "SKIPPED": 2, "MEASURED": 2}.items():
         monkeypatch.setattr(mixes, name, value)
+    monkeypatch.setattr(mixes, "measure", best_at_1024)
     monkeypatch.setattr(goodput, "SECONDS", 0.5)
     config = configured("--measures=mixes,goodput --rounds=2", tmp_path)
     (tmp_path / "logs").mkdir()
