@@ -155,7 +155,7 @@ class Worker:
     def prefill_call(self, request: wb.PrefillRequest) -> contextlib.AbstractContextManager[AccountEntry]:
         resumes, hint = request.HasField("resume"), request.hint
         choices = max(1, len(request.resume.choices) if resumes else validation.choice_count(request.request))
-        return self.call(hint, Load(choices, 0, Work() if request.may_only_render else _expected(hint)), resumes)
+        return self.call(hint, Load(choices, 0, _expected(hint)), resumes)
 
     @contextlib.contextmanager
     def decode_call(self, request: wb.DecodeRequest) -> Iterator[AccountEntry]:

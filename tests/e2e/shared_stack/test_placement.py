@@ -6,11 +6,9 @@ import queue
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import pytest
 
-from pdserve.client import Client, Conversation, Kind, chat, pb
-from pdserve.contract import errors
+from pdserve.client import Client, Conversation, chat, pb
 from pdserve_proto.v1 import worker_pb2 as wb
 from scripts.processes import wait_until
 from scripts.samples import part, picture, user
@@ -62,21 +60,20 @@ def tokens(count, max_tokens):
     return pb.GenerateRequest(token_ids={"ids": range(100, 100 + count)}, sampling=sampling, cache_salt=salt())
 
 
-def test_follow_ups_stay_on_decode_which_moves_no_kv_and_touches_no_picture(stack):
-    counted = [(stack.prefill, "pdserve_handoffs_total"), (stack.decode, "pdserve_media_items_total")]
-    data, opening = picture(next(SEEDS), 448, 352), "Look." + " And then?" * 300
+def test_follow_ups_stay_on_decode_which_moves_no_kv(stack):
+    opening = "Look." + " And then?" * 300
     with under_auto(stack) as (_, client):
         conversation = Conversation(client, cache_salt=salt(), max_tokens=8, **SAMPLING)
-        answer = conversation.ask(opening, images=[data])
+        answer = conversation.ask(opening)
         assert placed(answer) == [("split", "fastest")] * 2
-        messages, before = user(opening, part("image", data)), [worker.metric(name) for worker, name in counted]
+        messages, before = user(opening), stack.prefill.metric("pdserve_handoffs_total")
         for question in ("Why?", "And how?"):
             messages += [{"role": "assistant", "content": answer.text}, *user(question)]
             answer = conversation.ask(question)
             assert set(placed(answer)) == {("decode", "follow_up")}
             assert answer.summary.usage.cached_tokens > answer.summary.usage.prompt_tokens - 256
             stack.check({"messages": messages, **GREEDY, "max_tokens": 8}, answer.choices[0].token_ids)
-        assert [worker.metric(name) for worker, name in counted] == before
+        assert stack.prefill.metric("pdserve_handoffs_total") == before
 
 
 def test_decode_does_both_legs_while_prefill_is_the_queue(stack, direct):
@@ -90,17 +87,6 @@ def test_decode_does_both_legs_while_prefill_is_the_queue(stack, direct):
         finally:
             stack.prefill.signal(signal.SIGCONT, "engine")
         assert blocked.result().deltas
-
-
-def test_an_identity_whose_kv_decode_lacks_is_refused_and_kills_nothing(stack, direct):
-    request = chat("Look." + " And then?" * 100, images=[picture(next(SEEDS), 448, 352)], max_tokens=1)
-    direct.prefill(request)
-    request.sampling.max_tokens = 8
-    rendered = direct.prefill(request, may_only_render=True)
-    assert rendered.only_rendered
-    with pytest.raises(grpc.RpcError) as refusal:
-        list(direct.decode_stub.Decode(wb.DecodeRequest(continuation=rendered.continuation, media_cached=True)))
-    assert errors.from_rpc(refusal.value).kind is Kind.MEDIA_NEEDED
 
 
 @pytest.mark.parametrize(

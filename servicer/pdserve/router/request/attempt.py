@@ -26,8 +26,6 @@ class Attempt:
         self._leg, self._leg_began = pb.Leg(), 0.0
         self._held: Sequence[pb.ChoiceDelta] = ()
         """Prefill's first tokens, for as long as a long wait might follow them."""
-        self._rendered: wb.PrefillResponse | None = None
-        """Prefill's reply, if it has only rendered the prompt."""
         self._lengths: dict[int, int] = {}
         """Those of the open choices when decode was called."""
         self._has_token = False
@@ -59,19 +57,12 @@ class Attempt:
     def on_prefilled(self, worker: WorkerClient, response: wb.PrefillResponse) -> None:
         self._leg.media_processed, self._leg.kv_bytes = response.media_processed, response.kv_bytes
         self._media.rendered(worker, response.media)
-        if response.only_rendered:
-            self._rendered = response
-        elif self.assignment.placement.only_render:  # Prefill computed it after all, so its counts are not decode's.
-            self.assignment.computed()
-        else:
-            self.assignment.computed(len(response.prompt.token_ids), response.prompt.cached_tokens)
+        self.assignment.computed(len(response.prompt.token_ids), response.prompt.cached_tokens)
         self.assignment.handed_over()
 
     def send_or_hold_first_tokens(self, response: wb.PrefillResponse) -> bool:
         """Returns whether the caller has been sent them. If decode may be slow to start, they wait for it."""
         assignment, answer = self.assignment, self._answer
-        if response.only_rendered:
-            return False
         self._begin(response.prompt, response.continuation.plan)
         self._held = response.deltas
         if response.continuation.choices and not (
@@ -114,8 +105,6 @@ class Attempt:
         self._leg.media_processed = accepted.media_processed
         self._media.rendered(self.assignment.decode, accepted.media)
         if not self._answer.plan:
-            if self._rendered:
-                accepted.prompt.MergeFrom(self._rendered.prompt)
             self._begin(accepted.prompt, accepted.plan)
             self.assignment.computed(len(accepted.prompt.token_ids), accepted.prompt.cached_tokens)
         if not self.assignment.held_up():
@@ -143,5 +132,4 @@ class Attempt:
             restartable=answer.restartable,
             begun=self._caller.begun,
             names_media=bool(answer.summary.ids.named),
-            assumed_media_cached=assignment.placement.only_render and not answer.plan,
         )

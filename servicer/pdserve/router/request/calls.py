@@ -69,7 +69,6 @@ class Calls:
             private_caches=self.caller.private_caches,
             named_media=self.media.for_worker(worker, self._retry.send_copies),
             hint=assignment.hint(worker),
-            may_only_render=assignment.placement.only_render,
         )
 
     def for_decode(self, assignment: Assignment[WorkerClient], prefilled: wb.PrefillResponse) -> wb.DecodeRequest:
@@ -77,9 +76,7 @@ class Calls:
         if self._retry.send_media:
             prefilled.continuation.ClearField("media_identity")
         with_request = bool(self._answer.open_choices) and (self._retry.send_media or prefilled.media_needed)
-        call = self._decode_request(assignment, prefilled.continuation, with_request)
-        call.media_cached = prefilled.only_rendered
-        return call
+        return self._decode_request(assignment, prefilled.continuation, with_request)
 
     def for_both_legs(self, assignment: Assignment[WorkerClient]) -> wb.DecodeRequest:
         continuation = self._answer.continuation()

@@ -50,8 +50,6 @@ class Outcome:
     """A worker has taken on a prompt of the request."""
     names_media: bool = False
     """The request names media by id, so the router has copies of those files."""
-    assumed_media_cached: bool = False
-    """Decode was sent no media, because it was thought to have that media's KV."""
 
 
 class Next(enum.Enum):
@@ -98,8 +96,6 @@ class Retry:
         match kind:
             case Kind.MEDIA_UNKNOWN if outcome.names_media and not self.send_copies:
                 self.send_copies = True
-                return Next.PLACE_AGAIN
-            case Kind.MEDIA_NEEDED if outcome.assumed_media_cached:
                 return Next.PLACE_AGAIN
             case Kind.MEDIA_NEEDED if not self.send_media:
                 self.send_media = True

@@ -38,7 +38,7 @@ class Assignment(Generic[W]):
             computes = each is worker
             self._count(each, streams=computes and each is decode, backlog=self._work if computes else None)
         self._prefixes = worker.fleet.prefixes
-        self._hashes = prompt.hashes.values(with_media=not placement.only_render)
+        self._hashes = prompt.hashes.values(with_media=True)
         self._new_hashes = self._prefixes.lacking(worker, self._hashes)
         self._prefixes.note(worker, self._hashes, 0)
         if worker.role == "prefill" and (prefix := prompt.hits.longest.get(worker)):

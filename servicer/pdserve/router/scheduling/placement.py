@@ -55,8 +55,6 @@ class Placement(Generic[W]):
     decode: W
     """The worker that generates the answer, of either role."""
     reason: str
-    only_render: bool = False
-    """Decode computes the prompt. Prefill just gives it the identities of the media that it has cached."""
     tentative: bool = False
     """Prefill may decline it, if other routers have got there first."""
     chunk_tokens: int = 0
@@ -64,14 +62,14 @@ class Placement(Generic[W]):
 
     @property
     def name(self) -> Literal["split", "decode", "prefill"]:
-        if self.prefill and not self.only_render:
+        if self.prefill:
             return "split"
         return "prefill" if self.decode.role == "prefill" else "decode"
 
     @property
     def computes(self) -> W:
         """The worker that computes the prompt."""
-        return self.prefill if self.prefill and not self.only_render else self.decode
+        return self.prefill or self.decode
 
 
 @dataclass(frozen=True)
@@ -185,7 +183,7 @@ def _sparing_lent_streams(options: Options[W], prompt: PromptEstimate, gap: floa
 def _follow_up(
     options: Options[W], usual: Placement[W], prompt: PromptEstimate, gap: float, now: float
 ) -> Placement[W] | None:
-    """Both legs on the decode worker that has most of the prompt, if the rest is small."""
+    """Both legs on the decode worker that has most of the prompt, if the rest is small and it knows the media."""
     prefill, longest = usual.computes, prompt.hits.longest
     holders = [worker for worker in options.decodes if worker in longest]
     split_seconds = prompt.first_token(prefill, now) + usual.decode.speeds.handoff_seconds
@@ -200,8 +198,6 @@ def _follow_up(
             continue
         if not prompt.unrendered(worker):
             return Placement(None, worker, "follow_up")
-        if not work.media and not prompt.unrendered(prefill) and options.pair(prefill, worker):
-            return Placement(prefill, worker, "follow_up", only_render=True)
     return None
 
 

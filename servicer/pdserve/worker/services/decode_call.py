@@ -56,11 +56,10 @@ class DecodeCall:
         continuation = self._request.continuation
         prompt = self._prompts.resume(continuation, self._ahead)
         if prompt.plan.media_digests:
-            prompt = await self._with_media(prompt, has_kv=all(handoffs) or self._request.media_cached)
+            prompt = await self._with_media(prompt, has_kv=all(handoffs))
         async with self._seated(prompt, continuation.choices, handoffs) as seats:
-            if not self._request.media_cached:
-                self._outlet.new_event().accepted.media_processed = self._processed.count
-                self._accepted = True
+            self._outlet.new_event().accepted.media_processed = self._processed.count
+            self._accepted = True
             await self._generate_all(prompt, continuation.choices, handoffs, seats)
 
     def _seated(
@@ -175,9 +174,7 @@ class DecodeCall:
                 self._handoffs.labels(outcome).inc()
 
     async def _accept(self, prompt: Prompt, first: Output, pipeline: Pipeline) -> None:
-        info = (
-            wire.cache_counts(first) if self._request.media_cached else await wire.prompt_info(prompt, first, pipeline)
-        )
+        info = await wire.prompt_info(prompt, first, pipeline)
         if not self._accepted:  # Another choice may have got there meanwhile.
             self._accepted = True
             plan, tally = self._prompts.pack_plan(prompt), self._processed

@@ -50,17 +50,15 @@ class PrefillCall:
         continuation = response.continuation
         async with contextlib.AsyncExitStack() as media:
             prompt, choices = await self._prepare(media)
-            if self._request.may_only_render:
-                self._only_render(prompt)
             # Choices cannot share a hand-off: the first read frees its blocks. They share the prefix cache.
-            room = 0 if response.only_rendered else self._room(prompt, choices)
+            room = self._room(prompt, choices)
             rest = without_prompt_logprobs(prompt)
             await together([self._prefill(rest if i else prompt, choice) for i, choice in enumerate(choices[:room])])
         continuation.choices.extend(choices[room:])
         self._describe(prompt)
         response.media_processed = self._processed.count
         response.media.extend(self._processed.files)
-        if prompt.plan.media_digests and continuation.choices and not response.only_rendered:
+        if prompt.plan.media_digests and continuation.choices:
             if all(choice.handoff for choice in continuation.choices):
                 continuation.media_identity = self._identity
             response.media_needed = not continuation.media_identity
@@ -78,15 +76,6 @@ class PrefillCall:
         if prompt.plan.media_digests:
             prompt = await self._prompts.render(request, media, self._processed, expected=prompt)
         return prompt, [wb.OpenChoice(index=each.index, token_ids=each.token_ids) for each in request.resume.choices]
-
-    def _only_render(self, prompt: Prompt) -> None:
-        """Skips the engine, since decode has this prompt's media. New media and prompt logprobs still need it."""
-        response = self._response
-        if self._processed.count or self._request.HasField("resume") or prompt.plan.prompt_logprobs is not None:
-            return
-        if prompt.plan.media_digests and (identity := self._prompts.build_identity(prompt)):
-            response.only_rendered, response.continuation.media_identity = True, identity
-            response.prompt.CopyFrom(wire.rendered(prompt))
 
     def _room(self, prompt: Prompt, choices: list[wb.OpenChoice]) -> int:
         """How many choices get a hand-off. All are held at once, so more than fit would wait for each other.

@@ -25,25 +25,18 @@ def _logprobs(entry: Logprobs, alternatives: int) -> pb.TokenLogprobs:
     return pb.TokenLogprobs(chosen=row[0], top=ranked if alternatives < 0 else ranked[:alternatives])
 
 
-def rendered(prompt: Prompt, token_ids: Sequence[int] = ()) -> pb.PromptInfo:
-    """What is known of a prompt before it is computed. Its ids are copied far faster from another message's field."""
-    return pb.PromptInfo(
+async def prompt_info(
+    prompt: Prompt, first: Output, pipeline: Pipeline, token_ids: Sequence[int] = ()
+) -> pb.PromptInfo:
+    """The prompt's ids are copied far faster from another message's field, which `token_ids` may be."""
+    info = pb.PromptInfo(
         token_ids=token_ids or prompt.token_ids,
         echo=prompt.echo,
         reply_json=prompt.reply,
         ignored_fields=prompt.ignored,
+        cached_tokens=first.cached_tokens,
+        created_cache_tokens=first.created_cache_tokens,
     )
-
-
-def cache_counts(first: Output) -> pb.PromptInfo:
-    return pb.PromptInfo(cached_tokens=first.cached_tokens, created_cache_tokens=first.created_cache_tokens)
-
-
-async def prompt_info(
-    prompt: Prompt, first: Output, pipeline: Pipeline, token_ids: Sequence[int] = ()
-) -> pb.PromptInfo:
-    info = rendered(prompt, token_ids)
-    info.MergeFrom(cache_counts(first))
     if (alternatives := prompt.plan.prompt_logprobs) is not None:
         for position, entry in enumerate(pipeline.prompt_logprobs(prompt.token_ids, first.prompt_rows)):
             if position % 16 == 0:  # A long prompt takes seconds.

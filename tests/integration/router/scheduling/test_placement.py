@@ -10,7 +10,6 @@ from pdserve.client import Kind, ServeError, chat, pb
 from pdserve.router.scheduling import placement
 from pdserve_proto.v1 import worker_pb2 as wb
 from tests.support.cluster import text, until
-from tests.support.records import recorded
 
 
 def tokens(count, seed=0, **sampling):
@@ -121,11 +120,10 @@ async def test_routers_that_choose_at_the_same_moment_do_not_herd(cluster, monke
     await cluster.settled()
 
 
-@pytest.mark.parametrize("images", [[], [b"picture"]], ids=["text", "picture"])
-async def test_a_short_follow_up_stays_on_decode_and_moves_no_kv(cluster, images):
+async def test_a_short_follow_up_stays_on_decode_and_moves_no_kv(cluster):
     await cluster.start(decodes=3)
-    request = chat("Long. " * 300, images=images, max_tokens=8)
-    follow_up = chat("Long. " * 300, images=images, max_tokens=8)
+    request = chat("Long. " * 300, max_tokens=8)
+    follow_up = chat("Long. " * 300, max_tokens=8)
     follow_up.chat.messages.add(role="assistant", parts=[{"text": "So."}])
     follow_up.chat.messages.add(role="user", parts=[{"text": "Why?"}])
     follow_up.cache_salt = "apart"
@@ -143,19 +141,17 @@ async def test_a_short_follow_up_stays_on_decode_and_moves_no_kv(cluster, images
     assert (answer.text, answer.summary.usage.prompt_tokens) == (expected.text, expected.summary.usage.prompt_tokens)
     assert answer.summary.usage.cached_tokens >= 1800 - 16
     assert cluster.prefill.metric("pdserve_handoffs_total", outcome="created") == moved
-    assert not any(worker.metric("pdserve_media_items_total") for worker in cluster.decodes)
     assert cluster.router.metric("pdserve_placements_total", placement="decode", reason="follow_up") == 1
     await cluster.settled()
 
 
-async def test_a_follow_up_whose_picture_decode_has_lost_is_split_instead(cluster):
+async def test_a_follow_up_whose_picture_decode_has_not_processed_is_split(cluster):
     await cluster.start(placement="auto")
     request = chat("Long. " * 300, images=[b"picture"], max_tokens=8)
     expected = await cluster.client.complete(request)
-    cluster.decode.engine.cache.forget()
     answer = await cluster.client.complete(request)
     assert answer.text == expected.text
-    assert placed(answer) == [("decode", "follow_up")] * 2 + [("split", "resume")] * 2
+    assert placed(answer) == [("split", "fastest")] * 2
     assert not cluster.decode.metric("pdserve_media_items_total")
     await cluster.settled()
 
@@ -302,10 +298,9 @@ async def test_a_lent_workers_streams_survive_its_leaving(cluster, how):
     await cluster.settled()
 
 
-@pytest.mark.parametrize("images", [[], [b"picture"]], ids=["text", "picture"])
-async def test_a_prompt_that_kills_a_decode_worker_and_then_a_prefill_worker_stops(cluster, images):
+async def test_a_prompt_that_kills_a_decode_worker_and_then_a_prefill_worker_stops(cluster):
     await cluster.start(prefills=3, decodes=2, placement="auto")
-    await cluster.client.complete(request := chat("Long. " * 300, images=images, max_tokens=8))
+    await cluster.client.complete(request := chat("Long. " * 300, max_tokens=8))
     for worker in cluster.prefills:
         worker.die("prefill")
     for worker in cluster.decodes:
@@ -430,18 +425,6 @@ async def test_lent_streams_that_decode_has_no_room_for_do_not_shut_out_a_long_p
     assert (await asking).text == expected.text
     assert lender.needed_at > 0, "the router that lent the worker has learnt that it is needed"
     await cluster.settled()
-
-
-async def test_the_access_log_and_the_metric_count_the_same_resumes(cluster):
-    await cluster.start(placement="auto")
-    with recorded("pdserve.access") as lines:
-        await cluster.client.complete(request := chat("Long. " * 300, images=[b"picture"], max_tokens=8))
-        cluster.decode.engine.cache.forget()
-        cluster.decode.at("step", ServeError(Kind.PREEMPTED, "no room"), skip=2)
-        await cluster.client.complete(request)
-        await until(lambda: len(lines) == 2)
-    assert (lines[-1].resumes, lines[-1].resume_causes) == (1, "preempted")
-    assert cluster.router.metric("pdserve_resumes_total") == 1
 
 
 @pytest.mark.parametrize(
