@@ -9,7 +9,7 @@ import urllib.error
 import urllib.request
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Protocol, Self
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
@@ -55,6 +55,10 @@ def sum_of_samples(exposed: str, name: str, labels: Mapping[str, str]) -> float:
     if samples and (unknown := labels.keys() - samples[0].labels.keys()):
         raise LookupError(f"{name} has no label {unknown.pop()}")
     return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
+class Addressed(Protocol):
+    address: str
 
 
 class Process:
@@ -112,7 +116,7 @@ class Fleet:
 
     def __init__(self, logs: Path, env: Mapping[str, str] | None = None) -> None:
         logs.mkdir(parents=True, exist_ok=True)
-        self._logs = logs
+        self.logs = logs
         self._env = dict(env or {})
         self._processes: list[Process] = []
 
@@ -124,7 +128,7 @@ class Fleet:
             process.child.kill()
 
     def _add(self, kind: str, command: Sequence[str], env: Mapping[str, str], port: int, http_port: int) -> Process:
-        process = Process(f"{kind}-{port}", command, self._logs, {**self._env, **env}, port, http_port)
+        process = Process(f"{kind}-{port}", command, self.logs, {**self._env, **env}, port, http_port)
         self._processes.append(process)
         return process
 
@@ -137,7 +141,7 @@ class Fleet:
         return _in_turn(self._add(role, [*program, role, str(model), *ports, *flags], _skewed(skew), port, http_port))
 
     def router(
-        self, prefill: Sequence[Process], decode: Sequence[Process], *flags: str, program: Sequence[str] = PDSERVE
+        self, prefill: Sequence[Addressed], decode: Sequence[Addressed], *flags: str, program: Sequence[str] = PDSERVE
     ) -> Process:
         port, http_port = net.free_port(), net.free_port()
         workers = [f"--prefill={each.address}" for each in prefill] + [f"--decode={each.address}" for each in decode]

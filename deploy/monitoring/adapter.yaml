@@ -8,7 +8,7 @@ rules:
           pod: {resource: pod}
       metricsQuery: sum by (<<.GroupBy>>) (avg_over_time(<<.Series>>{<<.LabelMatchers>>}[1m]))
   external:
-    - seriesQuery: pdserve_queued_requests{namespace!=""}
+    - seriesQuery: '{__name__=~"pdserve_queued_for_role|pdserve_queued_requests",namespace!=""}'
       resources:
         overrides:
           namespace: {resource: namespace}

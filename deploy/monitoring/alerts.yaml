@@ -60,6 +60,13 @@ groups:
         annotations:
           summary: The router at {{ $labels.instance }} does not use every {{ $labels.role }} worker that runs
           description: "`pdserve status` says why."
+      - alert: PdserveWorkerOut
+        # A worker that is taken out again and again counts, although it is back in between.
+        expr: max by (namespace, role, address, cause) (max_over_time(pdserve_workers_out[5m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.role }} at {{ $labels.address }} was taken out for {{ $labels.cause }} failures"
+          description: It fails where its peers succeed. `pdserve status` has the error. It returns once a probe passes.
       - alert: PdserveWorkerLost
         expr: pdserve:resumes:increase5m{cause="worker_lost"} > 0
         labels: {severity: warning}
@@ -108,19 +115,19 @@ groups:
           summary: Callers often name media that no worker has any more
           description: Raise --mm-processor-cache-gb.
       - alert: PdserveQueueing
-        expr: sum by (namespace) (pdserve_queued_requests) > 0
+        expr: sum by (namespace, role) (pdserve_queued_for_role) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: Requests keep waiting in the routers for room
-          description: If prefill is not at its --max-requests, add decode workers.
+          summary: Requests keep waiting in the routers for {{ $labels.role }} workers
+          description: Add workers of that role.
       - alert: PdserveOverloaded
         expr: pdserve:requests:share5m{outcome="overloaded"} > 0.01
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests are turned away with a 429"
-          description: If prefill is not at its --max-requests, add decode workers.
+          description: Add workers of the role that pdserve_queued_for_role names. A key's own limits also give a 429.
       - alert: PdserveRequestsFailing
         expr: sum by (namespace) (pdserve:requests:share5m{outcome=~"unavailable|diverged|internal"}) > 0.01
         for: 2m

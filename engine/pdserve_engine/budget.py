@@ -64,14 +64,14 @@ class Budget:
         """Waits for its turn. Two callers that held some and waited for more could wait for each other.
 
         `work` is for claims that a hung thread could hold for good. A call that waits then advances only with the work
-        of the claims ahead of it, and not with the worker's other calls.
+        of the claims ahead of it. Other claims end with their calls, which are watched themselves.
         """
         self._claims += 1
         claim = Claim(tenant, amount, self._claims, work)
         self._waiting.setdefault(tenant, deque()).append(claim)
         self._grant_waiting()
         try:
-            with progress.following(self._work_ahead) if work else progress.waiting():
+            with progress.following(self._work_ahead) if work else progress.excused():
                 await claim.granted.wait()
         except BaseException:
             self.give_back(claim)

@@ -25,6 +25,7 @@ class Kind(enum.Enum):
     DRAINING = 15
     WORKER_LOST = 16
     MEDIA_UNKNOWN = 17
+    STALLED = 18
 
     @property
     def label(self) -> str:

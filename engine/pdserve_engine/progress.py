@@ -1,11 +1,12 @@
 """How the code that serves a call shows that the call is advancing, so that slow work is not taken for a hang.
 
-Work on a thread needs only `run_on`, and a wait for a turn needs only `waiting`. Outside a call, these record nothing.
+Work on a thread needs only `run_on`, and a wait for such work only `waiting`. Outside a call, these record nothing.
 """
 
 import asyncio
 import contextlib
 import contextvars
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -25,8 +26,6 @@ class Progress:
 
     def __init__(self) -> None:
         self.marks = 0
-        self.waits: set[object] = set()
-        """While it has any, the call advances whenever another call does."""
         self.gauges: list[Callable[[], object]] = []
 
     def reading(self) -> object:
@@ -58,31 +57,48 @@ def following(gauge: Callable[[], object]) -> Iterator[None]:
         call.marks += 1
 
 
-def excused() -> contextlib.AbstractContextManager[None]:
-    """For a block that has a time limit of its own, such as a download."""
-    return following(time.monotonic)
+def excused(seconds: float = math.inf) -> contextlib.AbstractContextManager[None]:
+    """For a block that has a time limit of its own, such as a download. It counts as advancing for `seconds`."""
+    end = time.monotonic() + seconds
+    return following(lambda: min(time.monotonic(), end))
 
 
-@contextlib.contextmanager
-def waiting() -> Iterator[None]:
-    """For a block that waits its turn. The call then stalls only if every other call does."""
-    call = current()
-    call.waits.add(wait := object())
-    try:
-        yield
-    finally:
-        call.waits.discard(wait)
+class _Threads:
+    """The CPU time of all the work that `run_on` has started."""
+
+    def __init__(self) -> None:
+        self.finished_seconds = 0.0
+        self.running: set[Callable[[], float]] = set()
+
+    def steps(self) -> float:
+        return (self.finished_seconds + sum(seconds() for seconds in self.running.copy())) // _CPU_STEP_SECONDS
+
+
+_THREADS = _Threads()
+
+
+def waiting() -> contextlib.AbstractContextManager[None]:
+    """For a block that waits for other calls' work on threads. The call advances while any of that does."""
+    return following(_THREADS.steps)
 
 
 def run_on(executor: Executor | None, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
     """Runs the work on a thread. The call waits its turn for one, and then advances while that thread computes."""
-    call = current()
-    call.waits.add(wait := object())
+    (queued := current().gauges).append(_THREADS.steps)
 
     def run() -> T:
-        call.waits.discard(wait)
         clock, started = time.pthread_getcpuclockid(threading.get_ident()), time.thread_time()
-        with following(lambda: min(time.clock_gettime(clock) - started, _MOST_CPU_SECONDS) // _CPU_STEP_SECONDS):
-            return work(*arguments)
+
+        def seconds() -> float:
+            return min(time.clock_gettime(clock) - started, _MOST_CPU_SECONDS)
+
+        queued.remove(_THREADS.steps)
+        _THREADS.running.add(seconds)
+        try:
+            with following(lambda: seconds() // _CPU_STEP_SECONDS):
+                return work(*arguments)
+        finally:
+            _THREADS.running.remove(seconds)
+            _THREADS.finished_seconds += seconds()
 
     return asyncio.get_running_loop().run_in_executor(executor, contextvars.copy_context().run, run)

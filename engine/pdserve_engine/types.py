@@ -283,3 +283,5 @@ class EngineLoad(Struct, frozen=True):
     """How long the engine has left a question unanswered, if it can tell."""
     ranks: Sequence["EngineLoad"] = ()
     """Each data-parallel rank's part. An engine with one rank may leave this empty."""
+    work: float = 0
+    """A number that keeps changing for as long as the engine computes something."""

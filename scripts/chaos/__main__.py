@@ -19,14 +19,14 @@ from pdserve.transport import net
 from scripts.chaos import workload
 from scripts.chaos.faults import Faults
 from scripts.chaos.ids import Ids
-from scripts.chaos.stack import Stack
+from scripts.chaos.stack import KEYS, Stack
 from scripts.processes import Fleet, Process, wait_until
 
 _CASES = 160
 _FLAT = 1.1
 _SHARE_WITH_IDS = 0.25
 # Each engine's load: the requests of a run, the steady callers, and the requests of a burst, far more than fit.
-_SIZES = {"vllm": (3000, 16, 80), "scripted": (100_000, 48, 400)}
+_SIZES = {"vllm": (3000, 16, 80), "scripted": (300_000, 48, 400)}
 _PLACEMENTS = {"both": ("auto", "split"), "auto": ("auto", "auto"), "split": ("split", "split")}
 _BETWEEN_BURSTS_SECONDS = (10, 30)
 _HELD_ON_WORKERS = ("pdserve_worker_kv_blocks_used", "pdserve_worker_requests", "pdserve_worker_reserved")
@@ -63,7 +63,13 @@ def _left_held(stack: Stack) -> dict[str, int]:
     return held()
 
 
-async def _run(stack: Stack, args: argparse.Namespace, session: aiohttp.ClientSession) -> bool:
+def _session(key: str) -> aiohttp.ClientSession:
+    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(600)
+    return aiohttp.ClientSession(connector=connector, timeout=timeout, read_bufsize=1 << 20, headers={"x-api-key": key})
+
+
+async def _run(stack: Stack, args: argparse.Namespace, exits: contextlib.AsyncExitStack) -> bool:
+    session, loud_session = [await exits.enter_async_context(_session(key)) for key in KEYS]
     rng, (requests, callers, burst) = random.Random(args.seed), _SIZES[args.engine]
     requests = args.requests or requests
     reference = stack.start_reference()
@@ -71,6 +77,10 @@ async def _run(stack: Stack, args: argparse.Namespace, session: aiohttp.ClientSe
     for process in reference:
         process.child.kill()
     stack.start()
+    for relay in stack.relays.values():
+        await exits.enter_async_context(relay)
+    for process in (*stack.workers, *stack.routers):
+        await asyncio.to_thread(process.wait_ready)
 
     outcomes: Counter[str] = Counter()
     lasting = {"a router": stack.routers[0]} | {f"a {role} worker": each[-1] for role, each in stack.roles.items()}
@@ -78,12 +88,17 @@ async def _run(stack: Stack, args: argparse.Namespace, session: aiohttp.ClientSe
     stop, started, numbers = asyncio.Event(), time.monotonic(), iter(range(requests))
     faults, ids = Faults(stack, rng, stop), Ids(cases, callers, rng)
 
-    async def call(more: Iterable[int]) -> None:
+    async def call(more: Iterable[int], loud: bool = False) -> None:
         for _ in more:
-            url, by_id = rng.choice(stack.routers).url, ids.idle and rng.random() < _SHARE_WITH_IDS
-            outcome = await (ids.send(session, url) if by_id else workload.send(session, url, rng.choice(cases), rng))
+            url = rng.choice(stack.routers).url
+            if loud:
+                outcome = await workload.send(loud_session, url, rng.choice(cases), rng, priority=-1)
+            elif ids.idle and rng.random() < _SHARE_WITH_IDS:
+                outcome = await ids.send(session, url)
+            else:
+                outcome = await workload.send(session, url, rng.choice(cases), rng)
             outcomes[outcome] += 1
-            if outcomes.total() % max(1, requests // 150) == 0:
+            if not stop.is_set() and outcomes.total() % max(1, requests // 150) == 0:
                 for name, process in lasting.items():
                     memory[name].append(_megabytes(process))
             if outcomes.total() % max(1, requests // 15) == 0:
@@ -91,15 +106,21 @@ async def _run(stack: Stack, args: argparse.Namespace, session: aiohttp.ClientSe
 
     async def bursts() -> None:
         while not stop.is_set():
-            faults.counts["burst"] += 1
-            await asyncio.gather(*(call(itertools.islice(numbers, 1)) for _ in range(burst)))
+            faults.counts["burst of the loud key"] += 1
+            await asyncio.gather(*(call(itertools.islice(numbers, 1), loud=True) for _ in range(burst)))
             await asyncio.sleep(rng.uniform(*_BETWEEN_BURSTS_SECONDS))
+
+    async def send_killers() -> bool:
+        return all([await faults.send_killer(session, role) for role in stack.roles])
 
     async with asyncio.TaskGroup() as group:
         for work in (bursts(), faults.on_routers(), *itertools.starmap(faults.on_workers, stack.roles.items())):
             group.create_task(work)
         await asyncio.gather(*(call(numbers) for _ in range(callers)))
         stop.set()
+    # A request that kills workers spares none, so it comes after the memory has been measured.
+    killers = asyncio.create_task(send_killers())
+    await asyncio.gather(*(call(iter(killers.done, True)) for _ in range(callers)))
     # A last round with no faults: what a lost decode worker had accepted is the lease's to free, and nothing else.
     await asyncio.sleep(stack.lease_seconds)
     await asyncio.gather(*(call(range(6)) for _ in range(callers)))
@@ -121,23 +142,21 @@ async def _run(stack: Stack, args: argparse.Namespace, session: aiohttp.ClientSe
         print(f"placements under {name}: { {each: int(count) for each, count in placed.items()} }")
     flat = _memory_is_flat(memory)
     print(f"{outcomes['wrong']} wrong, {outcomes['tie']} near-ties, {lost} lost, {leaked or 0} leaked")
-    return flat and ids.were_tried() and not (outcomes["wrong"] or lost or leaked)
+    return flat and killers.result() and ids.were_tried() and not (outcomes["wrong"] or lost or leaked)
 
 
 async def main() -> bool:
     parser = argparse.ArgumentParser(prog="make chaos ARGS=")
     parser.add_argument("--engine", choices=list(_SIZES), default="vllm")
-    parser.add_argument("--requests", type=options.count, help="Default: 3,000 on vllm, 100,000 on scripted.")
+    parser.add_argument("--requests", type=options.count, help="Default: 3,000 on vllm, 300,000 on scripted.")
     parser.add_argument("--placement", choices=list(_PLACEMENTS), default="both", help="both: one router of each.")
     parser.add_argument("--seed", type=int, default=0)
     args, logs = parser.parse_args(), Path("out", "chaos", time.strftime("%Y%m%d-%H%M%S"))
     print(f"Starting one engine for the expected answers, then five workers and two routers. Logs: {logs}", flush=True)
     net.raise_limit()
     with Fleet(logs) as fleet:
-        async with aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(600), read_bufsize=1 << 20
-        ) as session:
-            return await _run(Stack(fleet, args.engine == "vllm", _PLACEMENTS[args.placement]), args, session)
+        async with contextlib.AsyncExitStack() as exits:
+            return await _run(Stack(fleet, args.engine == "vllm", _PLACEMENTS[args.placement]), args, exits)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
-"""Kills, freezes and drains workers, and freezes routers. Faults of prefill, decode and routers overlap freely."""
+"""Kills, freezes, drains, sickens and cuts off workers, and freezes routers. Faults of each role and of the routers
+overlap freely."""
 
 import asyncio
 import itertools
@@ -7,8 +8,12 @@ import signal
 from collections import Counter
 from collections.abc import Sequence
 
+import aiohttp
+
+from scripts.chaos.sick_worker import AILMENTS, KILLS
 from scripts.chaos.stack import Stack
 from scripts.processes import Process, wait_until
+from scripts.relay import DIRECTIONS
 
 _SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "drain": signal.SIGTERM}
 _FAULTS = ("kill worker", "drain worker", "freeze all")
@@ -32,16 +37,32 @@ class Faults:
     async def on_workers(self, role: str, workers: Sequence[Process]) -> None:
         """Disturbs a role's workers, always sparing one. The last is never restarted, so that a leak shows in it."""
         rng, faults = self._rng, [*_FAULTS, *_ENGINE_FAULTS * self._stack.real]
-        rounds = [(fault, count) for fault in faults for count in range(1, len(workers))]
+        rounds = [(fault, count) for fault in (*faults, *AILMENTS[role]) for count in range(1, len(workers))]
+        rounds += [(direction, 1) for direction in DIRECTIONS]
         for fault, count in itertools.cycle(rng.sample(rounds, len(rounds))):
             if not await self._next():
                 return
             freezes = fault.startswith("freeze")
             apart = _FREEZES_APART_SECONDS if fault in ("freeze all", "freeze worker") else 0
-            victims = rng.sample(workers if freezes else workers[:-1], count)
-            self.counts[f"{role}: {fault}" + " (two)" * (count > 1)] += 1
-            await asyncio.gather(*(self._suffer(fault, each, apart * number) for number, each in enumerate(victims)))
+            victims = rng.sample(workers if freezes or fault in AILMENTS[role] else workers[:-1], count)
+            self.counts[f"{role}: {'cut ' * (fault in DIRECTIONS)}{fault}" + " (two)" * (count > 1)] += 1
+            if fault in DIRECTIONS:
+                self._stack.relays[role].cut(fault)
+                await self._last_a_while()
+                self._stack.relays[role].mend()
+            elif fault in AILMENTS[role]:
+                await asyncio.gather(*(self._sicken(fault, each) for each in victims))
+            else:
+                await asyncio.gather(*(self._suffer(fault, each, apart * n) for n, each in enumerate(victims)))
             await asyncio.to_thread(self._rejoined, role, workers)
+
+    async def _last_a_while(self) -> None:
+        await asyncio.sleep(self._rng.uniform(8, 12) + self._rng.choice([0, self._stack.lease_seconds]))
+
+    async def _sicken(self, ailment: str, worker: Process) -> None:
+        self._stack.ailments[worker].write_text(ailment)
+        await self._last_a_while()
+        self._stack.ailments[worker].write_text("")
 
     async def _suffer(self, fault: str, worker: Process, delay: float) -> None:
         action, target = fault.split()
@@ -49,7 +70,7 @@ class Faults:
             await asyncio.sleep(delay)
         worker.signal(_SIGNALS[action], target)
         if action == "freeze":
-            await asyncio.sleep(self._rng.uniform(8, 12) + self._rng.choice([0, self._stack.lease_seconds]))
+            await self._last_a_while()
             worker.signal(signal.SIGCONT)
         else:
             await asyncio.to_thread(worker.child.process.wait, 120)
@@ -64,6 +85,26 @@ class Faults:
             await asyncio.sleep(self._stack.worker_timeout_seconds + 0.5)
             router.signal(signal.SIGCONT)
 
+    async def send_killer(self, session: aiohttp.ClientSession, role: str) -> bool:
+        """Sends a request that kills each worker of the role that it reaches. Returns whether it was stopped."""
+
+        async def ask() -> str:
+            body = {"prompt": "Hello", "max_tokens": 8, "ignore_eos": True, "stop": [KILLS[role]]}
+            async with session.post(self._rng.choice(self._stack.routers).url + "/v1/completions", json=body) as reply:
+                return await reply.text()
+
+        asking, answered = asyncio.create_task(ask()), False
+        while not answered:
+            answered = bool((await asyncio.wait([asking], timeout=0.5))[0])
+            for worker in (each for each in self._stack.workers if not each.child.alive):
+                self.counts[f"{role}: killed by a request"] += 1
+                worker.restart()
+        for each in self._stack.roles.items():
+            await asyncio.to_thread(self._rejoined, *each)
+        if not (stopped := "workers died while serving this request" in asking.result()):
+            print(f"a request that kills {role} workers got {asking.result()}, which fails the run")
+        return stopped
+
     def _rejoined(self, role: str, workers: Sequence[Process]) -> None:
         def everywhere() -> bool:
             try:
@@ -73,4 +114,4 @@ class Faults:
 
         for worker in workers:
             worker.wait_ready()
-        wait_until(everywhere, 60, "a worker to rejoin")
+        wait_until(everywhere, 200, "a worker to rejoin")

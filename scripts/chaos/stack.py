@@ -1,10 +1,13 @@
 """The processes of a chaos run."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from scripts import models
-from scripts.processes import SMALL_ENGINE, Fleet, Process
+from scripts.processes import SMALL_ENGINE, Addressed, Fleet, Process
+from scripts.relay import Relay
 
 # Both caches are far too small for the load, so blocks are recycled and decode preempts.
 _REAL = {
@@ -17,6 +20,7 @@ _SCRIPTED = {
 }
 # How wrong each worker's clocks are, in seconds. Pairs differ by a lease or more, in both directions.
 _SKEWS = {"prefill": (0, 25), "decode": (-15, 5, 50)}
+KEYS = ("steady", "loud")
 
 
 @dataclass
@@ -29,6 +33,7 @@ class Stack:
     """The `--placement` of each router."""
     lease_seconds: int = 15
     worker_timeout_seconds: int = 4
+    progress_timeout_seconds: int = 8
 
     def start_reference(self) -> list[Process]:
         """Starts the single engine that gives the expected answers. The last process returned is its HTTP server."""
@@ -38,17 +43,25 @@ class Stack:
         return [worker, self.fleet.router([], [worker], "--sidecar").wait_ready()]
 
     def start(self) -> None:
-        model, flags = (models.qwen3_vl(), _REAL) if self.real else ("tiny", _SCRIPTED)
-        common = (f"--kv-lease={self.lease_seconds}", "--grace=1")
-        self.roles = {
-            role: [self.fleet.worker(role, model, *common, *flags[role], skew=skew) for skew in skews]
-            for role, skews in _SKEWS.items()
-        }
+        """The second router reaches each role's first worker through a relay, which has yet to listen."""
+        self.ailments: dict[Process, Path] = {}
+        self.roles = {role: [self._worker(role, skew) for skew in skews] for role, skews in _SKEWS.items()}
         self.workers = [*self.roles["prefill"], *self.roles["decode"]]
-        timeout = f"--worker-timeout={self.worker_timeout_seconds}"
+        self.relays = {role: Relay(workers[0].address) for role, workers in self.roles.items()}
+        (keys := self.fleet.logs / "keys").write_text("".join(f"{key} name={key}\n" for key in KEYS))
+        flags = (f"--worker-timeout={self.worker_timeout_seconds}", f"--api-key-file={keys}", "--disable-access-log")
+        direct: list[list[Addressed]] = [[*workers] for workers in self.roles.values()]
+        relayed: list[list[Addressed]] = [[self.relays[role], *workers[1:]] for role, workers in self.roles.items()]
         self.routers = [
-            self.fleet.router(self.roles["prefill"], self.roles["decode"], timeout, f"--placement={placement}")
-            for placement in self.placements
+            self.fleet.router(prefill, decode, *flags, f"--placement={placement}")
+            for (prefill, decode), placement in zip((direct, relayed), self.placements, strict=True)
         ]
-        for process in (*self.workers, *self.routers):
-            process.wait_ready()
+
+    def _worker(self, role: str, skew: float) -> Process:
+        model, flags = (models.qwen3_vl(), _REAL) if self.real else ("tiny", _SCRIPTED)
+        (file := self.fleet.logs / f"ailment-{len(self.ailments)}").write_text("")
+        program = (sys.executable, "-m", "scripts.chaos.sick_worker", str(file))
+        times = (f"--kv-lease={self.lease_seconds}", f"--progress-timeout={self.progress_timeout_seconds}", "--grace=1")
+        worker = self.fleet.worker(role, model, *times, *flags[role], program=program, skew=skew)
+        self.ailments[worker] = file
+        return worker

@@ -1,4 +1,7 @@
-"""A scripted worker with the faults that only a real engine or a bad network would cause."""
+"""A scripted worker with the faults that only a real engine or a bad network would cause.
+
+One that runs 13 sequences fails every request.
+"""
 
 import itertools
 
@@ -24,7 +27,13 @@ async def start(config):
     def fail_to_restore(*_):
         raise ZeroDivisionError("forced")
 
-    if config.role == "prefill":
+    async def fail_everything(point, job):
+        if job:
+            raise ZeroDivisionError("forced")
+
+    if "--max-num-seqs=13" in config.flags:
+        engine.hook = fail_everything
+    elif config.role == "prefill":
         engine.load = lambda: replace(real_load(), blocks_used=engine.facts.blocks)
     else:
         engine.hook, engine.renderer.restore = fail_some_loads, fail_to_restore

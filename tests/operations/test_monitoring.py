@@ -23,6 +23,7 @@ FIRING = {
     "overloaded": {"PdserveOverloaded"},
     "stranded": {"PdserveNoWorker", "PdserveRequestsFailing"},
     "failing": {"PdserveMediaReprocessed"},
+    "sick": {"PdserveWorkerOut"},
 }
 # These wait for longer than the tests run, or their trouble does not last. Only their conditions are seen to hold.
 PENDING = {
@@ -86,6 +87,12 @@ def failing(stack):
     stack.keep(lambda: [post(router, chat(part)) for part in (PICTURE, {"type": "image_url", "uuid": "unknown"})])
 
 
+def sick(stack):
+    decodes = [stack.worker("decode"), stack.worker("decode", "--max-num-seqs=13", program=FAILING)]
+    router = stack.fleet([stack.worker("prefill")], decodes)
+    stack.keep(lambda: post(router, TEXT))
+
+
 @pytest.fixture(scope="module")
 def prometheus(plane, tmp_path_factory):
     folder = tmp_path_factory.mktemp("monitoring")
@@ -94,7 +101,7 @@ def prometheus(plane, tmp_path_factory):
         wait_until(lambda: made.alerts(""), 60, "Prometheus to miss the routers")
         well(Stack(exits, folder, plane, "well", "sidecar"))
         killed(Stack(exits, folder, plane, "killed"), made)
-        for trouble in (overloaded, stranded, failing):
+        for trouble in (overloaded, stranded, failing, sick):
             trouble(Stack(exits, folder, plane, trouble.__name__))
         yield made
 

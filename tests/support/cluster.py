@@ -7,7 +7,7 @@ import inspect
 import aiohttp
 from prometheus_client import generate_latest
 
-from pdserve.client import AsyncClient, pb
+from pdserve.client import AsyncClient, Client, pb
 from pdserve.contract.capacity import Capacity
 from pdserve.contract.load import Load
 from pdserve.fronts.server import RouterServer
@@ -102,6 +102,10 @@ class RouterNode(Node):
     @property
     def queued(self):
         return self.router.metrics.registry.get_sample_value("pdserve_queued_requests")
+
+    async def status(self):
+        with Client(self.address) as client:
+            return await asyncio.to_thread(client.status)
 
     def serving(self):
         return {w.id for group in self.router.pool.groups.values() for w in (*group.prefill, *group.decode)}

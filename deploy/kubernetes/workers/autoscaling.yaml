@@ -1,4 +1,4 @@
-# Prefill is short of compute when prompts queue.
+# Prefill is short of compute when prompts queue. Most of them wait in the routers.
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
@@ -15,6 +15,11 @@ spec:
       pods:
         metric: {name: pdserve_worker_requests}
         target: {type: AverageValue, averageValue: "4"}
+    - type: External
+      external:
+        # The sum over all routers, for each prefill worker.
+        metric: {name: pdserve_queued_for_role, selector: {matchLabels: {role: prefill}}}
+        target: {type: AverageValue, averageValue: "2"}
 ---
 # Decode is short of memory well before it starts to preempt. When it is short of sequences instead, its own metrics
 # look calm, because the routers hold the requests back.
@@ -37,5 +42,5 @@ spec:
     - type: External
       external:
         # The sum over all routers, for each decode worker.
-        metric: {name: pdserve_queued_requests}
+        metric: {name: pdserve_queued_for_role, selector: {matchLabels: {role: decode}}}
         target: {type: AverageValue, averageValue: "4"}

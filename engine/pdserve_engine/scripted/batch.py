@@ -1,6 +1,8 @@
-"""What the scripted engine runs short of: sequences, blocks and a link's speed."""
+"""What the scripted engine runs short of: sequences, blocks, time to compute, and a link's speed."""
 
 import asyncio
+import heapq
+import itertools
 import math
 import time
 
@@ -54,6 +56,34 @@ class Batch:
         self.blocks_used -= self.running.pop(job, (0, 0))[1]
 
 
+class Core:
+    """Computes one prompt at a time. As in vLLM, the one with the lowest priority number is next."""
+
+    def __init__(self) -> None:
+        self.busy_until = 0.0
+        self._numbers = itertools.count()
+        self._waiting: list[tuple[int, int, float, asyncio.Future[None]]] = []
+        self._running = False
+
+    async def compute(self, priority: int, seconds: float) -> None:
+        done = asyncio.get_running_loop().create_future()
+        heapq.heappush(self._waiting, (priority, next(self._numbers), seconds, done))
+        if not self._running:
+            self._next(None)
+        await done
+
+    def _next(self, finished: asyncio.Future[None] | None) -> None:
+        if finished and not finished.done():
+            finished.set_result(None)
+        while self._waiting and self._waiting[0][-1].done():
+            heapq.heappop(self._waiting)
+        self._running = bool(self._waiting)
+        if self._running:
+            *_, seconds, done = heapq.heappop(self._waiting)
+            self.busy_until = (self.busy_until if finished else time.monotonic()) + seconds
+            asyncio.get_running_loop().call_later(self.busy_until - time.monotonic(), self._next, done)
+
+
 class Link:
     """A network link whose speed is shared equally among the loads on it."""
 
@@ -63,18 +93,17 @@ class Link:
         self.most_loads = 0
         self.bytes_moved = 0.0
 
-    async def move(self, size: int, deadline: float) -> bool:
-        """Moves `size` bytes over the link. Returns whether that was done before the deadline."""
+    async def move(self, size: int) -> None:
         left = 0.0 if math.isinf(self._speed) else size
         self.bytes_moved += size - left
         self._loads += 1
         self.most_loads = max(self.most_loads, self._loads)
         try:
-            while left and (before := time.monotonic()) < deadline:
+            while left:
+                before = time.monotonic()
                 await asyncio.sleep(_POLL_SECONDS)
                 moved = min(left, (time.monotonic() - before) * self._speed / self._loads)
                 left -= moved
                 self.bytes_moved += moved
         finally:
             self._loads -= 1
-        return not left

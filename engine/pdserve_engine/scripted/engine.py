@@ -22,7 +22,7 @@ from pdserve_engine.handoff import refused
 from pdserve_engine.memory import MediaMemory
 from pdserve_engine.process.tasks import Background
 from pdserve_engine.protocol import Health, Stream
-from pdserve_engine.scripted.batch import Batch, Link
+from pdserve_engine.scripted.batch import Batch, Core, Link
 from pdserve_engine.scripted.cache import BLOCK_SIZE, HELD, LATE, ScriptedCache, ask
 from pdserve_engine.scripted.readers import CONTEXT, READERS
 from pdserve_engine.scripted.renderer import EOS, MEDIA_TOKEN, Identity, ScriptedRenderer
@@ -101,9 +101,13 @@ class _Stream:
         if not await engine.batch.join(self, job.priority, -(-job.length // BLOCK_SIZE), self._expires):
             raise ServeError(Kind.PREEMPTED, "the KV cache had no room for the request")
         if self._transfer:
-            await engine.pause("load", job)
-            if not await engine.link.move(job.length * engine.bytes_per_token, self._expires):
-                raise ServeError(Kind.KV_LOAD_FAILED, "the KV transfer was not done before the hand-off expired")
+            try:
+                async with asyncio.timeout(self._expires - time.monotonic()):
+                    await engine.pause("load", job)
+                    await engine.link.move(job.length * engine.bytes_per_token)
+            except TimeoutError:
+                problem = "the KV transfer was not done before the hand-off expired"
+                raise ServeError(Kind.KV_LOAD_FAILED, problem) from None
             transfer, self._transfer = self._transfer, None
             reading = engine.background.spawn(ask("read", transfer))
             await asyncio.wait([reading], timeout=transfer.seconds)
@@ -150,7 +154,7 @@ class ScriptedEngine:
         self._config = config
         self._step_seconds = args.step_ms / 1000
         self._token_seconds = args.prompt_token_ms / 1000
-        self._busy_until = 0.0
+        self._core = Core()
         self._waiters: list[tuple[asyncio.Future[bool], Callable[[], bool] | None]] = []
         pairing = {"model": config.model, "weights": args.revision}
         shape = KvShape(args.tensor_parallel_size, kv_heads=_KV_HEADS)
@@ -208,13 +212,11 @@ class ScriptedEngine:
         """Returns the prompt's cached tokens. Computing the rest waits its turn, and holds up every step."""
         cached = self.cache.remember(job)
         if self._token_seconds:
-            now = time.monotonic()
-            self._busy_until = max(now, self._busy_until) + (job.length - cached) * self._token_seconds
-            await asyncio.sleep(self._busy_until - now)
+            await self._core.compute(job.priority, (job.length - cached) * self._token_seconds)
         return cached
 
     def _step(self) -> None:
-        if self._token_seconds and (seconds := self._busy_until - time.monotonic()) > 0:
+        if self._token_seconds and (seconds := self._core.busy_until - time.monotonic()) > 0:
             asyncio.get_running_loop().call_later(seconds, self._step)
             return
         waiters, self._waiters = self._waiters, []
@@ -275,7 +277,8 @@ class ScriptedEngine:
 
     def load(self) -> EngineLoad:
         batch = self.batch
-        return EngineLoad(len(batch.running), len(batch.waiting), self.cache.blocks_held + batch.blocks_used)
+        blocks, work = self.cache.blocks_held + batch.blocks_used, min(time.monotonic(), self._core.busy_until)
+        return EngineLoad(len(batch.running), len(batch.waiting), blocks, work=work + self.tokens_generated)
 
     def health(self) -> Health:
         return self.state

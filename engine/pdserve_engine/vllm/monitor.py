@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import psutil
@@ -22,13 +24,12 @@ _SUSPECT_SECONDS = 3.0
 class _Recorder(StatLoggerBase):  # type: ignore[misc]
     """Keeps a rank's latest stats. It must never raise, since an exception would end vLLM's output handler."""
 
-    def __init__(self, latest: dict[int, Any], engine_index: int) -> None:
-        self._latest = latest
-        self._index = engine_index
+    def __init__(self, keep: Callable[[Any], None]) -> None:
+        self._keep = keep
 
     def record(self, scheduler_stats: Any, *_: Any, **__: Any) -> None:
         if scheduler_stats is not None:
-            self._latest[self._index] = scheduler_stats
+            self._keep(scheduler_stats)
 
     def log_engine_initialized(self) -> None:
         pass
@@ -38,11 +39,17 @@ class Monitor:
     def __init__(self, stall_seconds: float) -> None:
         self._stall_seconds = stall_seconds
         self._latest: dict[int, Any] = {}
+        self._steps = 0
         self._asked_at: float | None = None
 
     def recorder(self, _config: Any, engine_index: int) -> _Recorder:
         self._latest[engine_index] = SchedulerStats()  # A rank reports nothing until it has had work.
-        return _Recorder(self._latest, engine_index)
+        return _Recorder(functools.partial(self._keep, engine_index))
+
+    def _keep(self, rank: int, stats: Any) -> None:
+        """Our scheduler reports only the steps that did something."""
+        self._latest[rank] = stats
+        self._steps += 1
 
     def load(self, blocks: int) -> EngineLoad:
         """The engine's load, from each rank's latest stats. `blocks` is the size of one rank's cache."""
@@ -59,7 +66,8 @@ class Monitor:
             waiting=sum(rank.waiting for rank in ranks),
             blocks_used=sum(rank.blocks_used for rank in ranks),
             ranks=ranks,
-            silent_seconds=self._silent_seconds(),
+            silent_seconds=(silent := self._silent_seconds()),
+            work=self._steps + silent // _PING_SECONDS,  # A ping that stays open shows a long step.
         )
 
     async def watch(self, llm: AsyncLLM) -> None:

@@ -49,6 +49,7 @@ class ErrorKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ERROR_KIND_DRAINING: _ClassVar[ErrorKind]
     ERROR_KIND_WORKER_LOST: _ClassVar[ErrorKind]
     ERROR_KIND_MEDIA_UNKNOWN: _ClassVar[ErrorKind]
+    ERROR_KIND_STALLED: _ClassVar[ErrorKind]
 TOOL_CHOICE_UNSPECIFIED: ToolChoice
 TOOL_CHOICE_NONE: ToolChoice
 TOOL_CHOICE_AUTO: ToolChoice
@@ -80,6 +81,7 @@ ERROR_KIND_MEDIA_NEEDED: ErrorKind
 ERROR_KIND_DRAINING: ErrorKind
 ERROR_KIND_WORKER_LOST: ErrorKind
 ERROR_KIND_MEDIA_UNKNOWN: ErrorKind
+ERROR_KIND_STALLED: ErrorKind
 
 class TokenizeRequest(_message.Message):
     __slots__ = ("request",)

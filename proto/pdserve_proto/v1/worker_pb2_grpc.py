@@ -467,6 +467,11 @@ class WorkerServiceStub:
                 request_serializer=pdserve__proto_dot_v1_dot_worker__pb2.WatchStatusRequest.SerializeToString,
                 response_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.WorkerStatus.FromString,
                 _registered_method=True)
+        self.Quarantine = channel.unary_stream(
+                '/pdserve.v1.WorkerService/Quarantine',
+                request_serializer=pdserve__proto_dot_v1_dot_worker__pb2.QuarantineRequest.SerializeToString,
+                response_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.QuarantineResponse.FromString,
+                _registered_method=True)
         self.Render = channel.unary_unary(
                 '/pdserve.v1.WorkerService/Render',
                 request_serializer=pdserve__proto_dot_v1_dot_worker__pb2.RenderRequest.SerializeToString,
@@ -502,6 +507,14 @@ class WorkerServiceServicer:
 
     def WatchStatus(self, request, context):
         """The worker's state and load: at once, then twice a second, and whenever the state changes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Quarantine(self, request, context):
+        """For a request that may be what kills workers. It answers once, when no other such call has the turn and the engine
+        has shown that it is alive. The turn lasts until the call is cancelled, or for a minute. Optional.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -548,6 +561,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.WatchStatus,
                     request_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.WatchStatusRequest.FromString,
                     response_serializer=pdserve__proto_dot_v1_dot_worker__pb2.WorkerStatus.SerializeToString,
+            ),
+            'Quarantine': grpc.unary_stream_rpc_method_handler(
+                    servicer.Quarantine,
+                    request_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.QuarantineRequest.FromString,
+                    response_serializer=pdserve__proto_dot_v1_dot_worker__pb2.QuarantineResponse.SerializeToString,
             ),
             'Render': grpc.unary_unary_rpc_method_handler(
                     servicer.Render,
@@ -625,6 +643,33 @@ class WorkerService:
             '/pdserve.v1.WorkerService/WatchStatus',
             pdserve__proto_dot_v1_dot_worker__pb2.WatchStatusRequest.SerializeToString,
             pdserve__proto_dot_v1_dot_worker__pb2.WorkerStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Quarantine(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/pdserve.v1.WorkerService/Quarantine',
+            pdserve__proto_dot_v1_dot_worker__pb2.QuarantineRequest.SerializeToString,
+            pdserve__proto_dot_v1_dot_worker__pb2.QuarantineResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -156,19 +156,19 @@ def api_keys(args: argparse.Namespace, given: Sequence[str] = ()) -> list[str]:
     return [*fixed_keys(args, given), *(() if file is None else keys.parse(read(Path(file)), file))]
 
 
-def fixed_keys(args: argparse.Namespace, given: Sequence[str]) -> dict[str, str]:
-    """Maps each API key from the command line or the environment to its name, which may be empty."""
+def fixed_keys(args: argparse.Namespace, given: Sequence[str]) -> dict[str, keys.Terms]:
+    """Maps each API key from the command line or the environment to its name and limits."""
     if not all(key.strip() and key.isascii() and key.isprintable() for key in given):
         raise SetupError("--api-key has to be text in ASCII, and not empty")
     if given or args.api_key_file is not None:
-        return {key.strip(): "" for key in given}
+        return {key.strip(): keys.Terms() for key in given}
     if API_KEY_VARIABLE in os.environ:
         return keys.parse(os.environ[API_KEY_VARIABLE], f"${API_KEY_VARIABLE}")
     # As in vLLM, $VLLM_API_KEY holds one key, and counts as unset if it is empty.
     key = os.environ.get(VLLM_API_KEY_VARIABLE, "")
     if key and not (key.strip() and key.isascii() and key.strip().isprintable()):
         raise SetupError(f"${VLLM_API_KEY_VARIABLE} must hold one API key, in ASCII")
-    return {key.strip(): ""} if key else {}
+    return {key.strip(): keys.Terms()} if key else {}
 
 
 def add_router_client(parser: CommandParser) -> None:

@@ -70,6 +70,7 @@ RULES = {
     Kind.MEDIA_NEEDED: _unavailable(StatusCode.FAILED_PRECONDITION, logging.INFO),
     Kind.DRAINING: _unavailable(StatusCode.UNAVAILABLE, logging.INFO),
     Kind.WORKER_LOST: _unavailable(StatusCode.UNAVAILABLE, logging.WARNING),
+    Kind.STALLED: _unavailable(StatusCode.ABORTED, logging.WARNING),
     Kind.MEDIA_UNKNOWN: Rule(StatusCode.FAILED_PRECONDITION, 400, "MediaUnknownError", logging.INFO),
 }
 
@@ -119,7 +120,7 @@ def to_rpc(error: ServeError) -> tuple[str, tuple[tuple[str, str | bytes], ...]]
     while len(quote(status.message, safe=" ")) + (len(own) + status.ByteSize()) * 4 / 3 > _TRAILER_BYTES:
         status.message = status.message[: len(status.message) * 3 // 4]
     trailers: list[tuple[str, str | bytes]] = [(TRAILER, own), (_STATUS_TRAILER, status.SerializeToString())]
-    if error.kind is Kind.OVERLOADED:
+    if error.kind is Kind.OVERLOADED and not error.do_not_retry:
         trailers.append(("grpc-retry-pushback-ms", str(1000 * retry_after(error))))
     elif error.do_not_retry:  # A negative wait turns off the retry policy of any gRPC client.
         trailers.append(("grpc-retry-pushback-ms", "-1"))

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from importlib import metadata
 from typing import Any
 from urllib.parse import unquote
@@ -11,6 +11,8 @@ from msgspec.json import decode, encode
 
 from pdserve.contract import deltas, errors, validation
 from pdserve.router.reporting import access_log
+from pdserve.router.request import bodies
+from pdserve.router.request.body_budget import Share
 from pdserve.router.router import REQUEST_ID_HEADER, Reply, Router, request_id
 from pdserve.router.scheduling.filters import Route
 from pdserve.telemetry import logs, tracing
@@ -38,20 +40,28 @@ class GrpcFront:
         self._version = metadata.version("pdserve")
 
     async def Generate(self, request: pb.GenerateRequest, context: rpc.Context) -> None:
-        await self._generate(f"{_INFERENCE}/Generate", request, context, lambda: None)
+        requests = [request]
+        del request  # The router may move it out of memory.
+        await self._generate(f"{_INFERENCE}/Generate", requests, context, lambda: None)
 
     async def Probe(self, request: router_pb2.ProbeRequest, context: rpc.Context) -> None:
-        await self._generate(f"{_ROUTER}/Probe", request.request, context, lambda: self._probe_route(request))
+        await self._generate(f"{_ROUTER}/Probe", [request.request], context, lambda: self._probe_route(request))
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: rpc.Context) -> pb.TokenizeResponse:
-        async with self._serving(f"{_INFERENCE}/Tokenize", request.request, "tokenize", context) as (headers, _):
+        async with self._serving(f"{_INFERENCE}/Tokenize", [request.request], "tokenize", context) as (
+            headers,
+            _,
+            share,
+        ):
+            await share.grow(request.ByteSize(), seconds=0)  # gRPC keeps the request, so waiting would save no memory.
             rendered = await self._router.render(_without_body(request.request), headers)
             return pb.TokenizeResponse(token_ids=rendered.token_ids, max_model_len=rendered.max_model_len)
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: rpc.Context) -> pb.DetokenizeResponse:
         asked = pb.GenerateRequest(model=request.model)
-        method, size = f"{_INFERENCE}/Detokenize", request.ByteSize()
-        async with self._serving(method, asked, "detokenize", context, size) as (headers, _):
+        async with self._serving(f"{_INFERENCE}/Detokenize", [asked], "detokenize", context) as (headers, _, share):
+            validation.check_size(request.ByteSize())
+            await share.grow(request.ByteSize(), seconds=0)
             limits.at_most(len(request.token_ids), limits.PROMPT_JSON_VALUES, "the number of tokens", "token_ids")
             asked.body.dialect, asked.body.json = "detokenize", encode({"tokens": list(request.token_ids)})
             rendered = await self._router.render(asked, headers)
@@ -69,14 +79,15 @@ class GrpcFront:
         self._router.authorize(headers)
 
     async def _generate(
-        self, method: str, request: pb.GenerateRequest, context: rpc.Context, route: Callable[[], Route | None]
+        self, method: str, requests: list[pb.GenerateRequest], context: rpc.Context, route: Callable[[], Route | None]
     ) -> None:
-        operation = "chat" if request.HasField("chat") else "text_completion"
-        async with (
-            self._serving(method, request, operation, context) as (headers, span),
-            self._router.generate([_without_body(request)], headers, True, span, route()) as reply,
-        ):
-            await _stream(reply, context)
+        router, operation = self._router, "chat" if requests[0].HasField("chat") else "text_completion"
+        async with self._serving(method, requests, operation, context) as (headers, span, share):
+            _without_body(requests[0])
+            with access_log.waiting_for_budget():
+                await bodies.wait_for_budget(requests, share, router.disk, router.config.queue_timeout_seconds)
+            async with router.generate(requests, headers, True, span, route(), share=share) as reply:
+                await _stream(reply, context)
 
     @contextlib.asynccontextmanager
     async def _logged(self, method: str, context: rpc.Context) -> AsyncIterator[None]:
@@ -96,19 +107,18 @@ class GrpcFront:
 
     @contextlib.asynccontextmanager
     async def _serving(
-        self, method: str, request: pb.GenerateRequest, operation: str, context: rpc.Context, size: int = 0
-    ) -> AsyncIterator[tuple[Mapping[str, Any], tracing.Span]]:
-        """Opens a request on the router, within its body budget. Gives the call's headers and span."""
-        headers = rpc.metadata(context)
-        request.request_id = request.request_id or request_id(headers)
+        self, method: str, requests: Sequence[pb.GenerateRequest], operation: str, context: rpc.Context
+    ) -> AsyncIterator[tuple[Mapping[str, Any], tracing.Span, Share]]:
+        """Opens the one request of `requests` on the router. Gives the call's headers, span and part of the budget."""
+        router, headers = self._router, rpc.metadata(context)
+        requests[0].request_id = requests[0].request_id or request_id(headers)
         async with self._logged(method, context):
             with (
-                self._router.serving(headers, operation, request.request_id, _deadline_check(context)) as span,
-                self._router.budget.share() as share,
+                router.serving(headers, operation, requests[0].request_id, _deadline_check(context)) as span,
+                router.budget.share(router.authorize(headers).digest) as share,
             ):
-                validation.check_size(size := size or request.ByteSize())
-                await share.grow(size, seconds=0)  # The request has arrived, so waiting would save no memory.
-                yield headers, span
+                validation.check_size(requests[0].ByteSize())
+                yield headers, span, share
 
     def _probe_route(self, probe: router_pb2.ProbeRequest) -> Route:
         pool, prefill_id, decode_id = self._router.pool, probe.prefill_worker_id, probe.decode_worker_id
@@ -130,8 +140,9 @@ class GrpcFront:
                 unready=router.unready(),
                 models=sorted(pool.models.served),
                 open_requests=router.open_requests,
-                queued=len(router.admission.queue),
+                queued=router.queued(),
             )
+            out = list(pool.health.all_out())
             for connection in sorted(pool.connections, key=lambda each: (each.role != "prefill", each.address)):
                 worker = connection.worker
                 response.members.add(
@@ -142,6 +153,8 @@ class GrpcFront:
                     left_out=pool.left_out(connection),
                     partners=[each.id for each in pool.partners(worker)] if worker and worker.serving else None,
                     mismatches=pool.mismatches(worker) if worker else None,
+                    out=bool(worker and pool.health.out(worker)),
+                    failing_partners={pair[1].address: why.message for pair, why in out if pair[:-1] == (worker,)},
                 )
         return response
 

@@ -33,10 +33,9 @@ class RouterServer:
         async with contextlib.AsyncExitStack() as stack:
             router.pool.start()
             stack.push_async_callback(router.pool.close)
+            await stack.enter_async_context(router.pool.health.probing())
             tasks = await stack.enter_async_context(Background())
             tasks.spawn(router.lag.watch())
-            if config.warm_up:
-                tasks.spawn(router.warm_up.run())
             for keys in (router.keys, router.admin_keys):
                 tasks.spawn(keys.follow())
             await self._listen(stack)

@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pdserve.router.keys import Terms
 from pdserve.transport.tls import Tls
 
 LEAST_MAX_REQUESTS = 4096
+WORKER_WAIT_SECONDS = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,8 +22,8 @@ class RouterConfig:
     tls: Tls | None = None
     worker_tls: Tls | None = None
     api_keys: Sequence[str] = field(default=(), repr=False)
-    key_names: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """Of those `api_keys` that have one."""
+    key_terms: Mapping[str, Terms] = field(default_factory=dict, repr=False)
+    """The names and limits of those `api_keys` that have any."""
     api_key_file: Path | None = None
     share_caches: bool = False
     admin_key_file: Path | None = None
@@ -38,7 +40,8 @@ class RouterConfig:
     queue_timeout_seconds: float = 300
     body_budget_mib: int = 192
     max_attempts: int = 4
-    worker_wait_seconds: float = 10
+    worker_wait_seconds: float | None = None
+    """None: `queue_timeout_seconds` for a model that was being served, and otherwise `WORKER_WAIT_SECONDS`."""
     worker_timeout_seconds: float = 10
     caller_timeout_seconds: float = 60
     dns_seconds: float = 5

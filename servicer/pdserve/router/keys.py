@@ -15,7 +15,26 @@ from pdserve_engine.errors import Kind, ServeError, SetupError
 
 logger = logging.getLogger(__name__)
 
-_LINE = re.compile(r"([!-~]+)(?:[ \t]+name=([\w.@/-]{1,64}))?", re.ASCII)
+_SECRET = re.compile(r"[!-~]+")
+_COUNT = r"[1-9]\d{0,14}"
+_VALUES = {
+    "name": r"[\w.@/-]{1,64}",
+    "requests-per-minute": _COUNT,
+    "tokens-per-minute": _COUNT,
+    "open-requests": _COUNT,
+    "best-priority": r"-?\d{1,15}",
+}
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a key's line says after the key."""
+
+    name: str = ""
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+    open_requests: int | None = None
+    best_priority: int | None = None
 
 
 @dataclass(frozen=True)
@@ -23,9 +42,10 @@ class Key:
     """Stands for a key without revealing it. It is the same on every router, and after every reload."""
 
     name: str
-    """For logs."""
+    """For logs and metrics."""
     digest: str
     """Names its tenant on the workers. Keys that were given one name have one digest."""
+    terms: Terms = Terms()
 
     @property
     def tenant(self) -> int:
@@ -39,49 +59,65 @@ def _digest(secret: str, kind: str = "caller") -> str:
 NOBODY = Key("", _digest(""))
 
 
-def _read(lines: str) -> tuple[dict[str, str], list[int]]:
-    """Each key in order, with its name or with "", and the numbers of the lines that are malformed."""
-    names: dict[str, str] = {}
+def _read_line(line: str) -> tuple[str, dict[str, Any]] | None:
+    secret, *words = re.split(r"[ \t]+", line)
+    given = dict(word.partition("=")[::2] for word in words)
+    are_known = all(term in _VALUES and re.fullmatch(_VALUES[term], value, re.ASCII) for term, value in given.items())
+    if not (_SECRET.fullmatch(secret) and are_known and len(given) == len(words)):
+        return None
+    return secret, {term.replace("-", "_"): value if term == "name" else int(value) for term, value in given.items()}
+
+
+def _read(lines: str) -> tuple[dict[str, Terms], list[int]]:
+    """Each key in order, with its terms, and the numbers of the lines that are malformed."""
+    terms: dict[str, dict[str, Any]] = {}
     malformed = []
     for number, line in enumerate(map(str.strip, lines.splitlines()), 1):
-        if match := not line.startswith("#") and _LINE.fullmatch(line):
-            names[match[1]] = names.get(match[1]) or match[2] or ""
-        elif line and not line.startswith("#"):
+        if not line or line.startswith("#"):
+            continue
+        if read := _read_line(line):
+            terms[read[0]] = read[1] | terms.get(read[0], {})
+        else:
             malformed.append(number)
-    return names, malformed
+    return {secret: Terms(**given) for secret, given in terms.items()}, malformed
 
 
-def parse(lines: str, source: str) -> dict[str, str]:
-    """Each key in order, with its name or with ""."""
+def parse(lines: str, source: str) -> dict[str, Terms]:
+    """Each key in order, with its terms."""
     problem = f"{source} must hold API keys, one to a line, in ASCII and with no spaces"
-    names, malformed = _read(lines)
+    terms, malformed = _read(lines)
     if malformed:
-        raise SetupError(f"{problem}; line {malformed[0]} is neither KEY nor KEY name=NAME")
-    if not names:
+        limits = ", ".join(f"{term}=N" for term in _VALUES if term != "name")
+        advice = f"a key may also have {limits}, each once, and all but the last above 0"
+        raise SetupError(f"{problem}; line {malformed[0]} is neither KEY nor KEY name=NAME; {advice}")
+    if not terms:
         raise SetupError(problem)
-    return names
+    return terms
 
 
-def _key(secret: str, name: str) -> Key:
-    digest = _digest(name, "tenant") if name else _digest(secret)
-    return Key(name or f"key-{digest[:8]}", digest)
+def _key(secret: str, terms: Terms) -> Key:
+    digest = _digest(terms.name, "tenant") if terms.name else _digest(secret)
+    return Key(terms.name or f"key-{digest[:8]}", digest, terms)
 
 
 class Keys:
     """The keys that open something: some that are fixed, and those that a file holds now."""
 
-    def __init__(self, what: str, fixed: Iterable[str], names: Mapping[str, str], file: Path | None) -> None:
+    def __init__(self, what: str, fixed: Iterable[str], terms: Mapping[str, Terms], file: Path | None) -> None:
         self._what = what
-        self._fixed = {secret: names.get(secret, "") for secret in fixed}
+        self._fixed = {secret: terms.get(secret, Terms()) for secret in fixed}
         self._file = file
         self._secrets: Iterable[str] = ()
         """Those of the file, as it was when it last had a whole key at its end."""
+        self.tenants = 0
         self.required = bool(self._fixed or file)
         self._watched = Watched(f"{what}s", [file] if file else [], self._load, self._reload)
 
-    def _by_digest(self, stored: Mapping[str, str]) -> dict[str, tuple[int, Key]]:
+    def _by_digest(self, stored: Mapping[str, Terms]) -> dict[str, tuple[int, Key]]:
         keys = {**self._fixed, **stored}.items()
-        return {_digest(secret): (place, _key(secret, name)) for place, (secret, name) in enumerate(keys)}
+        known = {_digest(secret): (place, _key(secret, terms)) for place, (secret, terms) in enumerate(keys)}
+        self.tenants = len({key.digest for _, key in known.values()})
+        return known
 
     def _load(self) -> dict[str, tuple[int, Key]]:
         self._secrets = stored = parse(text.read(self._file), str(self._file)) if self._file else {}

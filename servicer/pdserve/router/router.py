@@ -2,24 +2,25 @@
 
 import asyncio
 import contextlib
+import functools
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pdserve.contract import errors, validation
-from pdserve.router import llm_d
+from pdserve.router import llm_d, quotas
 from pdserve.router.config import LEAST_MAX_REQUESTS, RouterConfig
 from pdserve.router.fleet.pool import OpenChannel, Pool
-from pdserve.router.fleet.warm_up import WarmUp
 from pdserve.router.keys import Key, Keys
 from pdserve.router.lag import Lag
-from pdserve.router.reporting import access_log
+from pdserve.router.reporting import access_log, by_tenant
 from pdserve.router.reporting.by_model import ModelMetrics
 from pdserve.router.reporting.metrics import RouterMetrics
 from pdserve.router.request import rendering, slow_caller
 from pdserve.router.request.answer import AnswerState
-from pdserve.router.request.body_budget import Budget
+from pdserve.router.request.bodies import Bodies, Disk
+from pdserve.router.request.body_budget import Budget, Share
 from pdserve.router.request.calls import Calls
 from pdserve.router.request.flow import Flow
 from pdserve.router.request.media_copies import Copies
@@ -27,9 +28,11 @@ from pdserve.router.request.media_ids import MediaIds
 from pdserve.router.request.outbox import Outbox
 from pdserve.router.request.owned_media import OwnedMedia
 from pdserve.router.request.retry import Retry
-from pdserve.router.scheduling.admission import Admission, Caller
+from pdserve.router.scheduling.admission import Admission
 from pdserve.router.scheduling.filters import Route
+from pdserve.router.scheduling.request import Caller
 from pdserve.router.scheduling.token_estimate import PromptSummary
+from pdserve.runtime.shares import Shares
 from pdserve.runtime.time_slice import pace
 from pdserve.telemetry import logs, tracing
 from pdserve.transport import rpc
@@ -52,10 +55,10 @@ def request_id(headers: Mapping[str, Any]) -> str:
     return given if usable else secrets.token_hex(16)
 
 
-def _priority(headers: Mapping[str, Any]) -> int | None:
+def _priority(headers: Mapping[str, Any], default: int) -> int:
     given = headers.get(PRIORITY_HEADER)
     if given is None:
-        return None
+        return default
     with contextlib.suppress(ValueError):
         if -(2**63) <= (priority := int(given)) < 2**63:
             return priority
@@ -91,29 +94,38 @@ class Router:
         self.config = config
         self.metrics = RouterMetrics()
         self.pool = Pool(config, open_channel)
-        self.keys = Keys("API key", config.api_keys, config.key_names, config.api_key_file)
+        self.keys = Keys("API key", config.api_keys, config.key_terms, config.api_key_file)
         self.admin_keys = Keys("admin key", (), {}, config.admin_key_file)
         self._by_model = ModelMetrics(self.metrics, self.pool.own_name)
-        self.warm_up = WarmUp(self.pool)
+        self.quotas = quotas.Quotas()
         self._open: set[asyncio.Task[Any]] = set()
+        self._open_by_tenant = Shares(most_over=1)
         self._grace_over = False
         self.draining = False
         self.lag = Lag()
         self.admission = Admission(self.pool, config)
         self.budget = Budget(config.body_budget_mib * limits.MIB)
         self.copies = Copies(self.budget.size)
+        self.disk = Disk(self.budget.size)
+        self.metrics.workers_out.listed = self._workers_out
         self.metrics.body_bytes.set_function(lambda: self.budget.held + self.copies.budget.held)
-        self.metrics.queued.set_function(lambda: len(self.admission.queue))
+        self.metrics.queued.set_function(self.queued)
+        for role in ("prefill", "decode"):
+            self.metrics.workers.labels(role).set_function(functools.partial(self.pool.in_use, role))
+            self.metrics.queued_for.labels(role).set_function(functools.partial(self.admission.waiting_for, role))
         self.metrics.lag.set_function(lambda: self.lag.seconds)
         self.metrics.open_requests.set_function(lambda: self.open_requests)
         if config.sidecar:
-            llm_d.export_load(self.metrics.registry, self.pool, self.admission.queue.__len__)
-        for role in ("prefill", "decode"):
-            self._count_workers(role)
+            llm_d.export_load(self.metrics.registry, self.pool, self.queued)
 
-    def _count_workers(self, role: str) -> None:
-        gauge = self.metrics.workers.labels(role)
-        gauge.set_function(lambda: sum(len(getattr(group, role)) for group in self.pool.groups.values()))
+    def _workers_out(self) -> Iterator[Sequence[str]]:
+        for subject, failure in self.pool.health.all_out():
+            role = subject[0].role if len(subject) == 1 else "pair"
+            yield role, " to ".join(worker.address for worker in subject), failure.kind.label
+
+    def queued(self) -> int:
+        """The prompts that wait, whether for workers or for the body budget."""
+        return len(self.admission.queue) + self.budget.waiting + self.copies.budget.waiting
 
     @property
     def open_requests(self) -> int:
@@ -134,12 +146,7 @@ class Router:
             task.cancel()
 
     def unready(self) -> str:
-        if self.draining:
-            return "the router is shutting down"
-        if (missing := self.pool.missing()) or not self.config.warm_up:
-            return missing
-        # A sidecar's own decode worker still answers the requests that name no prefill worker.
-        return self.warm_up.unready(needs_a_pair=not self.config.sidecar)
+        return "the router is shutting down" if self.draining else self.pool.unready()
 
     def authorize(self, headers: Mapping[str, Any]) -> Key:
         """A request is checked once, so a key that is withdrawn meanwhile does not fail it."""
@@ -161,15 +168,13 @@ class Router:
             with tracing.span(operation, headers) as span:
                 span.set_attributes({"gen_ai.operation.name": operation, "gen_ai.response.id": caller_id})
                 record.trace_id = tracing.trace_id()
-                self.authorize(headers)
-                if self.draining:
-                    raise ServeError(Kind.UNAVAILABLE, "the router is shutting down")
-                if self.open_requests > (limit := self._max_requests()):
-                    problem = f"the router is at its limit of {limit} requests (--max-requests)"
-                    raise ServeError(Kind.OVERLOADED, problem, retry_after_seconds=self.admission.expected_wait())
-                if self.lag.turns_away(self.open_requests):
-                    raise ServeError(Kind.OVERLOADED, "the router is behind with the requests that it has")
-                yield span
+                self._require_room(key := self.authorize(headers))
+                self._open_by_tenant.add(key.digest, 1)
+                try:
+                    with self.quotas.opened(key):
+                        yield span
+                finally:
+                    self._open_by_tenant.add(key.digest, -1)
             outcome = "ok"
         except asyncio.CancelledError:
             if not self._grace_over or task.uncancel():
@@ -189,49 +194,67 @@ class Router:
             self.metrics.requests.labels(record.outcome).inc()
             self._by_model.count(record, model := self._by_model.own_name(record))
             record.model = model or record.model
+            by_tenant.count(self.metrics, record)
+
+    def _require_room(self, key: Key) -> None:
+        if self.draining:
+            raise ServeError(Kind.UNAVAILABLE, "the router is shutting down")
+        shares, limit = self._open_by_tenant, self._max_requests()
+        if not shares.allows(key.digest, 1, limit):
+            problem = f"the router is at its limit of {limit} requests (--max-requests)"
+            raise ServeError(Kind.OVERLOADED, problem, retry_after_seconds=self.admission.expected_wait())
+        # Those who have caused the lag are turned away, and not a tenant that has little open.
+        if self.lag.turns_away(self.open_requests) and not shares.is_owed(key.digest, 1, shares.total // 2):
+            raise ServeError(Kind.OVERLOADED, "the router is behind with the requests that it has")
 
     @contextlib.asynccontextmanager
     async def generate(
         self,
-        requests: Sequence[pb.GenerateRequest],
+        requests: list[pb.GenerateRequest],
         headers: Mapping[str, Any],
         streamed: bool,
         span: tracing.Span,
         route: Route | None = None,
         summaries: Sequence[PromptSummary] = (),
+        share: Share | None = None,
     ) -> AsyncIterator[Reply]:
-        """Leaving the block cancels whatever is still running. Requests that have a body need their `summaries`."""
-        record = access_log.current()
+        """Leaving the block cancels whatever is still running. Requests that have a body need their `summaries`.
+
+        It empties the list, so that large requests can leave the memory and give their `share` back.
+        """
+        record, key = access_log.current(), self.authorize(headers)
         record.model = requests[0].model
-        route, priority = route or llm_d.route(headers, self.pool), _priority(headers)
+        route = route or llm_d.route(headers, self.pool)
         caller = self._caller(headers, self.pool.models.default() if len(requests) > 1 else "")
-        for number, request in enumerate(requests):
-            if number:
-                await pace()
-            if priority is not None:
-                request.priority = priority
-            validation.check_size(request.ByteSize())
-            validation.check(request)
-        limits.at_most(sum(map(validation.choice_count, requests)), limits.CHOICES, "prompts times n", "n")
+        caller.own_priority = _priority(headers, requests[0].priority)
+        await _check(requests, quotas.priority(key, caller.own_priority, self.keys.tenants > 1))
+        if span.is_recording():
+            _describe(span, requests[0])
         outbox = Outbox(len(requests), streamed)
         summaries = summaries or [PromptSummary.of(request) for request in requests]
         if caller.private_caches:
-            summaries = [summary._replace(hashes=summary.hashes.private_to(caller.tenant)) for summary in summaries]
-        summed = enumerate(zip(requests, summaries, strict=True))
-        answers = [AnswerState(number, request, summary, outbox, self.metrics) for number, (request, summary) in summed]
+            summaries = [summary._replace(hashes=summary.hashes.private_to(key.tenant)) for summary in summaries]
+        bodies = Bodies(requests, share, self.disk)
+        answers = [AnswerState(number, bodies, each, outbox, self.metrics) for number, each in enumerate(summaries)]
+        # A guess holds back a burst until the workers have counted the tokens.
+        self.quotas.require(key, "tokens")
+        self.quotas.use(key, "tokens", guess := sum(summary.rough_tokens for summary in summaries))
         reply, record.answers = Reply(answers, outbox), answers
-        async with Background() as flows, slow_caller.dropped_after(self.config.caller_timeout_seconds, outbox):
-            turns = asyncio.Semaphore(self._prompts_at_once(requests) if len(requests) > 1 else 1)
-            for number, answer in enumerate(answers):
-                if number % _FLOWS_AT_ONCE == _FLOWS_AT_ONCE - 1:
-                    await asyncio.sleep(0)
-                flows.spawn(self._run(answer, route, caller, outbox, turns))
-            try:
+        caller_timeout = slow_caller.dropped_after(self.config.caller_timeout_seconds, outbox)
+        try:
+            async with bodies, Background() as flows, caller_timeout:
+                turns = asyncio.Semaphore(self._prompts_at_once(bodies.heads) if len(answers) > 1 else 1)
+                for number, answer in enumerate(answers):
+                    if number % _FLOWS_AT_ONCE == _FLOWS_AT_ONCE - 1:
+                        await asyncio.sleep(0)
+                    flows.spawn(self._run(answer, route, caller, outbox, turns))
                 yield reply
-            finally:
-                outbox.shortcut = None  # It refers back to the reply, which would keep the body until a collection.
-                if span.is_recording():
-                    _describe(span, requests[0], reply.usage())
+        finally:
+            outbox.shortcut = None  # It refers back to the reply, which would keep the body until a collection.
+            self.quotas.use(key, "tokens", sum(each.usage.prompt_tokens + each.generated for each in answers) - guess)
+            if span.is_recording():
+                span.set_attribute("gen_ai.usage.input_tokens", reply.usage().prompt_tokens)
+                span.set_attribute("gen_ai.usage.output_tokens", reply.usage().completion_tokens)
 
     async def render(
         self, request: pb.GenerateRequest, headers: Mapping[str, Any], summary: PromptSummary | None = None
@@ -250,7 +273,9 @@ class Router:
 
     def _caller(self, headers: Mapping[str, Any], model: str = "") -> Caller:
         key = self.authorize(headers)
-        return Caller(key.tenant, key.digest, self.keys.required and not self.config.share_caches, model)
+        caller = Caller(key.digest, self.keys.required and not self.config.share_caches, model)
+        caller.arrived_at -= access_log.current().body_wait_seconds
+        return caller
 
     def _prompts_at_once(self, requests: Sequence[pb.GenerateRequest]) -> int:
         """A batch takes half of a worker and half of the queue at most, which leaves room for other callers."""
@@ -263,20 +288,31 @@ class Router:
         try:
             media = self._media(caller, answer.summary, outbox.streamed)
             async with turns, media.owned(self.config.queue_timeout_seconds):
-                retry = Retry(self.config, len(answer.open_choices))
+                retry = Retry(self.config, self.pool.health, len(answer.open_choices))
                 await Flow(answer, Calls(answer, route, caller, media, retry, self.config), retry, self.admission).run()
         except Exception as error:  # noqa: BLE001  Raised again in the front.
             outbox.finish(error)
             return
+        finally:
+            self.admission.charge(caller.name, answer.generated)
+        answer.put_request_away()
         outbox.finish()
         for kind in ("prompt", "cached", "completion"):
             self.metrics.tokens.labels(kind).inc(getattr(answer.usage, f"{kind}_tokens"))
 
 
-def _describe(span: tracing.Span, request: pb.GenerateRequest, usage: pb.Usage) -> None:
+async def _check(requests: Sequence[pb.GenerateRequest], priority: int) -> None:
+    for number, request in enumerate(requests):
+        if number:
+            await pace()
+        request.priority = priority
+        validation.check_size(request.ByteSize())
+        validation.check(request)
+    limits.at_most(sum(map(validation.choice_count, requests)), limits.CHOICES, "prompts times n", "n")
+
+
+def _describe(span: tracing.Span, request: pb.GenerateRequest) -> None:
     span.set_attribute("gen_ai.request.model", request.model)
     for name in ("max_tokens", "temperature", "top_p", "seed"):
         if request.sampling.HasField(name):
             span.set_attribute(f"gen_ai.request.{name}", getattr(request.sampling, name))
-    span.set_attribute("gen_ai.usage.input_tokens", usage.prompt_tokens)
-    span.set_attribute("gen_ai.usage.output_tokens", usage.completion_tokens)

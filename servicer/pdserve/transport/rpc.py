@@ -144,6 +144,17 @@ def _parsing(method: str, handler: Any, refuse: Refuse) -> Any:
             return await refuse(method, context, request)
         return await getattr(handler, kind)(checked(request) if handler.request_streaming else request, context)
 
+    async def read_and_serve(_: Any, context: Context) -> None:
+        """gRPC would keep a lone request, and its bytes, for as long as the call's responses stream."""
+        request = await context.read()
+        if request is grpc.aio.EOF or isinstance(request, ServeError):
+            return await refuse(method, context, request or invalid("the call has no request"))
+        serving = handler.unary_stream(request, context)
+        del request
+        await serving
+
+    if kind == "unary_stream":
+        return grpc.stream_stream_rpc_method_handler(read_and_serve, parse, handler.response_serializer)
     return getattr(grpc, f"{kind}_rpc_method_handler")(serve, parse, handler.response_serializer)
 
 

@@ -24,3 +24,4 @@ class WorkerConfig:
     max_requests: int | None = None
     """None: as many as the engine runs at once, and at least `LEAST_MAX_REQUESTS`."""
     grace_seconds: float = 30
+    progress_timeout_seconds: float = 30

@@ -62,8 +62,10 @@ class WorkerServer:
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(worker.engine.close)
             stack.push_async_callback(self._fetcher.close)
+            tasks = await stack.enter_async_context(Background())
+            tasks.spawn(worker.watchdog.run())
             if self._generates:
-                (await stack.enter_async_context(Background())).spawn(worker.room.run())
+                tasks.spawn(worker.room.run())
             await self.rpc.grpc.start()
             stack.push_async_callback(self.rpc.grpc.stop, None)
             routes = probes.routes(worker.metrics.registry, worker.unhealthy, worker.unready)

@@ -20,7 +20,8 @@ from pdserve.worker.capacity.meter import Meter
 from pdserve.worker.capacity.room import Room
 from pdserve.worker.config import LEAST_MAX_REQUESTS, WorkerConfig
 from pdserve.worker.metrics import WorkerMetrics
-from pdserve_engine import envelope
+from pdserve.worker.watchdog import Watchdog
+from pdserve_engine import envelope, progress
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_engine.handoff import Ledger
 from pdserve_engine.protocol import Generator
@@ -82,6 +83,7 @@ class Worker:
         self.ledger = Ledger(self.info.worker_id, engine)
         self.meter = Meter(facts.ranks, clock.now())
         self.lending = Lending(metrics.taken_back)
+        self.watchdog = Watchdog(config.progress_timeout_seconds)
         self._prompt_tokens = self._cached_tokens = 0
         self._draining = False
         self._announced = self.state
@@ -192,9 +194,18 @@ class Worker:
         timed = not (entry.hint.chunk_tokens and self.requests > entry.load.choices)
         self.meter.begin_prompt(clock.now())
         try:
-            yield finish
+            with progress.following(self.engine_work):
+                yield finish
         finally:
             self.meter.end_prompt(done if timed else None, clock.now())
+
+    def engine_work(self) -> float:
+        return self.engine.load().work
+
+    def work_ahead_of_streams(self) -> float:
+        """The engine's work, but only while a stream may have to wait for it: beside prompts, or if it is preempted."""
+        load = self.engine.load()
+        return load.work if load.waiting or self.account.load.backlog.prompts or load.silent_seconds > 1 else 0
 
     def _hold_up(self, tokens: int) -> float:
         """The gap that the backlog would make in a lent stream. Infinite if this prompt needs the stream's blocks."""
@@ -213,6 +224,7 @@ class Worker:
             kv_blocks_used=load.blocks_used,
             engine_silent_seconds=max(load.silent_seconds, self.room.silent_seconds()),
             speeds=self.meter.speeds(clock.now()),
+            fetching=self.meter.fetching,
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached_tokens,
         )

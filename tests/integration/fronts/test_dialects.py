@@ -301,10 +301,10 @@ async def test_a_stream_that_fails_before_its_first_token_gets_its_status(pair, 
 @pytest.mark.parametrize(("path", "raised"), [(RESPONSES, openai.APIError), (MESSAGES, anthropic.APIStatusError)])
 async def test_a_stream_that_fails_later_ends_with_an_error_that_the_client_raises(pair, path, raised):
     body = say(path, "abcdef", stream=True)
-    pair.decode.at("step", ServeError(Kind.INTERNAL, "it broke"), skip=2)
+    pair.decode.at("step", ServeError(Kind.DIVERGED, "it broke"), skip=2)
     *earlier, last = dialects.read((await post(pair, path, body))[1])
     assert (earlier[-1]["type"][-5:], last["type"], last["error"]["message"]) == ("delta", "error", "it broke")
-    pair.decode.at("step", ServeError(Kind.INTERNAL, "it broke"), skip=2)
+    pair.decode.at("step", ServeError(Kind.DIVERGED, "it broke"), skip=2)
     with pytest.raises(raised, match="it broke"):
         await ask(pair, path, body)
 

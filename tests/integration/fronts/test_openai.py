@@ -129,7 +129,7 @@ async def test_a_late_error_keeps_its_type_and_never_looks_like_an_end(pair):
 
 
 async def test_a_fault_of_ours_is_a_500_that_leaks_nothing(pair, caplog):
-    pair.decode.at("step", RuntimeError("SECRET"))
+    pair.decode.at("step", RuntimeError("SECRET"), times=99)
     error = await pair.refusal(say("hello"))
     assert error["code"] == 500 and "SECRET" not in error["message"]
     assert any(record.exc_info and record.exc_info[0] is RuntimeError for record in caplog.records)

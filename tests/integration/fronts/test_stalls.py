@@ -132,11 +132,11 @@ async def test_large_bodies_wait_for_the_budget_and_small_ones_do_not(cluster, c
     at_once = 1 if compressed else 2
     cluster.prefill.at("render", hold, times=at_once)
     asking = asyncio.gather(*(ask() for _ in range(8)))
-    await until(lambda: len(held) == at_once and len(budget.waiting) == 8 - at_once)
+    await until(lambda: len(held) == at_once and budget.waiting == 8 - at_once)
     assert budget.held == at_once * len(data)
     assert (await cluster.ask({"prompt": "say: small"}))["choices"][0]["text"] == "small"
     with pytest.raises(ServeError, match=r"limit of 5 MiB of requests \(--body-budget\)") as caught:
-        await cluster.client.complete(chat("Hi", images=[bytes(2 << 20)]))
+        await cluster.client.tokenize(chat("Hi", images=[bytes(2 << 20)]))
     assert caught.value.kind is Kind.OVERLOADED
     gate.set()
     assert await asking == ["hi"] * 8

@@ -4,11 +4,12 @@ import pytest
 
 from pdserve.cli.up import flag_sharing
 from pdserve.client import AsyncClient, chat
+from pdserve.router.keys import Terms
 from pdserve.transport import file_watch
 from tests.support.cluster import text, until
 from tests.support.ids import body, forget, said
 
-KEYS = {"api_keys": ["one", "two", "next"], "key_names": {"one": "first", "next": "first"}}
+KEYS = {"api_keys": ["one", "two", "next"], "key_terms": dict.fromkeys(["one", "next"], Terms("first"))}
 
 
 async def summary(cluster, key, request):

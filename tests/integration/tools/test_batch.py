@@ -150,7 +150,7 @@ async def test_each_route_is_answered_and_a_finished_batch_sends_nothing(pair, j
 
 
 async def test_a_later_run_sends_only_what_is_new_mended_or_asked_for(pair, job):
-    pair.prefill.at("render", ServeError(Kind.INTERNAL, "a fault"))
+    pair.prefill.at("render", ServeError(Kind.INTERNAL, "a fault"), times=4)
     url, lines = pair.router.url, [request("a"), request("b"), request("c", max_tokens=-1)]
     results = await job.run(url, "--concurrency=1", requests=lines)
     assert [each["response"]["status_code"] for each in results] == [500, 200, 400]

@@ -130,7 +130,8 @@ def test_autoscaling_reads_metrics_that_exist_and_that_the_adapter_serves(shape)
         assert own["pods"]["metric"]["name"] in METRICS["router" if role == "router" else "worker"]
         assert own["pods"]["metric"]["name"] in served["custom"]
         external = [other["external"]["metric"]["name"] for other in others]
-        assert external == ["pdserve_queued_requests"] * (role == "decode")
+        assert external == ["pdserve_queued_for_role"] * (role != "router")
+        assert all(other["external"]["metric"]["selector"] == {"matchLabels": {"role": role}} for other in others)
         assert all(name in METRICS["router"] and name in served["external"] for name in external)
 
 

@@ -46,7 +46,7 @@ def _row(member: router_pb2.Member) -> list[str]:
     return [
         role,
         member.address,
-        wb.WorkerState.Name(status.state).removeprefix("WORKER_STATE_").lower(),
+        "out" if member.out else wb.WorkerState.Name(status.state).removeprefix("WORKER_STATE_").lower(),
         f"{status.requests}/{info.max_requests}",
         str(status.running),
         str(status.waiting),
@@ -64,6 +64,8 @@ def _notes(reply: router_pb2.ListWorkersResponse) -> Iterator[str]:
         elif member.role == pb.ROLE_PREFILL:
             for address, reason in sorted(member.mismatches.items()):
                 yield f"{member.address} is not paired with {address}: {reason}"
+            for address, reason in sorted(member.failing_partners.items()):
+                yield f"{member.address} is not used with {address}, since the pair fails and is being probed: {reason}"
     if reply.unready:
         yield f"The router is not ready: {reply.unready}"
     load = f"{reply.open_requests} requests open, {reply.queued} queued"

@@ -12,7 +12,7 @@ from pdserve.cli import options
 from pdserve.cli.options import CommandParser, count, port, positive_seconds, seconds
 from pdserve.cli.servers import serving
 from pdserve.fronts.server import RouterServer
-from pdserve.router.config import LEAST_MAX_REQUESTS, RouterConfig
+from pdserve.router.config import LEAST_MAX_REQUESTS, WORKER_WAIT_SECONDS, RouterConfig
 from pdserve.transport import net
 from pdserve.transport.tls import Tls
 from pdserve_engine.errors import SetupError, unsupported
@@ -42,10 +42,11 @@ def _add_numbers(parser: CommandParser) -> None:
     setting("--max-requests", text, count, "max_requests")
     setting("--max-queued", "Prompts that may wait for room on the workers.", count, "max_queued")
     setting("--queue-timeout", "How long a new request may wait for room.", positive_seconds, "queue_timeout_seconds")
-    text = "MiB of requests over 64 KiB held at once, and the same of their media files. Allow seven times as much."
+    text = "MiB of requests over 64 KiB held at once, and the same of their media files. Allow eight times as much."
     setting("--body-budget", text, count, "body_budget_mib")
     setting("--max-attempts", "Attempts without progress before a request fails.", count, "max_attempts")
-    setting("--worker-wait", "How long a request waits when a role has no worker.", seconds, "worker_wait_seconds")
+    text = "How long a request waits when a role has no worker. Default: --queue-timeout if its model was being served"
+    setting("--worker-wait", f"{text}, and otherwise {WORKER_WAIT_SECONDS}.", seconds, "worker_wait_seconds")
     text = "A worker that is silent for longer is lost."
     setting("--worker-timeout", text, options.number(float, 1), "worker_timeout_seconds")
     text = "A caller that reads nothing for longer is dropped."
@@ -90,7 +91,7 @@ def add_arguments(parser: CommandParser, command: str) -> None:
     parser.add_switch("--sidecar", "Use prefill only for requests that name a worker in one of llm-d's headers.")
     _add_http(parser)
     options.add_server(parser)
-    text = "Require one of the API keys in this file, which has KEY or KEY name=NAME on each line."
+    text = "Require one of the API keys in this file, which has a key on each line, and after it any name and limits."
     options.add_api_key(parser, text)
     text = "Let all API keys share the prefix cache and the media memory. Each can then tell what others have sent."
     parser.add_switch("--share-caches", text)
@@ -159,7 +160,7 @@ def _config(args: argparse.Namespace) -> RouterConfig:
         tls=_tls(args),
         worker_tls=options.client_tls(args, "worker_"),
         api_keys=list(keys),
-        key_names=keys,
+        key_terms=keys,
         api_key_file=None if args.api_key_file is None else Path(args.api_key_file),
         access_log=not (args.disable_access_log or args.disable_uvicorn_access_log),
         unlogged_routes=frozenset(args.disable_access_log_for_endpoints),

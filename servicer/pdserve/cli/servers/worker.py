@@ -61,6 +61,8 @@ def add_arguments(parser: options.CommandParser, command: str) -> None:
     parser.add("--kv-lease", "SECONDS", text, options.number(int, 6), EngineConfig.lease_seconds)
     text = "An engine step that takes longer counts as a stall."
     parser.add("--engine-timeout", "SECONDS", text, options.positive_seconds, EngineConfig.stall_seconds)
+    text = "A call that makes no progress for this long fails, and its router tries another worker."
+    parser.add("--progress-timeout", "SECONDS", text, options.number(float, 1), WorkerConfig.progress_timeout_seconds)
     text = "vllm, or scripted: an engine with no model, for tests and timing."
     parser.add("--engine", "NAME", text, choices=("vllm", "scripted"), default="vllm")
     parser.add_switch("--any-vllm-version", f"Try a vLLM other than {releases.SPAN}.")
@@ -109,6 +111,7 @@ def _config(args: argparse.Namespace, engine: EngineConfig) -> WorkerConfig:
         media_redirects=_media_redirects(),
         max_requests=args.max_requests,
         grace_seconds=args.grace,
+        progress_timeout_seconds=args.progress_timeout,
     )
 
 

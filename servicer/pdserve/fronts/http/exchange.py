@@ -18,6 +18,7 @@ from pdserve.fronts.http.dialects.dialect import Dialect, Json, Writer, openai_e
 from pdserve.fronts.http.events import EventStream
 from pdserve.fronts.http.sending import CoalescedResponse, noticing_hang_up, send, unread_bytes
 from pdserve.fronts.http.unknown_names import UnknownNames
+from pdserve.router.reporting import access_log
 from pdserve.router.request.body_budget import Share, is_counted
 from pdserve.router.router import REQUEST_ID_HEADER, Router, request_id
 from pdserve.router.scheduling.token_estimate import PromptSummary
@@ -75,11 +76,14 @@ class Exchange:
     async def run(self) -> web.StreamResponse:
         router, headers = self._router, self._request.headers
         try:
-            with router.serving(headers, self._dialect.operation, self._id) as span, router.budget.share() as share:
+            with (
+                router.serving(headers, self._dialect.operation, self._id) as span,
+                router.budget.share(router.authorize(headers).digest) as share,
+            ):
                 prompts, summaries = await self._read(share, span)
                 logs.REQUEST_ID.set(self._id)
                 if self._dialect.writer:
-                    await self._generate(self._dialect.writer, prompts, summaries, span)
+                    await self._generate(self._dialect.writer, prompts, summaries, span, share)
                 else:
                     await self._render(prompts[0], summaries[0])
         except errors.CALLER_GONE:
@@ -87,7 +91,7 @@ class Exchange:
         except Exception as error:  # noqa: BLE001  `report` logs the traceback.
             failure = errors.report(error)
             if not self._response.prepared:
-                echoed = {REQUEST_ID_HEADER: self._response.headers[REQUEST_ID_HEADER]}
+                echoed = {REQUEST_ID_HEADER: self._response.headers[REQUEST_ID_HEADER], **self._rate_limits()}
                 if self._streamed and (events := self._dialect.refusal_events(failure, headers)):
                     return web.Response(body=events, headers=echoed, content_type="text/event-stream")
                 return _error_response(failure, self._dialect.error(failure), echoed)
@@ -100,9 +104,12 @@ class Exchange:
         prompts: list[pb.GenerateRequest],
         summaries: list[PromptSummary],
         span: tracing.Span,
+        share: Share,
     ) -> None:
         request, response, config = self._request, self._response, self._router.config
-        async with self._router.generate(prompts, request.headers, self._streamed, span, summaries=summaries) as reply:
+        generating = self._router.generate(prompts, request.headers, self._streamed, span, None, summaries, share)
+        async with generating as reply:
+            response.headers.update(self._rate_limits())
             reply.outbox.unread_bytes = lambda: unread_bytes(request)
             events = EventStream(request, response, reply, config.keep_alive_seconds) if self._streamed else None
             # Only a keep-alive is sent before the first token, so an earlier failure gets its own status.
@@ -120,6 +127,7 @@ class Exchange:
     async def _render(self, prompt: pb.GenerateRequest, summary: PromptSummary) -> None:
         rendered = await self._router.render(prompt, self._request.headers, summary)
         self._count_ignored(rendered.ignored_fields)
+        self._response.headers.update(self._rate_limits())
         self._response.content_type = "application/json"
         data, patience = rendered.reply_json, self._router.config.caller_timeout_seconds
         self._response.content_length = len(data)
@@ -132,6 +140,10 @@ class Exchange:
                         await (self._response.write_eof if last else self._response.write)(piece)
         except TimeoutError:
             raise ServeError(Kind.SLOW_CALLER, f"the caller read too little for {patience:g} s") from None
+
+    def _rate_limits(self) -> dict[str, str]:
+        key = access_log.current().key
+        return self._router.quotas.headers(key) if key else {}
 
     def _count_ignored(self, names: Iterable[str]) -> None:
         for name in names:
@@ -150,9 +162,10 @@ class Exchange:
                         data += await request.content.readany()
                 validation.check_size(len(data))
                 if is_counted(len(data)) and not share.size:
-                    await share.grow(stated or limits.BODY_BYTES, config.queue_timeout_seconds)
+                    with access_log.waiting_for_budget():
+                        await share.grow(stated or limits.BODY_BYTES, config.queue_timeout_seconds)
                     since = time.monotonic()
-                elif share.size and self._router.budget.waiting and time.monotonic() - since > patience:
+                elif share.size and self._router.budget.lines and time.monotonic() - since > patience:
                     raise ServeError(Kind.SLOW_CALLER, f"the body took over {patience:g} s while others waited")
         except TimeoutError:
             raise ServeError(Kind.SLOW_CALLER, f"no more of the body came for {patience:g} s") from None

@@ -66,7 +66,6 @@ class Connection:
         self.missed_holders = False
         """The router has told its workers of a media id, which a worker that joins later has missed."""
         self._timeout = config.worker_timeout_seconds
-        self._warms_up = config.warm_up
         self._borrows = config.placement == "auto"
         self._fleet = fleet
         self._on_change = on_change
@@ -127,7 +126,6 @@ class Connection:
             release = text.line(info.version[:40])
             return _Problem(f"its release, {release}, is too old for this router: upgrade workers before routers")
         worker = WorkerClient(self.address, self._channel, info, self._fleet, self._clean_up)
-        worker.warming = self._warms_up
         if self._missing and self._missing.id != worker.id:
             self._settle(came_back=False)
         if worker.role != self.role:

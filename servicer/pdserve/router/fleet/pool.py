@@ -11,6 +11,7 @@ import grpc
 from pdserve.router.config import RouterConfig
 from pdserve.router.fleet import pairing
 from pdserve.router.fleet.connection import Connection
+from pdserve.router.fleet.health import Health
 from pdserve.router.fleet.worker_client import WorkerClient
 from pdserve.router.scheduling.view import FleetView, GroupKey
 from pdserve.transport import net, rpc
@@ -54,9 +55,12 @@ class Pool(FleetView[WorkerClient]):
     """A connection for every address, and the groups of the workers that serve."""
 
     def __init__(self, config: RouterConfig, open_channel: OpenChannel = rpc.channel) -> None:
-        super().__init__(config.worker_wait_seconds)
+        super().__init__(config)
         self.connections: list[Connection] = []
         self.groups: dict[GroupKey, Group] = {}
+        self.health = Health(config.warm_up, self._announce)
+        self.standings = self.health.standings
+        self._was_warm = False
         self._open_channel = open_channel
         self._told_holders = False
         self._config = config
@@ -147,6 +151,11 @@ class Pool(FleetView[WorkerClient]):
             if (reason := explained[worker.id]) and reason != self._explained.get(worker.id):
                 logger.warning("worker left out", extra={"address": worker.address, "reason": reason})
         self._explained = explained
+        self.health.follow([*self.pairs(), *((None, worker) for worker in decodes if not self.partners(worker))])
+        self._announce()
+
+    def _announce(self) -> None:
+        self._was_warm = self._was_warm or not (self.health.warming or self._missing())
         self.version += 1
         self._changed.set()
         self._changed = asyncio.Event()
@@ -189,8 +198,21 @@ class Pool(FleetView[WorkerClient]):
         differences = pairing.differences(worker.info.pairing, nearest.info.pairing)
         return f"no {nearest.role} worker agrees with it on {', '.join(differences)}"
 
-    def missing(self) -> str:
+    def unready(self) -> str:
         """What keeps the pool from serving, if anything."""
+        if missing := self._missing():
+            return missing
+        if not self._was_warm:
+            return "warming up"
+        # A sidecar's own decode worker still answers the requests that name no prefill worker.
+        failure = not self._config.sidecar and self.health.total_failure()
+        return f"no pair of workers can move KV: {failure.message}" if failure else ""
+
+    def in_use(self, role: str) -> int:
+        """How many workers of the role take requests."""
+        return sum(not self.health.out(worker) for group in self.groups.values() for worker in getattr(group, role))
+
+    def _missing(self) -> str:
         groups = self.groups.values()
         if not any(group.decode for group in groups):
             return "no decode worker"
@@ -204,4 +226,6 @@ class Pool(FleetView[WorkerClient]):
             return connection.problem
         if not connection.worker.serving:
             return "its name no longer resolves to it" if connection.leaving else "it is draining"
+        if failure := self.health.out(connection.worker):
+            return f"it fails where its peers succeed, and is being probed: {failure.message}"
         return self._explained.get(connection.worker.id, "")

@@ -153,16 +153,28 @@ class WorkerClient(WorkerView):
         # A reply that lay unread while the router stood still is old, so it is asked once more.
         for _ in range(2):
             asked_at = clock.now()
-            try:
-                with self._watching(call := self._common.GetInfo(wb.GetInfoRequest(ask_engine=True))):
-                    await call
-            except ServeError as error:
-                error.failed_earlier = True
-                raise
+            with self._blameless(self._common.GetInfo(wb.GetInfoRequest(ask_engine=True))) as call:
+                await call
             self.look()
             if self._stalled_at < asked_at:
                 break
         self._engine_alive_at = self._confirmed_at = clock.now()
+
+    async def quarantine(self, holding: contextlib.ExitStack) -> None:
+        """Waits until no other router's suspect runs here, and keeps them out until `holding` is closed."""
+        holding.callback((call := self._common.Quarantine(wb.QuarantineRequest())).cancel)
+        with self._blameless(asyncio.create_task(call.read())) as granted:
+            await granted
+
+    @contextlib.contextmanager
+    def _blameless(self, call: Any) -> Iterator[Any]:
+        """As `_watching`, for a call that brings the worker nothing of a request."""
+        try:
+            with self._watching(call):
+                yield call
+        except ServeError as error:
+            error.failed_earlier = True
+            raise
 
     @contextlib.contextmanager
     def holding_kv(self) -> Iterator[str]:
@@ -237,12 +249,14 @@ class WorkerClient(WorkerView):
     ) -> None:
         """From here on the hand-offs are this worker's: nobody else may free what it might still read."""
         request.reservation_id = reservation.id if reservation else ""
+        handoffs = [choice.handoff for choice in request.continuation.choices if choice.handoff]
         try:
             with self._watching(done := self.decode_stream.start(request, on_event, call_id)):
+                del request  # It may be large, and the answer long.
                 await done
         except BaseException:
             # The call may never have arrived. If it did, the worker ignores this.
-            if handoffs := [choice.handoff for choice in request.continuation.choices if choice.handoff]:
+            if handoffs:
                 self._send_later(self._decode.Release, wb.ReleaseRequest(handoffs=handoffs))
             raise
         if reservation:

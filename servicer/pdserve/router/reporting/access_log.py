@@ -31,6 +31,11 @@ class PromptRecord:
     resume_causes: list[Kind] = field(default_factory=list)
     queue_seconds: float = 0
 
+    @property
+    def generated(self) -> int:
+        """Its tokens, those of choices that were cut off included."""
+        return self.usage.completion_tokens + sum(map(len, self.open_choices.values()))
+
 
 @dataclass(slots=True)
 class RequestRecord:
@@ -45,7 +50,16 @@ class RequestRecord:
     """None until the request has been read, and empty if it names none."""
     trace_id: str = ""
     first_token_seconds: float | None = None
+    body_wait_seconds: float = 0
+    """How long it waited for `--body-budget`."""
     answers: Sequence[PromptRecord] = ()
+
+    def tokens(self) -> dict[str, int]:
+        return {
+            "prompt": sum(answer.usage.prompt_tokens for answer in self.answers),
+            "cached": sum(answer.usage.cached_tokens for answer in self.answers),
+            "completion": sum(answer.generated for answer in self.answers),
+        }
 
 
 _RECORD: ContextVar[RequestRecord | None] = ContextVar("request_record", default=None)
@@ -54,6 +68,13 @@ _RECORD: ContextVar[RequestRecord | None] = ContextVar("request_record", default
 def current() -> RequestRecord:
     """The record of the request that this task serves. Outside a front, it is one that nobody reads."""
     return _RECORD.get() or RequestRecord()
+
+
+@contextlib.contextmanager
+def waiting_for_budget() -> Iterator[None]:
+    since = time.monotonic()
+    yield
+    current().body_wait_seconds = time.monotonic() - since
 
 
 @contextlib.contextmanager
@@ -81,23 +102,21 @@ def _fields(record: RequestRecord, peer: str) -> dict[str, Any]:
     }
     if record.first_token_seconds is not None:
         fields["first_token_seconds"] = round(record.first_token_seconds, 4)
-    return fields | _work(record.answers) if record.answers else fields
+    return fields | _work(record) if record.answers else fields
 
 
-def _work(answers: Sequence[PromptRecord]) -> dict[str, Any]:
+def _work(record: RequestRecord) -> dict[str, Any]:
     """A batch's prompts run side by side, so its counts are sums and its times are the longest."""
+    answers = record.answers
     legs = [leg for answer in answers for leg in answer.legs]
-    unfinished = sum(len(tokens) for answer in answers for tokens in answer.open_choices.values())
     resumed = [cause.label for answer in answers for cause in answer.resume_causes]
 
     def seconds_on(role: int) -> float:
         return round(max(sum(leg.seconds for leg in answer.legs if leg.role == role) for answer in answers), 4)
 
     return {
-        "prompt_tokens": sum(answer.usage.prompt_tokens for answer in answers),
-        "cached_tokens": sum(answer.usage.cached_tokens for answer in answers),
-        "completion_tokens": sum(answer.usage.completion_tokens for answer in answers) + unfinished,
-        "queue_seconds": round(max(answer.queue_seconds for answer in answers), 4),
+        **{f"{kind}_tokens": count for kind, count in record.tokens().items()},
+        "queue_seconds": round(record.body_wait_seconds + max(answer.queue_seconds for answer in answers), 4),
         "prefill_seconds": seconds_on(pb.ROLE_PREFILL),
         "decode_seconds": seconds_on(pb.ROLE_DECODE),
         "placement": _distinct(leg.placement for leg in legs),

@@ -4,11 +4,11 @@ import bisect
 import functools
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
-from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from pdserve.telemetry.probes import SECONDS
@@ -42,6 +42,21 @@ class _TokenHistogram(Collector):
         yield family
 
 
+class _ListGauge(Collector):
+    """A gauge that is 1 for each set of labels that `listed` gives at the time."""
+
+    def __init__(self, name: str, text: str, labels: Sequence[str], registry: CollectorRegistry) -> None:
+        self.listed: Callable[[], Iterable[Sequence[str]]] = tuple
+        self._family = functools.partial(GaugeMetricFamily, name, text, labels=labels)
+        registry.register(self)
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        family = self._family()
+        for values in self.listed():
+            family.add_metric(values, 1)
+        yield family
+
+
 class RouterMetrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
@@ -62,7 +77,7 @@ class RouterMetrics:
         )
         self.placements = counter(
             "pdserve_placements_total",
-            "Retry, by where they ran and why: split, or both legs on decode or on prefill.",
+            "Attempts, by where they ran and why: split, or both legs on decode or on prefill.",
             "placement",
             "reason",
         )
@@ -81,10 +96,18 @@ class RouterMetrics:
         self.queue = seconds("pdserve_queue_seconds", "Waiting in the router for workers.")
         self.legs = seconds("pdserve_leg_seconds", "Calls to workers.", ["role"])
         self.open_requests = Gauge("pdserve_open_requests", "Requests being served.", registry=registry)
-        self.queued = Gauge("pdserve_queued_requests", "Prompts that wait for workers or room.", registry=registry)
+        self.queued = Gauge("pdserve_queued_requests", "Prompts that wait, whatever for.", registry=registry)
+        self.queued_for = Gauge(
+            "pdserve_queued_for_role", "Prompts in the queue, by the role that is short.", ["role"], registry=registry
+        )
         self.lag = Gauge("pdserve_lag_seconds", "How late the router's own work runs.", registry=registry)
         self.body_bytes = Gauge("pdserve_body_bytes", "Request bytes that count against the budget.", registry=registry)
         self.workers = Gauge("pdserve_workers", "Workers that take requests.", ["role"], registry=registry)
+        text = "Workers and pairs that get no requests, because they fail where their peers succeed."
+        self.workers_out = _ListGauge("pdserve_workers_out", text, ["role", "address", "cause"], registry)
+
+        self.tenant_requests = counter("pdserve_tenant_requests_total", "Requests that ended.", "tenant", "outcome")
+        self.tenant_tokens = counter("pdserve_tenant_tokens_total", "Tokens of requests that ended.", "tenant", "kind")
 
         self.model_requests = counter("pdserve_model_requests_total", "Requests that ended.", "model", "outcome")
         self.model_tokens = counter("pdserve_model_tokens_total", "Tokens of finished prompts.", "model", "kind")

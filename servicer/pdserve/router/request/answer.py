@@ -10,6 +10,7 @@ from pdserve.contract.deltas import AnyDelta, TextDelta
 from pdserve.contract.errors import RULES
 from pdserve.router.reporting.access_log import PromptRecord
 from pdserve.router.reporting.metrics import RouterMetrics
+from pdserve.router.request.bodies import Bodies
 from pdserve.router.request.outbox import Outbox
 from pdserve.router.request.retry import Outcome
 from pdserve.router.scheduling.assignment import Assignment
@@ -26,10 +27,12 @@ logger = logging.getLogger(__name__)
 
 class AnswerState(PromptRecord):
     def __init__(
-        self, number: int, request: pb.GenerateRequest, summary: PromptSummary, outbox: Outbox, metrics: RouterMetrics
+        self, number: int, bodies: Bodies, summary: PromptSummary, outbox: Outbox, metrics: RouterMetrics
     ) -> None:
         super().__init__()
-        self.request = request
+        self.request = bodies.heads[number]
+        """It may lack the prompt and the options."""
+        self._bodies = bodies
         self.summary = summary
         self.outbox = outbox
         self.metrics = metrics
@@ -53,6 +56,12 @@ class AnswerState(PromptRecord):
         self._last_delta: dict[int, float] = {}
         self.outbox.discard(self._number)
 
+    async def whole_request(self) -> pb.GenerateRequest:
+        return await self._bodies.whole(self._number)
+
+    def put_request_away(self) -> None:
+        self._bodies.sent(self._number)
+
     @property
     def restartable(self) -> bool:
         """Whether the caller has seen none of it."""
@@ -67,6 +76,11 @@ class AnswerState(PromptRecord):
     def answered(self) -> int:
         """The tokens of the longest open choice."""
         return max(map(len, self.open_choices.values()), default=0)
+
+    @property
+    def silent_seconds(self) -> float:
+        """The time since its last token."""
+        return clock.now() - max(self._last_delta.values(), default=clock.now())
 
     def lengths(self) -> dict[int, int]:
         return {index: len(tokens) for index, tokens in self.open_choices.items()}

@@ -1,9 +1,11 @@
 """Takes the workers' replies to one attempt into the answer, and keeps the router's accounts in step with them."""
 
+import asyncio
 import contextlib
 from collections.abc import Iterator, Sequence
 
 from pdserve.contract.deltas import AnyDelta
+from pdserve.router.fleet.health import Health
 from pdserve.router.fleet.worker_client import Declined, WorkerClient
 from pdserve.router.request.answer import AnswerState
 from pdserve.router.request.calls import Calls
@@ -14,9 +16,14 @@ from pdserve_engine.errors import Kind, ServeError
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import worker_pb2 as wb
 
+# A leg with no token after this many seconds, plus this many times its predicted time, casts doubt on its worker.
+_LATE_SECONDS, _LATE_FACTOR = 1, 4
+
 
 class Attempt:
-    def __init__(self, assignment: Assignment[WorkerClient], answer: AnswerState, calls: Calls) -> None:
+    def __init__(self, assignment: Assignment[WorkerClient], answer: AnswerState, calls: Calls, health: Health) -> None:
+        self._health = health
+        self._late: asyncio.TimerHandle | None = None
         self.assignment = assignment
         self._answer = answer
         self._caller, self._media = calls.caller, calls.media
@@ -31,17 +38,20 @@ class Attempt:
         self._has_token = False
 
     @contextlib.contextmanager
-    def leg(self, worker: WorkerClient, decode_call: wb.DecodeRequest | None = None) -> Iterator[None]:
+    def leg(self, worker: WorkerClient, decodes: bool = False, has_request: bool = True) -> Iterator[None]:
         """Spans a call to a worker, and records it for the caller's summary."""
         placement, answer = self.assignment.placement, self._answer
         leg = pb.Leg(role=worker.info.role, worker_id=worker.id, had_media=bool(answer.summary.media_items))
         leg.placement, leg.placement_reason = placement.name, placement.reason
-        if decode_call:
-            leg.had_media &= decode_call.HasField("request")
+        leg.had_media &= has_request
+        if decodes:
             self._stage = Stage.PROMPT | Stage.ANSWER if worker is placement.computes else Stage.ANSWER
             self._lengths = answer.lengths()
         self._leg, self._leg_began = leg, clock.now()
         answer.legs.append(leg)
+        computes = worker is placement.computes
+        predicted = self.assignment.first_token_seconds if computes else worker.speeds.handoff_seconds
+        self._late = self._health.doubt_after(_LATE_SECONDS + _LATE_FACTOR * predicted, (worker,))
         try:
             yield
         except Declined:
@@ -51,8 +61,20 @@ class Attempt:
             self._failed, leg.failure = worker, error.kind.value  # type: ignore[assignment]
             raise
         finally:
+            self._stop_timing()
             leg.seconds = clock.now() - self._leg_began
             answer.metrics.legs.labels(worker.role).observe(leg.seconds)
+
+    async def enter_quarantine(self) -> None:
+        """A request that may kill workers runs beside no other such request, of any router."""
+        if holding := self.assignment.quarantine:
+            for worker in filter(None, (self.assignment.prefill, self.assignment.decode)):
+                self._failed = worker
+                await worker.quarantine(holding)
+
+    def _stop_timing(self) -> None:
+        if self._late:
+            self._late.cancel()
 
     def on_prefilled(self, worker: WorkerClient, response: wb.PrefillResponse) -> None:
         self._leg.media_processed, self._leg.kv_bytes = response.media_processed, response.kv_bytes
@@ -92,7 +114,7 @@ class Attempt:
         if not self._has_token:
             self._on_first_delta()
         answer.add(event)
-        if self.assignment.in_quarantine and answer.grew(self._lengths, by=2):
+        if self.assignment.quarantine and answer.grew(self._lengths, by=2):
             self.assignment.leave_quarantine()
         if self._pause_after and len(answer.open_choices.get(event.index, ())) >= self._pause_after:
             answer.paused = True
@@ -112,9 +134,11 @@ class Attempt:
 
     def _on_first_delta(self) -> None:
         self._has_token, self._stage = True, Stage.ANSWER
+        self._stop_timing()
         self._leg.first_token_seconds = clock.now() - self._leg_began
         self.assignment.computed()
         self.assignment.loaded()
+        self._answer.put_request_away()
         self._send_held()
 
     def outcome(self, cause: ServeError | Declined | Paused) -> Outcome:
@@ -128,6 +152,7 @@ class Attempt:
             self._failed,
             assignment.prefill,
             self._stage,
+            self._leg.seconds if not self._has_token else answer.silent_seconds,
             progressed=self._has_token and answer.grew(self._lengths, by=least),
             restartable=answer.restartable,
             begun=self._caller.begun,

@@ -1,53 +1,71 @@
-"""Bounds the bytes of the requests that a router holds. It keeps each until its answer ends, for a resume."""
+"""Bounds the bytes of the requests that a router holds in memory, and shares them among tenants."""
 
 import asyncio
 import contextlib
 from collections import deque
 from collections.abc import Iterator
 
+from pdserve.runtime.shares import Shares
 from pdserve_engine import limits
 from pdserve_engine.errors import Kind, ServeError
 
 # Smaller requests are not counted, so they never wait behind large ones. `--max-requests` bounds their sum.
 _UNCOUNTED_BYTES = 64 * 1024
+_MOST_OVER = 0.25
 
 
 class Share:
     """One request's part of the budget."""
 
-    def __init__(self, budget: "Budget") -> None:
+    def __init__(self, budget: "Budget", tenant: str) -> None:
         self.size = 0
-        self._budget = budget
+        self.budget = budget
+        self.tenant = tenant
+        self._kept = False
 
     async def grow(self, size: int, seconds: float) -> None:
         """Waits its turn for this many bytes in all, for `seconds` at most. Call it once: two that held some and
         waited for more could wait for each other."""
-        budget = self._budget
+        budget = self.budget
         if not is_counted(size):
             return
-        budget.waiting.append(turn := (self, size, asyncio.Event()))
+        budget.lines.setdefault(self.tenant, deque()).append(turn := (self, size, asyncio.Event()))
         try:
             budget.grant_waiting()
+            if seconds and not turn[2].is_set():
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(seconds):
+                        await turn[2].wait()
             if not turn[2].is_set():
-                async with asyncio.timeout(seconds):
-                    await turn[2].wait()
-        except TimeoutError:
-            problem = f"the router holds its limit of {budget.size // limits.MIB} MiB of requests (--body-budget)"
-            raise ServeError(Kind.OVERLOADED, problem) from None
+                problem = f"the router holds its limit of {budget.size // limits.MIB} MiB of requests (--body-budget)"
+                raise ServeError(Kind.OVERLOADED, problem)
         finally:
             if not turn[2].is_set():
-                budget.waiting.remove(turn)
+                budget.leave(turn)
                 budget.grant_waiting()
+
+    def keep(self) -> bool:
+        """The request is now needed only for a resume. Returns whether it may stay in memory, which leaves half of
+        the budget to new requests."""
+        budget = self.budget
+        if budget.kept + self.size <= budget.size // 2 and not budget.lines:
+            self._kept = True
+            budget.kept += self.size
+        return self._kept
 
     def shrink(self, size: int) -> None:
         if size < self.size:
-            self._budget.held -= self.size - size
+            self.budget.kept -= (self.size - size) * self._kept
+            self.budget.shares.add(self.tenant, size - self.size)
             self.size = size
-            self._budget.grant_waiting()
+            self.budget.grant_waiting()
 
 
 def is_counted(size: int) -> bool:
     return size > _UNCOUNTED_BYTES
+
+
+_Turn = tuple[Share, int, asyncio.Event]
 
 
 class Budget:
@@ -55,20 +73,49 @@ class Budget:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.held = 0
-        self.waiting: deque[tuple[Share, int, asyncio.Event]] = deque()
+        self.shares = Shares(_MOST_OVER)
+        self.kept = 0
+        """The part of `held` that is there only for resumes."""
+        self.lines: dict[str, deque[_Turn]] = {}
+        """Each tenant's requests that wait."""
+
+    @property
+    def held(self) -> int:
+        return self.shares.total
+
+    @property
+    def waiting(self) -> int:
+        return sum(map(len, self.lines.values()))
 
     @contextlib.contextmanager
-    def share(self) -> Iterator[Share]:
-        share = Share(self)
+    def share(self, tenant: str) -> Iterator[Share]:
+        share = Share(self, tenant)
         try:
             yield share
         finally:
             share.shrink(0)
 
+    def leave(self, turn: _Turn) -> None:
+        line = self.lines[turn[0].tenant]
+        line.remove(turn)
+        if not line:
+            del self.lines[turn[0].tenant]
+
     def grant_waiting(self) -> None:
-        while self.waiting and (self.held + self.waiting[0][1] <= self.size or not self.held):
-            share, size, admitted = self.waiting.popleft()
+        while turn := self._next():
+            share, size, admitted = turn
+            self.leave(turn)
             share.size = size
-            self.held += share.size
+            self.shares.add(share.tenant, size)
             admitted.set()
+
+    def _next(self) -> _Turn | None:
+        """The tenant that holds the least is first. Another may pass it only within its own share."""
+        shares = self.shares
+        for place, tenant in enumerate(sorted(self.lines, key=shares.held.__getitem__)):
+            _, size, _ = turn = self.lines[tenant][0]
+            if shares.is_owed(tenant, size, self.size):
+                return turn
+            if not place and (self.held + size <= self.size or self.held == self.kept):
+                return turn
+        return None

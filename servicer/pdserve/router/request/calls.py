@@ -7,9 +7,9 @@ from pdserve.router.fleet.worker_client import WorkerClient
 from pdserve.router.request.answer import AnswerState
 from pdserve.router.request.owned_media import OwnedMedia
 from pdserve.router.request.retry import Retry
-from pdserve.router.scheduling.admission import Caller, SchedulingRequest
 from pdserve.router.scheduling.assignment import Assignment
 from pdserve.router.scheduling.filters import Criteria, Route
+from pdserve.router.scheduling.request import Caller, SchedulingRequest
 from pdserve.router.scheduling.token_estimate import PromptSummary
 from pdserve_proto.v1 import worker_pb2 as wb
 
@@ -39,6 +39,8 @@ class Calls:
             local=bool(self._local_reason),
             route=self.route,
             avoid=frozenset(retry.avoid),
+            has_media=bool(answer.summary.media_items),
+            suspected=retry.suspected,
         )
         return SchedulingRequest(
             criteria,
@@ -48,7 +50,6 @@ class Calls:
             answer.summary,
             resume=bool(answer.legs),
             lost_a_worker=retry.lost_a_worker,
-            suspected=retry.suspected,
             holders=self.media.holders,
             local_reason=self._local_reason,
             length=answer.length,
@@ -56,40 +57,42 @@ class Calls:
             declines=retry.declines,
         )
 
-    def for_prefill(
+    async def for_prefill(
         self, assignment: Assignment[WorkerClient], worker: WorkerClient, prefill_id: str
     ) -> wb.PrefillRequest:
+        # The engine takes prompts by their arrival. The wait in the router must not put one ahead of other tenants'.
+        turn_micros = time.time_ns() // 1000 + int(1e6 * assignment.own_wait_seconds)
         return wb.PrefillRequest(
-            request=self._request,
+            request=await self._answer.whole_request(),
             decode_worker_id=assignment.decode.id,
             resume=self._answer.continuation(),
             prefill_id=prefill_id,
-            arrival_micros=self._arrival_micros,
+            arrival_micros=self._arrival_micros if self._answer.plan else turn_micros,
             caller=self.caller.name,
             private_caches=self.caller.private_caches,
             named_media=self.media.for_worker(worker, self._retry.send_copies),
             hint=assignment.hint(worker),
         )
 
-    def for_decode(self, assignment: Assignment[WorkerClient], prefilled: wb.PrefillResponse) -> wb.DecodeRequest:
+    async def for_decode(self, assignment: Assignment[WorkerClient], prefilled: wb.PrefillResponse) -> wb.DecodeRequest:
         """Decode gets the request only if it cannot do with the media's identity."""
         if self._retry.send_media:
             prefilled.continuation.ClearField("media_identity")
         with_request = bool(self._answer.open_choices) and (self._retry.send_media or prefilled.media_needed)
-        return self._decode_request(assignment, prefilled.continuation, with_request)
+        return await self._decode_request(assignment, prefilled.continuation, with_request)
 
-    def for_both_legs(self, assignment: Assignment[WorkerClient]) -> wb.DecodeRequest:
+    async def for_both_legs(self, assignment: Assignment[WorkerClient]) -> wb.DecodeRequest:
         continuation = self._answer.continuation()
         with_request = continuation is None or self._retry.send_media or bool(self._answer.summary.media_items)
-        return self._decode_request(assignment, continuation, with_request)
+        return await self._decode_request(assignment, continuation, with_request)
 
-    def _decode_request(
+    async def _decode_request(
         self, assignment: Assignment[WorkerClient], continuation: wb.Continuation | None, with_request: bool
     ) -> wb.DecodeRequest:
         return wb.DecodeRequest(
             request_id=self._request.request_id,
             continuation=continuation,
-            request=self._request if with_request else None,
+            request=await self._answer.whole_request() if with_request else None,
             arrival_micros=self._arrival_micros,
             caller=self.caller.name if with_request else "",
             private_caches=with_request and self.caller.private_caches,

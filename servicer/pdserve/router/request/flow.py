@@ -33,7 +33,7 @@ class Flow:
                 queued_at = clock.now()
                 async with self._admission.admit(self._calls.for_scheduling()) as assignment:
                     answer.assigned(assignment, clock.now() - queued_at, span)
-                    outcome = await self._attempt(Attempt(assignment, answer, self._calls))
+                    outcome = await self._attempt(Attempt(assignment, answer, self._calls, self._retry.health))
                 # `after` backs off, or raises the error that the caller gets. Placing again is no resume.
                 if outcome and (step := await self._retry.after(outcome)) is not Next.PLACE_AGAIN:
                     answer.resumed(outcome, start_over=step is Next.START_OVER)
@@ -42,15 +42,17 @@ class Flow:
         """Runs both legs. Returns None if that has finished the answer, and otherwise why it has not."""
         assignment = attempt.assignment
         try:
+            await attempt.enter_quarantine()
             with assignment.decode.decode_stream.call_id() as call_id:
                 if assignment.prefill:
                     call = await self._prefill(attempt, assignment.prefill, call_id)
                 else:
                     await self._confirm(assignment.decode)
-                    call = self._calls.for_both_legs(assignment)
+                    call = await self._calls.for_both_legs(assignment)
                 if self._answer.open_choices:
-                    await self._decode(attempt, call, call_id)
-                    self._prepare_next_turn(assignment.prefill, call.continuation)
+                    decoding = self._decode(attempt, call, call_id)
+                    del call  # It may hold the whole request, which must not stay in memory for the whole answer.
+                    await decoding
         except (ServeError, Declined, Paused) as cause:  # A worker failed or died, prefill is busy, or the caller lags.
             return attempt.outcome(cause)
         return None
@@ -64,24 +66,34 @@ class Flow:
         with worker.holding_kv() as prefill_id:
             with attempt.leg(worker):
                 await self._confirm(worker)
-                response = await worker.prefill(self._calls.for_prefill(assignment, worker, prefill_id), send_ahead)
+                call = await self._calls.for_prefill(assignment, worker, prefill_id)
+                response = await worker.prefill(call, send_ahead)
                 attempt.on_prefilled(worker, response)
+            self._retry.succeeded(worker)
             if response.continuation.choices:  # There is more to generate, so fail now if decode has gone.
                 assignment.decode.require_present()
             if attempt.send_or_hold_first_tokens(response):
                 await asyncio.sleep(0)  # The caller's first token goes out before decode is called.
             await self._confirm(assignment.decode)
-            return self._calls.for_decode(assignment, response)
+            return await self._calls.for_decode(assignment, response)
 
     async def _decode(self, attempt: Attempt, call: wb.DecodeRequest, call_id: int) -> None:
         """Passes decode's tokens on to the caller. From here on, the decode worker settles the hand-offs."""
-        worker = attempt.assignment.decode
-        with attempt.leg(worker, call):
-            await worker.decode(call, attempt.on_event, attempt.assignment.reservation, call_id)
+        prefill, worker = attempt.assignment.prefill, attempt.assignment.decode
+        has_request = call.HasField("request")
+        continuation = None if has_request else call.continuation
+        with attempt.leg(worker, decodes=True, has_request=has_request):
+            decoding = worker.decode(call, attempt.on_event, attempt.assignment.reservation, call_id)
+            del call
+            await decoding
+        self._retry.succeeded(worker)
+        if prefill:
+            self._retry.succeeded(prefill, worker)
+            self._prepare_next_turn(prefill, continuation)
 
-    def _prepare_next_turn(self, worker: WorkerClient | None, continuation: wb.Continuation) -> None:
+    def _prepare_next_turn(self, worker: WorkerClient, continuation: wb.Continuation | None) -> None:
         """A caller that runs a tool will send the answer back, so an idle prefill worker computes its KV now."""
-        if worker and (tokens := self._answer.tool_call_tokens) and not worker.load.choices:
+        if continuation and (tokens := self._answer.tool_call_tokens) and not worker.load.choices:
             del continuation.choices[:]
             continuation.choices.add(token_ids=tokens)
             worker.precompute(continuation)

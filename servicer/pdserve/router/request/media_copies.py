@@ -42,13 +42,13 @@ class Copies:
     @property
     def spare(self) -> int:
         """The room for files that a request can do without. They leave half of the budget to those that it cannot."""
-        return 0 if self.budget.waiting else max(0, self.budget.size // 2 - self.budget.held)
+        return 0 if self.budget.lines else max(0, self.budget.size // 2 - self.budget.held)
 
     async def wait_and_own(
         self, caller: str, sizes: Mapping[str, int], owning: contextlib.ExitStack, seconds: float
     ) -> dict[str, Copy]:
         """Takes all the files, by their digests, in one step: a request that waits owns none."""
-        with self.budget.share() as share:
+        with self.budget.share(caller) as share:
             await share.grow(
                 sum(size for digest, size in sizes.items() if (caller, digest) not in self._owned), seconds
             )
@@ -58,7 +58,7 @@ class Copies:
     def own(self, caller: str, digest: str, size: int) -> Iterator[Copy]:
         if (key := (caller, digest)) not in self._owned:
             self._owned[key] = self._unowned.pop(key, Copy(size))
-            self.budget.held += self._owned[key].size
+            self.budget.shares.add(caller, self._owned[key].size)
         copy = self._owned[key]
         copy.owners += 1
         try:
@@ -69,5 +69,5 @@ class Copies:
                 del self._owned[key]
                 if copy.file and self._unowned.getsizeof(copy) <= self._unowned.maxsize:
                     self._unowned[key] = copy
-                self.budget.held -= copy.size
+                self.budget.shares.add(caller, -copy.size)
                 self.budget.grant_waiting()

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from pdserve.router.config import RouterConfig
+from pdserve.router.fleet.health import Failure, Health, Subject
 from pdserve.router.fleet.worker_client import Declined, WorkerClient
 from pdserve.runtime import clock
 from pdserve_engine.errors import Kind, ServeError
@@ -42,6 +43,8 @@ class Outcome:
     """The worker that failed."""
     prefill: WorkerClient | None = None
     stage: Stage = Stage.PROMPT
+    seconds: float = 0
+    """How long the leg had gone without a token."""
     progressed: bool = False
     """Decode added tokens before the end."""
     restartable: bool = True
@@ -63,7 +66,7 @@ class Next(enum.Enum):
 class Retry:
     """One prompt's failures so far, and what its next attempt has to do differently."""
 
-    def __init__(self, config: RouterConfig, choices: int = 1) -> None:
+    def __init__(self, config: RouterConfig, health: Health, choices: int = 1) -> None:
         self.avoid: set[str] = set()
         self.declines = 0
         self.send_media = False
@@ -73,10 +76,15 @@ class Retry:
         self.lost_a_worker = False
         self.suspected = False
         """The request may be what kills workers, so its next attempt must not overlap another suspect's."""
+        self.health = health
         self._choices = choices
         self._most_failures = config.max_attempts
         self._refused_until = clock.now() + config.queue_timeout_seconds
         self._failures = self._refusals = 0
+        self._doubts: list[Failure] = []
+        """Those of the counted failures that may turn out to be a worker's fault."""
+        self._unexplained: list[Failure] = []
+        """Failures that are held against their workers if the request succeeds elsewhere."""
         self._deaths: dict[str, WorkerClient] = {}
         self._in_a_row: defaultdict[Stage, dict[str, WorkerClient]] = defaultdict(dict)
 
@@ -116,8 +124,10 @@ class Retry:
                 if not error.failed_earlier:
                     await self._blame(worker, outcome.stage)
                 await self._count_failure(error, worker)
+            case Kind.INTERNAL | Kind.STALLED:
+                await self._doubt(error, (worker,), outcome.seconds)
             case Kind.KV_LOAD_FAILED:
-                await self._count_failure(error, worker, outcome.prefill)
+                await self._doubt(error, (outcome.prefill, worker) if outcome.prefill else (worker,), outcome.seconds)
             case Kind.HANDOFF_REFUSED | Kind.MEDIA_NEEDED:
                 await self._count_failure(error, worker)
             case Kind.DIVERGED if outcome.restartable and self._failures + 1 < self._most_failures:
@@ -127,19 +137,40 @@ class Retry:
                 raise error
         return Next.RESUME
 
+    def succeeded(self, *subject: WorkerClient) -> None:
+        """A worker has done its leg, or a pair its hand-off. So the request was not why their peers failed."""
+        self.health.succeeded(subject)
+        for failure in self._unexplained[:]:
+            if [each.role for each in failure.subject] == [each.role for each in subject]:
+                self._unexplained.remove(failure)
+                if failure.subject != subject:
+                    self.health.blame(failure)
+
     def _forgive(self) -> None:
         """The counts start again once decode has produced a token."""
         self._failures = self._refusals = 0
+        self._doubts.clear()
         self._deaths = _still_lost(self._deaths)
         self._in_a_row.clear()
         self.suspected = False
         self.avoid.clear()
 
-    async def _count_failure(self, error: ServeError, *workers: WorkerClient | None) -> None:
-        self.avoid.update(worker.id for worker in workers if worker)
+    async def _doubt(self, error: ServeError, subject: Subject, seconds: float) -> None:
+        failure = Failure(subject, ServeError(error.kind, error.message), seconds)
+        self._doubts.append(failure)
+        self._unexplained.append(failure)
+        self.health.doubt(subject)
+        await self._count_failure(error, *subject)
+
+    async def _count_failure(self, error: ServeError, *workers: WorkerClient) -> None:
+        """Attempts on workers that turn out to be sick do not count."""
+        self.avoid.update(worker.id for worker in workers)
         self._failures += 1
+        while self._failures >= self._most_failures and self._doubts:
+            self._failures -= await self.health.is_at_fault(self._doubts.pop(0))
         if self._failures >= self._most_failures:
-            raise ServeError(Kind.UNAVAILABLE, f"{self._failures} attempts failed, the last because {error.message}")
+            kind = Kind.INTERNAL if error.kind is Kind.INTERNAL else Kind.UNAVAILABLE
+            raise ServeError(kind, f"{self._failures} attempts failed, the last because {error.message}")
         await _back_off(self._failures)
 
     async def _blame(self, worker: WorkerClient, stages: Stage) -> None:

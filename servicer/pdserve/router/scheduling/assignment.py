@@ -1,6 +1,6 @@
 """One attempt's place on its workers, and its part in the router's accounts of their load and their caches."""
 
-import asyncio
+import contextlib
 from typing import Generic
 
 from pdserve.contract.capacity import Capacity
@@ -18,7 +18,15 @@ _BEARABLE_SECONDS = 0.05
 class Assignment(Generic[W]):
     """It counts from the moment of the decision, so the next request sees it before any worker has reported it."""
 
-    def __init__(self, placement: Placement[W], prompt: PromptEstimate, room: wb.ReserveRequest, gap: float | None):
+    def __init__(
+        self,
+        placement: Placement[W],
+        prompt: PromptEstimate,
+        room: wb.ReserveRequest,
+        gap: float | None,
+        tenant: str,
+        suspected: bool,
+    ) -> None:
         """`gap` is the token gap under `--placement auto`, and otherwise None."""
         self.placement = placement
         self.prefill, self.decode = prefill, decode = placement.prefill, placement.decode
@@ -27,16 +35,21 @@ class Assignment(Generic[W]):
         """As predicted."""
         self._waited_for_room = bool(decode.room.asked and decode.room.asked.granted)
         self.reservation = decode.room.take(room) if decode.role == "decode" else None
-        self.in_quarantine: asyncio.Lock | None = None
-        """The lock that it holds, while its request is suspected of killing workers."""
+        self.quarantine = contextlib.ExitStack() if suspected else None
+        """Holds its turns on the workers while its request is suspected of killing them."""
         self._prompt = prompt
         self._gap = gap
-        self._work = prompt.work(worker)
+        self.work = prompt.work(worker)
+        self.own_wait_seconds = worker.speeds.computing(worker.window.by_tenant.get(tenant, Work())) / worker.ranks
+        """The predicted wait for the prompts that its own tenant has on that worker. Other tenants' may pass it."""
+        self._tenant = tenant
+        worker.window.change(tenant, self.work)
+        worker.window.isolated |= suspected
         self._others_ahead = worker.others.backlog.tokens
         self._loads: dict[W, Load] = {}
         for each in filter(None, (prefill, decode)):
             computes = each is worker
-            self._count(each, streams=computes and each is decode, backlog=self._work if computes else None)
+            self._count(each, streams=computes and each is decode, backlog=self.work if computes else None)
         self._prefixes = worker.fleet.prefixes
         self._hashes = prompt.hashes.values(with_media=True)
         self._new_hashes = self._prefixes.lacking(worker, self._hashes)
@@ -53,6 +66,10 @@ class Assignment(Generic[W]):
     def _leave(self, worker: W) -> None:
         worker.change_own(self._loads.pop(worker), Load())
 
+    def _leave_window(self) -> None:
+        self._computes.window.change(self._tenant, Work() - self.work)
+        self._computes.window.isolated &= not self.quarantine
+
     @property
     def _computing(self) -> bool:
         return bool(self._loads.get(self._computes, Load()).backlog.prompts)
@@ -61,11 +78,11 @@ class Assignment(Generic[W]):
         """What the call tells that worker, for it to pass on to the other routers."""
         hint = wb.Hint(router_id=worker.fleet.router_id)
         if worker is self._computes:
-            hint.MergeFrom(wb.Hint(work=self._work.to_proto(), marks=self._hashes, token_gap_seconds=self._gap))
+            hint.MergeFrom(wb.Hint(work=self.work.to_proto(), marks=self._hashes, token_gap_seconds=self._gap))
             hint.chunk_tokens = self.placement.chunk_tokens
             if self.placement.tentative:
                 bearable = _BEARABLE_SECONDS / max(worker.speeds.prompt_token_seconds, 1e-9)
-                saved = OWN_WEIGHT * (self._prompt.tokens - self._work.tokens)
+                saved = OWN_WEIGHT * (self._prompt.tokens - self.work.tokens)
                 hint.most_tokens_ahead = self._others_ahead + int(worker.ranks * (bearable + saved))
         elif worker is self.decode and self._gap is not None:
             hint.marks.extend(self._prompt.hashes.values(with_media=False))
@@ -78,6 +95,7 @@ class Assignment(Generic[W]):
         if not self._computing:
             return
         worker = self._computes
+        self._leave_window()
         # The hashes are noted again: another request with this prefix may have failed meanwhile, and removed them.
         self._prefixes.note(worker, self._hashes, tokens - cached)
         if tokens:
@@ -108,15 +126,17 @@ class Assignment(Generic[W]):
         return fits and not (self._waited_for_room or self.held_up())
 
     def leave_quarantine(self) -> None:
-        if self.in_quarantine:
-            self.in_quarantine.release()
-            self.in_quarantine = None
+        if self.quarantine:
+            self.quarantine.close()
+            self.quarantine = None
+            self.decode.fleet.on_room()
 
     def close(self) -> None:
-        self.leave_quarantine()
         if self.reservation:
             self.decode.room.close(self.reservation)
         if self._computing:
             self._prefixes.forget(self._computes, self._new_hashes)
+            self._leave_window()
+        self.leave_quarantine()
         for worker in list(self._loads):
             self._leave(worker)

@@ -1,11 +1,12 @@
 """Filter: which workers may serve a request. `score.py` and `placement.py` choose among them."""
 
+import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 from typing import Generic
 
-from pdserve.router.scheduling.view import FleetView, GroupKey, W
+from pdserve.router.scheduling.view import FleetView, GroupKey, Standing, W
 from pdserve_engine.errors import Kind, ServeError
 
 _RESULTS_KEPT = 256
@@ -39,6 +40,10 @@ class Criteria:
     route: Route = Route()
     avoid: frozenset[str] = frozenset()
     """The ids of workers that have failed the request."""
+    has_media: bool = False
+    """Text passes the prompts that wait for their media's turn on prefill."""
+    suspected: bool = False
+    """It may be what kills workers, so it waits until it can run apart from other requests."""
 
 
 @dataclass(frozen=True)
@@ -46,20 +51,39 @@ class Candidates(Generic[W]):
     decodes: Sequence[W]
     prefills: Sequence[W] = ()
     """Empty if decode does both legs."""
+    shunned: Set[tuple[W | None, W]] = frozenset()
+    """Pairs of those that are not to be used, since others are trusted more."""
 
 
-def _prefer(workers: Sequence[W], good: Callable[[W], bool]) -> Sequence[W]:
-    return [worker for worker in workers if good(worker)] or workers
+def _untried(workers: Sequence[W], criteria: Criteria) -> Sequence[W]:
+    """Leaves out workers that have failed this request, unless there are no others."""
+    return [worker for worker in workers if worker.id not in criteria.avoid] or workers
 
 
-def _proven(workers: Sequence[W], criteria: Criteria) -> Sequence[W]:
-    """Leaves out workers that have failed this request or are warming up, unless there are no others."""
-    return _prefer(_prefer(workers, lambda worker: worker.id not in criteria.avoid), lambda worker: not worker.warming)
+def _shunned(fleet: FleetView[W], pairs: Iterable[tuple[W | None, W]], criteria: Criteria) -> Set[tuple[W | None, W]]:
+    """All but the most trusted of the pairs. So the last pair is used, even if it fails."""
+
+    def distrust(pair: tuple[W | None, W]) -> tuple[bool, int, Standing]:
+        standing = fleet.standings.get(pair, Standing.SOUND)
+        return standing is Standing.FAILING, sum(each.id in criteria.avoid for each in pair if each), standing
+
+    ranks = {pair: distrust(pair) for pair in pairs} if fleet.standings else {}
+    least = min(ranks.values(), default=None)
+    return {pair for pair, rank in ranks.items() if rank != least}
 
 
 def _require_model(fleet: FleetView[W], criteria: Criteria) -> None:
     if criteria.model and not fleet.models.may_exist(criteria.model):
         raise ServeError(Kind.MODEL_NOT_FOUND, f"the model {criteria.model[:200]!r} does not exist", "model")
+
+
+def patience(fleet: FleetView[W], criteria: Criteria, role: str, since: float) -> tuple[float, ServeError]:
+    """How long a request waits for a role that has no worker for it, and its error after that."""
+    # A probe names workers by ids, which a restart ends.
+    seconds, flag = fleet.models.patience(criteria.model, math.inf if criteria.route.only_decode else since)
+    return seconds, ServeError(
+        Kind.UNAVAILABLE, f"no {role} worker for this request came within {seconds:g} s ({flag})"
+    )
 
 
 class Filter(Generic[W]):
@@ -128,14 +152,18 @@ def _paired(
     partners = {kind: _having(fleet.partners(worker), criteria.model, weights) for kind, worker in kinds.items()}
     paired = [worker for worker in decodes if partners[worker.kind]]
     if criteria.local or (not paired and decode_fallback and not route.only_prefill):
-        return Candidates(_proven(decodes, criteria))
-    decodes = _proven(paired, criteria)
-    chosen = {worker.kind: None for worker in decodes}
-    prefills = [*{w: None for kind in chosen for w in partners[kind] if route.only_prefill in ("", w.id)}]
+        own: dict[int, Sequence[W | None]] = {kind: fleet.partners(each) or [None] for kind, each in kinds.items()}
+        shunned = _shunned(fleet, ((p, d) for d in decodes for p in own[d.kind]), criteria)
+        return Candidates(_untried([d for d in decodes if any((p, d) not in shunned for p in own[d.kind])], criteria))
+    able = {kind: [each for each in found if route.only_prefill in ("", each.id)] for kind, found in partners.items()}
+    shunned = _shunned(fleet, ((p, d) for d in paired for p in able[d.kind]), criteria)
+    decodes = _untried([d for d in paired if any((p, d) not in shunned for p in able[d.kind])], criteria)
+    distinct = decodes if shunned else {worker.kind: worker for worker in decodes}.values()
+    prefills = [*{p: None for d in distinct for p in able[d.kind] if (p, d) not in shunned}]
     if not prefills:
         return "prefill"
     named = [worker for worker in prefills if worker.address in route.named_prefill and worker.id not in criteria.avoid]
-    return Candidates(decodes, named or _proven(prefills, criteria))
+    return Candidates(decodes, named or _untried(prefills, criteria), shunned)
 
 
 def _draining(fleet: FleetView[W], criteria: Criteria) -> Candidates[W] | None:

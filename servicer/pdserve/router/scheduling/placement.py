@@ -107,7 +107,8 @@ def _split(
             if options.pair(prefill, decode) and options.has_room(decode, True):
                 free = len(prefills) > 1 and not (prompt.key or prompt.holders or prompt.answered)
                 return Placement(prefill, decode, reason, tentative=free and prompt.declines < MOST_DECLINES)
-        prefills = [worker for worker in prefills if worker.kind != prefill.kind]
+        alike = not prefill.fleet.standings  # Workers of one kind then have the same partners.
+        prefills = [w for w in prefills if w is not prefill and not (alike and w.kind == prefill.kind)]
     return Wait.ROOM
 
 

@@ -73,6 +73,11 @@ class PromptEstimate:
         rendering = self.unrendered(worker) * speeds.render_seconds if self.media_items else 0
         return speeds.computing(work) + rendering
 
+    def saving(self, worker: WorkerView, other: WorkerView) -> float:
+        """The time that the worker's caches save, against the other's."""
+        rendering = (self.unrendered(other) - self.unrendered(worker)) * worker.speeds.render_seconds
+        return worker.speeds.computing(self.work(other) - self.work(worker)) + rendering
+
     def first_token(self, worker: WorkerView, now: float) -> float:
         return worker.wait(now) + self.seconds(worker, self.work(worker))
 

@@ -15,6 +15,7 @@ _FALL = 0.25
 _TEMPLATE_TOKENS, _MESSAGE_TOKENS = 32, 8
 # A shorter text teaches nothing, since most of its tokens are the template's.
 _TELLING_BYTES = 256
+_USUAL_BYTES_PER_TOKEN, _USUAL_ITEM_TOKENS = 4, 1000
 
 
 class PromptMediaIds(NamedTuple):
@@ -43,6 +44,11 @@ class PromptSummary(NamedTuple):
     keyed: bool = False
     """The caller gave a `prompt_cache_key`."""
     hashes: PrefixHashes = PrefixHashes()
+
+    @property
+    def rough_tokens(self) -> int:
+        """A guess that holds for no model in particular."""
+        return self.tokens + self.text_bytes // _USUAL_BYTES_PER_TOKEN + self.media_items * _USUAL_ITEM_TOKENS
 
     @classmethod
     def of(cls, request: pb.GenerateRequest) -> Self:

@@ -1,11 +1,12 @@
 """What a router knows of its workers: their load, their speeds and their caches. It makes no call to them."""
 
+import enum
 import math
 import random
 import secrets
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from msgspec.structs import replace
@@ -13,10 +14,12 @@ from msgspec.structs import replace
 from pdserve.contract.capacity import footprint_of
 from pdserve.contract.load import Load, Work
 from pdserve.contract.speeds import Speeds
+from pdserve.router.config import RouterConfig
 from pdserve.router.scheduling.models import Models
 from pdserve.router.scheduling.prefix_index import PrefixIndex
 from pdserve.router.scheduling.reservations import RoomView
 from pdserve.router.scheduling.token_estimate import TokenEstimator
+from pdserve.router.scheduling.window import Window
 from pdserve.runtime import clock
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import worker_pb2 as wb
@@ -31,6 +34,15 @@ OVERDUE_SECONDS = 0.75
 # Once a backlog has taken longer than predicted, this share of the prediction is assumed to be left.
 _LEAST_WAIT_SHARE = 0.2
 _TRUST_STEP, _LEAST_TRUST = 0.1, 0.05
+
+
+class Standing(enum.IntEnum):
+    """How far a pair of workers is trusted. Requests go to the pairs with the lowest value."""
+
+    SOUND = 0
+    UNPROVEN = 1
+    """It is new or in doubt, and is being probed."""
+    FAILING = 2
 
 
 class WorkerView:
@@ -54,10 +66,9 @@ class WorkerView:
         self.fleet = fleet
         self.status = wb.WorkerStatus()
         self.heard_at = now
-        self.warming = False
-        """Its first KV transfers are being made, so other workers are preferred."""
         self.speeds = Speeds()
         self.room = RoomView(self.footprint, send)
+        self.window = Window(info)
         self.own = Load()
         """What this router has assigned to it. That counts at once, before the worker knows of it."""
         self.others = Load()
@@ -156,15 +167,17 @@ W = TypeVar("W", bound=WorkerView)
 class FleetView(ABC, Generic[W]):
     """What a router knows across its workers. The pool supplies which workers there are."""
 
-    def __init__(self, worker_wait_seconds: float) -> None:
+    def __init__(self, config: RouterConfig) -> None:
         self.router_id = secrets.token_hex(8)
-        self.models = Models(worker_wait_seconds)
+        self.models = Models(config)
         self.prefixes: PrefixIndex[WorkerView] = PrefixIndex()
         self.estimators: defaultdict[GroupKey, TokenEstimator] = defaultdict(TokenEstimator)
         self.speeds: defaultdict[GroupKey, Speeds] = defaultdict(Speeds)
         """The latest of each figure from any worker of a group, for the workers that have not measured it."""
         self.draining: list[W] = []
         """Decode workers that take only what is under way."""
+        self.standings: Mapping[tuple[W | None, W], Standing] = {}
+        """The pairs that are not sound. A decode worker that has no partner is paired with None."""
         self.version = 0
         """Grows whenever it may have changed which workers can serve a request."""
         self.on_room: Callable[[], None] = lambda: None

@@ -46,6 +46,8 @@ class _Curve:
 
 class Meter:
     def __init__(self, ranks: int, now: float) -> None:
+        self.fetching = 0
+        """The calls that are getting their media's files."""
         self._ranks = ranks
         self._prompts, self._steps = _Curve(), _Curve()
         self._with_media: list[float] | None = None

@@ -16,7 +16,7 @@ from pdserve.contract.capacity import Capacity
 from pdserve.runtime import clock
 from pdserve.worker.capacity.bandwidth import Bandwidth
 from pdserve.worker.capacity.rank import Rank, Seat
-from pdserve_engine import limits
+from pdserve_engine import limits, progress
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_engine.protocol import Generator
 from pdserve_engine.ranks import choose_rank
@@ -199,7 +199,8 @@ class Room:
     async def _wait(self, call: _Call, expires: bool) -> None:
         try:
             async with asyncio.timeout(self._wait_seconds if expires else None):
-                await call.seated.wait()
+                with progress.following(lambda: self._engine.load().work):
+                    await call.seated.wait()
         except TimeoutError:
             raise ServeError(Kind.PREEMPTED, "decode had no room for the request while its hand-off was good") from None
 
@@ -333,9 +334,9 @@ class Room:
                 async with asyncio.timeout(_RUNNING_SECONDS if self._busy else _IDLE_SECONDS):
                     await self._stirred.wait()
                 await asyncio.sleep(_TICK_SECONDS)
-            progress = sum(seat.generated for rank in self._ranks for seat in rank.running)
-            if progress != self._progress:
-                self._progress, self._progress_at = progress, clock.now()
+            generated = sum(seat.generated for rank in self._ranks for seat in rank.running)
+            if generated != self._progress:
+                self._progress, self._progress_at = generated, clock.now()
             for rank in self._ranks:
                 rank.look_again()
             self._advance()

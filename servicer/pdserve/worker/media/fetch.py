@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import functools
-from collections import Counter
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import TypeGuard
 
 from pdserve.runtime import gc_policy
+from pdserve.runtime.shares import Shares
 from pdserve.worker.media.download import Downloader, Fetched
 from pdserve.worker.media.fetch_settings import FetchSettings
 from pdserve.worker.media.files import Files, Scope, loaded
@@ -20,8 +20,6 @@ from pdserve_engine.types import LoadedMedia, Media, Modality
 
 # Reading this much of a request's media holds the event loop for about 2 ms, and saves a thread's switch for each file.
 _QUICK_BYTES = 4 * limits.MIB
-# On a full worker, a tenant may still hold this part of the limit, and all tenants together twice as much over it.
-_SURE_SHARE = 1 / 16
 
 
 class _MediaBudget:
@@ -41,23 +39,23 @@ class _MediaBudget:
 
     def hold(self, size: int) -> None:
         self.used += size
-        self._fetcher.by_tenant[self._tenant] += size
-        most = limits.WORKER_MEDIA_BYTES
-        within_share = self._fetcher.by_tenant[self._tenant] <= most * _SURE_SHARE
-        if self._fetcher.held_bytes > most * (1 + 2 * _SURE_SHARE * within_share):
+        shares, most = self._fetcher.shares, limits.WORKER_MEDIA_BYTES
+        is_allowed = shares.allows(self._tenant, size, most)
+        shares.add(self._tenant, size)
+        if not is_allowed:
             raise ServeError(Kind.OVERLOADED, f"the worker holds its limit of {most:,} media bytes")
 
 
 class Fetcher:
     def __init__(self, policy: HostPolicy, files: Files) -> None:
-        self.by_tenant: Counter[str] = Counter()
+        self.shares = Shares(most_over=1 / 8)
         self.files = files
         self.settings = FetchSettings.from_environment()
         self._downloader = Downloader(policy, self.settings)
 
     @property
     def held_bytes(self) -> int:
-        return self.by_tenant.total()
+        return self.shares.total
 
     async def close(self) -> None:
         await self._downloader.close()
@@ -86,7 +84,7 @@ class Fetcher:
                     budget.hold(len(found[item].data))
             yield [found[item] for item in media]
         finally:
-            self.by_tenant -= {scope.caller: budget.used}
+            self.shares.add(scope.caller, -budget.used)
 
     def _files_by_id(
         self, wanted: Sequence[Media], scope: Scope, settled: Mapping[str, LoadedMedia], media: Sequence[Media]

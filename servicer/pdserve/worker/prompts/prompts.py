@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -20,7 +20,7 @@ from pdserve.worker.media.fetch import Fetcher
 from pdserve.worker.media.files import Scope
 from pdserve.worker.metrics import WorkerMetrics
 from pdserve.worker.prompts.reading import RequestReader, using_callers_field_names, with_salted_digests
-from pdserve_engine import cache_names, limits, token_memory
+from pdserve_engine import cache_names, limits, progress, token_memory
 from pdserve_engine.budget import CLAIMANT, Budget, Claimant
 from pdserve_engine.envelope import Unreadable, digest, pack, unpack
 from pdserve_engine.errors import Kind, ServeError, invalid
@@ -105,6 +105,8 @@ class Prompts:
         self._fetcher = fetcher
         self._reader = RequestReader(renderer, facts)
         self._media_slots = Budget(_MEDIA_REQUESTS, _RESERVED_REQUESTS)
+        self._in_line: list[progress.Progress] = []
+        """The calls that are being rendered, oldest first."""
         for shelf in (self.memory.tensors, self.memory.identities, files.files, files.names):
             metrics.memory_bytes.labels(shelf.kind).set_function(functools.partial(getattr, shelf, "currsize"))
         for stage, budget in (("decoded", self.memory.decoded), ("processed", self.memory.processed)):
@@ -164,7 +166,7 @@ class Prompts:
         self, call: PromptCall, holding: contextlib.AsyncExitStack, expected: Prompt | None = None
     ) -> AsyncIterator[tuple[Reading, Sequence[LoadedMedia], Sequence[LoadedMedia]]]:
         """Reads the request and fetches its files. The block renders them, under digests that cover its options."""
-        with self._metrics.render.time():
+        with self._metrics.render.time(), self._lined_up():
             reading = await self._reader.read(call.request)
             token_memory.SCOPE.set(digest(repr((_tenant(call), reading.request.fields.get("cache_salt"))).encode()))
             with using_callers_field_names(reading), tracing.span("media" if reading.media else "render") as span:
@@ -179,13 +181,28 @@ class Prompts:
                 yield reading, files, media
         self._metrics.media_items.inc(len(media))
 
+    @contextlib.contextmanager
+    def _lined_up(self) -> Iterator[None]:
+        """vLLM renders on few threads, so a call that is done has brought every later one closer to its turn."""
+        self._in_line.append(call := progress.current())
+        try:
+            yield
+            for later in self._in_line[self._in_line.index(call) :]:
+                later.marks += 1
+        finally:
+            self._in_line.remove(call)
+
     async def _fetch(
         self, call: PromptCall, reading: Reading, holding: contextlib.AsyncExitStack, expected: Prompt | None
     ) -> Sequence[LoadedMedia]:
         scope = Scope(call.caller, reading.request.fields.get("cache_salt", ""))
         settled = await media_ids.take(self.files, scope, call.named_media)
         earlier = expected.plan.file_digests if expected else ()
-        return await holding.enter_async_context(self._fetcher.load(reading.media, scope, settled, earlier))
+        self._meter.fetching += 1
+        try:
+            return await holding.enter_async_context(self._fetcher.load(reading.media, scope, settled, earlier))
+        finally:
+            self._meter.fetching -= 1
 
     def pack_plan(self, prompt: Prompt) -> bytes:
         # Whoever resumes has the prompt's logprobs already.

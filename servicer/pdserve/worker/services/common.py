@@ -16,6 +16,8 @@ from pdserve_proto.v1 import worker_pb2 as wb
 _HEARTBEAT_SECONDS = 0.5
 # Changes that come this close together are reported as one.
 _NEWS_SECONDS = 0.02
+# A router that freezes must not keep the turn for good.
+_QUARANTINE_SECONDS = 60
 
 
 class StatusServicer:
@@ -24,12 +26,19 @@ class StatusServicer:
     def __init__(self, worker: Worker, directory: Directory) -> None:
         self._worker = worker
         self._directory = directory
+        self._quarantine = asyncio.Lock()
 
     async def GetInfo(self, request: wb.GetInfoRequest, context: rpc.Context) -> wb.WorkerInfo:
         if request.ask_engine:
             async with rpc.boundary(context):
                 await self._worker.engine.ping()
         return self._worker.info
+
+    async def Quarantine(self, request: wb.QuarantineRequest, context: rpc.Context) -> None:
+        async with rpc.boundary(context), self._quarantine:
+            await self._worker.engine.ping()
+            await context.write(wb.QuarantineResponse())
+            await asyncio.sleep(_QUARANTINE_SECONDS)
 
     async def WatchStatus(self, request: wb.WatchStatusRequest, context: rpc.Context) -> None:
         worker, changed = self._worker, asyncio.Event()
@@ -59,7 +68,8 @@ class WorkerServicer(StatusServicer):
         logs.REQUEST_ID.set(request.request.request_id)
         async with rpc.boundary(context):
             with tracing.span("inspect", rpc.metadata(context)), self._worker.call(wb.Hint(), Load(1), False):
-                return await self._prompts.inspect(request)
+                async with self._worker.watchdog.watching():
+                    return await self._prompts.inspect(request)
 
     async def FindMedia(self, request: wb.FindMediaRequest, context: rpc.Context) -> wb.FindMediaResponse:
         async with rpc.boundary(context):

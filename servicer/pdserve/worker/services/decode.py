@@ -88,7 +88,8 @@ class DecodeServicer:
             logs.REQUEST_ID.set(request.request_id)
             try:
                 with tracing.span("decode", trace):
-                    await self._run(request, CallOutlet(outlet, call_id, request.join_deltas), ahead)
+                    async with self._worker.watchdog.watching():
+                        await self._run(request, CallOutlet(outlet, call_id, request.join_deltas), ahead)
             except Exception as error:  # noqa: BLE001  One call's failure must not end the stream.
                 outlet.fail(call_id, errors.report(error))
             finally:

@@ -15,6 +15,7 @@ from pdserve.worker.prompts.prompts import MediaTally, Prompts, engine_priority,
 from pdserve.worker.services import wire
 from pdserve.worker.services.outlet import CallOutlet
 from pdserve.worker.state import Worker
+from pdserve_engine import progress
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_engine.handoff import Claims, Handoff, check_fit
 from pdserve_engine.process.tasks import together
@@ -129,7 +130,8 @@ class DecodeCall:
             if handoff:
                 stream = running.enter_context(closing(await engine.submit(job, handoff.transfer)))
                 self._claims.taken(handoff)
-                output = await self._wait_for_kv(stream)
+                with progress.excused(handoff.transfer.seconds), progress.following(self._worker.engine_work):
+                    output = await self._wait_for_kv(stream)
             else:
                 new_media = 0 if choice.index else self._processed.count
                 async with self._worker.computing(self._entry, job.length, new_media) as finish:
@@ -155,7 +157,8 @@ class DecodeCall:
             if not (output.token_ids and send(output)):
                 meter.begin_stream(seat, clock.now())
                 running.callback(lambda: meter.end_stream(seat, clock.now()))
-                await stream.pump(send)
+                with progress.following(lambda: (seat.generated, self._worker.work_ahead_of_streams())):
+                    await stream.pump(send)
 
     async def _wait_for_kv(self, stream: Stream) -> Output:
         outcome, started = "released", clock.now()

@@ -71,7 +71,8 @@ class PrefillServicer:
             self._worker.prefill_call(request) as entry,
             self._holding(request.prefill_id or secrets.token_hex(8)) as held,
         ):
-            return await self._run(request, held, entry, send_ahead)
+            async with self._worker.watchdog.watching():
+                return await self._run(request, held, entry, send_ahead)
 
     async def Abandon(self, request: wb.AbandonRequest, context: rpc.Context) -> wb.AbandonResponse:
         if task := self._running.get(request.prefill_id):

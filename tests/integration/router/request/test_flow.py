@@ -112,13 +112,15 @@ async def test_a_connection_error_of_ours_is_logged_and_is_no_hang_up(pair, monk
         raise ConnectionResetError
 
     if where == "worker":
-        pair.prefill.at("render", fail, times=2)
+        pair.prefill.at("render", fail, times=8)
     else:
         monkeypatch.setattr(pair.router.router.pool.connections[0].worker, "prefill", fail)
     assert (await pair.refusal({"prompt": "x"}))["code"] == 500
     with pytest.raises(ServeError, match="internal error"):
         await pair.client.complete(text())
-    assert [record.exc_info[0] for record in caplog.records if record.exc_info] == [ConnectionResetError] * 2
+    assert [record.exc_info[0] for record in caplog.records if record.exc_info] == [ConnectionResetError] * (
+        8 if where == "worker" else 2
+    )
     assert pair.router.metric("pdserve_requests_total", outcome="internal") == 2
 
 

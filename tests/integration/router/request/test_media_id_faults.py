@@ -6,31 +6,17 @@ import signal
 import pytest
 
 from pdserve.client import Kind, ServeError, chat, pb
-from pdserve.transport import net, rpc
+from pdserve.transport import rpc
 from pdserve.worker.media import media_ids
 from pdserve_engine import limits
 from pdserve_proto.v1 import worker_pb2 as wb
 from pdserve_proto.v1 import worker_pb2_grpc as stubs
 from scripts.processes import Fleet
+from scripts.relay import Relay
 from scripts.samples import part, user
 from tests.support import http
 from tests.support.cluster import until
 from tests.support.ids import body, forget, on, said
-from tests.support.relay import Relay
-
-
-class Pausing(Relay):
-    """While `flowing` is cleared, it holds everything back, as a frozen worker's sockets do."""
-
-    def __init__(self, worker):
-        super().__init__(port := net.free_port(), worker.address)
-        self.address, self.flowing = f"127.0.0.1:{port}", asyncio.Event()
-        self.flowing.set()
-
-    async def _copy(self, reader, writer):
-        while data := await reader.read(65536):
-            await self.flowing.wait()
-            writer.write(data)
 
 
 async def is_a_miss(cluster):
@@ -72,7 +58,7 @@ async def test_a_frozen_worker_forgets_an_old_file_although_all_who_knew_of_the_
 @pytest.mark.parametrize("reader", ["the writer", "another router"])
 async def test_a_worker_that_was_cut_off_forgets_an_old_file(cluster, reader):
     holder, other, decode = [await cluster.worker(role) for role in ("prefill", "prefill", "decode")]
-    async with Pausing(holder) as link:
+    async with Relay(holder.address) as link:
         routers = [await cluster.add_router(prefill=[link.address, other.address]) for _ in range(2)]
         await until(lambda: all(len(router.serving()) == 3 for router in routers))
         await said(cluster, b"cat", headers=on(link))
@@ -91,7 +77,7 @@ async def test_a_worker_that_a_router_had_not_reached_forgets_an_old_file(cluste
     await cluster.start(prefills=2)
     holder, other = cluster.prefills
     await said(cluster, b"cat", headers=on(holder))
-    link = Pausing(holder)
+    link = Relay(holder.address)
     await cluster.add_router(prefill=[link.address, other.address])
     await cluster.joined(other, cluster.decode)
     await said(cluster, b"dog")
@@ -104,15 +90,15 @@ async def test_a_worker_that_a_router_had_not_reached_forgets_an_old_file(cluste
 @pytest.mark.parametrize("stream", [False, True])
 async def test_no_reply_ends_until_a_worker_that_pauses_has_heard_of_the_new_file(cluster, stream):
     holder, other, decode = [await cluster.worker(role) for role in ("prefill", "prefill", "decode")]
-    async with Pausing(holder) as link:
+    async with Relay(holder.address) as link:
         await cluster.add_router(prefill=[link.address, other.address])
         await cluster.joined(holder, other, decode)
         await said(cluster, b"cat", headers=on(link))
-        link.flowing.clear()
+        link.cut()
         sending = asyncio.create_task(said(cluster, b"dog", stream=stream, headers=on(other)))
         await until(lambda: other.metric("pdserve_media_items_total"))
         assert not (await asyncio.wait([sending], timeout=0.3))[0]
-        link.flowing.set()
+        link.mend()
         await sending
         await other.kill()
         assert await is_a_miss(cluster)
@@ -150,15 +136,15 @@ async def test_an_id_outlives_its_router_and_the_restart_of_other_workers(cluste
 
 async def test_silence_is_not_a_miss(cluster):
     holder, decode = await cluster.worker("prefill"), await cluster.worker("decode")
-    async with Pausing(holder) as link:
+    async with Relay(holder.address) as link:
         await cluster.add_router(prefill=[link.address])
         await cluster.joined(holder, decode)
         expected = await said(cluster, b"cat")
         await cluster.joined(*await restart(cluster, decode))
-        link.flowing.clear()
+        link.cut()
         asking = asyncio.create_task(said(cluster, None))
         assert not (await asyncio.wait([asking], timeout=2.5))[0]
-        link.flowing.set()
+        link.mend()
         assert await asking == expected
 
 

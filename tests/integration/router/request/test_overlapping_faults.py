@@ -15,9 +15,9 @@ from pdserve.worker.capacity.account import Watcher
 from pdserve.worker.services.common import StatusServicer
 from pdserve.worker.services.prefill import PrefillServicer
 from scripts.processes import Fleet, wait_until
+from scripts.relay import Relay
 from tests.support import http
 from tests.support.cluster import text, until
-from tests.support.relay import Relay
 
 ROLES = ("prefill", "decode")
 
@@ -147,9 +147,9 @@ async def test_freezes_that_an_answer_has_outlived_do_not_add_up(cluster, monkey
 
 
 async def test_a_worker_that_is_cut_off_twice_is_not_two_workers(cluster):
-    prefill, port = await cluster.worker("prefill"), free_port()
-    async with Relay(port, prefill.address) as relay:
-        await cluster.start(0, 1, prefill=[f"127.0.0.1:{port}"])
+    prefill = await cluster.worker("prefill")
+    async with Relay(prefill.address) as relay:
+        await cluster.start(0, 1, prefill=[relay.address])
         outages = [prefill.hang("prefill") for _ in range(2)]
         asking = asyncio.create_task(cluster.client.complete(text("say: hi")))
         for reached in outages:
@@ -367,7 +367,7 @@ async def test_pairs_warm_up_side_by_side_and_a_late_worker_before_it_gets_traff
     gate.set()
     view = cluster.router.router.pool.connections[-1].worker
     # Its warm-ups count as load until its next report, which 24 quick requests can outrun.
-    await until(lambda: not view.warming and not view.load.choices)
+    await until(lambda: not cluster.router.router.pool.standings and not view.load.choices)
     assert await used() == {decode.id, late.id}
 
 
@@ -375,13 +375,10 @@ async def test_pings_find_a_peer_that_has_vanished(pair, monkeypatch):
     """With the times that we set cut short, one that is left to gRPC's default outlasts the deadline."""
     monkeypatch.setattr(rpc, "_CHANNEL", [(name, 500 if value == 20_000 else value) for name, value in rpc._CHANNEL])
     reached = pair.decode.hang("step")
-    async with (
-        Relay(port := free_port(), pair.router.address) as relay,
-        AsyncClient(f"127.0.0.1:{port}", max_retries=0) as client,
-    ):
+    async with Relay(pair.router.address) as relay, AsyncClient(relay.address, max_retries=0) as client:
         asking = asyncio.create_task(client.complete(text(), timeout=30))
         await reached.wait()
-        relay.silent = True
+        relay.cut()
         with pytest.raises(ServeError) as caught:
             await asking
     assert caught.value.kind is Kind.UNAVAILABLE

@@ -7,6 +7,7 @@ import socket
 import pytest
 
 from pdserve.client import Kind, ServeError, chat
+from pdserve.router.scheduling import window
 from pdserve.transport import rpc
 from pdserve_engine import limits
 from tests.support import http
@@ -94,6 +95,7 @@ async def test_an_oversized_call_fails_alone(cluster, monkeypatch, on_decode):
 
 async def test_media_that_waits_for_the_engine_is_bounded(cluster, monkeypatch):
     monkeypatch.setattr(limits, "WORKER_MEDIA_BYTES", 40 * 100)
+    monkeypatch.setattr(window.Window, "takes", lambda *_: True)  # As if the worker had other routers too.
     await cluster.start(worker={"allowed_media_hosts": ["127.0.0.1"]}, queue_timeout_seconds=0.2)
     gate = asyncio.Event()
     cluster.prefill.at("prefill", gate.wait, times=32)
