@@ -74,6 +74,8 @@ async def _run(stack: Stack, args: argparse.Namespace, exits: contextlib.AsyncEx
     requests = args.requests or requests
     reference = stack.start_reference()
     cases = await workload.make_cases(session, reference[-1].url, rng, _CASES, stack.real)
+    # A scripted answer about media differs by tenant.
+    loud_cases = await workload.make_cases(loud_session, reference[-1].url, rng, _CASES // 4, stack.real)
     for process in reference:
         process.child.kill()
     stack.start()
@@ -92,7 +94,7 @@ async def _run(stack: Stack, args: argparse.Namespace, exits: contextlib.AsyncEx
         for _ in more:
             url = rng.choice(stack.routers).url
             if loud:
-                outcome = await workload.send(loud_session, url, rng.choice(cases), rng, priority=-1)
+                outcome = await workload.send(loud_session, url, rng.choice(loud_cases), rng, priority=-1)
             elif ids.idle and rng.random() < _SHARE_WITH_IDS:
                 outcome = await ids.send(session, url)
             else:

@@ -86,7 +86,7 @@ class Faults:
             router.signal(signal.SIGCONT)
 
     async def send_killer(self, session: aiohttp.ClientSession, role: str) -> bool:
-        """Sends a request that kills each worker of the role that it reaches. Returns whether it was stopped."""
+        """Sends a request that kills each worker that does the role's leg. Returns whether it was stopped."""
 
         async def ask() -> str:
             body = {"prompt": "Hello", "max_tokens": 8, "ignore_eos": True, "stop": [KILLS[role]]}

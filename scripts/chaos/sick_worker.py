@@ -16,14 +16,15 @@ from pdserve_engine.types import Job, Transfer
 
 AILMENTS = {"prefill": ("fail", "hang", "slow"), "decode": ("fail", "hang", "slow", "lose loads", "cut loads")}
 KILLS = {"prefill": "kills prefill", "decode": "kills decode"}
-"""A prompt with this stop string kills the worker of that role."""
+"""A request with this stop string kills whichever worker does that role's leg."""
 
 _SLOW_SECONDS = 1.5
 
 
-def _sicken(engine: Any, role: str, file: Path) -> None:
-    async def suffer(job: Job, transfer: Transfer | None) -> None:
-        if KILLS[role] in job.prompt.plan.stop:
+def _sicken(engine: Any, file: Path) -> None:
+    async def suffer(job: Job, transfer: Transfer | None, generates: bool) -> None:
+        stop = job.prompt.plan.stop
+        if (KILLS["prefill"] in stop and not transfer) or (KILLS["decode"] in stop and generates):
             os.kill(os.getpid(), signal.SIGKILL)
         match file.read_text():
             case "fail":
@@ -38,7 +39,7 @@ def _sicken(engine: Any, role: str, file: Path) -> None:
 
     def after_suffering(method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
         async def call(job: Job, *transfer: Transfer | None) -> Any:
-            await suffer(job, next(iter(transfer), None))
+            await suffer(job, next(iter(transfer), None), generates=bool(transfer))
             return await method(job, *transfer)
 
         return call
@@ -50,7 +51,7 @@ if __name__ == "__main__":
     ailment_file, make_server = Path(sys.argv.pop(1)), WorkerServer.__init__
 
     def make_sick_server(server: WorkerServer, config: WorkerConfig, engine: Any) -> None:
-        _sicken(engine, config.engine.role, ailment_file)
+        _sicken(engine, ailment_file)
         make_server(server, config, engine)
 
     WorkerServer.__init__ = make_sick_server  # type: ignore[method-assign, assignment]

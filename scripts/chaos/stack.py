@@ -21,6 +21,7 @@ _SCRIPTED = {
 # How wrong each worker's clocks are, in seconds. Pairs differ by a lease or more, in both directions.
 _SKEWS = {"prefill": (0, 25), "decode": (-15, 5, 50)}
 KEYS = ("steady", "loud")
+_KEY_FLAGS = [f"--api-key={key}" for key in KEYS]
 
 
 @dataclass
@@ -40,7 +41,7 @@ class Stack:
         if self.real:
             return [self.fleet.single_server(models.qwen3_vl(), *SMALL_ENGINE).wait_ready()]
         worker = self.fleet.worker("decode", "tiny", "--engine=scripted")
-        return [worker, self.fleet.router([], [worker], "--sidecar").wait_ready()]
+        return [worker, self.fleet.router([], [worker], "--sidecar", *_KEY_FLAGS).wait_ready()]
 
     def start(self) -> None:
         """The second router reaches each role's first worker through a relay, which has yet to listen."""
@@ -48,8 +49,7 @@ class Stack:
         self.roles = {role: [self._worker(role, skew) for skew in skews] for role, skews in _SKEWS.items()}
         self.workers = [*self.roles["prefill"], *self.roles["decode"]]
         self.relays = {role: Relay(workers[0].address) for role, workers in self.roles.items()}
-        (keys := self.fleet.logs / "keys").write_text("".join(f"{key} name={key}\n" for key in KEYS))
-        flags = (f"--worker-timeout={self.worker_timeout_seconds}", f"--api-key-file={keys}", "--disable-access-log")
+        flags = (f"--worker-timeout={self.worker_timeout_seconds}", *_KEY_FLAGS, "--disable-access-log")
         direct: list[list[Addressed]] = [[*workers] for workers in self.roles.values()]
         relayed: list[list[Addressed]] = [[self.relays[role], *workers[1:]] for role, workers in self.roles.items()]
         self.routers = [

@@ -1,6 +1,7 @@
-"""Router, prefill and decode on three hosts, with mutual TLS and real engines."""
+"""Router, prefill and decode on hosts of their own, with mutual TLS and real engines."""
 
 import contextlib
+import itertools
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -17,6 +18,9 @@ from tests.support.hosts.namespaces import Network
 
 # These exist only inside the test's own namespaces.
 HOSTS = {"router": "10.77.0.1", "prefill": "10.77.0.2", "decode": "10.77.0.3", "caller": "10.77.0.4"}
+HOSTS |= {"spare": "10.77.0.5", "router2": "10.77.0.6"}
+# 768 picture tokens, each with keys and values of 64 floats in 2 layers.
+KV_BYTES = 768 * 2 * 2 * 64 * 4
 
 pytestmark = pytest.mark.slow
 
@@ -37,7 +41,7 @@ def site(tmp_path_factory):
             network.add(name, address)
 
         def start(name, *arguments):
-            child = Child(name, [*network.on(name), *PDSERVE, name, *arguments, *serve], folder / f"{name}.log", env)
+            child = Child(name, [*network.on(name), *PDSERVE, *arguments, *serve], folder / f"{name}.log", env)
             exits.callback(child.kill)
             return child
 
@@ -45,31 +49,32 @@ def site(tmp_path_factory):
             assert child.alive, "\n".join(child.tail()[-20:])
             return any(text in line for line in child.tail())
 
-        for role in ("prefill", "decode"):
-            worker = start(role, str(model), *SMALL_ENGINE, "--port=9000", "--kv-lease=6")
+        started = {}
+        for name, role in {"prefill": "prefill", "decode": "decode", "spare": "decode"}.items():
+            started[name] = worker = start(name, role, str(model), *SMALL_ENGINE, "--port=9000", "--kv-lease=6")
             if device.detect() == "cuda":
-                wait_until(lambda worker=worker: logged(worker, "worker ready"), 400, role)
-        workers = [f"--{role}={HOSTS[role]}:9000" for role in ("prefill", "decode")]
-        to_workers = [f"--worker-{flag}" for flag in (*trust, *identity)]
-        router = start("router", *workers, *to_workers, f"--api-key-file={folder / 'keys'}", "--max-attempts=2")
-        wait_until(lambda: logged(worker, "NIXL compatibility check passed") and router.alive, 400, "the handshake")
+                wait_until(lambda worker=worker: logged(worker, "worker ready"), 400, name)
+        flags = [f"--{role}={HOSTS[role]}:9000" for role in ("prefill", "decode")]
+        flags += [*(f"--worker-{flag}" for flag in (*trust, *identity)), f"--api-key-file={folder / 'keys'}"]
+        start("router", "router", *flags, "--max-attempts=2")
+        start("router2", "router", *flags, f"--decode={HOSTS['spare']}:9000")
+        for worker in (started["decode"], started["spare"]):
+            wait_until(lambda worker=worker: logged(worker, "NIXL compatibility check passed"), 400, "the handshake")
 
-        def ask(seed, *, certificate=True, key=True):
-            (folder / "picture.png").write_bytes(picture(seed, 1024, 768))
-            command = [
-                "chat",
-                "Describe this.",
-                f"--image={folder / 'picture.png'}",
-                f"--router={HOSTS['router']}:50051",
-            ]
-            command += ["--temperature=0", "--max-tokens=16", "--legs"]
-            command += [f"--{flag}" for flag in (*trust, *identity * certificate)]
-            command += [f"--api-key-file={folder / 'keys'}"] * key
+        def run(*command, router="router", certificate=True, key=True):
+            command += (f"--router={HOSTS[router]}:50051", *(f"--{flag}" for flag in (*trust, *identity * certificate)))
+            command += (f"--api-key-file={folder / 'keys'}",) * key
             return subprocess.run(
                 [*network.on("caller"), *PDSERVE, *command], capture_output=True, text=True, timeout=90
             )
 
-        yield SimpleNamespace(network=network, ask=ask, files=files)
+        def ask(seed, **how):
+            (image := folder / "picture.png").write_bytes(picture(seed, 1024, 768))
+            return run(
+                "chat", "Describe this.", f"--image={image}", "--temperature=0", "--max-tokens=16", "--legs", **how
+            )
+
+        yield SimpleNamespace(network=network, ask=ask, run=run, files=files)
 
 
 def test_a_picture_request_is_served_with_its_kv_crossing_the_network(site):
@@ -77,8 +82,7 @@ def test_a_picture_request_is_served_with_its_kv_crossing_the_network(site):
     result = site.ask(1)
     assert result.returncode == 0, result.stderr
     assert [line.split()[::5] for line in result.stdout.splitlines()[-2:]] == [["prefill", "1"], ["decode", "0"]]
-    # 768 picture tokens, each with keys and values of 64 floats in 2 layers.
-    assert site.network.received_bytes("decode") - before > 768 * 2 * 2 * 64 * 4
+    assert site.network.received_bytes("decode") - before > KV_BYTES
 
 
 def test_a_cut_link_gives_a_typed_failure_and_service_returns(site):
@@ -89,6 +93,30 @@ def test_a_cut_link_gives_a_typed_failure_and_service_returns(site):
     wait_until(lambda: site.ask(3).returncode == 0, 120, "service to return")
     again = site.ask(2)
     assert again.returncode == 0 and failed.stdout and again.stdout.startswith(failed.stdout)
+
+
+def test_a_pair_whose_link_is_cut_is_taken_out_and_comes_back_with_the_link(site):
+    def is_out():
+        rows = [line.split() for line in site.run("status", router="router2").stdout.splitlines()]
+        return ["decode", f"{HOSTS['decode']}:9000", "out"] in [row[:3] for row in rows]
+
+    def ask():
+        """Returns the request's legs, and whether its KV went to the first decode worker."""
+        before, result = site.network.received_bytes("decode"), site.ask(seed := next(seeds), router="router2")
+        assert result.returncode == 0, result.stderr
+        lines = result.stdout.splitlines()
+        answers[seed] = [line for line in lines if "media processed" not in line]
+        return len(lines) - len(answers[seed]), site.network.received_bytes("decode") - before > KV_BYTES
+
+    answers, seeds = {}, itertools.count(10)
+    with site.network.cut("prefill", "decode"):
+        wait_until(lambda: ask() and is_out(), 120, "the pair to be taken out")
+        assert [ask() for _ in range(3)] == [(2, False)] * 3
+    during = dict(answers)
+    wait_until(lambda: not is_out(), 180, "the pair to come back")
+    wait_until(lambda: ask() == (2, True), 60, "the pair to get a request")
+    for seed, answer in list(during.items())[:3]:
+        assert site.ask(seed).stdout.splitlines()[:-2] == answer
 
 
 def test_a_caller_with_no_certificate_or_no_key_is_refused(site):

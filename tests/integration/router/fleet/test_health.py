@@ -1,6 +1,7 @@
 """Workers that stay up and fail get no traffic, are probed, and come back."""
 
 import asyncio
+import contextlib
 import itertools
 
 import pytest
@@ -226,6 +227,19 @@ async def test_a_suspect_has_a_prefill_worker_to_itself(cluster):
     assert "workers died while serving this request" in error["message"]
     assert len(beside) <= 3 and not beside[-1]
     assert [answer.text for answer in await asking] == [str(number) for number in range(32)]
+
+
+async def test_suspects_of_different_routers_take_turns_on_a_worker(pair):
+    views = [pair.router.router.pool.connections[0].worker]
+    await pair.add_router()
+    await pair.joined(pair.prefill, pair.decode)
+    views.append(pair.router.router.pool.connections[0].worker)
+    with contextlib.ExitStack() as second:
+        with contextlib.ExitStack() as first:
+            await views[0].quarantine(first)
+            waiting = asyncio.create_task(views[1].quarantine(second))
+            assert not (await asyncio.wait([waiting], timeout=0.3))[0]
+        await waiting
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
