@@ -204,7 +204,7 @@ class Router:
             problem = f"the router is at its limit of {limit} requests (--max-requests)"
             raise ServeError(Kind.OVERLOADED, problem, retry_after_seconds=self.admission.expected_wait())
         # Those who have caused the lag are turned away, and not a tenant that has little open.
-        if self.lag.turns_away(self.open_requests) and not shares.is_owed(key.digest, 1, shares.total // 2):
+        if self.lag.turns_away(self.open_requests) and not shares.is_within_share(key.digest, 1, shares.total // 2):
             raise ServeError(Kind.OVERLOADED, "the router is behind with the requests that it has")
 
     @contextlib.asynccontextmanager

@@ -21,9 +21,11 @@ class Shares:
         if not self.held[tenant]:
             del self.held[tenant]
 
+    def is_within_share(self, tenant: str, more: int, limit: int) -> bool:
+        return self.held[tenant] + more <= max(1, limit // (len(self.held) + (tenant not in self.held)))
+
     def is_owed(self, tenant: str, more: int, limit: int) -> bool:
-        part = max(1, limit // (len(self.held) + (tenant not in self.held)))
-        return self.held[tenant] + more <= part and self.total + more <= limit * (1 + self._most_over)
+        return self.is_within_share(tenant, more, limit) and self.total + more <= limit * (1 + self._most_over)
 
     def allows(self, tenant: str, more: int, limit: int) -> bool:
         return self.total + more <= limit or self.is_owed(tenant, more, limit)

@@ -80,8 +80,8 @@ class Admission(Generic[W]):
         self._waiting[asked.criteria] += 1
         self._dispatch()
         if not ahead and len(queue) > (limit := self._config.max_queued):
-            expendable = (each for each in queue.most_expendable_first(caller.name) if not each.asked.caller.admitted)
-            if last := next(expendable, None):
+            expendable = queue.most_expendable_first(caller.name, limit)
+            if last := next((each for each in expendable if not each.asked.caller.admitted), None):
                 problem = f"the queue is at its limit of {limit} requests (--max-queued)"
                 self._refuse(last, ServeError(Kind.OVERLOADED, problem, retry_after_seconds=self.expected_wait()))
         if queue and not self._sweeping:

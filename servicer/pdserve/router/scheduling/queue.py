@@ -111,8 +111,10 @@ class FairQueue(Generic[T]):
     def oldest_first(self) -> Iterator[T]:
         return iter(self._by_age)
 
-    def most_expendable_first(self, newcomer: str) -> Iterator[T]:
-        """From the back of the tenant that has the most places. In a tie, that is the newcomer's."""
-        for tenant in sorted(self._places, key=lambda each: (-self._places[each], each != newcomer)):
+    def most_expendable_first(self, newcomer: str, limit: int) -> Iterator[T]:
+        """From the back of the tenant that has the most places, or in a tie the newcomer's. A tenant that is within its
+        share of `limit` loses none."""
+        greedy = [tenant for tenant, places in self._places.items() if places > limit // len(self._places)]
+        for tenant in sorted(greedy, key=lambda each: (-self._places[each], each != newcomer)):
             for rank in reversed(self._ranks):
                 yield from (entry.item for entry in reversed(self._lines[rank].get(tenant, ())))

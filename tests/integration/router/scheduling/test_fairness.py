@@ -148,6 +148,27 @@ async def test_a_key_that_fills_a_limit_leaves_another_its_share(cluster, limit,
     await cluster.settled()
 
 
+async def test_batches_that_have_begun_do_not_take_another_keys_places(cluster):
+    """Their prompts cannot be turned away any more."""
+    await cluster.start(step_ms=2, engine=["--max-num-seqs=4"], max_queued=8, **KEYS)
+    loud = await flood(cluster, [{"prompt": ["x"] * 200}] * 8)
+    await until(lambda: cluster.router.queued >= 8 and computed(cluster) > 20)
+    for _ in range(3):
+        assert all(await asyncio.gather(*(quiet_hi(cluster) for _ in range(4))))
+    await stop(loud)
+
+
+async def test_a_router_that_is_behind_turns_away_only_the_key_that_fills_it(cluster, monkeypatch):
+    await cluster.start(**KEYS)
+    cluster.decode.hang("step", times=20)
+    loud = await flood(cluster, [{"prompt": "x"}] * 20)
+    await until(lambda: cluster.decode.engine.batch.blocks_used >= 20)
+    monkeypatch.setattr(cluster.router.router.lag, "turns_away", lambda _: True)
+    assert (await cluster.refusal({"prompt": "x"}, **LOUD))["code"] == 429
+    assert await quiet_hi(cluster)
+    await stop(loud)
+
+
 async def test_four_huge_requests_leave_room_for_another_keys(cluster):
     """The sizes are an eighth of the default budget's."""
     await cluster.start(body_budget_mib=24, **KEYS)
