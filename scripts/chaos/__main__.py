@@ -26,7 +26,7 @@ _CASES = 160
 _FLAT = 1.1
 _SHARE_WITH_IDS = 0.25
 # Each engine's load: the requests of a run, the steady callers, and the requests of a burst, far more than fit.
-_SIZES = {"vllm": (3000, 16, 80), "scripted": (300_000, 48, 400)}
+_SIZES = {"vllm": (3000, 16, 80), "scripted": (300_000, 128, 400)}
 _PLACEMENTS = {"both": ("auto", "split"), "auto": ("auto", "auto"), "split": ("split", "split")}
 _BETWEEN_BURSTS_SECONDS = (10, 30)
 _HELD_ON_WORKERS = ("pdserve_worker_kv_blocks_used", "pdserve_worker_requests", "pdserve_worker_reserved")

@@ -16,7 +16,7 @@ _REAL = {
 }
 _SCRIPTED = {
     "prefill": ("--engine=scripted", "--num-gpu-blocks-override=10000"),
-    "decode": ("--engine=scripted", "--step-ms=1", "--num-gpu-blocks-override=300", "--max-num-seqs=24"),
+    "decode": ("--engine=scripted", "--step-ms=4", "--num-gpu-blocks-override=300", "--max-num-seqs=24"),
 }
 # How wrong each worker's clocks are, in seconds. Pairs differ by a lease or more, in both directions.
 _SKEWS = {"prefill": (0, 25), "decode": (-15, 5, 50)}
