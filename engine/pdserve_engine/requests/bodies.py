@@ -1,6 +1,7 @@
 """What every engine does with a request's fields, whatever their dialect."""
 
 import re
+import secrets
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -82,6 +83,17 @@ def read_part(part: Mapping[str, Any]) -> Media | None:
     if not isinstance(source, str | bytes):
         raise invalid(f"a media part needs its {key}, or the uuid that it was sent with earlier", "messages")
     return Media(_MODALITIES[key], f"data:audio;base64,{source!s}" if key == "input_audio" else source, uuid)
+
+
+def new_media_id() -> str:
+    return secrets.token_hex(16)
+
+
+def give_ids(messages: Iterable[Any]) -> None:
+    """Gives each media part that has no `uuid` a new one."""
+    for part in _parts(messages):
+        if (item := read_part(part)) and not item.uuid:
+            part["uuid"] = new_media_id()
 
 
 def take_media(messages: Iterable[Any]) -> list[Media]:

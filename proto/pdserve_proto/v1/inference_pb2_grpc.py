@@ -40,6 +40,11 @@ class InferenceServiceStub:
                 request_serializer=pdserve__proto_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=pdserve__proto_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Prepare = channel.unary_unary(
+                '/pdserve.v1.InferenceService/Prepare',
+                request_serializer=pdserve__proto_dot_v1_dot_inference__pb2.PrepareRequest.SerializeToString,
+                response_deserializer=pdserve__proto_dot_v1_dot_inference__pb2.PrepareResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/pdserve.v1.InferenceService/Tokenize',
                 request_serializer=pdserve__proto_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -59,6 +64,13 @@ class InferenceServiceServicer:
     def Generate(self, request, context):
         """Answers one prompt. The stream is one `prompt` event, then `delta` events until every choice has
         finished, then one `summary`. A deadline or a cancellation stops the engines.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Prepare(self, request, context):
+        """Fetches, processes and prefills the beginning of a conversation, so that a question about it is answered sooner.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -85,6 +97,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=pdserve__proto_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=pdserve__proto_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Prepare': grpc.unary_unary_rpc_method_handler(
+                    servicer.Prepare,
+                    request_deserializer=pdserve__proto_dot_v1_dot_inference__pb2.PrepareRequest.FromString,
+                    response_serializer=pdserve__proto_dot_v1_dot_inference__pb2.PrepareResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -125,6 +142,33 @@ class InferenceService:
             '/pdserve.v1.InferenceService/Generate',
             pdserve__proto_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             pdserve__proto_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Prepare(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pdserve.v1.InferenceService/Prepare',
+            pdserve__proto_dot_v1_dot_inference__pb2.PrepareRequest.SerializeToString,
+            pdserve__proto_dot_v1_dot_inference__pb2.PrepareResponse.FromString,
             options,
             channel_credentials,
             insecure,

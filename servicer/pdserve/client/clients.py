@@ -166,6 +166,13 @@ class AsyncClient(_BaseClient[grpc.aio.Channel]):
             await many.in_tasks(results.to_send(), complete, results.add, concurrency)
         return results.in_order()
 
+    async def prepare(
+        self, request: pb.GenerateRequest, *, timeout: float | None = None, metadata: Metadata = ()
+    ) -> pb.PrepareResponse:
+        call = _with_timeout(self._stub.Prepare, pb.PrepareRequest(request=request), self._headers(metadata))
+        reply: pb.PrepareResponse = await self._retried(call, self._retries(timeout))
+        return reply
+
     async def tokenize(
         self, prompt: str | pb.GenerateRequest, *, timeout: float | None = None, metadata: Metadata = ()
     ) -> list[int]:
@@ -258,6 +265,14 @@ class Client(_BaseClient[grpc.Channel]):
         with results.progress, ThreadPoolExecutor(concurrency) as pool, Client(self._address, tls=self._tls) as own:
             many.in_threads(results.to_send(), complete, results.add, concurrency, pool)
         return results.in_order()
+
+    def prepare(
+        self, request: pb.GenerateRequest, *, timeout: float | None = None, metadata: Metadata = ()
+    ) -> pb.PrepareResponse:
+        """Has a chat's beginning computed ahead of its question, and returns its media's ids once that is done."""
+        call = _with_timeout(self._stub.Prepare, pb.PrepareRequest(request=request), self._headers(metadata))
+        reply: pb.PrepareResponse = self._retried(call, self._retries(timeout))
+        return reply
 
     def tokenize(
         self, prompt: str | pb.GenerateRequest, *, timeout: float | None = None, metadata: Metadata = ()

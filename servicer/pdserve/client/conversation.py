@@ -1,7 +1,6 @@
 """A chat of several turns, which sends each media item once and names it by id from then on."""
 
 import contextlib
-import secrets
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Sequence
 from contextlib import aclosing, closing
 from typing import Any, Generic, TypeVar
@@ -9,11 +8,12 @@ from typing import Any, Generic, TypeVar
 from pdserve.client import requests
 from pdserve.client.answer import Answer
 from pdserve.client.clients import AsyncClient, Client
-from pdserve.client.messages import Fields
+from pdserve.client.messages import Fields, Sources
 from pdserve.client.retries import Deadline
 from pdserve.contract import validation
 from pdserve_engine import limits
 from pdserve_engine.errors import Kind, ServeError, invalid
+from pdserve_engine.requests.bodies import new_media_id
 from pdserve_proto.v1 import inference_pb2 as pb
 
 
@@ -21,9 +21,17 @@ class Turn:
     """One question, over as many attempts as it takes to bring the media that the workers lack."""
 
     def __init__(
-        self, request: pb.GenerateRequest, history: list[pb.Message], sources: dict[str, pb.Part], timeout: float | None
+        self,
+        request: pb.GenerateRequest,
+        history: list[pb.Message],
+        sources: dict[str, pb.Part],
+        waiting: list[pb.Part],
+        timeout: float | None,
     ) -> None:
-        """Once it is answered, the turn adds its messages to `history` and its media to `sources`."""
+        """Once it is answered, the turn adds its messages to `history` and its media to `sources`, and empties
+        `waiting`, whose media it has."""
+        self._waiting = waiting
+        self.is_prepared = False
         self.answer: Answer | None = None
         self.deadline = Deadline(timeout)
         self._streamed: list[pb.GenerateResponse] = []
@@ -36,7 +44,7 @@ class Turn:
         self._to_upload: list[pb.Part] = []
         for part, media in validation.media_parts(request):
             if not media.uuid:
-                media.uuid = secrets.token_hex(16)
+                media.uuid = new_media_id()
                 self._attached[media.uuid] = pb.Part.FromString(part.SerializeToString())
                 media.ClearField("source")
 
@@ -69,11 +77,15 @@ class Turn:
                 raise
             self._resend({uuid: self._sources[uuid] for uuid in lost})
             return
+        self._sources |= self._attached
+        if self.is_prepared:
+            self._waiting[:] = pb.Message.FromString(self._request.chat.messages[-1].SerializeToString()).parts
+            return
+        self._waiting.clear()
         self.answer = self.answer or Answer.from_events(self._streamed)
         messages = self._with_reply(self.answer.message)
         self._history[: self._earlier] = messages[: self._earlier]  # Their media may have been given ids.
         self._history += messages[self._earlier :]
-        self._sources |= self._attached
 
     def _with_reply(self, reply: pb.Message) -> list[pb.Message]:
         # A copy frees the bytes of the media that were cleared, which protobuf keeps for as long as their message.
@@ -97,6 +109,7 @@ class Turn:
             self._to_upload += lost.values()
 
 
+_MEDIA = ("images", "videos", "audio")
 _C = TypeVar("_C", bound=Client | AsyncClient)
 
 
@@ -108,6 +121,8 @@ class _BaseConversation(Generic[_C]):
         self._history = requests.history(system, messages)
         self._sources: dict[str, pb.Part] = {}
         """Each media item of the history with its URL or bytes, by its id."""
+        self._waiting: list[pb.Part] = []
+        """The media that has been attached for the next question."""
         # An iterator would be used up by the first request.
         self._options = {name: list(value) if isinstance(value, Iterator) else value for name, value in options.items()}
         requests.with_options(self._options)  # A mistake shows here, and not at the first turn.
@@ -125,10 +140,23 @@ class _BaseConversation(Generic[_C]):
             own.update(requests.CONSTRAINTS)
         keywords |= {name: value for name, value in self._options.items() if name not in own}
         earlier = self._history + requests.history(None, keywords.pop("messages", ()))
-        request = requests.chat(text, messages=earlier, **keywords)
+        # Attached media goes in front of the user's message. An empty text makes sure that there is one.
+        request = requests.chat("" if text is None and self._waiting else text, messages=earlier, **keywords)
+        if self._waiting:
+            parts = request.chat.messages[-1].parts
+            if text is None:
+                del parts[-1]
+            for part in reversed(self._waiting):
+                parts.insert(0, part)
         if len(request.chat.messages) == len(self._history) and not self._awaits_answer(request):
             raise TypeError("a turn needs text, media, tool_results or messages")
-        return Turn(request, self._history, self._sources, timeout)
+        return Turn(request, self._history, self._sources, self._waiting, timeout)
+
+    def _attaching(self, media: Iterable[Sources], timeout: float | None) -> Turn:
+        given = dict(zip(_MEDIA, media, strict=True))
+        if not any(given.values()):
+            raise TypeError("attach needs images, videos or audio")
+        return self._turn(None, timeout, given | {"priority": 0})
 
     def _awaits_answer(self, request: pb.GenerateRequest) -> bool:
         return request.chat.continue_final_message or self._history[-1].role not in ("system", "assistant")
@@ -158,6 +186,17 @@ class Conversation(_BaseConversation[Client]):
                 turn.answer = self._client.complete(request, timeout=turn.deadline.seconds_left())
         return turn.answer
 
+    def attach(
+        self, *, images: Sources = (), videos: Sources = (), audio: Sources = (), timeout: float | None = None
+    ) -> None:
+        """Has media computed now, and puts it in front of the next question."""
+        turn = self._attaching((images, videos, audio), timeout)
+        while not turn.is_prepared:
+            request = self._next_request(turn)
+            with turn.attempt():
+                self._client.prepare(request, timeout=turn.deadline.seconds_left())
+                turn.is_prepared = True
+
     def _next_request(self, turn: Turn) -> pb.GenerateRequest:
         for upload in turn.uploads():
             self._client.tokenize(upload, timeout=turn.deadline.seconds_left())
@@ -185,6 +224,16 @@ class AsyncConversation(_BaseConversation[AsyncClient]):
             with turn.attempt():
                 turn.answer = await self._client.complete(request, timeout=turn.deadline.seconds_left())
         return turn.answer
+
+    async def attach(
+        self, *, images: Sources = (), videos: Sources = (), audio: Sources = (), timeout: float | None = None
+    ) -> None:
+        turn = self._attaching((images, videos, audio), timeout)
+        while not turn.is_prepared:
+            request = await self._next_request(turn)
+            with turn.attempt():
+                await self._client.prepare(request, timeout=turn.deadline.seconds_left())
+                turn.is_prepared = True
 
     async def _next_request(self, turn: Turn) -> pb.GenerateRequest:
         for upload in turn.uploads():

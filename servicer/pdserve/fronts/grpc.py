@@ -15,11 +15,13 @@ from pdserve.router.request import bodies
 from pdserve.router.request.body_budget import Share
 from pdserve.router.router import REQUEST_ID_HEADER, Reply, Router, request_id
 from pdserve.router.scheduling.filters import Route
+from pdserve.router.scheduling.token_estimate import PromptSummary
 from pdserve.telemetry import logs, tracing
 from pdserve.transport import rpc
 from pdserve.transport.writes import Writes
 from pdserve_engine import limits
 from pdserve_engine.errors import Kind, ServeError, invalid
+from pdserve_engine.requests.bodies import new_media_id
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import router_pb2
 
@@ -46,6 +48,16 @@ class GrpcFront:
 
     async def Probe(self, request: router_pb2.ProbeRequest, context: rpc.Context) -> None:
         await self._generate(f"{_ROUTER}/Probe", [request.request], context, lambda: self._probe_route(request))
+
+    async def Prepare(self, request: pb.PrepareRequest, context: rpc.Context) -> pb.PrepareResponse:
+        asked = request.request
+        async with self._serving(f"{_INFERENCE}/Prepare", [asked], "prepare", context) as (headers, span, share):
+            await share.grow(request.ByteSize(), seconds=0)
+            summaries = [_make_preparation(asked)]
+            async with self._router.generate([asked], headers, False, span, None, summaries, prepares=True) as reply:
+                await reply.take()
+            usage = pb.Usage(prompt_tokens=reply.usage().prompt_tokens, cached_tokens=reply.usage().cached_tokens)
+            return pb.PrepareResponse(media_ids=summaries[0].ids.in_order, usage=usage)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: rpc.Context) -> pb.TokenizeResponse:
         async with self._serving(f"{_INFERENCE}/Tokenize", [request.request], "tokenize", context) as (
@@ -163,6 +175,18 @@ def _without_body(request: pb.GenerateRequest) -> pb.GenerateRequest:
     if request.HasField("body"):
         raise invalid("only workers take a body; send it to the router's HTTP port", "body")
     return request
+
+
+def _make_preparation(request: pb.GenerateRequest) -> PromptSummary:
+    """Turns the request into a chat of one token, whose media all have ids."""
+    if not request.HasField("chat"):
+        raise invalid("only a chat can be prepared", "chat")
+    for options in ("sampling", "output", "constraint"):
+        request.ClearField(options)
+    request.sampling.max_tokens, as_sent = 1, PromptSummary.of(request)
+    for _, media in validation.media_parts(request):
+        media.uuid = media.uuid or new_media_id()
+    return PromptSummary.of(request).also_known_as(as_sent)
 
 
 def _deadline_check(context: rpc.Context) -> Callable[[], bool]:

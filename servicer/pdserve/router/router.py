@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import secrets
 import time
@@ -217,6 +218,7 @@ class Router:
         route: Route | None = None,
         summaries: Sequence[PromptSummary] = (),
         share: Share | None = None,
+        prepares: bool = False,
     ) -> AsyncIterator[Reply]:
         """Leaving the block cancels whatever is still running. Requests that have a body need their `summaries`.
 
@@ -225,6 +227,9 @@ class Router:
         record, key = access_log.current(), self.authorize(headers)
         record.model = requests[0].model
         route = route or llm_d.route(headers, self.pool)
+        if prepares:
+            route = dataclasses.replace(route, prepares=True)
+            requests[0].priority = requests[0].priority or limits.ENGINE_PRIORITY
         caller = self._caller(headers, self.pool.models.default() if len(requests) > 1 else "")
         caller.own_priority = _priority(headers, requests[0].priority)
         await _check(requests, quotas.priority(key, caller.own_priority, self.keys.tenants > 1))

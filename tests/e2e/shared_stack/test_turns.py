@@ -2,7 +2,7 @@
 
 import json
 
-from pdserve.client import chat
+from pdserve.client import chat, pb
 from pdserve_proto.v1 import worker_pb2 as wb
 from pdserve_proto.v1 import worker_pb2_grpc as stubs
 from scripts.processes import wait_until
@@ -51,3 +51,16 @@ def test_kv_that_was_precomputed_after_a_picture_gives_the_same_answer(stack, di
     assert direct.prefill_stub.Precompute(wb.PrecomputeRequest(answered=continuation)).tokens > 0
     assert stubs.WorkerServiceStub(direct.channels[1]).ResetCache(wb.ResetCacheRequest()).emptied
     assert direct.decode(direct.prefill(asked, resume=continuation).continuation) == answer
+
+
+def test_a_question_about_prepared_media_finds_its_kv_and_has_one_servers_answer(stack):
+    image = part("image", picture(400_100, 896, 704))
+    body = {"model": "tiny", "messages": [{"role": "user", "content": [image]}]}
+    prepared = http.CLIENT.post(stack.router.url + "/v1/prepare", json=body).raise_for_status().json()
+    ((uuid,), tokens) = prepared["media_ids"], prepared["usage"]["prompt_tokens"]
+    request = chat("What is this?", images=[b"stands in"], temperature=0, max_tokens=8, ignore_eos=True)
+    request.chat.messages[0].parts[0].image.CopyFrom(pb.Media(uuid=uuid))
+    answer = stack.client.complete(request)
+    assert answer.summary.usage.cached_tokens > tokens - 2 * 128 > 0
+    assert not any(leg.media_processed for leg in answer.summary.legs)
+    stack.check({"messages": user("What is this?", image), **GREEDY, "max_tokens": 8}, answer.choices[0].token_ids)

@@ -15,6 +15,7 @@ from pdserve.fronts.http.dialects.chat import ChatWriter
 from pdserve.fronts.http.dialects.completions import Completions, CompletionWriter
 from pdserve.fronts.http.dialects.dialect import Dialect
 from pdserve.fronts.http.dialects.messages import Messages, MessageWriter
+from pdserve.fronts.http.dialects.prepare import Prepare, PreparedWriter
 from pdserve.fronts.http.dialects.replies import ChoicesDialect
 from pdserve.fronts.http.dialects.responses import Responses, ResponseWriter
 from pdserve.fronts.http.exchange import Exchange, FrontState, json_response, refusal, route_refusal
@@ -37,6 +38,7 @@ DIALECTS = (
     _Invocations("chat", "/invocations", "chat", writer=ChatWriter),
     Responses("responses", "/v1/responses", "chat", ("instructions", "input"), ResponseWriter),
     Messages("messages", "/v1/messages", "chat", ("system", "messages"), MessageWriter),
+    Prepare("chat", "/v1/prepare", "prepare", writer=PreparedWriter),
     Messages("count_tokens", "/v1/messages/count_tokens", "count_tokens", ("system", "messages")),
     Dialect("tokenize", "/tokenize", "tokenize", ("prompt", "messages")),
     Dialect("detokenize", "/detokenize", "detokenize", ()),

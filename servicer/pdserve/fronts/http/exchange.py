@@ -107,7 +107,9 @@ class Exchange:
         share: Share,
     ) -> None:
         request, response, config = self._request, self._response, self._router.config
-        generating = self._router.generate(prompts, request.headers, self._streamed, span, None, summaries, share)
+        generating = self._router.generate(
+            prompts, request.headers, self._streamed, span, None, summaries, share, self._dialect.prepares
+        )
         async with generating as reply:
             response.headers.update(self._rate_limits())
             reply.outbox.unread_bytes = lambda: unread_bytes(request)

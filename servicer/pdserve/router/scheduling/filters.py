@@ -22,6 +22,8 @@ class Route:
     only_decode: str = ""
     """A probe's worker ids. With no `only_prefill`, that decode worker does both legs."""
     resume_after_tokens: int = 0
+    prepares: bool = False
+    """It only makes a prompt ready for a later request, which will look for it on prefill."""
 
 
 @dataclass(frozen=True)

@@ -102,6 +102,8 @@ class Placer(Generic[W]):
             return placement.split(options, prompt, "resume", now)
         if route.named_prefill or route.only_prefill:
             return placement.split(options, prompt, "probe" if route.only_prefill else "named", now)
+        if route.prepares:
+            return placement.split(options, prompt, "prepare", now)
         if self._gap is None:
             return placement.split(options, prompt, "configured", now)
         return placement.auto(options, prompt, self._gap, now)

@@ -34,15 +34,19 @@ class PrefixHashes(NamedTuple):
     text_bytes: int = 0
     scored: bool = False
     """The prompt's logprobs are wanted, so the engine computes all of it, whatever is cached."""
+    aliases: Sequence[int] = ()
+    """The values of the same prompt as it was before its media was given ids. A later request may come either way."""
 
     def values(self, with_media: bool) -> list[int]:
         """`with_media`: for a worker that renders the prompt, and so remembers its items."""
-        return [*(self.media if with_media else ()), *(prefix.value for prefix in reversed(self.beginnings))]
+        media = (*self.aliases, *self.media) if with_media else ()
+        return [*media, *(prefix.value for prefix in reversed(self.beginnings))]
 
     def private_to(self, tenant: int) -> "PrefixHashes":
         """The same prompt's hashes in the caches of one tenant, which match no other's."""
         beginnings = [PrefixHash(value ^ tenant, text_bytes, items) for value, text_bytes, items in self.beginnings]
-        return self._replace(beginnings=beginnings, media=[value ^ tenant for value in self.media])
+        media, aliases = ([value ^ tenant for value in values] for values in (self.media, self.aliases))
+        return self._replace(beginnings=beginnings, media=media, aliases=aliases)
 
 
 def _number(hashed: "hashlib.blake2b") -> int:

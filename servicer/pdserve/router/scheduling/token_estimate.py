@@ -23,13 +23,15 @@ class PromptMediaIds(NamedTuple):
     """Those that come with no source."""
     brought: tuple[str, ...] = ()
     cache_salt: str = ""
+    in_order: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, media: Iterable[tuple[str, bool]], cache_salt: str) -> Self:
         """From each item's uuid, and whether it has a source."""
         items = [item for item in media if item[0]]
         brought = {uuid: None for uuid, has_source in items if has_source}
-        return cls(tuple({uuid: None for uuid, _ in items if uuid not in brought}), tuple(brought), cache_salt)
+        named = {uuid: None for uuid, _ in items if uuid not in brought}
+        return cls(tuple(named), tuple(brought), cache_salt, tuple(uuid for uuid, _ in items))
 
 
 class PromptSummary(NamedTuple):
@@ -44,6 +46,10 @@ class PromptSummary(NamedTuple):
     keyed: bool = False
     """The caller gave a `prompt_cache_key`."""
     hashes: PrefixHashes = PrefixHashes()
+
+    def also_known_as(self, other: "PromptSummary") -> Self:
+        aliases = () if other.hashes == self.hashes else other.hashes.values(with_media=True)
+        return self._replace(hashes=self.hashes._replace(aliases=aliases))
 
     @property
     def rough_tokens(self) -> int:

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec.json import encode
 
@@ -73,6 +73,8 @@ class Dialect:
     """The body's fields that hold text or messages, in the prompt's order."""
     writer: type[Writer] | None = None
     """None for a route that generates nothing. A worker then renders the body, and writes the reply itself."""
+    prepares: ClassVar[bool] = False
+    """Its prompt is only made ready for a later request."""
 
     def for_body(self, body: Body) -> "Dialect":
         """The dialect that reads this body, on a route that takes more than one."""
