@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 from collections import defaultdict
 
 import pytest
@@ -41,8 +40,8 @@ def of_every_kind(position):
 class Run:
     """Choices that step together, and a router that reads their outlet."""
 
-    def __init__(self, choices, gaps, make=of_text, receipt_seconds=0.001, joins=True, token_gap=math.inf):
-        self.token_gap = token_gap
+    def __init__(self, choices, gaps, make=of_text, receipt_seconds=0.001, joins=True, **options):
+        self.options = options
         self.made_at, self.read, self.waits, self.messages = [], defaultdict(list), defaultdict(list), 0
         virtual_clock.run(self._run(choices, gaps, make, receipt_seconds, joins))
 
@@ -51,7 +50,7 @@ class Run:
         reading = asyncio.create_task(self._read(outlet, receipt_seconds))
         with contextlib.ExitStack() as stack:
             calls = [CallOutlet(outlet, each, joins) for each in range(choices)]
-            sends = [stack.enter_context(call.choice(0, fill, self.token_gap)) for call in calls]
+            sends = [stack.enter_context(call.choice(0, fill, **self.options)) for call in calls]
             for position, gap in enumerate(gaps):
                 await asyncio.sleep(gap)
                 self.made_at.append(clock.now())
@@ -93,6 +92,13 @@ def test_nothing_is_held_on_a_quiet_stream_or_for_a_slow_step_or_unasked(choices
 def test_joining_keeps_to_the_token_gap(token_gap, most_joined):
     run = Run(BUSY, [0.007] * TOKENS, token_gap=token_gap)
     assert max(len(delta.token_ids) for delta in run.read[0]) == most_joined
+
+
+@pytest.mark.parametrize("make", [of_text, of_every_kind])
+def test_a_whole_answer_takes_four_messages_a_second_and_ends_at_once(make):
+    run, streamed = Run(1, [0.01] * 200, make, whole=True), Run(1, [0.01] * 200, make)
+    assert run.messages <= 11 and max(run.waits[0]) <= 0.25 and run.waits[0][-1] == 0
+    assert deltas.join(run.read[0]) == deltas.join(streamed.read[0])
 
 
 def test_a_router_whose_receipts_come_late_gets_a_message_for_each():

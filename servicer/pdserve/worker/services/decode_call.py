@@ -145,6 +145,7 @@ class DecodeCall:
                     choice.index,
                     lambda target, delta: wire.fill_delta(target, choice.index, delta, prompt, pipeline),
                     hint.token_gap_seconds or math.inf,
+                    prompt.plan.whole,
                 )
             )
 

@@ -24,6 +24,8 @@ _MOST_JOINED_DELTAS = 256
 _BUSY_CHOICES = 32
 # No token is held for more than 25 ms. The rest of that time is for a timer that is late.
 _HOLD_SECONDS = 0.024
+# Nobody waits for the middle of a whole answer. Its router only needs the tokens for a resume.
+_WHOLE_HOLD_SECONDS = 0.25
 _NEVER_HELD_DELTAS = 2
 # The event loop's timers are no finer than this.
 _TIMER_SECONDS = 0.001
@@ -142,13 +144,15 @@ class Outlet:
 class _Joiner:
     """One choice's deltas, joined until the outlet takes them."""
 
-    def __init__(self, outlet: Outlet, call_id: int, index: int, fill: Fill, token_gap: float) -> None:
+    def __init__(self, outlet: Outlet, call_id: int, index: int, fill: Fill, token_gap: float, whole: bool) -> None:
         self.call_id = call_id
         self.held_until = 0.0
         self._outlet = outlet
         self._index = index
         self._fill = fill
-        self._most_gap = token_gap * GAP_SHARE
+        self._whole = whole
+        self._most_gap = math.inf if whole else token_gap * GAP_SHARE
+        self._hold_seconds = _WHOLE_HOLD_SECONDS if whole else _HOLD_SECONDS
         self._parts: list[pb.ChoiceDelta] = []
         """The deltas up to the last one that could not be added to a row."""
         self._row: TextDelta | None = None
@@ -159,7 +163,7 @@ class _Joiner:
     def add(self, delta: Delta) -> None:
         now, outlet, row = clock.now(), self._outlet, self._row
         if row is None and not self._parts:
-            self.held_until = min(now + _HOLD_SECONDS, self._added_at + self._most_gap)
+            self.held_until = min(now + self._hold_seconds, self._added_at + self._most_gap)
         if delta.finish or delta.tool_calls or delta.logprobs or (delta.reasoning and row and row.text):
             outlet.count_unsent()
             self._fill(part := pb.ChoiceDelta(), delta)
@@ -179,10 +183,11 @@ class _Joiner:
         # Holding is of use only if the next step, at the pace of this one, comes in time.
         next_at, self._added_at = 2 * now - self._added_at, now
         self._count += 1
-        if next_at < self.held_until and outlet.choices >= _BUSY_CHOICES and self._count > _NEVER_HELD_DELTAS:
-            outlet.hold(self)
-        else:
+        may_wait = self._whole or outlet.choices >= _BUSY_CHOICES
+        if not (may_wait and next_at < self.held_until and self._count > _NEVER_HELD_DELTAS):
             outlet.send(self)
+        elif not self._whole:  # A whole answer's tokens need no timer. They go with a later one.
+            outlet.hold(self)
 
     def take_row(self) -> TextDelta | None:
         """Takes all that it has, if that is only text."""
@@ -214,12 +219,15 @@ class CallOutlet:
         return self._outlet.add(self._call_id)
 
     @contextlib.contextmanager
-    def choice(self, index: int, fill: Fill, token_gap: float = math.inf) -> Iterator[Callable[[Delta], None]]:
-        """Gives the function that sends one choice's deltas. Joining them makes no gap longer than `token_gap`."""
+    def choice(
+        self, index: int, fill: Fill, token_gap: float = math.inf, whole: bool = False
+    ) -> Iterator[Callable[[Delta], None]]:
+        """Gives the function that sends one choice's deltas. Joining them makes no gap longer than `token_gap`,
+        unless the caller reads only the `whole` answer."""
         if not self._joins:
             yield lambda delta: fill(self.new_event().delta, delta)
             return
-        joiner = _Joiner(self._outlet, self._call_id, index, fill, token_gap)
+        joiner = _Joiner(self._outlet, self._call_id, index, fill, token_gap, whole)
         self._outlet.choices += 1
         try:
             yield joiner.add
