@@ -20,13 +20,13 @@ _DEEP_SECONDS, _DEEP_PROMPTS = 0.25, 2
 _STREAM_WEIGHT = 0.25
 # A GPU computes the small chunk of a prompt in the time that a step waits for the weights anyway, whatever the model's
 # size. With the large chunk, a step's fixed time no longer counts for much.
-_SMALL_CHUNK, _LARGE_CHUNK = 192, 2048
+_SMALL_CHUNK, _LARGE_CHUNK = 160, 2048
 # Between the two, a chunk takes this share of the time for which its prompt has waited in the router.
 _CHUNK_SHARE = 0.05
 # A hand-off may take this many times as long as the worker's mean, since some prompts are much longer than others.
 _SLOW_HANDOFF = 2
 # A prefill worker is lent only if it has mostly been idle, has had no long prompt for a while, and keeps half its room.
-_LEND_BUSY, _LEND_QUIET_SECONDS, _LEND_SHARE = 0.5, 10, 0.5
+_LEND_BUSY, _LEND_QUIET_SECONDS, _LEND_SHARE = 0.3, 10, 0.5
 # Its predicted time per token also has to be below this share of the decode worker's.
 _LEND_GAIN = 0.9
 # A lent worker is taken back once prompts have this share of its time.

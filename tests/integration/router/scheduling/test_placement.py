@@ -186,7 +186,7 @@ async def test_decode_takes_no_prompt_that_would_hold_its_streams_past_the_gap(c
     await cluster.settled()
 
 
-@pytest.mark.parametrize(("share", "gap_ms", "chunk"), [(1e-6, 250, 192), (1e6, 1000, 2048), (1e6, 100, 700)])
+@pytest.mark.parametrize(("share", "gap_ms", "chunk"), [(1e-6, 250, 160), (1e6, 1000, 2048), (1e6, 100, 700)])
 async def test_decode_helps_in_chunks_that_grow_with_the_wait_as_far_as_the_gap_allows(
     cluster, monkeypatch, share, gap_ms, chunk
 ):
