@@ -285,3 +285,5 @@ class EngineLoad(Struct, frozen=True):
     """Each data-parallel rank's part. An engine with one rank may leave this empty."""
     work: float = 0
     """A number that keeps changing for as long as the engine computes something."""
+    block_hashes: Mapping[str, int] = {}
+    """How many hashes of KV blocks have been a `hit` in the engine's memory of them, and how many a `miss`."""

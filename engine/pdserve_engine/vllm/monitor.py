@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import psutil
@@ -16,6 +16,7 @@ from vllm.v1.metrics.stats import SchedulerStats
 
 from pdserve_engine.protocol import Health
 from pdserve_engine.types import EngineLoad
+from pdserve_engine.vllm.compat import front
 
 _PING_SECONDS = 1.0
 _SUSPECT_SECONDS = 3.0
@@ -40,6 +41,7 @@ class Monitor:
         self._stall_seconds = stall_seconds
         self._latest: dict[int, Any] = {}
         self._steps = 0
+        self._block_hashes: Mapping[str, int] = {}
         self._asked_at: float | None = None
 
     def recorder(self, _config: Any, engine_index: int) -> _Recorder:
@@ -68,6 +70,7 @@ class Monitor:
             ranks=ranks,
             silent_seconds=(silent := self._silent_seconds()),
             work=self._steps + silent // _PING_SECONDS,  # A ping that stays open shows a long step.
+            block_hashes=self._block_hashes,
         )
 
     async def watch(self, llm: AsyncLLM) -> None:
@@ -75,7 +78,7 @@ class Monitor:
         with contextlib.suppress(EngineDeadError):
             while True:
                 self._asked_at = time.monotonic()
-                await llm.is_sleeping()
+                self._block_hashes = await front.block_hash_counts(llm)
                 self._asked_at = None
                 await asyncio.sleep(_PING_SECONDS)
 

@@ -43,6 +43,12 @@ class WorkerMetrics:
             registry=registry,
         )
         self.token_memory_bytes = Gauge("pdserve_token_memory_bytes", "What the token memory holds.", registry=registry)
+        self.block_hashes = Counter(
+            "pdserve_block_hashes_total",
+            "Hashes of long prompts' KV blocks that were a hit in the engine's memory of them, or a miss.",
+            ["outcome"],
+            registry=registry,
+        )
         self.precomputed = Counter(
             "pdserve_precomputed_tokens_total",
             "Tokens of answers that idle prefill has cached for the next turn.",

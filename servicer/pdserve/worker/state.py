@@ -3,7 +3,7 @@
 import contextlib
 import math
 import secrets
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from importlib import metadata
 
 from msgspec.structs import asdict
@@ -85,6 +85,7 @@ class Worker:
         self.lending = Lending(metrics.taken_back)
         self.watchdog = Watchdog(config.progress_timeout_seconds)
         self._prompt_tokens = self._cached_tokens = 0
+        self._block_hashes: Mapping[str, int] = {}
         self._draining = False
         self._announced = self.state
 
@@ -107,7 +108,10 @@ class Worker:
             watcher.on_news()
 
     def check_state(self) -> None:
-        """An engine that stalls or dies says nothing, so call this often."""
+        """An engine that stalls or dies says nothing, so call this often. It also takes over the engine's counts."""
+        counted, self._block_hashes = self._block_hashes, self.engine.load().block_hashes
+        for outcome, count in self._block_hashes.items():
+            self.metrics.block_hashes.labels(outcome).inc(count - counted.get(outcome, 0))
         if self.state != self._announced:
             self._announce()
 

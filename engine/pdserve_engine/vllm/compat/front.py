@@ -5,6 +5,7 @@ import contextlib
 import functools
 import importlib
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence, Set
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from pdserve_engine.vllm.compat import decoded, releases
 from pdserve_engine.vllm.compat.checks import hooks
+from pdserve_engine.vllm.compat.core import block_hashes
 
 # Time enough for a first token to pass through a router that shares this machine.
 _AFTERWARDS_SECONDS = 0.006
@@ -54,6 +56,11 @@ async def abort_on_every_rank(llm: AsyncLLM, request_id: str) -> None:
     """Sends an abort straight to each engine core, since AsyncLLM drops an abort for a finished request."""
     for rank in llm.engine_core.core_engines:
         await llm.engine_core._send_input(EngineCoreRequestType.ABORT, [request_id], rank)
+
+
+async def block_hash_counts(llm: AsyncLLM) -> Counter[str]:
+    ranks = await llm.engine_core.call_utility_all_async(block_hashes.COUNTS_CALL)
+    return sum(map(Counter, ranks), Counter())
 
 
 class CacheGroup(msgspec.Struct, frozen=True):

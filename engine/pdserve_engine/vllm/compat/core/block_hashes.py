@@ -17,6 +17,10 @@ _SPAN_BLOCKS = 64
 # A span's hashes take about 5 KB, so this is 40 MB. With blocks of 16 tokens, it covers eight million tokens.
 _MOST_SPANS = 8192
 
+# The name of the engine core's method that says how many blocks in whole spans were remembered, and how many were not.
+COUNTS_CALL = "pdserve_block_hash_counts"
+_COUNTS = {"hit": 0, "miss": 0}
+
 
 def remembering_hasher(block_size: int, hash_function: Any, *rest: Any) -> Callable[[Any], list[bytes]]:
     """As vLLM's `get_request_block_hasher`. The hasher gives the hashes that a request does not have yet."""
@@ -38,6 +42,8 @@ def remembering_hasher(block_size: int, hash_function: Any, *rest: Any) -> Calla
         every = hashes + hash_blocks(request)  # It goes on from the hashes that the request has.
         hashes.clear()
         with lock:
+            _COUNTS["hit"] += known * _SPAN_BLOCKS
+            _COUNTS["miss"] += (len(names) - known) * _SPAN_BLOCKS
             for number in range(known, len(names)):
                 spans[names[number]] = every[number * _SPAN_BLOCKS : (number + 1) * _SPAN_BLOCKS]
         return list(every)
@@ -48,3 +54,4 @@ def remembering_hasher(block_size: int, hash_function: Any, *rest: Any) -> Calla
 def take_over() -> None:
     """It has to run while the engine's core builds its scheduler, which comes before its hasher."""
     core.get_request_block_hasher = remembering_hasher
+    setattr(core.EngineCore, COUNTS_CALL, staticmethod(_COUNTS.copy))
