@@ -62,6 +62,8 @@ class MediaMemory:
         """The pixels of the items that are being decoded or processed."""
         self.processed = Budget(pixels * _PROCESSED_PER_DECODED, pixels * _PROCESSED_PER_DECODED // _RESERVE_PARTS)
         """The pixels of the new items that open requests hold as tensors, whether or not those are remembered."""
+        self.on_video: Callable[[str], None] = lambda way: None
+        """Is told, on any thread, whether a video was decoded `sparse` or `whole`."""
         self.identities: Shelf[str, Sized] = Shelf("identities", size)
         self.tensors: Shelf[str, Sized] = Shelf("tensors", size)
         self._making: dict[str, asyncio.Future[Processed | None]] = {}

@@ -31,6 +31,12 @@ class WorkerMetrics:
             ["stage", "state"],
             registry=registry,
         )
+        self.videos = Counter(
+            "pdserve_videos_decoded_total",
+            "Videos decoded: sparse, from only what their sampled frames need, or whole.",
+            ["way"],
+            registry=registry,
+        )
         self.media_items = Counter(
             "pdserve_media_items_total",
             "Pictures, videos and recordings rendered, remembered or not.",

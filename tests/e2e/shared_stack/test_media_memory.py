@@ -167,7 +167,7 @@ def test_photos_of_48_megapixels_are_decoded_two_at_a_time(stack):
             states = ({"stage": "decoded", "state": state} for state in ("held", "waiting"))
             seen.add(tuple(sum_of_samples(exposed, PIXELS, labels) for labels in states))
     assert asking.result()["choices"] and max(held for held, _ in seen) == 96e6 and any(waiting for _, waiting in seen)
-    assert growth() < 2500
+    assert growth() < 1600
     assert stack.prefill.metric(PIXELS) == 0
 
 

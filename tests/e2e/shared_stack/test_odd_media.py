@@ -10,7 +10,7 @@ from pillow_heif import open_heif
 from scripts.samples import encoded, part, pattern, picture, user, video
 from tests.support import http
 from tests.support.engines.real import GREEDY, salt
-from tests.support.rendering.media import SLIDE, heic, recording
+from tests.support.rendering.media import SLIDE, footage, heic, recording
 
 GREY = pattern(31).convert("L")
 WEBM = {"container": "webm", "codec": "libvpx"}
@@ -50,6 +50,12 @@ def test_an_odd_file_from_a_host_that_fails_once(stack, modality, odd, plain):
         (choice,) = http.ask(stack.router, body(part(modality, url + "/a%281%29?type=a%2Fb")))["choices"]
     assert asked == {"/a%281%29?type=a%2Fb": 2}
     stack.check(body(part(modality, plain)), choice["token_ids"])
+
+
+def test_a_video_of_which_only_a_part_is_decoded(stack):
+    before = stack.prefill.metric("pdserve_videos_decoded_total", way="sparse")
+    stack.same_tokens(body(part("video", footage(34, "libx264", {"g": "15"}))))
+    assert stack.prefill.metric("pdserve_videos_decoded_total", way="sparse") == before + 1
 
 
 def test_eighty_small_pictures(stack):

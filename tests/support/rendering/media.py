@@ -54,3 +54,36 @@ def saved(container, codec, layout="stereo", wave=TONE, piped=False, options=Non
         frame.rate, frame.pts = RATE, 0
         file.mux(stream.encode(frame) + stream.encode())
     return buffer.getvalue()
+
+
+def footage(seed, codec, options=None, frames=60, size=(96, 64), layout="yuv420p", container="mp4", tags=None, **later):
+    """A pan over noise, so that every frame differs and depends on others. `later` is for `rewritten`."""
+    (width, height), rng = size, np.random.default_rng(seed)
+    scene = rng.integers(0, 256, (height // 4 + 1, width // 4 + frames, 3), np.uint8).repeat(4, 0).repeat(4, 1)
+    with av.open(buffer := io.BytesIO(), "w", format=container) as file:
+        stream = file.add_stream(codec, rate=10, options=options)
+        stream.width, stream.height, stream.pix_fmt, stream.thread_count = width, height, layout, 1
+        for name, value in (tags or {}).items():
+            setattr(stream.codec_context, name, value)
+        for number in range(frames):
+            pixels = scene[:height, 2 * number : 2 * number + width] * (number > 0)  # Many videos open in black.
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels))
+            frame.pts = number
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode())
+    return rewritten(buffer.getvalue(), container, **later) if later else buffer.getvalue()
+
+
+def rewritten(data, container="mp4", rotation=0, hidden=0, change=lambda packets: packets):
+    """The same packets in a new file. In an MP4, an edit list hides the first `hidden` frames."""
+    with av.open(io.BytesIO(data)) as source, av.open(buffer := io.BytesIO(), "w", format=container) as file:
+        original = source.streams.video[0]
+        stream = file.add_stream_from_template(original, opaque=True)
+        if rotation:
+            stream.set_display_rotation(rotation)
+        shift = round(hidden / original.average_rate / original.time_base)
+        for packet in change([packet for packet in source.demux(original) if packet.size]):
+            packet.stream, packet.pts = stream, packet.pts - shift
+            packet.dts = None if packet.dts is None else packet.dts - shift
+            file.mux(packet)
+    return buffer.getvalue()

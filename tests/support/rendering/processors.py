@@ -14,13 +14,16 @@ from pdserve_engine.process import device
 from pdserve_engine.types import Request
 from pdserve_engine.vllm.media.decoding import RequestMedia
 from pdserve_engine.vllm.media.turns import Pools, Turns
+from pdserve_engine.vllm.media.video.reading import Options
 from pdserve_engine.vllm.rendering.renderer import VllmRenderer
 from pdserve_engine.vllm.startup import environment, settings
 from scripts.samples import user
 
 
 def request_media(items, fit=None):
-    return RequestMedia(items, Turns(Pools(), MediaMemory(0), Claimant("", contextlib.AsyncExitStack())), fit)
+    return RequestMedia(
+        items, Turns(Pools(), MediaMemory(0), Claimant("", contextlib.AsyncExitStack())), Options(), fit
+    )
 
 
 def renderer_for(model, monkeypatch, memory=None):

@@ -10,6 +10,8 @@ from vllm.multimodal.parse import parse_mm_uuids
 from vllm.multimodal.processing import ProcessorInputs, TimingContext
 from vllm.utils.torch_utils import set_default_torch_num_threads
 
+from pdserve_engine.vllm.compat import copies
+
 logger = logging.getLogger(__name__)
 
 _COMPONENTS = ("image_processor", "video_processor", "feature_extractor", "audio_processor")
@@ -126,13 +128,18 @@ class ProcessorCall:
         return result, cache
 
 
-def _is_thread_safe(processor: Any) -> bool:
-    """Only Transformers' own processors are known to be thread-safe. Kimi's aborts the process on a second thread."""
+def _inner(processor: Any) -> Any:
+    """The Hugging Face processor inside vLLM's, or None."""
     try:
-        inner = processor.info.get_hf_processor()
+        return processor.info.get_hf_processor()
     except Exception:
         logger.debug("the model has no Hugging Face processor", exc_info=True)
-        return False
+        return None
+
+
+def _is_thread_safe(processor: Any) -> bool:
+    """Only Transformers' own processors are known to be thread-safe. Kimi's aborts the process on a second thread."""
+    inner = _inner(processor)
     parts = [inner, *(part for name in _COMPONENTS if (part := getattr(inner, name, None)) is not None)]
     own = all(type(part).__module__.startswith("transformers.") for part in parts)
     return own and type(processor).__module__.startswith("vllm.")
@@ -143,9 +150,14 @@ def only_thread(renderer: Any) -> Executor | None:
     return None if renderer.mm_processor and _is_thread_safe(renderer.mm_processor) else renderer._mm_executor
 
 
+def takes_planes(renderer: Any) -> bool:
+    return bool(renderer.mm_processor) and copies.takes_planes(_inner(renderer.mm_processor))
+
+
 def take_over(renderer: Any, process: Callable[[ProcessorCall, Mapping[str, Sequence[Any]]], Awaitable[Any]]) -> None:
     """Sends media with uuids to `process`. vLLM would run the processor on one thread, a prompt at a time."""
     original = renderer._process_multimodal_async
+    copies.take_over()
 
     async def instead(prompt: list[int], mm_data: Any, **options: Any) -> Any:
         if not options["mm_uuids"]:

@@ -1,5 +1,6 @@
 """Decodes media that has already been fetched, and refuses what would not fit in memory."""
 
+import functools
 import importlib.util
 import logging
 import re
@@ -11,14 +12,14 @@ from vllm.multimodal.media import AudioMediaIO
 from pdserve_engine import limits
 from pdserve_engine.errors import ServeError, invalid
 from pdserve_engine.types import LoadedMedia
-from pdserve_engine.vllm.media import audio, pictures, video
+from pdserve_engine.vllm.media import audio, pictures
 from pdserve_engine.vllm.media.files import File
 from pdserve_engine.vllm.media.fit import Fit
 from pdserve_engine.vllm.media.turns import Turns
+from pdserve_engine.vllm.media.video import reading
 
 logger = logging.getLogger(__name__)
 
-_READERS = {"image": pictures.read, "video": video.read}
 _ADVICE = "install pdserve with its cuda or cpu extra"
 _PACKAGES = {"pillow_heif": "HEIC pictures", "soundfile": "sound", "scipy": "sound", "soxr": "sound"}
 
@@ -30,9 +31,12 @@ def warn_of_missing_packages() -> None:
 
 
 class RequestMedia:
-    def __init__(self, items: Sequence[LoadedMedia], turns: Turns, fit: Fit | None = None) -> None:
+    def __init__(
+        self, items: Sequence[LoadedMedia], turns: Turns, videos: reading.Options, fit: Fit | None = None
+    ) -> None:
         self.items = items
         self.turns = turns
+        self._videos = videos
         self._fit = fit
         self._pixels = 0
         self._counted: dict[tuple[int, bool], int] = {}
@@ -42,7 +46,7 @@ class RequestMedia:
         """Reads an item's headers, and refuses it if it is too large."""
         item, sound = self.items[index], isinstance(media_io, AudioMediaIO)  # Some models also read a video's sound.
         if (index, sound) not in self._measured:
-            reader = audio.read if sound else pictures.read_frames if item.frame_list else _READERS[item.modality]
+            reader = audio.read if sound else self._reader(item)
             file = await self._on_a_thread(index, reader, item.data, media_io)
             self._count(index, sound, file.pixels)
             if self._fit and (item.modality == "audio") == sound:
@@ -56,6 +60,13 @@ class RequestMedia:
         if isinstance(media_io, AudioMediaIO):  # Its headers may have promised fewer samples.
             self._count(index, True, len(decoded[0]))
         return decoded
+
+    def _reader(self, item: LoadedMedia) -> Callable[[bytes, Any], File]:
+        if item.modality == "image":
+            return pictures.read
+        if item.frame_list:
+            return pictures.read_frames
+        return functools.partial(reading.read, options=self._videos)
 
     def _count(self, index: int, sound: bool, pixels: int) -> None:
         self._pixels += pixels - self._counted.get((index, sound), 0)

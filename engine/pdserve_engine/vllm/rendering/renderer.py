@@ -33,6 +33,7 @@ from pdserve_engine.vllm.media import identity, processing
 from pdserve_engine.vllm.media.decoding import RequestMedia, warn_of_missing_packages
 from pdserve_engine.vllm.media.fit import Fit, MediaTokens
 from pdserve_engine.vllm.media.turns import Pools, Turns
+from pdserve_engine.vllm.media.video.reading import Options
 from pdserve_engine.vllm.rendering.dialects import READERS
 from pdserve_engine.vllm.rendering.dialects.reader import Reader, Rendered, Serving, paced
 from pdserve_engine.vllm.rendering.parsing import ParserInputs, StreamParser, WholeParser
@@ -68,6 +69,7 @@ class VllmRenderer:
         self.readers = {name: kind(serving) for name, kind in READERS.items()}
         self._media_tokens = MediaTokens(llm.renderer, model.max_model_len)
         self._pools = Pools(processor.only_thread(llm.renderer))
+        self._videos = Options(processor.takes_planes(llm.renderer), lambda way: memory.on_video(way))
         events = self._config.kv_events_config
         self._publishes = bool(events and events.enable_kv_cache_events)
         self._eager = processor.splits_videos(model)
@@ -98,7 +100,7 @@ class VllmRenderer:
         context = self._model.max_model_len if answered or whole else None
         async with contextlib.AsyncExitStack() as stack:
             turns = Turns(self._pools, self.memory, CLAIMANT.get() or Claimant("", stack))
-            files = RequestMedia(items, turns, Fit(self._media_tokens) if fits else None)
+            files = RequestMedia(items, turns, self._videos, Fit(self._media_tokens) if fits else None)
             media = processing.Processing(
                 files, self.memory, self.metadata_fields, on_processed, whole, self._eager, uuids, context
             )

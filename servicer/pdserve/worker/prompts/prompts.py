@@ -112,6 +112,7 @@ class Prompts:
         for stage, budget in (("decoded", self.memory.decoded), ("processed", self.memory.processed)):
             metrics.pixels.labels(stage, "held").set_function(budget.held)
             metrics.pixels.labels(stage, "waiting").set_function(budget.wanted)
+        self.memory.on_video = lambda way: metrics.videos.labels(way).inc()
         metrics.token_memory_bytes.set_function(renderer.token_memory.bytes)
         renderer.token_memory.on_lookup = lambda outcome, tokens: metrics.tokenized.labels(outcome).inc(tokens)
 

@@ -154,6 +154,8 @@ HOOKS: tuple[Symbol | Use, ...] = (
     Symbol(_MESSAGES, "_should_merge_inline_system", "to place system messages as vLLM does"),
     Symbol("vllm.multimodal.media.connector", "global_thread_pool", "to decode media on vLLM's own threads"),
     Symbol("vllm.multimodal.video_decoders.opencv", "decode_opencv", "to learn which frames of a video are sampled"),
+    Use("vllm.multimodal.video_decoders.opencv:decode_opencv", "read_frames", "to decode only the frames that count"),
+    Symbol("vllm.multimodal.video_decoders.opencv:OpenCVVideoBackendMixin", "open_video_capture", "to skip a seek"),
     Symbol(_PROCESSOR, PLACES_MEDIA, "to report media with no place in the prompt as the caller's mistake"),
     Symbol(_PROCESSOR, "_cached_apply_hf_processor", "to process one media item at a time", ("inputs", "timing_ctx")),
     Use(f"{_PROCESSOR}._get_cache_missing_items", "is_cached", "to process one media item at a time"),
