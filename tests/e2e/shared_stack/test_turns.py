@@ -2,7 +2,7 @@
 
 import json
 
-from pdserve.client import chat, pb
+from pdserve.client import Client, chat, pb
 from pdserve_proto.v1 import worker_pb2 as wb
 from pdserve_proto.v1 import worker_pb2_grpc as stubs
 from scripts.processes import wait_until
@@ -60,7 +60,8 @@ def test_a_question_about_prepared_media_finds_its_kv_and_has_one_servers_answer
     ((uuid,), tokens) = prepared["media_ids"], prepared["usage"]["prompt_tokens"]
     request = chat("What is this?", images=[b"stands in"], temperature=0, max_tokens=8, ignore_eos=True)
     request.chat.messages[0].parts[0].image.CopyFrom(pb.Media(uuid=uuid))
-    answer = stack.client.complete(request)
+    with Client(stack.router.address) as client:
+        answer = client.complete(request)
     assert answer.summary.usage.cached_tokens > tokens - 2 * 128 > 0
     assert not any(leg.media_processed for leg in answer.summary.legs)
     stack.check({"messages": user("What is this?", image), **GREEDY, "max_tokens": 8}, answer.choices[0].token_ids)
