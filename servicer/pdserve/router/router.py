@@ -100,13 +100,13 @@ class Router:
         self._by_model = ModelMetrics(self.metrics, self.pool.own_name)
         self.quotas = quotas.Quotas()
         self._open: set[asyncio.Task[Any]] = set()
-        self._open_by_tenant = Shares(most_over=1)
+        self._open_by_tenant = Shares(1, self._tenants)
         self._grace_over = False
         self.draining = False
         self.lag = Lag()
         self.admission = Admission(self.pool, config)
-        self.budget = Budget(config.body_budget_mib * limits.MIB)
-        self.copies = Copies(self.budget.size)
+        self.budget = Budget(config.body_budget_mib * limits.MIB, self._tenants)
+        self.copies = Copies(Budget(self.budget.size, self._tenants))
         self.disk = Disk(self.budget.size)
         self.metrics.workers_out.listed = self._workers_out
         self.metrics.body_bytes.set_function(lambda: self.budget.held + self.copies.budget.held)
@@ -118,6 +118,9 @@ class Router:
         self.metrics.open_requests.set_function(lambda: self.open_requests)
         if config.sidecar:
             llm_d.export_load(self.metrics.registry, self.pool, self.queued)
+
+    def _tenants(self) -> int:
+        return self.keys.tenants
 
     def _workers_out(self) -> Iterator[Sequence[str]]:
         for subject, failure in self.pool.health.all_out():

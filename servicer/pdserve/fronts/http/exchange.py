@@ -163,7 +163,8 @@ class Exchange:
                     async with asyncio.timeout(patience):
                         data += await request.content.readany()
                 validation.check_size(len(data))
-                if is_counted(len(data)) and not share.size:
+                # A body of unknown length takes what it needs as it comes, for as long as that is free.
+                if is_counted(len(data)) and len(data) > share.size and (stated or not share.take(len(data))):
                     with access_log.waiting_for_budget():
                         await share.grow(stated or limits.BODY_BYTES, config.queue_timeout_seconds)
                     since = time.monotonic()

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from pdserve.runtime.shares import Shares
 from pdserve_engine import limits
@@ -24,12 +24,12 @@ class Share:
         self._kept = False
 
     async def grow(self, size: int, seconds: float) -> None:
-        """Waits its turn for this many bytes in all, for `seconds` at most. Call it once: two that held some and
-        waited for more could wait for each other."""
+        """Waits its turn for this many bytes in all, for `seconds` at most. Ask for all that the request may
+        need, since the budget lets one request past its limit when all that hold some of it wait."""
         budget = self.budget
         if not is_counted(size):
             return
-        budget.lines.setdefault(self.tenant, deque()).append(turn := (self, size, asyncio.Event()))
+        budget.join(turn := (self, size, asyncio.Event()))
         try:
             budget.grant_waiting()
             if seconds and not turn[2].is_set():
@@ -43,6 +43,15 @@ class Share:
             if not turn[2].is_set():
                 budget.leave(turn)
                 budget.grant_waiting()
+
+    def take(self, size: int) -> bool:
+        """Grows to this many bytes in all, if that needs no waiting."""
+        budget, more = self.budget, size - self.size
+        fits = not budget.lines and budget.held + more <= budget.size
+        if taken := fits or budget.shares.is_owed(self.tenant, more, budget.size):
+            budget.shares.add(self.tenant, more)
+            self.size = size
+        return taken
 
     def keep(self) -> bool:
         """The request is now needed only for a resume. Returns whether it may stay in memory, which leaves half of
@@ -71,13 +80,14 @@ _Turn = tuple[Share, int, asyncio.Event]
 class Budget:
     """The bytes that `--body-budget` allows, and those in use."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, tenants: Callable[[], int]) -> None:
         self.size = size
-        self.shares = Shares(_MOST_OVER)
+        self.shares = Shares(_MOST_OVER, tenants)
         self.kept = 0
         """The part of `held` that is there only for resumes."""
         self.lines: dict[str, deque[_Turn]] = {}
         """Each tenant's requests that wait."""
+        self._held_by_waiting = 0
 
     @property
     def held(self) -> int:
@@ -95,7 +105,12 @@ class Budget:
         finally:
             share.shrink(0)
 
+    def join(self, turn: _Turn) -> None:
+        self._held_by_waiting += turn[0].size
+        self.lines.setdefault(turn[0].tenant, deque()).append(turn)
+
     def leave(self, turn: _Turn) -> None:
+        self._held_by_waiting -= turn[0].size
         line = self.lines[turn[0].tenant]
         line.remove(turn)
         if not line:
@@ -105,17 +120,17 @@ class Budget:
         while turn := self._next():
             share, size, admitted = turn
             self.leave(turn)
+            self.shares.add(share.tenant, size - share.size)
             share.size = size
-            self.shares.add(share.tenant, size)
             admitted.set()
 
     def _next(self) -> _Turn | None:
         """The tenant that holds the least is first. Another may pass it only within its own share."""
         shares = self.shares
         for place, tenant in enumerate(sorted(self.lines, key=shares.held.__getitem__)):
-            _, size, _ = turn = self.lines[tenant][0]
-            if shares.is_owed(tenant, size, self.size):
+            share, size, _ = turn = self.lines[tenant][0]
+            if shares.is_owed(tenant, more := size - share.size, self.size):
                 return turn
-            if not place and (self.held + size <= self.size or self.held == self.kept):
+            if not place and (self.held + more <= self.size or self.held == self.kept + self._held_by_waiting):
                 return turn
         return None

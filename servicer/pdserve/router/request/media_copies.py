@@ -33,10 +33,10 @@ class Copy:
 class Copies:
     """Their budget is apart from the bodies', where requests that held some and waited for more could deadlock."""
 
-    def __init__(self, size: int) -> None:
-        self.budget = Budget(size)
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
         self._owned: dict[tuple[str, str], Copy] = {}
-        self._unowned: LRUCache[tuple[str, str], Copy] = LRUCache(size // 2, lambda copy: copy.size + _ENTRY_BYTES)
+        self._unowned = LRUCache[tuple[str, str], Copy](budget.size // 2, lambda copy: copy.size + _ENTRY_BYTES)
         """A conversation's next turn finds its files here, and need not fetch them from their worker again."""
 
     @property

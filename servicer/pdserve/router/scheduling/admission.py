@@ -193,5 +193,5 @@ class Admission(Generic[W]):
         priority = min(ticket.asked.request.priority, self.queue.best_priority())
         placed = self._placer.place(ticket.asked, found, kept, now - ticket.since, priority)
         if isinstance(placed, Wait):
-            self._short_of[criteria] = "prefill" if placed is Wait.TURN else "decode"
+            self._short_of[criteria] = "prefill" if placed is Wait.TURN and found.prefills else "decode"
         return placed

@@ -49,15 +49,17 @@ class Placer(Generic[W]):
             return self._fleet.pair(prefill, decode) and (prefill, decode) not in found.shunned
 
         tenant, has_media = asked.caller.name, asked.criteria.has_media
-        free = [each for each in prefills if each.window.takes(tenant, has_media, each.speeds, each.status.fetching)]
+        able = prefills if found.prefills else decodes
+        free = [each for each in able if each.window.takes(tenant, has_media, each.speeds, each.status.fetching)]
         chosen: Placement[W] | Wait = Wait.TURN
         if free or not found.prefills or self._gap is not None:
             prompt = self._estimate(asked, found.decodes[0], waited)
             options = Options(prefills, decodes, has_room, pair)
             chosen = self._choose(asked, options, prompt, bool(found.prefills), now)
-        if isinstance(chosen, Placement) and (best := chosen.computes) in prefills and best not in free:
+        if isinstance(chosen, Placement) and (best := chosen.computes) in able and best not in free:
             # The best worker is busy. It is waited for until that has taken as long as its cache would save.
-            other = self._choose(asked, replace(options, prefills=free), prompt, True, now) if free else Wait.TURN
+            options = replace(options, prefills=free) if found.prefills else replace(options, decodes=free)
+            other = self._choose(asked, options, prompt, bool(found.prefills), now) if free else Wait.TURN
             is_as_good = isinstance(other, Placement) and prompt.saving(best, other.computes) <= waited
             chosen = other if is_as_good else Wait.TURN
         if isinstance(chosen, Placement):

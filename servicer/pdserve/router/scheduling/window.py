@@ -1,5 +1,5 @@
-"""The prompts that a router has on one prefill worker. They are just enough to keep it busy, so that the rest of its
-backlog waits in the router's queue, where tenants take turns."""
+"""The prompts that a router has for one worker to compute. They are just enough to keep it busy, so that the rest of
+its backlog waits in the router's queue, where tenants take turns."""
 
 from pdserve.contract.load import Work
 from pdserve.contract.speeds import Speeds

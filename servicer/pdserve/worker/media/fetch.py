@@ -21,6 +21,9 @@ from pdserve_engine.types import LoadedMedia, Media, Modality
 # Reading this much of a request's media holds the event loop for about 2 ms, and saves a thread's switch for each file.
 _QUICK_BYTES = 4 * limits.MIB
 
+# A worker does not know the routers' key files.
+_ASSUMED_TENANTS = 64
+
 
 class _MediaBudget:
     """Counts one request's media bytes, fetched or inline, against its own limit and the whole worker's."""
@@ -48,7 +51,7 @@ class _MediaBudget:
 
 class Fetcher:
     def __init__(self, policy: HostPolicy, files: Files) -> None:
-        self.shares = Shares(most_over=1 / 8)
+        self.shares = Shares(most_over=1 / 8, tenants=lambda: _ASSUMED_TENANTS)
         self.files = files
         self.settings = FetchSettings.from_environment()
         self._downloader = Downloader(policy, self.settings)

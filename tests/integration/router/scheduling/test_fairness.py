@@ -1,6 +1,7 @@
 """One loud key takes nothing from a quiet one. The tests count what goes first, since times depend on the machine."""
 
 import asyncio
+import gzip
 import json
 import os
 
@@ -24,11 +25,11 @@ def computed(cluster):
     return sum(worker.engine.cache.outcomes["hold"] for worker in cluster.prefills)
 
 
-async def flood(cluster, bodies):
+async def flood(cluster, bodies, key=LOUD):
     """Returns the tasks, which the test has to cancel."""
 
     async def status(body):
-        async with cluster.post(body, **LOUD) as response:
+        async with cluster.post(body, **key) as response:
             await response.read()
             return response.status
 
@@ -57,6 +58,19 @@ async def test_a_short_prompt_waits_for_one_of_another_keys_hundred_long_ones(cl
     before = computed(cluster)
     assert await quiet_hi(cluster, max_tokens=2)
     assert computed(cluster) - before <= 4
+    await stop(loud)
+    await cluster.settled()
+
+
+async def test_a_sidecars_own_decode_worker_gets_no_backlog_either(cluster):
+    await cluster.start(engine=["--prompt-token-ms=0.05"], sidecar=True, **KEYS)
+    loud = await flood(cluster, [{"prompt": f"{n}{'x' * 8000}", "max_tokens": 1} for n in range(100)])
+    await until(lambda: cluster.router.queued > 80)
+    assert cluster.decode.state.requests <= 3
+    assert cluster.router.metric("pdserve_queued_for_role", role="decode") == cluster.router.queued
+    before = sum(task.done() for task in loud)
+    assert await quiet_hi(cluster, max_tokens=2)
+    assert sum(task.done() for task in loud) - before <= 5
     await stop(loud)
     await cluster.settled()
 
@@ -148,6 +162,19 @@ async def test_a_key_that_fills_a_limit_leaves_another_its_share(cluster, limit,
     await cluster.settled()
 
 
+async def test_keys_that_come_one_after_another_and_take_all_they_can_leave_the_last_its_share(cluster):
+    keys, loud = [*"abcde", "quiet"], []
+    await cluster.start(max_requests=24, api_keys=keys)
+    cluster.decode.at("step", asyncio.Event().wait, times=56)
+    for key, gets in zip(keys, (24, 36, 44, 48, 52), strict=False):
+        loud.extend(await flood(cluster, [{"prompt": "x"}] * 30, {"headers": {"Authorization": f"Bearer {key}"}}))
+        await until(lambda gets=gets: sum(not task.done() for task in loud) == gets)
+        assert cluster.router.router.open_requests == gets
+    quiet = await flood(cluster, [{"prompt": "x"}] * 5, QUIET)
+    await until(lambda: sum(task.done() for task in quiet) == 1 and cluster.router.router.open_requests == 56)
+    await stop(loud + quiet)
+
+
 async def test_batches_that_have_begun_do_not_take_another_keys_places(cluster):
     """Their prompts cannot be turned away any more."""
     await cluster.start(step_ms=2, engine=["--max-num-seqs=4"], max_queued=8, **KEYS)
@@ -169,6 +196,19 @@ async def test_a_router_that_is_behind_turns_away_only_the_key_that_fills_it(clu
     await stop(loud)
 
 
+async def of_unknown_length(cluster, size, key):
+    data = gzip.compress(json.dumps({"prompt": "say: hi", "cache_salt": "s" * size}).encode())
+    headers = {"Content-Encoding": "gzip", **key["headers"]}
+    async with cluster.session.post(cluster.router.url + "/v1/completions", data=data, headers=headers) as response:
+        return (await response.json())["choices"][0]["text"]
+
+
+async def test_bodies_of_unknown_length_that_outgrow_the_budget_together_all_finish(cluster):
+    await cluster.start(body_budget_mib=1, **KEYS)
+    assert await asyncio.gather(*(of_unknown_length(cluster, 3 * limits.MIB, LOUD) for _ in range(12))) == ["hi"] * 12
+    await until(lambda: not cluster.router.router.budget.held)
+
+
 async def test_four_huge_requests_leave_room_for_another_keys(cluster):
     """The sizes are an eighth of the default budget's."""
     await cluster.start(body_budget_mib=24, **KEYS)
@@ -176,6 +216,7 @@ async def test_four_huge_requests_leave_room_for_another_keys(cluster):
     loud = await flood(cluster, [{"prompt": "x", "cache_salt": "s" * (8 * limits.MIB - 1000)}] * 4)
     await until(lambda: cluster.prefill.state.requests == 3 and cluster.router.queued == 1)
     assert await quiet_hi(cluster, cache_salt="s" * 80_000)
+    assert await of_unknown_length(cluster, 80_000, QUIET) == "hi"
     async with AsyncClient(cluster.router.address, api_key="quiet") as client:
         assert (await client.complete(chat("say: hi", images=[bytes(4 * limits.MIB)]))).text == "hi"
     await stop(loud)
