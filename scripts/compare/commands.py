@@ -208,6 +208,11 @@ def auto(ours: Recipe, token_gap_ms: int | None = None) -> Recipe:
     return replace(ours, name=AUTO, router=router)
 
 
+def another_router(ours: Recipe, name: str, program: Sequence[str] = PDSERVE) -> Recipe:
+    router = _our_router(ours.engines)
+    return replace(ours, router=replace(router, name=name, line=[*program, *router.line[len(PDSERVE) :]]))
+
+
 def widened(pair: Recipe, config: Config, workers: int) -> Recipe:
     """The same two engines and more, behind a new router. The workers that pdserve gains are all prefill."""
     numbers = range(len(pair.engines) + 1, workers + 1)

@@ -24,7 +24,9 @@ MEASURES = {
     "router": (OURS,),
     "mixes": (PLAIN, OURS, AUTO),
     "goodput": (PLAIN, OURS, AUTO),
-    "picture": _WITH_MEDIA,
+    "routers": (OURS,),
+    **dict.fromkeys(("picture", "photo", "pages", "video"), _WITH_MEDIA),
+    "prepared": (OURS,),
     "repeated-photo": _WITH_MEDIA,
     "repeated-video": _WITH_MEDIA,
     "beside-videos": (SINGLE, OURS),
@@ -37,19 +39,21 @@ MEASURES = {
 }
 HEADLINE = ("turn", "screenshots", "text", "streams", "router", "mixes", "goodput")
 # A CPU that computes its model is too slow for these.
-NEED_A_GPUS_PACE = frozenset({"turn", "screenshots", "mixes", "plan", "goodput"})
+NEED_A_GPUS_PACE = frozenset({"turn", "screenshots", "mixes", "plan", "goodput", "routers"})
 # These measures have their stacks to themselves, since all the stacks together would not fit in memory.
-OF_PLACEMENT = frozenset({"mixes", "goodput", "plan"})
+OF_PLACEMENT = frozenset({"mixes", "goodput", "routers", "plan"})
 # These measures use none of the stacks above, and start whatever they need.
 WITHOUT_MODEL = frozenset({"router", "choosing", "trace"})
 ON_THEIR_OWN = WITHOUT_MODEL | {"overload"}
 
 # All the paced stacks at once would not fit in 24 GB, and would be timed while they page. Each of these groups does.
+_HEAVY = {name for name, stacks in MEASURES.items() if stacks is _WITH_MEDIA} | {"prepared", "beside-videos"}
 _FITTING = (
-    ({SINGLE, RUST, SMG, DYNAMO, OURS}, MEASURES.keys() - {"screenshots"}),
+    ({SINGLE, RUST, SMG, DYNAMO, OURS}, MEASURES.keys() - _HEAVY - {"screenshots"}),
     ({SINGLE, SMG, DYNAMO, OURS}, {"screenshots"}),
     ({RUST}, {"screenshots"}),
-    ({VLLM_ROUTER}, MEASURES.keys()),
+    ({VLLM_ROUTER}, MEASURES.keys() - _HEAVY),
+    (set(_WITH_MEDIA), _HEAVY),
 )
 
 

@@ -1,23 +1,14 @@
 """First tokens where a stack has seen the media before, and is sent it again in full."""
 
-import random
 from dataclasses import dataclass
 
 from pdserve.tools.bench.targets.target import Body
-from pdserve.tools.bench.workloads import media
-from scripts.compare import footage, serving
+from scripts.compare import footage, new_media, serving
 from scripts.compare.serving import Figures
 from scripts.compare.stack import Stack
 
-PHOTO_SIZE = (4000, 3000)
-
-
-def _photo() -> Body:
-    return {"type": "image_url", "image_url": {"url": media.picture(PHOTO_SIZE, random.Random())}}
-
-
 # Each measure, how its item is made, and how many questions a round asks about it.
-ITEMS = {"repeated-photo": (_photo, 5), "repeated-video": (footage.video, 1)}
+ITEMS = {"repeated-photo": (lambda: new_media.picture(new_media.PHOTO_SIZE), 5), "repeated-video": (footage.video, 1)}
 
 
 @dataclass(frozen=True)

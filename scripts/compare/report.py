@@ -14,7 +14,7 @@ import psutil
 
 from pdserve.tools.bench.report import number
 from pdserve_engine.process import device
-from scripts.compare import agreement, chunks, goodput, peers, shares, targets
+from scripts.compare import agreement, chunks, goodput, new_media, peers, routers, shares, targets
 from scripts.compare.config import AUTO, BASELINE, DYNAMO, ENGINE, OURS, PLAIN, STACKS, Config
 from scripts.compare.mixes import MIXES
 from scripts.compare.overload import CALLERS
@@ -91,8 +91,9 @@ _MEDIA = {
     "repeated_photo_first_showing_ms": "First token, that photo when it was new, ms",
     "repeated_video_first_token_ms": "First token, repeated 30-second video, ms",
     "repeated_video_first_showing_ms": "First token, that video when it was new, ms",
-    "picture_first_token_ms": "First token, new 1080p picture, ms",
-    "picture_second_token_ms": "Second token, new 1080p picture, ms",
+    **{f"{name}_first_token_ms": f"First token, {kind.label}, new, ms" for name, kind in new_media.KINDS.items()},
+    **{f"{name}_prompt_tokens": f"Prompt tokens, {kind.label}" for name, kind in new_media.KINDS.items()},
+    **{f"prepared_{k.name}_first_token_ms": f"First token, {k.label}, prepared, ms" for k in new_media.PREPARED},
     "beside_videos_first_token_ms": "First token, text beside new videos, ms",
     "beside_videos_p90_ms": "First token p90, text beside new videos, ms",
     "beside_videos_video_first_token_ms": "First token of those videos, ms",
@@ -104,7 +105,17 @@ _PLOTTED = {
     for figure, label in table.items()
     if re.fullmatch(r".*_(first|second)_token_ms|streams_cpu.*|(mix|goodput)_.*_per_second", figure)
 }
+_FRONTS = {
+    "one": "one router",
+    "declining": f"{routers.ROUTERS} routers",
+    "not_declining": f"{routers.ROUTERS} routers with no declining",
+}
 _OURS_ALONE = {
+    **{
+        f"routers_{name}_{figure}_ms": f"First token of long prompts, {label}: {figure}, ms"
+        for name, label in _FRONTS.items()
+        for figure in ("mean", "p90")
+    },
     "admission_identity_ms": "Decode's CPU to admit 12 megapixels by identity, ms",
     "admission_reprocess_ms": "Decode's CPU to admit 12 megapixels by reprocessing, ms",
     "admission_identity_ms:decode/engine": "Its engine core's CPU besides, by identity, ms",

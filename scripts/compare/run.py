@@ -6,9 +6,11 @@ import functools
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 
+from pdserve.cli.up.children import PDSERVE
 from pdserve.tools.bench import load
 from pdserve.tools.bench.report import number
 from scripts.compare import (
@@ -18,10 +20,12 @@ from scripts.compare import (
     commands,
     goodput,
     mixes,
+    new_media,
     overload,
     processes,
     repeats,
     router_core,
+    routers,
     serving,
     simulated,
     turns,
@@ -32,12 +36,14 @@ from scripts.compare.samples import Samples
 from scripts.compare.serving import Figures
 from scripts.compare.stack import Failed, Stack, running
 
+T = TypeVar("T")
 _Step = Callable[[Stack], Awaitable[Figures]]
 
 _INTERLEAVED: dict[str, Sequence[_Step]] = {
     "text": [serving.text],
     "streams": [serving.streams, serving.grpc_streams],
-    "picture": [serving.picture],
+    **{name: [kind.ask] for name, kind in new_media.KINDS.items()},
+    "prepared": [kind.ask_prepared for kind in new_media.PREPARED],
     "beside-videos": [serving.beside_videos],
 }
 _ENGINE_FIGURES = {"text": serving.engine_text, "streams": serving.engine_streams}
@@ -57,7 +63,7 @@ def _require_memory() -> None:
         raise Failed("less than 1 GiB of memory is free: pass --in-turn, or fewer --stacks")
 
 
-def _rotated(stacks: Sequence[Stack], round_: int) -> list[Stack]:
+def _rotated(stacks: Sequence[T], round_: int) -> list[T]:
     """Each round starts with another stack, so that none always follows the same one."""
     first = round_ % max(1, len(stacks))
     return [*stacks[first:], *stacks[:first]]
@@ -148,6 +154,8 @@ class Run:
                 if name in config.measures and name in _ENGINE_FIGURES:
                     self._note_engine(_ENGINE_FIGURES[name]())
                 await self._rounds(self._taking(name, stacks), steps)
+                if name in new_media.KINDS and (tokens := self._samples.median(f"{name}_prompt_tokens", OURS)):
+                    self._note_engine(new_media.KINDS[name].engine(round(tokens)))
             for name in repeats.ITEMS:
                 if taking := self._taking(name, stacks):
                     repeat = repeats.Repeat.of(name)
@@ -190,6 +198,8 @@ class Run:
                 await self._rounds(self._taking("plan", stacks), [functools.partial(mixes.predicted, mix)], 1)
             if taking := self._taking("goodput", stacks):
                 await self._goodput(taking)
+            for ours in self._taking("routers", stacks):
+                await self._routers(ours)
 
     async def _try_chunks(self, step: _Step, plain: Stack, figures: Sequence[str]) -> dict[str, int]:
         """Takes the step once at each chunk size. Returns the best size for each of these figures of rates."""
@@ -250,6 +260,19 @@ class Run:
             await mixes.warm_up(stack)
         await self._note_idle(list(limits), "idle_cores:wide")
         return limits
+
+    async def _routers(self, pair: Stack) -> None:
+        logs, programs = self._logs / "placement", {"declining": PDSERVE, "not_declining": routers.WITHOUT_DECLINING}
+        async with contextlib.AsyncExitStack() as started:
+            wide = await self._start(started, commands.widened(pair.recipe, self._config, goodput.WORKERS), logs, pair)
+            await mixes.warm_up(wide)
+            fronts = {"one": [wide]}
+            for name, program in programs.items():
+                recipes = [commands.another_router(wide.recipe, f"{name}-{n}", program) for n in range(routers.ROUTERS)]
+                fronts[name] = [await self._start(started, recipe, logs, wide) for recipe in recipes]
+            for round_ in range(self._config.rounds):
+                for name in _rotated(list(fronts), round_):
+                    self._note(OURS, await routers.measure(name, fronts[name], round_))
 
     async def _overload(self) -> None:
         config = self._config

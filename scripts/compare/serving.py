@@ -15,7 +15,7 @@ Figures = dict[str, float]
 _PICTURE = Synthetic(input_tokens=16, images=1, image_size=(1920, 1080))
 _TEXT = Synthetic(input_tokens=2000)
 _SHORT = Synthetic(input_tokens=32)
-_PICTURES, _TEXTS = 4, 10
+_TEXTS = 10
 STREAMS, STREAM_TOKENS = 256, 256
 _VIDEOS, _TEXTS_APART_SECONDS = 2, 0.1
 PAUSE_SECONDS = 0.05
@@ -28,11 +28,11 @@ def timed(spread: Spread | None) -> Spread:
 
 
 async def warm_up(stack: Stack, measures: Collection[str]) -> None:
-    with_pictures = any(name in measures for name in ("picture", "overload"))
+    with_pictures = any(name in measures for name in ("picture", "photo", "pages", "prepared", "overload"))
     loads = [(_SHORT, 8, 8), (_TEXT, 2, 1), *([(_PICTURE, 2, 1)] if with_pictures else [])]
     for workload, count, concurrency in loads:
         stack.summed_up(await stack.sender.at_concurrency(stack.payloads(workload, 8, count), concurrency), 8)
-    if "beside-videos" in measures:
+    if any(name in measures for name in ("video", "prepared", "beside-videos")):
         await one_by_one(stack, "video", [stack.question_about(footage.video())])
 
 
@@ -48,10 +48,6 @@ async def one_by_one(stack: Stack, name: str, payloads: Sequence[bytes]) -> Figu
         f"{name}_second_token_ms": timed(level.second_token_ms).p50,
         f"{name}_prompt_tokens": level.prompt_tokens / len(payloads),
     }
-
-
-async def picture(stack: Stack) -> Figures:
-    return await one_by_one(stack, "picture", stack.payloads(_PICTURE, 2, _PICTURES))
 
 
 async def text(stack: Stack) -> Figures:

@@ -135,11 +135,11 @@ class Stack:
     def payloads(self, workload: Synthetic, output_tokens: int, count: int) -> list[bytes]:
         return [self.sender.target.encode(body) for body in self.bodies(workload, output_tokens, count)]
 
-    def question_about(self, part: Body) -> bytes:
-        """A new question after this picture or video, for an answer of two tokens."""
+    def question_about(self, *parts: Body) -> bytes:
+        """A new question after these pictures or videos, for an answer of two tokens."""
         (body,) = self.bodies(_QUESTION, 2, 1)
         (message,) = body["messages"]
-        message["content"] = [part, {"type": "text", "text": message["content"]}]
+        message["content"] = [*parts, {"type": "text", "text": message["content"]}]
         return self.sender.target.encode(body)
 
     def require_success(self, records: Iterable[BenchRecord]) -> None:

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from scripts.compare import goodput
+from scripts.compare import goodput, new_media
 from scripts.compare.config import AUTO, BASELINE, ENGINE, OURS, PEERS, PLAIN, RUST, SINGLE, SMG, VLLM_ROUTER
 from scripts.compare.mixes import MIXES
 from scripts.compare.overload import CALLERS
@@ -23,8 +23,9 @@ _MEDIA = (
     ("repeated 12-megapixel photo", "repeated_photo", 0.5, True),
     ("repeated 30-second video", "repeated_video", 0.25, True),
     ("text beside new videos", "beside_videos", 0.5, False),
-    ("new picture", "picture", 0.95, True),
 )
+# The most that may be added to the engine's time for new media, as a share of what the best peer adds.
+_ADDED = {"picture": 0.5, "photo": 0.5, "pages": 0.25}
 
 
 @dataclass(frozen=True)
@@ -119,9 +120,21 @@ class _Judge:
             first = (f"First token, {what}, ms", f"{name}_first_token_ms")
             yield from self.beside(*first, [SINGLE], "at most", bound)
             yield from self.beside(*first, routers, "below", 1) if ahead_of_routers else ()
-        yield from self.beside("Second token, new picture, ms", "picture_second_token_ms", routers, "at most", 1)
         admit = ("Decode's CPU to admit 12 megapixels, ms", "admission_identity_ms")
         yield from self.within(*admit, "reprocessing", "admission_reprocess_ms", "at most", 1 / 50)
+
+    def new_media(self) -> Iterator[Verdict]:
+        median = self.samples.median
+        for name, bound in _ADDED.items():
+            measure = f"Added to the engine's time, {new_media.KINDS[name].label}, ms"
+            if engine := median(figure := f"{name}_first_token_ms", ENGINE):
+                for whole in self.beside(measure, figure, PEERS, "at most", bound):
+                    yield _verdict(measure, whole.against, whole.ours - engine, whole.theirs - engine, "at most", bound)
+        yield from self.beside("First token, new video, ms", "video_first_token_ms", PEERS, "at most", 0.5)
+        for kind in new_media.PREPARED:
+            if ours := median(f"prepared_{kind.name}_first_token_ms", OURS):
+                measure = f"First token, prepared {kind.label}, ms"
+                yield from self.beside(measure, f"{kind.name}_first_token_ms", [SINGLE], "at most", 0.1, ours)
 
     def overload(self) -> Iterator[Verdict]:
         rate, urgent = "Requests per second at 3 times the peak", "First token at top priority, overloaded, ms"
@@ -148,4 +161,5 @@ class _Judge:
 def judge(samples: Samples) -> list[Verdict]:
     """Judges each target whose figures this run has measured."""
     of = _Judge(samples)
-    return [*of.turns(), *of.new_text(), *of.tokens(), *of.placement(), *of.media(), *of.overload(), *of.simulated()]
+    kinds = (of.turns, of.new_text, of.tokens, of.placement, of.media, of.new_media, of.overload, of.simulated)
+    return [verdict for kind in kinds for verdict in kind()]

@@ -10,6 +10,8 @@ from scripts import models
 from scripts.paced import pace
 
 CONTEXT_TOKENS, CHUNK_TOKENS = 81_920, 8192
+# A larger picture is shrunk, as those who serve photos usually ask. An A4 page at 150 dpi just fits.
+PICTURE_PIXELS = 2_200_000
 
 PDSERVE = (sys.executable, "-m", "scripts.paced")
 """Stands in for the `pdserve` command, for workers."""
@@ -37,9 +39,10 @@ FLAGS = (
 
 
 def model() -> Path:
-    """The tests' tiny Qwen3-VL, with a long context. Some servers read that from the model's files alone."""
+    """The tests' tiny Qwen3-VL, with a long context and smaller pictures. Some servers read those from the
+    model's files alone."""
     tiny = models.qwen3_vl()
-    folder = tiny.with_name(f"Qwen3-VL-paced-{CONTEXT_TOKENS}")
+    folder = tiny.with_name(f"Qwen3-VL-paced-{CONTEXT_TOKENS}-{PICTURE_PIXELS}")
     if not folder.exists():
         with tempfile.TemporaryDirectory(dir=tiny.parent) as scratch:
             copy = Path(shutil.copytree(tiny, Path(scratch, "copy")))
@@ -48,5 +51,9 @@ def model() -> Path:
             (copy / "config.json").write_text(json.dumps(config))
             tokenizer = json.loads((copy / "tokenizer_config.json").read_text())
             (copy / "tokenizer_config.json").write_text(json.dumps(tokenizer | {"model_max_length": CONTEXT_TOKENS}))
+            processor = json.loads((copy / "processor_config.json").read_text())
+            processor["image_processor"]["size"]["longest_edge"] = PICTURE_PIXELS
+            (copy / "processor_config.json").write_text(json.dumps(processor))
+            (copy / "preprocessor_config.json").write_text(json.dumps(processor["image_processor"]))
             copy.rename(folder)
     return folder

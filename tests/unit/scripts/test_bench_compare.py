@@ -15,7 +15,7 @@ from pdserve.tools.bench.targets.openai_target import OpenAiTarget
 from pdserve.tools.bench.targets.target import BenchRecord
 from pdserve.transport import net
 from pdserve_engine.errors import SetupError
-from scripts.compare import commands, footage, peers, processes, repeats, report, router_core, serving, targets, turns
+from scripts.compare import commands, footage, new_media, peers, processes, report, router_core, serving, targets, turns
 from scripts.compare.__main__ import parse
 from scripts.compare.config import MEASURES, STACKS, Config
 from scripts.compare.run import Run
@@ -78,6 +78,14 @@ def test_new_text_is_judged_by_what_is_added_to_the_engines_time():
     assert [(v.ours, v.theirs, v.met) for v in targets.judge(samples)] == [(15, 20, False), (86, 86, True)]
 
 
+def test_new_media_is_judged_by_what_is_added_and_prepared_media_against_one_server():
+    samples = sampled(
+        photo_first_token_ms={"engine": [100], "vllm": [400], "smg": [300], "pdserve": [210]},
+        prepared_photo_first_token_ms={"pdserve": [40]},
+    )
+    assert [(v.ours, v.theirs, v.met) for v in targets.judge(samples)] == [(110, 200, False), (40, 400, True)]
+
+
 def test_a_router_core_is_judged_against_the_baseline_and_grpc_against_http():
     samples = sampled(
         router_http_tokens_per_second={"baseline": [10], "pdserve": [40]},
@@ -101,7 +109,7 @@ def test_a_second_token_that_came_in_the_first_chunk_counts_from_there(pieces, s
 
 
 @pytest.mark.parametrize(
-    ("name", "most"), [("repeated_photo", 50), ("repeated_video", 25), ("beside_videos", 50), ("picture", 95)]
+    ("name", "most"), [("repeated_photo", 50), ("repeated_video", 25), ("beside_videos", 50), ("video", 50)]
 )
 def test_each_first_token_has_its_bound_against_one_server(name, most):
     for ours, met in ((most, True), (most + 1, False)):
@@ -138,7 +146,7 @@ async def test_a_run_takes_the_media_measures_and_repeats_only_what_it_says(conf
     monkeypatch.setattr(OpenAiTarget, "send", noting)
     monkeypatch.setattr(commands, "recipe", lambda name, _: dataclasses.replace(commands.scripted(1, 64), name=name))
     monkeypatch.setattr(footage, "SIZE", (64, 48))
-    monkeypatch.setattr(repeats, "PHOTO_SIZE", (64, 48))
+    monkeypatch.setattr(new_media, "PHOTO_SIZE", (64, 48))
     measures, samples = ["repeated-photo", "repeated-video", "beside-videos"], Samples()
     (config.out / "logs").mkdir()
     await Run(dataclasses.replace(config, stacks=["pdserve"], measures=measures, rounds=2), samples).all()

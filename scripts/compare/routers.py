@@ -1,0 +1,38 @@
+"""First tokens when several routers share the prefill workers, with and without declining.
+
+As a program, this is the `pdserve` command with a router that lets no worker decline.
+"""
+
+import asyncio
+import random
+import sys
+from collections.abc import Sequence
+
+from pdserve.cli.main import main
+from pdserve.router.scheduling import placement
+from pdserve.tools.bench import figures
+from scripts.compare import goodput
+from scripts.compare.serving import Figures, timed
+from scripts.compare.stack import Stack
+
+WITHOUT_DECLINING = (sys.executable, "-m", __name__)
+ROUTERS = 4
+# This keeps three prefill workers busy for about half of their time.
+_SECONDS, _REQUESTS = 8, 56
+
+
+async def measure(name: str, routers: Sequence[Stack], seed: int) -> Figures:
+    """Each long prompt goes to a random router at a random time. One seed gives the same arrivals."""
+    rng, (prompt, tokens) = random.Random(seed), goodput.KINDS[0]
+    arrivals = sorted((rng.uniform(0, _SECONDS), rng.randrange(len(routers))) for _ in range(_REQUESTS))
+    times = [[at for at, to in arrivals if to == number] for number in range(len(routers))]
+    loads = [(each, each.payloads(prompt, tokens, len(own)), own) for each, own in zip(routers, times, strict=True)]
+    sent = await asyncio.gather(*(each.sender.at_times(payloads, own) for each, payloads, own in loads))
+    routers[0].require_success(records := [record for each in sent for record in each])
+    waits = timed(figures.spread(map(figures.first_token, records)))
+    return {f"routers_{name}_mean_ms": waits.mean, f"routers_{name}_p90_ms": waits.p90}
+
+
+if __name__ == "__main__":
+    placement.MOST_DECLINES = 0
+    main()
