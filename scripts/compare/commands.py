@@ -178,23 +178,19 @@ def _balancer(servers: Sequence[Command]) -> Command:
 def _our_worker(program: Sequence[str], name: str, arguments: Sequence[str], env: Mapping[str, str]) -> Command:
     port, metrics = net.free_port(), net.free_port()
     ports = [f"--port={port}", f"--kv-port={net.free_kv_port()}", f"--metrics-port={metrics}"]
-    return Command(name, [*program, _role(name), *arguments, *ports], port, env, metrics)
-
-
-def _role(worker_name: str) -> str:
-    return worker_name.partition("-")[0]
+    return Command(name, [*program, layout.role_of(name), *arguments, *ports], port, env, metrics)
 
 
 def _our_workers(config: Config, names: Sequence[str]) -> list[Command]:
     plan, program = _plan(config), launch.PDSERVE if config.paced else PDSERVE
-    environments = {name: {**_environment(config), **plan.environments[_role(name)]} for name in names}
+    environments = {name: {**_environment(config), **plan.environments[layout.role_of(name)]} for name in names}
     return [_our_worker(program, name, [plan.model, *plan.flags], env) for name, env in environments.items()]
 
 
 def _our_router(workers: Sequence[Command], *flags: str) -> Command:
     port, metrics, grpc = net.free_port(), net.free_port(), net.free_port()
     line = [*PDSERVE, "router", f"--http-port={port}", f"--grpc-port={grpc}", f"--metrics-port={metrics}", *flags]
-    line += [f"--{_role(worker.name)}={HOST}:{worker.port}" for worker in workers]
+    line += [f"--{layout.role_of(worker.name)}={HOST}:{worker.port}" for worker in workers]
     return Command("router", line, port, metrics_port=metrics, grpc_port=grpc)
 
 

@@ -184,7 +184,7 @@ class Fleet:
             return LocalChannel(status.GetInfo, status.WatchStatus, DecodeServicer(worker, None).DecodeMany)
 
         pool = Pool(config, open_channel)
-        self._admission = Admission(pool, config)
+        self._admission = Admission(pool)
         pool.start()
         return pool
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import inspect
 
 import aiohttp
@@ -149,6 +150,9 @@ class Cluster:
         await self.add_router(**router)
         await self.joined(*self.prefills, *self.decodes)
         return self
+
+    def changed(self, **settings):
+        return dataclasses.replace(self.router.router.config, **settings)
 
     async def joined(self, *workers):
         await until(lambda: {worker.id for worker in workers} <= self.router.serving())

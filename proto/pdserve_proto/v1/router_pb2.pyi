@@ -25,23 +25,27 @@ class ListWorkersRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ListWorkersResponse(_message.Message):
-    __slots__ = ("members", "version", "unready", "models", "open_requests", "queued")
+    __slots__ = ("members", "version", "unready", "models", "open_requests", "queued", "default_model", "config_problem")
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     UNREADY_FIELD_NUMBER: _ClassVar[int]
     MODELS_FIELD_NUMBER: _ClassVar[int]
     OPEN_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     QUEUED_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_MODEL_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_PROBLEM_FIELD_NUMBER: _ClassVar[int]
     members: _containers.RepeatedCompositeFieldContainer[Member]
     version: str
     unready: str
     models: _containers.RepeatedScalarFieldContainer[str]
     open_requests: int
     queued: int
-    def __init__(self, members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., version: _Optional[str] = ..., unready: _Optional[str] = ..., models: _Optional[_Iterable[str]] = ..., open_requests: _Optional[int] = ..., queued: _Optional[int] = ...) -> None: ...
+    default_model: str
+    config_problem: str
+    def __init__(self, members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., version: _Optional[str] = ..., unready: _Optional[str] = ..., models: _Optional[_Iterable[str]] = ..., open_requests: _Optional[int] = ..., queued: _Optional[int] = ..., default_model: _Optional[str] = ..., config_problem: _Optional[str] = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("address", "role", "info", "status", "left_out", "partners", "mismatches", "out", "failing_partners")
+    __slots__ = ("address", "role", "info", "status", "left_out", "partners", "mismatches", "out", "failing_partners", "leaving")
     class MismatchesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -65,6 +69,7 @@ class Member(_message.Message):
     MISMATCHES_FIELD_NUMBER: _ClassVar[int]
     OUT_FIELD_NUMBER: _ClassVar[int]
     FAILING_PARTNERS_FIELD_NUMBER: _ClassVar[int]
+    LEAVING_FIELD_NUMBER: _ClassVar[int]
     address: str
     role: _inference_pb2.Role
     info: _worker_pb2.WorkerInfo
@@ -74,4 +79,5 @@ class Member(_message.Message):
     mismatches: _containers.ScalarMap[str, str]
     out: bool
     failing_partners: _containers.ScalarMap[str, str]
-    def __init__(self, address: _Optional[str] = ..., role: _Optional[_Union[_inference_pb2.Role, str]] = ..., info: _Optional[_Union[_worker_pb2.WorkerInfo, _Mapping]] = ..., status: _Optional[_Union[_worker_pb2.WorkerStatus, _Mapping]] = ..., left_out: _Optional[str] = ..., partners: _Optional[_Iterable[str]] = ..., mismatches: _Optional[_Mapping[str, str]] = ..., out: _Optional[bool] = ..., failing_partners: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    leaving: bool
+    def __init__(self, address: _Optional[str] = ..., role: _Optional[_Union[_inference_pb2.Role, str]] = ..., info: _Optional[_Union[_worker_pb2.WorkerInfo, _Mapping]] = ..., status: _Optional[_Union[_worker_pb2.WorkerStatus, _Mapping]] = ..., left_out: _Optional[str] = ..., partners: _Optional[_Iterable[str]] = ..., mismatches: _Optional[_Mapping[str, str]] = ..., out: _Optional[bool] = ..., failing_partners: _Optional[_Mapping[str, str]] = ..., leaving: _Optional[bool] = ...) -> None: ...

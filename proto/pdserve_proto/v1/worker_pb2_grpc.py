@@ -499,7 +499,7 @@ class WorkerServiceServicer:
     """
 
     def GetInfo(self, request, context):
-        """Facts that hold for the life of the process.
+        """Facts that hold for the life of the process, but for its adapters and its uptime.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -1,8 +1,9 @@
 """Reads a server's command line and its `--config` file, in the forms that `vllm serve` takes."""
 
+import argparse
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,16 @@ class Setting:
         return [value] * bool(joined) + [*self.words[1:]]
 
 
+@dataclass(frozen=True)
+class Source:
+    """Where a server's parsed flags came from."""
+
+    files: Sequence[Path]
+    parse_again: Callable[[], argparse.Namespace]
+    flag_of: Callable[[str], str]
+    """Gives the flag of a parsed value's name."""
+
+
 def settings(line: Iterable[str]) -> list[Setting]:
     """Groups a command line by flag, each under our name with dashes. Words before any flag get the flag ""."""
     found: list[Setting] = []
@@ -55,16 +66,20 @@ def words(chosen: Iterable[Setting]) -> list[str]:
     return [word for setting in chosen for word in setting.words]
 
 
+def files(line: Sequence[str]) -> list[Path]:
+    return [Path(setting.values[0]) for setting in settings(line) if setting.flag == "--config"]
+
+
 def read(line: Sequence[str]) -> tuple[str, list[str]]:
     """Returns the model, or "", and the flags. A flag on the command line overrides the same one in `--config`."""
     typed = settings(line)
-    files = [setting.values for setting in typed if setting.flag == "--config"]
-    if [] in files:
+    configs = [setting.values for setting in typed if setting.flag == "--config"]
+    if [] in configs:
         raise SetupError("--config needs a YAML file")
     named = {setting.flag for setting in typed if "." not in setting.words[0].partition("=")[0]}
-    stored = [each for file, *_ in files for each in settings(_from_file(Path(file))) if each.flag not in named]
+    stored = [each for file, *_ in configs for each in settings(_from_file(Path(file))) if each.flag not in named]
     # A bare model comes first or after --config's file. Elsewhere it could not be told from a flag's value.
-    models = words(each for each in typed if each.flag == "") + [word for file in files for word in file[1:]]
+    models = words(each for each in typed if each.flag == "") + [word for file in configs for word in file[1:]]
     models += [value for each in typed if each.flag == "--model" for value in each.values]
     models = models or [value for each in stored if each.flag == "--model" for value in each.values]
     if len(set(models)) > 1:
@@ -96,8 +111,8 @@ def _from_file(path: Path) -> list[str]:
             raise SetupError(f"cannot read {path}: {str(key).split(' ')[0][:60]!r} is not the name of a flag")
     if content.keys() & {"config", "--config"}:
         raise SetupError(f"cannot read {path}: it cannot name another file; give --config once for each")
-    # --prefill and --decode may be repeated, but YAML keeps only the last of a repeated key.
-    if role := next((role for role in ("prefill", "decode") if written.count(role) > 1), None):
+    # The flags that name workers may be repeated, but YAML keeps only the last of a repeated key.
+    if role := next((role for role in ("prefill", "decode", "worker") if written.count(role) > 1), None):
         raise SetupError(f"cannot read {path}: {role} is there twice; write `{role}: [HOST:PORT, HOST:PORT]`")
     return [word for key, value in content.items() for word in _as_words(str(key).removeprefix("--"), value)]
 

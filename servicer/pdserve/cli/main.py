@@ -13,7 +13,7 @@ from pdserve_engine.errors import SetupError
 
 # Each module has `add_arguments(parser, command)` and `run(args) -> int`, and is loaded only when it is needed.
 COMMANDS = {
-    "up": ("up.command", "Run a router and a worker of each role on this machine, with the flags of all three."),
+    "up": ("up.command", "Run a router and workers of both roles on this machine, with the flags of all three."),
     "prefill": ("servers.worker", "Run a prefill worker."),
     "decode": ("servers.worker", "Run a decode worker."),
     "router": ("servers.router", "Run a router."),
@@ -54,7 +54,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.allow_negations()
     model, flags = launch_line.read(rest)
     if command == "router":
-        return parser.parse_args([model] * bool(model) + flags)
+        args = parser.parse_args([model] * bool(model) + flags)
+        args.source = launch_line.Source(launch_line.files(rest), lambda: parse(argv), parser.flag_of)
+        return args
     args, engine_flags = parser.parse_known_args([model, *flags])
     args.engine_flags = engine_flags
     return args

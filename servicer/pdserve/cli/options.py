@@ -39,9 +39,12 @@ class CommandParser(argparse.ArgumentParser):
     def flags(self) -> Set[str]:
         return self._option_string_actions.keys()
 
+    def flag_of(self, name: str) -> str:
+        return next(action.option_strings[0] for action in self._actions if action.dest == name)
+
     def add(self, flag: str, metavar: str, text: str, kind: Kind = str, default: Any = None, **more: Any) -> None:
         """Adds a flag that takes a value. Its help names the default."""
-        text += "" if default in (None, [], argparse.SUPPRESS) else " Default: %(default)s."
+        text += "" if default in (None, "", [], argparse.SUPPRESS) else " Default: %(default)s."
         self.add_argument(flag, metavar=metavar, help=text, type=kind, default=default, **more)
 
     def add_list(self, flag: str, metavar: str, text: str, kind: Kind = str) -> None:

@@ -153,18 +153,21 @@ class GrpcFront:
                 models=sorted(pool.models.served),
                 open_requests=router.open_requests,
                 queued=router.queued(),
+                default_model=pool.models.default(),
+                config_problem=router.config_problem,
             )
             out = list(pool.health.all_out())
-            for connection in sorted(pool.connections, key=lambda each: (each.role != "prefill", each.address)):
+            for connection in pool.by_role():
                 worker = connection.worker
                 response.members.add(
                     address=connection.address,
-                    role=f"ROLE_{connection.role.upper()}",
-                    info=worker.info if worker else None,
+                    role=f"ROLE_{connection.role.upper() or 'UNSPECIFIED'}",
+                    info=connection.info,
                     status=worker.status if worker else None,
                     left_out=pool.left_out(connection),
                     partners=[each.id for each in pool.partners(worker)] if worker and worker.serving else None,
                     mismatches=pool.mismatches(worker) if worker else None,
+                    leaving=bool(worker and worker.leaving),
                     out=bool(worker and pool.health.out(worker)),
                     failing_partners={pair[1].address: why.message for pair, why in out if pair[:-1] == (worker,)},
                 )

@@ -10,11 +10,36 @@ from pdserve.transport.tls import Tls
 LEAST_MAX_REQUESTS = 4096
 WORKER_WAIT_SECONDS = 10
 
+RELOADED = frozenset(
+    {
+        "prefill",
+        "decode",
+        "worker",
+        "default_model",
+        "dns_seconds",
+        "max_requests",
+        "max_queued",
+        "max_attempts",
+        "queue_timeout_seconds",
+        "worker_wait_seconds",
+        "caller_timeout_seconds",
+        "grace_seconds",
+        "keep_alive_seconds",
+        "short_prompt_bytes",
+        "token_gap_ms",
+        "strict_fields",
+    }
+)
+"""The settings that a running router can change."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class RouterConfig:
     prefill: Sequence[str] = ()
     decode: Sequence[str] = ()
+    worker: Sequence[str] = ()
+    """Workers of whichever role they say they have."""
+    default_model: str = ""
     host: str = "127.0.0.1"
     http_port: int = 8000
     grpc_port: int = 50051

@@ -145,6 +145,9 @@ class Keys:
         if self._file:
             await self._watched.follow()
 
+    def reload_now(self) -> None:
+        self._watched.reload_now()
+
     def check(self, headers: Mapping[str, Any]) -> Key:
         if not self.required:
             return NOBODY

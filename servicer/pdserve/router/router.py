@@ -93,6 +93,8 @@ class Router:
 
     def __init__(self, config: RouterConfig, open_channel: OpenChannel = rpc.channel) -> None:
         self.config = config
+        self.config_problem = ""
+        """Why the router's file is not wholly in force, if so."""
         self.metrics = RouterMetrics()
         self.pool = Pool(config, open_channel)
         self.keys = Keys("API key", config.api_keys, config.key_terms, config.api_key_file)
@@ -104,7 +106,7 @@ class Router:
         self._grace_over = False
         self.draining = False
         self.lag = Lag()
-        self.admission = Admission(self.pool, config)
+        self.admission = Admission(self.pool)
         self.budget = Budget(config.body_budget_mib * limits.MIB, self._tenants)
         self.copies = Copies(Budget(self.budget.size, self._tenants))
         self.disk = Disk(self.budget.size)
@@ -118,6 +120,11 @@ class Router:
         self.metrics.open_requests.set_function(lambda: self.open_requests)
         if config.sidecar:
             llm_d.export_load(self.metrics.registry, self.pool, self.queued)
+
+    def reconfigure(self, config: RouterConfig) -> None:
+        """Takes settings that differ only in those of `RELOADED`."""
+        self.config = config
+        self.pool.reconfigure(config)
 
     def _tenants(self) -> int:
         return self.keys.tenants
@@ -230,6 +237,8 @@ class Router:
         record, key = access_log.current(), self.authorize(headers)
         record.model = requests[0].model
         route = route or llm_d.route(headers, self.pool)
+        if not route.only_decode:
+            self._name_default_model(requests)
         if prepares:
             route = dataclasses.replace(route, prepares=True)
             requests[0].priority = requests[0].priority or limits.ENGINE_PRIORITY
@@ -268,12 +277,18 @@ class Router:
         self, request: pb.GenerateRequest, headers: Mapping[str, Any], summary: PromptSummary | None = None
     ) -> wb.RenderResponse:
         access_log.current().model = request.model
+        self._name_default_model([request])
         validation.check_size(request.ByteSize())
         validation.check(request)
         caller, route = self._caller(headers), llm_d.route(headers, self.pool)
         media = self._media(caller, summary or PromptSummary.of(request), streamed=False)
         async with media.owned(self.config.queue_timeout_seconds):
             return await rendering.render(request, route, caller, media, self.pool, self.config)
+
+    def _name_default_model(self, requests: Sequence[pb.GenerateRequest]) -> None:
+        """The flag may name an adapter, which a worker would not take for its default."""
+        for request in requests:
+            request.model = request.model or self.config.default_model
 
     def _media(self, caller: Caller, summary: PromptSummary, streamed: bool) -> OwnedMedia:
         fleet = MediaIds(self.pool, self.config, caller.name, summary.ids.cache_salt)

@@ -80,5 +80,9 @@ def configure(log_format: str, level: str) -> None:
         sys.excepthook = lambda *error: logging.getLogger("pdserve").critical("crashed", exc_info=error)
     handler.setFormatter(Formatter(log_format == "json"))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    set_level(level)
+
+
+def set_level(level: str) -> None:
     for name in ("pdserve", "pdserve_engine"):
         logging.getLogger(name).setLevel(level.upper())

@@ -88,6 +88,12 @@ class Worker:
         self._block_hashes: Mapping[str, int] = {}
         self._draining = False
         self._announced = self.state
+        self._started_at = clock.now()
+
+    def describe(self) -> wb.WorkerInfo:
+        info = wb.WorkerInfo(uptime_seconds=clock.now() - self._started_at)
+        info.MergeFrom(self.info)
+        return info
 
     @property
     def requests(self) -> int:

@@ -83,6 +83,16 @@ def test_up_reports_to_a_file_and_prints_the_served_name_and_the_workers_metrics
             assert "pdserve_worker_requests" in httpx.get(url, trust_env=False).text
 
 
+def test_up_starts_as_many_workers_as_it_is_asked_for(tmp_path):
+    port = free_port(3)
+    flags = ("--prefill-workers=2", "--decode-workers=3", f"--decode-metrics-port={port}")
+    with started(tmp_path, "m", f"--port={free_port()}", *flags) as up:
+        assert re.search(rf"decode-3 +http://127.0.0.1:{port + 2}/metrics", "\n".join(up.tail()))
+        wait_until(lambda: run("status", up.router).stdout.count(" serving ") == 6, 30, "the router to have them")
+        roles = [member["role"] for member in json.loads(run("status", "--json", up.router).stdout)["members"]]
+        assert roles == ["ROLE_PREFILL"] * 2 + ["ROLE_DECODE"] * 3
+
+
 def test_under_json_every_line_is_json_even_grpcs_own(tmp_path):
     files, port = certificates.issue(tmp_path / "tls"), free_port()
     flags = [f"--port={port}", "--log-format=json", f"--tls-cert={files.cert}", f"--tls-key={files.key}"]

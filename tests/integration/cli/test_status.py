@@ -44,6 +44,32 @@ async def test_check_fails_only_while_nothing_can_be_served(cluster, status):
     waiting.cancel()
 
 
+async def test_check_takes_a_model(cluster, status):
+    await cluster.worker("decode", model="unpaired")
+    await cluster.start(engine=["--lora-modules=tuned=1"])
+    codes = [(await status("--check", f"--model={name}"))[0] for name in ("m", "tuned", "unpaired", "none", "")]
+    assert codes == [0, 0, 1, 1, 1]
+    with pytest.raises(SetupError, match="--model needs --check"):
+        await status("--model=m")
+
+
+async def test_a_worker_that_runs_and_gets_no_requests_is_neither_serving_nor_down(cluster, status):
+    used = [await cluster.worker(role) for role in ("prefill", "decode")]
+    unpaired, misnamed = await cluster.worker("decode", "--revision=v2"), await cluster.worker("prefill")
+    absent = f"127.0.0.1:{net.free_port()}"
+    decodes = [used[1].address, unpaired.address, misnamed.address]
+    await cluster.add_router(prefill=[used[0].address], decode=decodes, worker=[absent])
+    await cluster.joined(*used, unpaired)
+    await until(lambda: sum(bool(each.info) for each in cluster.router.router.pool.connections) == 4)
+    rows = {row[1]: (row[0], row[2]) for row in map(str.split, (await status())[1][1:6])}
+    assert [rows[address] for address in (used[1].address, unpaired.address, misnamed.address, absent)] == [
+        ("decode", "serving"),
+        ("decode", "left-out"),
+        ("prefill", "left-out"),
+        ("-", "down"),
+    ]
+
+
 async def test_cache_hits_are_the_share_of_prompt_tokens(pair, status):
     answers = [await pair.client.complete(text("x" * 200, max_tokens=2)) for _ in range(2)]
     cached, members = answers[1].summary.usage.cached_tokens, pair.router.router.pool.connections

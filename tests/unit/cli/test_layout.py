@@ -27,6 +27,15 @@ def test_each_worker_gets_its_own_gpus_where_there_are_enough():
     assert gpus_of(plan("01234567", "--tensor_parallel_size=2", "-dp=2")) == ["0,1,2,3", "4,5,6,7"]
 
 
+def test_more_workers_fill_a_host_and_never_share_a_gpu():
+    names, asked = layout.worker_names(3, 1), demand.read(["-tp=2"])
+    found = layout.plan("m", asked, "cuda", list("01234567"), names)
+    assert (list(found.environments), found.in_turn) == (["prefill", "prefill-2", "prefill-3", "decode"], False)
+    assert gpus_of(found) == ["0,1", "2,3", "4,5", "6,7"]
+    with pytest.raises(SetupError, match="4 workers need 8 GPUs and 7 are visible"):
+        layout.plan("m", asked, "cuda", list("0123456"), names)
+
+
 def test_one_gpu_is_split_and_the_workers_start_in_turn():
     found = plan("0", model="")
     assert (found.model, gpus_of(found), found.in_turn) == (layout.GPU_MODEL, ["0", "0"], True)

@@ -1,6 +1,7 @@
 """`pdserve status`: shows a router's workers, once or at an interval."""
 
 import argparse
+import sys
 import time
 from collections.abc import Iterator
 from datetime import datetime
@@ -35,18 +36,30 @@ def add_arguments(parser: options.CommandParser, command: str) -> None:
         help=f"Show it again at this interval, or every {_WATCH_SECONDS} s, until Ctrl-C. With --json, one line each.",
     )
     mode.add_argument("--check", action="store_true", help="Exit with status 1 if the router can serve nothing.")
+    parser.add("--model", "NAME", "With --check: exit with status 1 unless this model or adapter can be served.")
     options.add_router_client(parser)
 
 
+def _health(member: router_pb2.Member) -> str:
+    if not member.HasField("info"):
+        return "down"
+    if member.out:
+        return "out"
+    if member.leaving or member.status.state == wb.WORKER_STATE_DRAINING:
+        return "draining"
+    return "left-out" if member.left_out else "serving"
+
+
 def _row(member: router_pb2.Member) -> list[str]:
-    role = pb.Role.Name(member.role).removeprefix("ROLE_").lower()
-    if not member.HasField("status"):
-        return [role, member.address, "down"]
+    role = pb.Role.Name(member.role).removeprefix("ROLE_").lower() if member.role else "-"
     status, info = member.status, member.info
+    if not member.HasField("status"):
+        about = [*"-" * 5, next(iter(info.model_names), "-"), info.version or "-"] * member.HasField("info")
+        return [role, member.address, _health(member), *about]
     return [
         role,
         member.address,
-        "out" if member.out else wb.WorkerState.Name(status.state).removeprefix("WORKER_STATE_").lower(),
+        _health(member),
         f"{status.requests}/{info.max_requests}",
         str(status.running),
         str(status.waiting),
@@ -66,6 +79,10 @@ def _notes(reply: router_pb2.ListWorkersResponse) -> Iterator[str]:
                 yield f"{member.address} is not paired with {address}: {reason}"
             for address, reason in sorted(member.failing_partners.items()):
                 yield f"{member.address} is not used with {address}, since the pair fails and is being probed: {reason}"
+    if reply.config_problem:
+        yield f"The router's file is not wholly in force, since {reply.config_problem}"
+    if reply.models and reply.models != [reply.default_model]:
+        yield f"Requests that name no model go to {reply.default_model}"
     if reply.unready:
         yield f"The router is not ready: {reply.unready}"
     load = f"{reply.open_requests} requests open, {reply.queued} queued"
@@ -114,6 +131,10 @@ def _watch(reply: router_pb2.ListWorkersResponse | SetupError, args: argparse.Na
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.model is not None and not args.check:
+        raise SetupError("--model needs --check")
     reply = _ask(args)
     (_watch if args.watch else _show)(reply, args)
-    return 1 if args.check and reply.unready else 0
+    if missing := args.model is not None and args.model not in reply.models:
+        print(line(f"pdserve: the model {args.model!r} cannot be served"), file=sys.stderr)
+    return 1 if args.check and (reply.unready or missing) else 0

@@ -11,11 +11,13 @@ import msgspec
 from pdserve.cli import options
 from pdserve.cli.options import CommandParser, count, port, positive_seconds, seconds
 from pdserve.cli.servers import serving
+from pdserve.cli.servers.reloading import Reloader
 from pdserve.fronts.server import RouterServer
 from pdserve.router.config import LEAST_MAX_REQUESTS, WORKER_WAIT_SECONDS, RouterConfig
 from pdserve.transport import net
 from pdserve.transport.tls import Tls
 from pdserve_engine.errors import SetupError, unsupported
+from pdserve_engine.process.tasks import Background
 
 _CORS_LISTS = ("allowed_origins", "allowed_methods", "allowed_headers")
 
@@ -84,6 +86,9 @@ def add_arguments(parser: CommandParser, command: str) -> None:
     for role in ("prefill", "decode"):
         text = f"{role.title()} workers, or DNS names for many. Repeatable."
         parser.add_list(f"--{role}", "HOST:PORT", text, options.address)
+    parser.add_list("--worker", "HOST:PORT", "Workers of whichever role they have. Repeatable.", options.address)
+    text = "The model or adapter of requests that name none. Default: the model that came first."
+    parser.add("--default-model", "NAME", text, default="")
     _add_numbers(parser)
     text = "split: prefill, then decode. auto: or both legs on one worker, where that is predicted to be faster."
     parser.add("--placement", "MODE", text, choices=("split", "auto"), default=RouterConfig.placement)
@@ -95,7 +100,7 @@ def add_arguments(parser: CommandParser, command: str) -> None:
     options.add_api_key(parser, text)
     text = "Let all API keys share the prefix cache and the media memory. Each can then tell what others have sent."
     parser.add_switch("--share-caches", text)
-    text = "Serve POST /reset_prefix_cache to callers that have one of the keys in this file."
+    text = "Serve the routes that empty caches and load adapters to callers that have one of the keys in this file."
     parser.add("--admin-key-file", "FILE", text, Path)
     _add_access_log(parser)
     options.add_client_tls(parser, "worker-", "workers")
@@ -146,10 +151,14 @@ def check_placement(args: argparse.Namespace) -> None:
         raise SetupError("--token-gap-ms needs --placement auto")
 
 
-def _config(args: argparse.Namespace) -> RouterConfig:
-    if not args.decode or not (args.prefill or args.sidecar or args.decode_fallback):
+def _check(args: argparse.Namespace) -> None:
+    if not (args.worker or (args.decode and (args.prefill or args.sidecar or args.decode_fallback))):
         raise SetupError("name the workers: pdserve router --prefill HOST:PORT --decode HOST:PORT")
     check_placement(args)
+
+
+def _config(args: argparse.Namespace) -> RouterConfig:
+    _check(args)
     ports = {"--http-port": args.http_port, "--grpc-port": args.grpc_port, "--metrics-port": args.metrics_port}
     net.require_free(args.host, ports)
     keys = options.fixed_keys(args, args.api_key)
@@ -169,7 +178,10 @@ def _config(args: argparse.Namespace) -> RouterConfig:
 
 def run(args: argparse.Namespace) -> int:
     async def main() -> int:
-        await RouterServer(_config(args)).run(serving.drain_on_signal())
+        server = RouterServer(_config(args))
+        async with Background() as tasks:
+            tasks.spawn(Reloader(server.router, args, _check).run())
+            await server.run(serving.drain_on_signal())
         return 0
 
     return serving.serve(args, main)

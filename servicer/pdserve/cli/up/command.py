@@ -1,4 +1,4 @@
-"""`pdserve up`: checks the flags, starts the three processes, and stops them all when one dies or at Ctrl-C."""
+"""`pdserve up`: checks the flags, starts a router and its workers, and stops them all when one dies or at Ctrl-C."""
 
 import argparse
 import contextlib
@@ -47,9 +47,12 @@ def add_arguments(parser: options.CommandParser, command: str) -> None:
     parser.add("--port", "N", argparse.SUPPRESS, options.port, argparse.SUPPRESS, dest="http_port")
     parser.add("--grpc-port", "N", "The router's gRPC port.", options.port, RouterConfig.grpc_port)
     for role in _ROLES:
-        text = f"Where the {role} worker serves /metrics, on loopback. A free port if not given."
+        parser.add(f"--{role}-workers", "N", f"How many {role} workers to start.", options.number(int, 1, 64), 1)
+        text = (
+            f"Where {role} serves /metrics, on loopback. Further workers take the next ports. Free ports if not given."
+        )
         parser.add(f"--{role}-metrics-port", "N", text, options.port)
-    parser.add("--log-dir", "FOLDER", "Where the three logs go. A new temporary folder if not given.", Path)
+    parser.add("--log-dir", "FOLDER", "Where the logs go. A new temporary folder if not given.", Path)
     dry_run.add_flag(parser)
     options.add_config(parser)
 
@@ -81,7 +84,9 @@ class _Stack:
         self.probes[name] = probe or net.free_port()
         log = self._log_dir / f"{name}.log"
         log.unlink(missing_ok=True)
-        self.children.append(Child(name, [*PDSERVE, name, *arguments, f"--metrics-port={self.probes[name]}"], log, env))
+        self.children.append(
+            Child(name, [*PDSERVE, layout.role_of(name), *arguments, f"--metrics-port={self.probes[name]}"], log, env)
+        )
 
     def check(self) -> None:
         dead = next((child for child in self.children if not child.alive), None)
@@ -137,8 +142,9 @@ def _instructions(args: argparse.Namespace, launch: _Launch, names: str, probes:
     router = ("" if target == "127.0.0.1:50051" else f" --router {target}") + " --tls" * secure
     keyed = bool(options.api_keys(front, front.api_key))
     header = f' -H "Authorization: Bearer ${options.API_KEY_VARIABLE}"' * keyed
-    hosts = {"router": host, **dict.fromkeys(_ROLES, "127.0.0.1")}
-    metrics = "".join(f"  {name:<7} http://{net.join(at, probes[name])}/metrics\n" for name, at in hosts.items())
+    hosts = {"router": host, **dict.fromkeys(launch.layout.environments, "127.0.0.1")}
+    width = max(map(len, hosts))
+    metrics = "".join(f"  {name:<{width}} http://{net.join(at, probes[name])}/metrics\n" for name, at in hosts.items())
     return (
         f"\nServing {names}\n  OpenAI  {url}\n  gRPC    {target}\n\nMetrics\n{metrics}\n"
         f"Try{f', with a key exported as {options.API_KEY_VARIABLE}' * keyed}:\n"
@@ -158,6 +164,17 @@ def _read_demand(engine_flags: Sequence[str], on: device.Device, apart: bool) ->
     return demand.read(engine_flags)
 
 
+def _names(args: argparse.Namespace) -> list[str]:
+    return layout.worker_names(args.prefill_workers, args.decode_workers)
+
+
+def _metrics_ports(args: argparse.Namespace) -> dict[str, int]:
+    """Those that the flags give, by the worker's name."""
+    first = {role: getattr(args, f"{role}_metrics_port") for role in _ROLES}
+    names = {role: [name for name in _names(args) if layout.role_of(name) == role] for role in _ROLES if first[role]}
+    return {name: port for role, each in names.items() for port, name in enumerate(each, first[role])}
+
+
 def _prepare(args: argparse.Namespace) -> _Launch:
     """Checks the router's flags, the workers' flags and the layout, and reports all mistakes at once."""
     shares = flag_sharing.share_out(args.engine_flags)
@@ -172,7 +189,7 @@ def _prepare(args: argparse.Namespace) -> _Launch:
             HostPolicy(own.allow_media_host, own.allowed_media_domains)
         on = "cpu" if own.engine == "scripted" else device.detect()
         asked = _read_demand(engine_flags if own.engine == "vllm" else (), on, apart=not args.dry_run)
-        plan = layout.plan(args.model, asked, on, device.visible_gpus() if on == "cuda" else ())
+        plan = layout.plan(args.model, asked, on, device.visible_gpus() if on == "cuda" else (), _names(args))
     refuse_all(problems)
     return _Launch(shares, router, on, plan, asked.notes)
 
@@ -180,7 +197,10 @@ def _prepare(args: argparse.Namespace) -> _Launch:
 def _require_ports(args: argparse.Namespace, metrics_port: int | None) -> None:
     ports = {"--http-port": args.http_port, "--grpc-port": args.grpc_port, "--metrics-port": metrics_port}
     net.require_free(args.host, ports)
-    on_loopback = {f"--{role}-metrics-port": getattr(args, f"{role}_metrics_port") for role in _ROLES}
+    on_loopback = {
+        f"--{layout.role_of(name)}-metrics-port" + f" (for {name})" * (name not in _ROLES): port
+        for name, port in _metrics_ports(args).items()
+    }
     net.require_free("127.0.0.1", (ports if _dialled(args.host) == "127.0.0.1" else {}) | on_loopback)
 
 
@@ -190,19 +210,20 @@ def _worker_line(plan: layout.Layout, shares: flag_sharing.Shares, port: int) ->
 
 
 def _start(stack: _Stack, args: argparse.Namespace, launch: _Launch) -> str:
-    """Starts the router and both workers, waits until they are ready, and returns the model names that they serve."""
+    """Starts the router and the workers, waits until they are ready, and returns the model names that they serve."""
     plan, shares = launch.layout, launch.shares
-    ports = {role: net.free_port() for role in plan.environments}
+    ports = {name: net.free_port() for name in plan.environments}
     front = [f"--host={args.host}", f"--http-port={args.http_port}", f"--grpc-port={args.grpc_port}"]
-    front += [f"--{role}=127.0.0.1:{port}" for role, port in ports.items()]
+    front += [f"--{layout.role_of(name)}=127.0.0.1:{port}" for name, port in ports.items()]
     stack.start("router", front + flag_sharing.command_line(shares.router), probe=launch.router.metrics_port)
-    for role, port in ports.items():
-        probe = getattr(args, f"{role}_metrics_port")
-        stack.start(role, _worker_line(plan, shares, port), dict(plan.environments[role]), probe)
-        if plan.in_turn and role == "prefill":
-            stack.wait_for(role)
-    for role in ("decode",) if plan.in_turn else ports:
-        stack.wait_for(role)
+    for name, port in ports.items():
+        stack.start(
+            name, _worker_line(plan, shares, port), dict(plan.environments[name]), _metrics_ports(args).get(name)
+        )
+        if plan.in_turn:
+            stack.wait_for(name)
+    for name in () if plan.in_turn else ports:
+        stack.wait_for(name)
     stack.wait_for("router", _dialled(args.host))
     return _served_names(ports["decode"])
 
@@ -215,11 +236,12 @@ def _dry_run(args: argparse.Namespace) -> int:
     shares = flag_sharing.share_out(args.engine_flags)
     front = {"HTTP": net.join(args.host, args.http_port), "gRPC": net.join(args.host, args.grpc_port)}
     reports = [dry_run.Report("router", front)]
-    for role in _ROLES:
+    for name in _names(args):
         with gathering(problems):
-            plan = plan or layout.Layout(args.model or layout.default_model(device.detect()), ())
-            own = main.parse([role, *_worker_line(plan, shares, net.free_port()), "--dry-run"])
-            reports.append(worker.preview(own, place=plan.place(role)))
+            model = args.model or layout.default_model(device.detect())
+            plan = plan or layout.Layout(model, (), {each: {} for each in _names(args)})
+            own = main.parse([layout.role_of(name), *_worker_line(plan, shares, net.free_port()), "--dry-run"])
+            reports.append(worker.preview(own, place=plan.place(name)))
     refuse_all(problems)
     dry_run.show(reports)
     return 0

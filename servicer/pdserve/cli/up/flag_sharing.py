@@ -13,7 +13,7 @@ from pdserve_engine.errors import refusal
 
 _BY_HAND = "start `pdserve router`, `pdserve prefill` and `pdserve decode` yourself"
 REFUSED = {
-    **dict.fromkeys(("--prefill", "--decode", "--sidecar"), f"`up` has one worker of each role; {_BY_HAND}"),
+    **dict.fromkeys(("--prefill", "--decode", "--worker", "--sidecar"), f"`up` starts its own workers; {_BY_HAND}"),
     **dict.fromkeys(("--kv-port", "--kv-host", "--follower-port"), f"`up` picks the workers' addresses; {_BY_HAND}"),
     "--data-parallel-supervisor-port": "the router answers /health and /ready for all that `up` runs",
     **{

@@ -28,8 +28,7 @@ async def reset_prefix_cache(router: Router, request: web.Request) -> web.Respon
                 raise invalid(f"{name!r} is not supported: a reset takes no options, and stops no request", name)
     except ServeError as error:
         return refusal(error)
-    connections = sorted(router.pool.connections, key=lambda each: (each.role != "prefill", each.address))
-    results = await asyncio.gather(*map(_reset, connections))
+    results = await asyncio.gather(*map(_reset, router.pool.by_role()))
     success = bool(results) and all(each["result"] == "emptied" for each in results)
     return json_response({"success": success, "workers": results})
 

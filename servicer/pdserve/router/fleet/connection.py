@@ -2,15 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any, NamedTuple
 
 import grpc
 
 from pdserve.contract.revision import REVISION
-from pdserve.router.config import RouterConfig
 from pdserve.router.fleet.worker_client import WorkerClient
-from pdserve.router.scheduling.view import OVERDUE_SECONDS, FleetView
+from pdserve.router.scheduling.view import OVERDUE_SECONDS, FleetView, role_of
 from pdserve.runtime import text
 from pdserve.transport import net
 from pdserve_engine.process.tasks import Background
@@ -18,6 +17,8 @@ from pdserve_proto.v1 import worker_pb2 as wb
 from pdserve_proto.v1 import worker_pb2_grpc as stubs
 
 logger = logging.getLogger(__name__)
+
+ROLES = frozenset({"prefill", "decode"})
 
 _RETRY_SECONDS = 0.1
 _LOOK_SECONDS = 0.1
@@ -35,26 +36,26 @@ class _Problem(NamedTuple):
         return f"{self.summary}: {self.detail}" if self.detail else self.summary
 
 
+_UNREACHABLE = "unreachable"
 _ENGINE_LOST = _Problem("its engine has stalled or died")
 
 
 def _unreachable(detail: str | None) -> _Problem:
-    return _Problem("unreachable", detail or "", _RETRY_SECONDS)
+    return _Problem(_UNREACHABLE, detail or "", _RETRY_SECONDS)
 
 
 class Connection:
     def __init__(
         self,
-        role: str,
         address: str,
         name: str | None,
         channel: grpc.aio.Channel,
-        config: RouterConfig,
         fleet: FleetView[WorkerClient],
         on_change: Callable[[], None],
     ) -> None:
         """`name` is the DNS name that the address came from."""
-        self.role = role
+        self.role = ""
+        """That of the last worker here, or else the one that the address was given for. Empty if neither is known."""
         self.address = address
         self.aliases = {address, net.join(name, net.split(address)[1]) if name else address}
         self.worker: WorkerClient | None = None
@@ -62,11 +63,13 @@ class Connection:
         self._watched: WorkerClient | None = None
         """The last worker that was asked for its statuses, even if none has come yet."""
         self._problem: _Problem | None = _Problem("not reached yet")
-        self.leaving = False
+        self.info: wb.WorkerInfo | None = None
+        """What answers at the address, even if it is left out."""
+        self._roles: Set[str] = frozenset()
         self.missed_holders = False
         """The router has told its workers of a media id, which a worker that joins later has missed."""
-        self._timeout = config.worker_timeout_seconds
-        self._borrows = config.placement == "auto"
+        self._timeout = fleet.config.worker_timeout_seconds
+        self._borrows = fleet.config.placement == "auto"
         self._fleet = fleet
         self._on_change = on_change
         self._channel = channel
@@ -77,12 +80,20 @@ class Connection:
     def problem(self) -> str:
         return str(self._problem or "")
 
-    def set_leaving(self, leaving: bool) -> None:
-        """A worker that is leaving gets no new requests, and keeps the ones that it has."""
-        self.leaving = leaving
-        if self.worker and self.worker.leaving != leaving:
-            self.worker.leaving = leaving
+    def allow(self, roles: Set[str]) -> None:
+        """Says which roles a worker here may have. One of another role gets no new requests, and keeps its own."""
+        self._roles = roles
+        if not self.info and len(roles) == 1:
+            (self.role,) = roles
+        if (worker := self.worker) and worker.leaving != (worker.role not in roles):
+            worker.leaving = worker.role not in roles
             self._on_change()
+
+    @property
+    def why_leaving(self) -> str:
+        if self._roles:
+            return f"it is a {self.role} worker, but was given as --{min(self._roles)}"
+        return "its name no longer leads to it" if len(self.aliases) > 1 else "the router's file no longer names it"
 
     def tell_holders(self, request: wb.ForgetMediaRequest) -> asyncio.Task[None] | None:
         """The task ends when the worker has been told, or is lost and so will forget all that it was told."""
@@ -98,6 +109,8 @@ class Connection:
                 except grpc.RpcError as error:
                     problem = _unreachable(error.details())
                     refusals = refusals + 1 if error.code() is grpc.StatusCode.UNAVAILABLE else 0
+                if problem.summary == _UNREACHABLE:
+                    self.info = None
                 if refusals >= _REFUSALS_OF_THE_DEAD:
                     self._settle(came_back=False)
                 self._record(problem)
@@ -120,7 +133,8 @@ class Connection:
 
     async def _connect(self) -> _Problem:
         """Follows the worker at this address until it is lost, and returns why it was."""
-        info = await self._stub.GetInfo(wb.GetInfoRequest(), timeout=self._timeout)
+        self.info = info = await self._stub.GetInfo(wb.GetInfoRequest(), timeout=self._timeout)
+        self.role = role_of(info)
         if info.contract_revision < REVISION:
             self._settle(came_back=False)
             release = text.line(info.version[:40])
@@ -128,8 +142,8 @@ class Connection:
         worker = WorkerClient(self.address, self._channel, info, self._fleet, self._clean_up)
         if self._missing and self._missing.id != worker.id:
             self._settle(came_back=False)
-        if worker.role != self.role:
-            return _Problem(f"it is a {worker.role} worker, but was given as --{self.role}")
+        if worker.role not in self._roles:
+            return _Problem(self.why_leaving)
         async with Background() as tasks:
             statuses, silence = tasks.spawn(self._watch(worker)), tasks.spawn(self._until_silent(worker))
             ends: list[asyncio.Task[Any]] = [statuses, silence, tasks.spawn(worker.lost.wait())]
@@ -192,7 +206,7 @@ class Connection:
         changed = (status.state, status.closing) != (worker.status.state, worker.status.closing)
         worker.update(status)
         if self.worker is None:
-            self.worker, self._problem, worker.leaving = worker, None, self.leaving
+            self.worker, self._problem, worker.leaving = worker, None, worker.role not in self._roles
             self._settle(came_back=True)
             logger.info("worker joined", extra={"address": self.address, "worker": worker.id})
         if changed:

@@ -1,8 +1,7 @@
-"""The workers that a router has, from flags and from DNS, grouped by what can serve together."""
+"""The workers that a router has, grouped by what can serve together."""
 
 import asyncio
 import logging
-import socket
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -11,12 +10,12 @@ import grpc
 from pdserve.router.config import RouterConfig
 from pdserve.router.fleet import pairing
 from pdserve.router.fleet.connection import Connection
+from pdserve.router.fleet.discovery import Discovery
 from pdserve.router.fleet.health import Health
 from pdserve.router.fleet.worker_client import WorkerClient
 from pdserve.router.scheduling.view import FleetView, GroupKey
-from pdserve.transport import net, rpc
+from pdserve.transport import rpc
 from pdserve.transport.tls import Tls
-from pdserve_engine.process.tasks import Background
 from pdserve_proto.v1 import worker_pb2 as wb
 
 logger = logging.getLogger(__name__)
@@ -46,39 +45,36 @@ def _misfit(one: WorkerClient, other: WorkerClient) -> str:
     return pairing.misfit(prefill.info.kv_shape, decode.info.kv_shape)
 
 
-async def resolve(host: str, port: int) -> set[str]:
-    found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    return {net.join(str(address[0]), port) for *_, address in found}
-
-
 class Pool(FleetView[WorkerClient]):
     """A connection for every address, and the groups of the workers that serve."""
 
     def __init__(self, config: RouterConfig, open_channel: OpenChannel = rpc.channel) -> None:
         super().__init__(config)
-        self.connections: list[Connection] = []
+        self._discovery = Discovery(self._connect, lambda: self.config)
+        self.connections = self._discovery.connections
         self.groups: dict[GroupKey, Group] = {}
         self.health = Health(config.warm_up, self._announce)
         self.standings = self.health.standings
         self._was_warm = False
         self._open_channel = open_channel
         self._told_holders = False
-        self._config = config
         self._changed = asyncio.Event()
         self._explained: dict[str, str] = {}
-        self._tasks = Background()
 
     def start(self) -> None:
-        for role, addresses in (("prefill", self._config.prefill), ("decode", self._config.decode)):
-            for address in dict.fromkeys(addresses):
-                host, port = net.split(address)
-                if net.is_address(host):
-                    self._add(role, net.join(host, port), None)
-                else:
-                    self._tasks.spawn(self._follow(role, host, port))
+        self._discovery.follow_settings()
+
+    def reconfigure(self, config: RouterConfig) -> None:
+        self.config = config
+        self._discovery.follow_settings()
+        self._announce()
 
     async def close(self) -> None:
-        await self._tasks.close()
+        await self._discovery.close()
+
+    def by_role(self) -> list[Connection]:
+        """Prefill first, and then by address."""
+        return sorted(self.connections, key=lambda each: (each.role != "prefill", each.address))
 
     def workers(self) -> list[WorkerClient]:
         """Those that the router is in touch with. Each comes once, although it may have several addresses."""
@@ -90,6 +86,7 @@ class Pool(FleetView[WorkerClient]):
 
     def own_name(self, model: str) -> str:
         """The first name of the model that has this name, or of the default for "". Empty if there is no such model."""
+        model = model or self.config.default_model
         for info in (worker.info for worker in self.workers() if model):
             if model in info.model_names:
                 return info.model_names[0]
@@ -105,34 +102,11 @@ class Pool(FleetView[WorkerClient]):
     def next_change(self) -> asyncio.Event:
         return self._changed
 
-    def _add(self, role: str, address: str, name: str | None) -> tuple[Connection, asyncio.Task[None]]:
-        channel = self._open_channel(address, self._config.worker_tls, name)
-        connection = Connection(role, address, name, channel, self._config, self, self._regroup)
+    def _connect(self, address: str, name: str | None) -> Connection:
+        channel = self._open_channel(address, self.config.worker_tls, name)
+        connection = Connection(address, name, channel, self, self._regroup)
         connection.missed_holders = self._told_holders
-        self.connections.append(connection)
-        return connection, self._tasks.spawn(connection.run())
-
-    async def _follow(self, role: str, host: str, port: int) -> None:
-        known: dict[str, tuple[Connection, asyncio.Task[None]]] = {}
-        failing = False
-        while True:
-            try:
-                addresses, failing = await resolve(host, port), False
-            except (OSError, UnicodeError) as error:
-                # An outage of DNS must not empty the pool.
-                addresses = {address for address, (connection, _) in known.items() if connection.worker}
-                if not failing:
-                    logger.warning("cannot resolve workers", extra={"host": host, "cause": str(error)})
-                failing = True
-            for address in addresses - known.keys():
-                known[address] = self._add(role, address, host)
-            for address, (connection, task) in list(known.items()):
-                connection.set_leaving(address not in addresses)
-                if connection.leaving and not (connection.worker and connection.worker.own.choices):
-                    del known[address]
-                    self.connections.remove(connection)
-                    task.cancel()
-            await asyncio.sleep(self._config.dns_seconds)
+        return connection
 
     def _regroup(self) -> None:
         # A name may lead to one worker by several addresses.
@@ -142,10 +116,12 @@ class Pool(FleetView[WorkerClient]):
             getattr(self.groups.setdefault(worker.group, Group()), worker.role).append(worker)
         present = [connection.worker for connection in self.connections if connection.worker]
         self.draining = [w for w in present if w.role == "decode" and not (w.serving or w.status.closing)]
-        alone = self._config.sidecar or self._config.decode_fallback
+        alone = self.config.sidecar or self.config.decode_fallback
         decodes = [w for w in serving.values() if w.role == "decode" and (alone or self.partners(w))]
-        complete = [(w.info, sorted(w.info.adapters if alone else self._shared_adapters(w))) for w in decodes]
-        self.models.update([worker.info for worker in serving.values()], complete)
+        complete = [
+            (w.info, w.started_at, sorted(w.info.adapters if alone else self._shared_adapters(w))) for w in decodes
+        ]
+        self.models.update((n for w in serving.values() for n in (*w.info.model_names, *w.info.adapters)), complete)
         explained = {worker.id: self._mismatch(worker) for worker in serving.values()}
         for worker in serving.values():
             if (reason := explained[worker.id]) and reason != self._explained.get(worker.id):
@@ -205,7 +181,7 @@ class Pool(FleetView[WorkerClient]):
         if not self._was_warm:
             return "warming up"
         # A sidecar's own decode worker still answers the requests that name no prefill worker.
-        failure = not self._config.sidecar and self.health.total_failure()
+        failure = not self.config.sidecar and self.health.total_failure()
         return f"no pair of workers can move KV: {failure.message}" if failure else ""
 
     def in_use(self, role: str) -> int:
@@ -216,7 +192,7 @@ class Pool(FleetView[WorkerClient]):
         groups = self.groups.values()
         if not any(group.decode for group in groups):
             return "no decode worker"
-        if self._config.sidecar or self._config.decode_fallback or any(self.pairs()):
+        if self.config.sidecar or self.config.decode_fallback or any(self.pairs()):
             return ""
         return "no prefill worker that pairs with a decode worker"
 
@@ -225,7 +201,7 @@ class Pool(FleetView[WorkerClient]):
         if connection.worker is None:
             return connection.problem
         if not connection.worker.serving:
-            return "its name no longer resolves to it" if connection.leaving else "it is draining"
+            return connection.why_leaving if connection.worker.leaving else "it is draining"
         if failure := self.health.out(connection.worker):
             return f"it fails where its peers succeed, and is being probed: {failure.message}"
         return self._explained.get(connection.worker.id, "")

@@ -48,7 +48,7 @@ class WorkerClient(WorkerView):
         """Its own process said that the engine is lost, so it can still answer the calls that are open."""
         self.choices_when_lost = 0
         self.leaving = False
-        """Its DNS name no longer leads to it, so it gets no new requests."""
+        """The router's settings no longer lead to it, so it gets no new requests."""
         self.told_since = math.inf
         """Since when it has known the holders of media ids."""
         self._engine_alive_at, self._confirmed_at = self.heard_at, -math.inf

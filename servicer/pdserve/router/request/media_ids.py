@@ -26,7 +26,7 @@ class MediaIds:
         self.caller = caller
         self._cache_salt = cache_salt
         # A sidecar's decode worker hears nothing from the other sidecars, which all tell the prefill workers.
-        self._roles = ("prefill",) if config.sidecar and config.prefill else ("prefill", "decode")
+        self._roles = ("prefill",) if config.sidecar and (config.prefill or config.worker) else ("prefill", "decode")
 
     def _best_informed(self, workers: Sequence[WorkerClient]) -> list[WorkerClient]:
         """Of each role, the worker that has been told of ids for the longest. It knows all that the others know."""

@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Generic
 
-from pdserve.router.config import RouterConfig
 from pdserve.router.scheduling import filters, placement
 from pdserve.router.scheduling.assignment import Assignment
 from pdserve.router.scheduling.filters import Criteria
@@ -39,12 +38,13 @@ class _Ticket(Generic[W]):
 class Admission(Generic[W]):
     """The router's queue, and the loop that gives its requests their workers."""
 
-    def __init__(self, fleet: FleetView[W], config: RouterConfig) -> None:
-        self.queue: FairQueue[_Ticket[W]] = FairQueue(config.queue_timeout_seconds * placement.OVERDUE_SHARE)
-        self._placer = Placer(fleet, config)
+    def __init__(self, fleet: FleetView[W]) -> None:
+        self.queue: FairQueue[_Ticket[W]] = FairQueue(
+            lambda: fleet.config.queue_timeout_seconds * placement.OVERDUE_SHARE
+        )
+        self._placer = Placer(fleet)
         self._fleet = fleet
-        self._config = config
-        self._filter = filters.Filter(fleet, config.decode_fallback)
+        self._filter = filters.Filter(fleet, fleet.config.decode_fallback)
         self._waiting: Counter[Criteria] = Counter()
         self._short_of: dict[Criteria, str] = {}
         """The role that the requests with these criteria wait for."""
@@ -79,7 +79,7 @@ class Admission(Generic[W]):
         queue.add(ticket, Place(caller.name, asked.request.priority, caller.own_priority, ahead), ticket.since)
         self._waiting[asked.criteria] += 1
         self._dispatch()
-        if not ahead and len(queue) > (limit := self._config.max_queued):
+        if not ahead and len(queue) > (limit := self._fleet.config.max_queued):
             expendable = queue.most_expendable_first(caller.name, limit)
             if last := next((each for each in expendable if not each.asked.caller.admitted), None):
                 problem = f"the queue is at its limit of {limit} requests (--max-queued)"
@@ -117,12 +117,12 @@ class Admission(Generic[W]):
         admitted = [at for at in self._admitted_at if at >= since]
         start = admitted[0] if len(admitted) == _ADMISSIONS_TIMED else since
         seconds_each = (clock.now() - start) / max(1, len(admitted))
-        return min(len(self.queue) * seconds_each, self._config.queue_timeout_seconds)
+        return min(len(self.queue) * seconds_each, self._fleet.config.queue_timeout_seconds)
 
     def _sweep(self) -> None:
         """Turns away those that have waited too long."""
         self._dispatch()
-        config, now, retry_after = self._config, clock.now(), self.expected_wait()
+        config, now, retry_after = self._fleet.config, clock.now(), self.expected_wait()
         for ticket in list(self.queue.oldest_first()):
             caller, criteria = ticket.asked.caller, ticket.asked.criteria
             late = now - caller.arrived_at >= config.queue_timeout_seconds and not caller.admitted

@@ -83,9 +83,11 @@ def patience(fleet: FleetView[W], criteria: Criteria, role: str, since: float) -
     """How long a request waits for a role that has no worker for it, and its error after that."""
     # A probe names workers by ids, which a restart ends.
     seconds, flag = fleet.models.patience(criteria.model, math.inf if criteria.route.only_decode else since)
-    return seconds, ServeError(
-        Kind.UNAVAILABLE, f"no {role} worker for this request came within {seconds:g} s ({flag})"
-    )
+    problem = f"no {role} worker for this request came within {seconds:g} s ({flag})"
+    if not (criteria.model or criteria.group) and (served := fleet.models.served):
+        default = fleet.models.default()
+        problem += f"; it names no model, so it is for {default!r} (--default-model)" * (default not in served)
+    return seconds, ServeError(Kind.UNAVAILABLE, problem)
 
 
 class Filter(Generic[W]):

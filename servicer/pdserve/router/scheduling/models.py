@@ -1,7 +1,7 @@
-"""The model names that a router answers to."""
+"""The model names that a router answers to, and the model of the requests that name none."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from pdserve.router.config import WORKER_WAIT_SECONDS, RouterConfig
 from pdserve.runtime import clock
@@ -9,49 +9,60 @@ from pdserve_proto.v1 import worker_pb2 as wb
 
 # A model whose workers are restarting is no 404. One that has had none for this long is retired.
 RETIRED_SECONDS = 600
+# A router that starts reaches the workers that are already running within this time, in no particular order.
+JOINING_SECONDS = 10
 
 
 class Models:
-    def __init__(self, config: RouterConfig) -> None:
+    def __init__(self, config: Callable[[], RouterConfig]) -> None:
         self.served: dict[str, int] = {}
         """The names that can be served now, each with its context length."""
         self.parents: dict[str, str] = {}
         """The base model of each of them that is an adapter."""
         self._config = config
-        self._wait_seconds = WORKER_WAIT_SECONDS if config.worker_wait_seconds is None else config.worker_wait_seconds
+        self._began = clock.now()
         self._served_until: dict[str, float] = {}
         self._seen_until: dict[str, float] = {}
-        self._own_until: dict[str, float] = {}
+        self._since: dict[str, float] = {}
+        """When each base model came, for those that have been served and are not retired. The oldest is first."""
 
-    def update(self, present: Iterable[wb.WorkerInfo], complete: Sequence[tuple[wb.WorkerInfo, Sequence[str]]]) -> None:
-        """Takes every serving worker, and each decode worker that can serve, with those of its adapters that it can."""
+    def update(self, names: Iterable[str], complete: Sequence[tuple[wb.WorkerInfo, float, Sequence[str]]]) -> None:
+        """Takes the names that any serving worker has. `complete` has each decode worker that can serve, with the
+        time of its start and those of its adapters that it can serve."""
+        now = clock.now()
         self.served = {
-            name: info.max_model_len for info, adapters in complete for name in (*info.model_names, *adapters)
+            name: info.max_model_len for info, _, adapters in complete for name in (*info.model_names, *adapters)
         }
-        self.parents = {name: info.model_names[0] for info, adapters in complete for name in adapters}
-        names = {name for info in present for name in (*info.model_names, *info.adapters)}
-        self._seen_until = _until(self._seen_until, names, RETIRED_SECONDS)
-        self._served_until = _until(self._served_until, set(self.served), 2 * self._config.queue_timeout_seconds)
-        self._own_until = _until(self._own_until, {info.model_names[0] for info, _ in complete}, self._wait_seconds)
+        self.parents = {name: info.model_names[0] for info, _, adapters in complete for name in adapters}
+        since = {name: at for name, at in self._since.items() if self._is_known(name, now)}
+        for info, started_at, _ in complete:
+            came = started_at if now - self._began < JOINING_SECONDS else now
+            since[info.model_names[0]] = min(came, since.get(info.model_names[0], came))
+        self._since = dict(sorted(since.items(), key=lambda each: (each[1], each[0])))
+        self._seen_until = _until(self._seen_until, set(names), RETIRED_SECONDS)
+        self._served_until = _until(self._served_until, set(self.served), 2 * self._config().queue_timeout_seconds)
+
+    def _is_known(self, name: str, now: float) -> bool:
+        return now - self._seen_until.get(name, -math.inf) < RETIRED_SECONDS
 
     def may_exist(self, name: str) -> bool:
         """With no worker at all, nothing can be ruled out."""
         now = clock.now()
-        known = {name for name, until in self._seen_until.items() if now - until < RETIRED_SECONDS}
-        return name in known or not known
+        return self._is_known(name, now) or not any(self._is_known(each, now) for each in self._seen_until)
 
     def patience(self, name: str, since: float) -> tuple[float, str]:
         """How long a request that came at `since` waits for a role that has no worker, and the flag that says so."""
-        name, seconds = name or self.default(), self._config.queue_timeout_seconds
+        name, config = name or self.default(), self._config()
+        if config.worker_wait_seconds is not None:
+            return config.worker_wait_seconds, "--worker-wait"
+        seconds = config.queue_timeout_seconds
         was_served = any(since - until < seconds for each, until in self._served_until.items() if name in ("", each))
-        if was_served and self._config.worker_wait_seconds is None:
-            return seconds, "--queue-timeout"
-        return self._wait_seconds, "--worker-wait"
+        return (seconds, "--queue-timeout") if was_served else (WORKER_WAIT_SECONDS, "--worker-wait")
 
     def default(self) -> str:
-        """The model of requests that name none, or "". It is the same on every router, and outlasts a restart."""
+        """The model of requests that name none, or "". Unless a flag names it, it is the one that came first."""
         now = clock.now()
-        return min((name for name, until in self._own_until.items() if now - until <= self._wait_seconds), default="")
+        return self._config().default_model or next((name for name in self._since if self._is_known(name, now)), "")
 
 
 def _until(earlier: dict[str, float], present: set[str], keep_seconds: float) -> dict[str, float]:

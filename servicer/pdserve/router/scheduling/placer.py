@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Generic
 
 from pdserve.contract.affinity import affinity_key
-from pdserve.router.config import RouterConfig
 from pdserve.router.scheduling import filters, placement
 from pdserve.router.scheduling.assignment import Assignment
 from pdserve.router.scheduling.filters import Candidates
@@ -19,14 +18,17 @@ from pdserve_proto.v1 import worker_pb2 as wb
 
 
 class Placer(Generic[W]):
-    def __init__(self, fleet: FleetView[W], config: RouterConfig) -> None:
+    def __init__(self, fleet: FleetView[W]) -> None:
         self.asking: set[W] = set()
         """The workers at which a reservation waits."""
         self._fleet = fleet
-        self._overdue_seconds = config.queue_timeout_seconds * placement.OVERDUE_SHARE
-        self._gap = config.token_gap_ms / 1000 if config.placement == "auto" else None
         self._last_suspect: Assignment[W] | None = None
         """Requests that may kill workers take turns, so that the one that does takes no other down with it."""
+
+    @property
+    def _gap(self) -> float | None:
+        config = self._fleet.config
+        return config.token_gap_ms / 1000 if config.placement == "auto" else None
 
     def place(
         self, asked: SchedulingRequest, found: Candidates[W], kept: set[W], waited: float, priority: int
@@ -123,7 +125,7 @@ class Placer(Generic[W]):
             affinity_key(asked.request) if summary.keyed else b"",
             asked.holders,
             asked.declines,
-            waited >= self._overdue_seconds,
+            waited >= self._fleet.config.queue_timeout_seconds * placement.OVERDUE_SHARE,
             waited,
         )
 

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
@@ -40,7 +40,7 @@ class _Entry(Generic[T]):
 class FairQueue(Generic[T]):
     """Resumes come first, then lower priorities. Within a priority, the tenant that has had the least work is next."""
 
-    def __init__(self, overdue_seconds: float) -> None:
+    def __init__(self, overdue_seconds: Callable[[], float]) -> None:
         self._overdue_seconds = overdue_seconds
         self._numbers = itertools.count()
         self._by_age: dict[T, _Entry[T]] = {}
@@ -95,7 +95,7 @@ class FairQueue(Generic[T]):
     def in_turn(self, now: float) -> Iterator[T]:
         """The item that is next, and then those that might be after it. The iterator is void once the queue changes."""
         oldest = next(iter(self._by_age.values()), None)
-        is_due = oldest and self._passed_over >= _TURNS - 1 and now - oldest.since >= self._overdue_seconds
+        is_due = oldest and self._passed_over >= _TURNS - 1 and now - oldest.since >= self._overdue_seconds()
         for rank in self._ranks:
             if oldest and is_due and rank[0]:
                 is_due = False

@@ -45,6 +45,10 @@ class Standing(enum.IntEnum):
     FAILING = 2
 
 
+def role_of(info: wb.WorkerInfo) -> str:
+    return "prefill" if info.role == pb.ROLE_PREFILL else "decode"
+
+
 class WorkerView:
     """One worker, as this router sees it."""
 
@@ -56,7 +60,7 @@ class WorkerView:
         self.address = address
         self.info = info
         self.id = info.worker_id
-        self.role = "prefill" if info.role == pb.ROLE_PREFILL else "decode"
+        self.role = role_of(info)
         self.group: GroupKey = tuple(sorted(info.pairing.items()))
         self.shape = info.kv_shape.SerializeToString(deterministic=True)
         self.kind = hash((self.group, self.shape))
@@ -65,6 +69,7 @@ class WorkerView:
         self.footprint = footprint_of(info)
         self.fleet = fleet
         self.status = wb.WorkerStatus()
+        self.started_at = now - info.uptime_seconds
         self.heard_at = now
         self.speeds = Speeds()
         self.room = RoomView(self.footprint, send)
@@ -169,7 +174,9 @@ class FleetView(ABC, Generic[W]):
 
     def __init__(self, config: RouterConfig) -> None:
         self.router_id = secrets.token_hex(8)
-        self.models = Models(config)
+        self.config = config
+        """It is replaced when the router's file is reloaded."""
+        self.models = Models(lambda: self.config)
         self.prefixes: PrefixIndex[WorkerView] = PrefixIndex()
         self.estimators: defaultdict[GroupKey, TokenEstimator] = defaultdict(TokenEstimator)
         self.speeds: defaultdict[GroupKey, Speeds] = defaultdict(Speeds)

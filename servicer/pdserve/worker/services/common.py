@@ -32,7 +32,7 @@ class StatusServicer:
         if request.ask_engine:
             async with rpc.boundary(context):
                 await self._worker.engine.ping()
-        return self._worker.info
+        return self._worker.describe()
 
     async def Quarantine(self, request: wb.QuarantineRequest, context: rpc.Context) -> None:
         async with rpc.boundary(context), self._quarantine:

@@ -8,7 +8,7 @@ import socket
 import pytest
 
 from pdserve.client import Client, chat, pb
-from pdserve.router.fleet import pool
+from pdserve.router.fleet import discovery
 from pdserve.router.scheduling import models, score
 from pdserve.transport.net import free_port
 from tests.support.cluster import text, until
@@ -199,7 +199,7 @@ async def test_workers_join_and_leave_through_dns_under_load(cluster, monkeypatc
             raise socket.gaierror("down")
         return {f"{host}:{port}" for host in hosts}
 
-    monkeypatch.setattr(pool, "resolve", resolve)
+    monkeypatch.setattr(discovery, "resolve", resolve)
     await cluster.worker("prefill")
     first, second = [await cluster.worker("decode", host=host, port=port) for host in ("127.0.0.2", "127.0.0.3")]
     await cluster.add_router(decode=[f"decode.test:{port}"], dns_seconds=0.02)
@@ -255,7 +255,7 @@ async def test_the_header_is_honoured_only_for_a_member_of_the_pool(cluster, str
 
 async def test_with_no_model_named_one_default_serves_every_prompt(cluster):
     workers = {
-        (model, role): await cluster.worker(role, model=model) for model in "ba" for role in ("prefill", "decode")
+        (model, role): await cluster.worker(role, model=model) for model in "ab" for role in ("prefill", "decode")
     }
     await cluster.start(0, 0)
     async with cluster.post({"prompt": list("0123456789")}) as response:

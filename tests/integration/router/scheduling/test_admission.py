@@ -196,7 +196,7 @@ async def test_api_keys_take_turns(cluster):
 
 
 def test_an_overdue_request_gets_a_turn_under_endless_urgent_ones():
-    queue, served = FairQueue(overdue_seconds=20), []
+    queue, served = FairQueue(overdue_seconds=lambda: 20), []
     queue.add("low", Place(priority=1), now=0)
     queue.add("lower", Place(priority=2), now=0)
     for now in range(40):

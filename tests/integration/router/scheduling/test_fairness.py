@@ -100,7 +100,7 @@ async def test_text_and_another_keys_picture_pass_a_backlog_of_media(cluster):
 
 
 def test_turns_count_in_work_and_a_quiet_spell_saves_none():
-    queue, served, costs = FairQueue(overdue_seconds=1000), [], {"large": 1000, "small": 100, "late": 1000}
+    queue, served, costs = FairQueue(overdue_seconds=lambda: 1000), [], {"large": 1000, "small": 100, "late": 1000}
 
     def serve(count):
         for _ in range(count):
