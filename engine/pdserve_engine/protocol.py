@@ -7,6 +7,8 @@ from pdserve_engine.memory import MediaMemory
 from pdserve_engine.text.pipeline import Pipeline
 from pdserve_engine.token_memory import TokenMemory
 from pdserve_engine.types import (
+    Adapter,
+    AdapterFiles,
     EngineLoad,
     Facts,
     Inspected,
@@ -94,6 +96,12 @@ class Generator(Protocol):
 
     def release(self, transfer: Transfer) -> None:
         """Tells a transfer's holder to free it. It is called on the engine that would have loaded the KV."""
+
+    async def load_adapter(self, files: AdapterFiles) -> Adapter:
+        """Has the weights that the files hold now, beside any others of that name."""
+
+    async def drop_adapter(self, adapter: Adapter) -> bool:
+        """Forgets these weights, unless a job is using them. Returns whether it did."""
 
     async def reset_cache(self) -> bool:
         """Empties the prefix cache, unless some of its blocks are in use. Returns whether it did."""

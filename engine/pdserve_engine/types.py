@@ -82,6 +82,14 @@ class Adapter(Struct, frozen=True):
     """A digest of the adapter's weights."""
 
 
+class AdapterFiles(Struct, frozen=True):
+    """Where an adapter's weights are."""
+
+    name: str
+    path: str
+    is_3d: bool = False
+
+
 class Plan(Struct, frozen=True, kw_only=True):
     """The resolved request. With the token ids, it lets any paired worker go on with the answer."""
 
@@ -246,7 +254,7 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
     takes_pictures: bool = True
     dialects: Sequence[str] = ()
     adapters: Mapping[str, str] = {}
-    """The digest of each LoRA adapter's weights, by its name."""
+    """The digest of the weights of each LoRA adapter that the engine started with, by its name."""
 
 
 class Facts(ModelFacts, frozen=True, kw_only=True):

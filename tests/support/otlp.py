@@ -8,8 +8,13 @@ import grpc
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 
+def _value(value):
+    kind = value.WhichOneof("value") or "string_value"
+    return [*map(_value, value.array_value.values)] if kind == "array_value" else getattr(value, kind)
+
+
 def _values(attributes):
-    return {a.key: getattr(a.value, a.value.WhichOneof("value") or "string_value") for a in attributes}
+    return {each.key: _value(each.value) for each in attributes}
 
 
 class Receiver(trace_service_pb2_grpc.TraceServiceServicer):

@@ -12,11 +12,12 @@ import time
 import zlib
 from array import array
 from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from pdserve_engine.config import EngineConfig
-from pdserve_engine.errors import Kind, ServeError, SetupError
+from pdserve_engine.errors import Kind, ServeError, SetupError, invalid
 from pdserve_engine.footprint import Footprint, KvGroup
 from pdserve_engine.handoff import refused
 from pdserve_engine.memory import MediaMemory
@@ -26,7 +27,19 @@ from pdserve_engine.scripted.batch import Batch, Core, Link
 from pdserve_engine.scripted.cache import BLOCK_SIZE, HELD, LATE, ScriptedCache, ask
 from pdserve_engine.scripted.readers import CONTEXT, READERS
 from pdserve_engine.scripted.renderer import EOS, MEDIA_TOKEN, Identity, ScriptedRenderer
-from pdserve_engine.types import Candidate, EngineLoad, Facts, Job, KvShape, Output, Prefilled, Row, Transfer
+from pdserve_engine.types import (
+    Adapter,
+    AdapterFiles,
+    Candidate,
+    EngineLoad,
+    Facts,
+    Job,
+    KvShape,
+    Output,
+    Prefilled,
+    Row,
+    Transfer,
+)
 
 _BLOCKS = 1 << 20
 _SEQUENCES = 1 << 20
@@ -266,6 +279,17 @@ class ScriptedEngine:
 
     def release(self, transfer: Transfer) -> None:
         self.background.spawn(ask("release", transfer))
+
+    async def load_adapter(self, files: AdapterFiles) -> Adapter:
+        """The path is a file whose text stands for the weights."""
+        await self.pause("adapter")
+        try:
+            return Adapter(files.name, await asyncio.to_thread(Path(files.path).read_text))
+        except (OSError, ValueError):
+            raise invalid(f"there is no adapter at {files.path!r}", "lora_path") from None
+
+    async def drop_adapter(self, adapter: Adapter) -> bool:
+        return True
 
     async def reset_cache(self) -> bool:
         if idle := not self.load().blocks_used:

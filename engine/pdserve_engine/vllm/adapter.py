@@ -18,12 +18,11 @@ from pdserve_engine.memory import MediaMemory
 from pdserve_engine.process.tasks import Background
 from pdserve_engine.protocol import WARM_UP_PROMPT, Health
 from pdserve_engine.ranks import choose_rank
-from pdserve_engine.types import EngineLoad, Facts, Job, Parsing, Prefilled, Request, Transfer
-from pdserve_engine.vllm import cpu, failures, pairing, sampling
+from pdserve_engine.types import Adapter, AdapterFiles, EngineLoad, Facts, Job, Parsing, Prefilled, Request, Transfer
+from pdserve_engine.vllm import cpu, failures, lora, pairing, sampling
 from pdserve_engine.vllm.compat import front
 from pdserve_engine.vllm.compat.core import chunks, continuing, guard
 from pdserve_engine.vllm.kv_cache import KvCache, rank_sequences
-from pdserve_engine.vllm.lora import Adapters
 from pdserve_engine.vllm.monitor import Monitor, log_stats
 from pdserve_engine.vllm.rendering.renderer import VllmRenderer
 from pdserve_engine.vllm.startup import flags
@@ -74,7 +73,6 @@ class VllmEngine:
         monitor: Monitor,
         cache: KvCache,
         handshake: front.Handshake,
-        adapters: Adapters,
         weights: pairing.Weights,
     ) -> None:
         resolved, model, args = llm.vllm_config, llm.model_config, settings.args
@@ -82,7 +80,7 @@ class VllmEngine:
         self._steps = front.StepReader(llm)
         self._config = settings.config
         self._monitor = monitor
-        self._adapters = adapters.requests
+        self._adapters = lora.Adapters(llm)
         self._failed = False
         self._background = Background()
         self._check_request = cpu.Requests(resolved).check if settings.on == "cpu" else lambda prompt: None
@@ -112,7 +110,6 @@ class VllmEngine:
             sequences=rank_sequences(resolved) * ranks,
             watermark=scheduler.watermark,
             dialects=sorted(self.renderer.readers),
-            adapters=adapters.weights,
             ranks=ranks,
             generates=not (settings.on == "cpu" and scheduler.enable_chunked_prefill),
             step_tokens=scheduler.max_num_batched_tokens if scheduler.enable_chunked_prefill else 0,
@@ -121,7 +118,7 @@ class VllmEngine:
     @classmethod
     async def start(cls, settings: Settings) -> "VllmEngine":
         config, args = settings.config, settings.args
-        monitor, adapters = Monitor(config.stall_seconds), Adapters(args)
+        monitor, adapters = Monitor(config.stall_seconds), lora.listed(args)
         try:
             weights = pairing.Weights(settings.resolved)
             llm = AsyncLLM.from_vllm_config(
@@ -137,13 +134,13 @@ class VllmEngine:
         except (OSError, ValueError) as error:
             raise flags.setup_error(f"cannot load {config.model}", error) from error
         cache = KvCache(llm.vllm_config, await front.cache_groups(llm))
-        engine = cls(llm, settings, monitor, cache, await front.handshake(llm), adapters, weights)
-        for name, request in adapters.requests.items():
-            try:
-                await llm.add_lora(request)
-            except Exception as error:  # The engine's failures arrive as plain exceptions.
-                llm.shutdown()
-                raise flags.setup_error(f"cannot load the adapter {name}", error) from error
+        engine = cls(llm, settings, monitor, cache, await front.handshake(llm), weights)
+        try:
+            loaded = [await engine.load_adapter(files) for files in adapters]
+        except ServeError as error:
+            await engine.close()
+            raise SetupError(f"--lora-modules: {error.message}") from error
+        engine.facts = replace(engine.facts, adapters={each.name: each.weights for each in loaded})
         try:
             await engine.warm_up()
         except ServeError as error:
@@ -270,15 +267,20 @@ class VllmEngine:
             overrides = {**overrides, "extra_args": {**overrides.get("extra_args", {}), guard.BARE: starts}}
         request_id, jobs = uuid.uuid4().hex, self._rank_jobs
         rank = choose_rank(job.prompt.plan.affinity, jobs, range(len(jobs))) if job.rank is None else job.rank
-        jobs[rank] += 1
         adapter = job.prompt.plan.adapter
+
+        def count(change: int) -> None:
+            jobs[rank] += change
+            self._adapters.jobs[adapter] += change
+
+        count(1)
         try:
             with failures.typed():
                 queue = await self._llm.add_request(
                     request_id,
                     _engine_input(job, length),
                     sampling.for_job(job, **overrides),
-                    lora_request=self._adapters[adapter.name] if adapter else None,
+                    lora_request=self._adapters.request(adapter),
                     priority=job.priority,
                     trace_headers=job.trace_headers,
                     data_parallel_rank=rank,
@@ -286,12 +288,12 @@ class VllmEngine:
                     **_reasoning(job.prompt.plan.parsing),
                 )
         except BaseException:
-            jobs[rank] -= 1
+            count(-1)
             self._spawn(self._llm.abort(request_id))  # After a cancellation, the core may have the request already.
             raise
 
         def close(stream: VllmStream) -> None:
-            jobs[rank] -= 1
+            count(-1)
             on_close(stream)
 
         return VllmStream(self._steps, queue, close)
@@ -302,6 +304,14 @@ class VllmEngine:
                 await work
 
         self._background.spawn(unless_dead())
+
+    async def load_adapter(self, files: AdapterFiles) -> Adapter:
+        with failures.typed():
+            return await self._adapters.load(files)
+
+    async def drop_adapter(self, adapter: Adapter) -> bool:
+        with failures.typed():
+            return await self._adapters.drop(adapter)
 
     async def reset_cache(self) -> bool:
         with failures.typed():
@@ -323,3 +333,4 @@ class VllmEngine:
     async def close(self) -> None:
         await self._background.close()
         self._llm.shutdown()
+        self._adapters.close()

@@ -429,15 +429,37 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., reasoning_tokens: _Optional[int] = ..., created_cache_tokens: _Optional[int] = ...) -> None: ...
 
 class Summary(_message.Message):
-    __slots__ = ("usage", "legs")
+    __slots__ = ("usage", "legs", "times")
     USAGE_FIELD_NUMBER: _ClassVar[int]
     LEGS_FIELD_NUMBER: _ClassVar[int]
+    TIMES_FIELD_NUMBER: _ClassVar[int]
     usage: Usage
     legs: _containers.RepeatedCompositeFieldContainer[Leg]
-    def __init__(self, usage: _Optional[_Union[Usage, _Mapping]] = ..., legs: _Optional[_Iterable[_Union[Leg, _Mapping]]] = ...) -> None: ...
+    times: Times
+    def __init__(self, usage: _Optional[_Union[Usage, _Mapping]] = ..., legs: _Optional[_Iterable[_Union[Leg, _Mapping]]] = ..., times: _Optional[_Union[Times, _Mapping]] = ...) -> None: ...
+
+class Times(_message.Message):
+    __slots__ = ("receive_seconds", "queue_seconds", "fetch_seconds", "process_seconds", "compute_seconds", "kv_load_seconds", "generate_seconds", "send_seconds")
+    RECEIVE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    FETCH_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    COMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    KV_LOAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    GENERATE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SEND_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    receive_seconds: float
+    queue_seconds: float
+    fetch_seconds: float
+    process_seconds: float
+    compute_seconds: float
+    kv_load_seconds: float
+    generate_seconds: float
+    send_seconds: float
+    def __init__(self, receive_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., fetch_seconds: _Optional[float] = ..., process_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., kv_load_seconds: _Optional[float] = ..., generate_seconds: _Optional[float] = ..., send_seconds: _Optional[float] = ...) -> None: ...
 
 class Leg(_message.Message):
-    __slots__ = ("role", "worker_id", "seconds", "media_processed", "failure", "kv_bytes", "first_token_seconds", "had_media", "placement", "placement_reason")
+    __slots__ = ("role", "worker_id", "seconds", "media_processed", "failure", "kv_bytes", "first_token_seconds", "had_media", "placement", "placement_reason", "address")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -448,6 +470,7 @@ class Leg(_message.Message):
     HAD_MEDIA_FIELD_NUMBER: _ClassVar[int]
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     PLACEMENT_REASON_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
     role: Role
     worker_id: str
     seconds: float
@@ -458,7 +481,8 @@ class Leg(_message.Message):
     had_media: bool
     placement: str
     placement_reason: str
-    def __init__(self, role: _Optional[_Union[Role, str]] = ..., worker_id: _Optional[str] = ..., seconds: _Optional[float] = ..., media_processed: _Optional[int] = ..., failure: _Optional[_Union[ErrorKind, str]] = ..., kv_bytes: _Optional[int] = ..., first_token_seconds: _Optional[float] = ..., had_media: _Optional[bool] = ..., placement: _Optional[str] = ..., placement_reason: _Optional[str] = ...) -> None: ...
+    address: str
+    def __init__(self, role: _Optional[_Union[Role, str]] = ..., worker_id: _Optional[str] = ..., seconds: _Optional[float] = ..., media_processed: _Optional[int] = ..., failure: _Optional[_Union[ErrorKind, str]] = ..., kv_bytes: _Optional[int] = ..., first_token_seconds: _Optional[float] = ..., had_media: _Optional[bool] = ..., placement: _Optional[str] = ..., placement_reason: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("kind", "message", "param", "retry_after_seconds", "failed_earlier", "media_ids", "do_not_retry")

@@ -45,7 +45,7 @@ class ListWorkersResponse(_message.Message):
     def __init__(self, members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., version: _Optional[str] = ..., unready: _Optional[str] = ..., models: _Optional[_Iterable[str]] = ..., open_requests: _Optional[int] = ..., queued: _Optional[int] = ..., default_model: _Optional[str] = ..., config_problem: _Optional[str] = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("address", "role", "info", "status", "left_out", "partners", "mismatches", "out", "failing_partners", "leaving")
+    __slots__ = ("address", "role", "info", "status", "left_out", "partners", "mismatches", "out", "failing_partners", "leaving", "failing_adapters")
     class MismatchesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +54,13 @@ class Member(_message.Message):
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     class FailingPartnersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class FailingAdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -70,6 +77,7 @@ class Member(_message.Message):
     OUT_FIELD_NUMBER: _ClassVar[int]
     FAILING_PARTNERS_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
+    FAILING_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     address: str
     role: _inference_pb2.Role
     info: _worker_pb2.WorkerInfo
@@ -80,4 +88,5 @@ class Member(_message.Message):
     out: bool
     failing_partners: _containers.ScalarMap[str, str]
     leaving: bool
-    def __init__(self, address: _Optional[str] = ..., role: _Optional[_Union[_inference_pb2.Role, str]] = ..., info: _Optional[_Union[_worker_pb2.WorkerInfo, _Mapping]] = ..., status: _Optional[_Union[_worker_pb2.WorkerStatus, _Mapping]] = ..., left_out: _Optional[str] = ..., partners: _Optional[_Iterable[str]] = ..., mismatches: _Optional[_Mapping[str, str]] = ..., out: _Optional[bool] = ..., failing_partners: _Optional[_Mapping[str, str]] = ..., leaving: _Optional[bool] = ...) -> None: ...
+    failing_adapters: _containers.ScalarMap[str, str]
+    def __init__(self, address: _Optional[str] = ..., role: _Optional[_Union[_inference_pb2.Role, str]] = ..., info: _Optional[_Union[_worker_pb2.WorkerInfo, _Mapping]] = ..., status: _Optional[_Union[_worker_pb2.WorkerStatus, _Mapping]] = ..., left_out: _Optional[str] = ..., partners: _Optional[_Iterable[str]] = ..., mismatches: _Optional[_Mapping[str, str]] = ..., out: _Optional[bool] = ..., failing_partners: _Optional[_Mapping[str, str]] = ..., leaving: _Optional[bool] = ..., failing_adapters: _Optional[_Mapping[str, str]] = ...) -> None: ...

@@ -21,6 +21,49 @@ WORKER_STATE_DRAINING: WorkerState
 WORKER_STATE_STALLED: WorkerState
 WORKER_STATE_DEAD: WorkerState
 
+class AdapterRecord(_message.Message):
+    __slots__ = ("name", "weights", "path", "is_3d_lora_weight", "model", "version")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    IS_3D_LORA_WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    weights: str
+    path: str
+    is_3d_lora_weight: bool
+    model: str
+    version: int
+    def __init__(self, name: _Optional[str] = ..., weights: _Optional[str] = ..., path: _Optional[str] = ..., is_3d_lora_weight: _Optional[bool] = ..., model: _Optional[str] = ..., version: _Optional[int] = ...) -> None: ...
+
+class AdapterState(_message.Message):
+    __slots__ = ("changes", "adapters", "held", "records")
+    class AdaptersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    changes: int
+    adapters: _containers.ScalarMap[str, str]
+    held: _containers.RepeatedCompositeFieldContainer[AdapterRecord]
+    records: _containers.RepeatedCompositeFieldContainer[AdapterRecord]
+    def __init__(self, changes: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ..., held: _Optional[_Iterable[_Union[AdapterRecord, _Mapping]]] = ..., records: _Optional[_Iterable[_Union[AdapterRecord, _Mapping]]] = ...) -> None: ...
+
+class AdapterResponse(_message.Message):
+    __slots__ = ("weights", "state")
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    weights: str
+    state: AdapterState
+    def __init__(self, weights: _Optional[str] = ..., state: _Optional[_Union[AdapterState, _Mapping]] = ...) -> None: ...
+
 class QuarantineRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
@@ -50,20 +93,22 @@ class Work(_message.Message):
     def __init__(self, prompts: _Optional[int] = ..., tokens: _Optional[int] = ..., media: _Optional[int] = ...) -> None: ...
 
 class Hint(_message.Message):
-    __slots__ = ("router_id", "work", "marks", "token_gap_seconds", "most_tokens_ahead", "chunk_tokens")
+    __slots__ = ("router_id", "work", "marks", "token_gap_seconds", "most_tokens_ahead", "chunk_tokens", "weights")
     ROUTER_ID_FIELD_NUMBER: _ClassVar[int]
     WORK_FIELD_NUMBER: _ClassVar[int]
     MARKS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_GAP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MOST_TOKENS_AHEAD_FIELD_NUMBER: _ClassVar[int]
     CHUNK_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     router_id: str
     work: Work
     marks: _containers.RepeatedScalarFieldContainer[int]
     token_gap_seconds: float
     most_tokens_ahead: int
     chunk_tokens: int
-    def __init__(self, router_id: _Optional[str] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., marks: _Optional[_Iterable[int]] = ..., token_gap_seconds: _Optional[float] = ..., most_tokens_ahead: _Optional[int] = ..., chunk_tokens: _Optional[int] = ...) -> None: ...
+    weights: str
+    def __init__(self, router_id: _Optional[str] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., marks: _Optional[_Iterable[int]] = ..., token_gap_seconds: _Optional[float] = ..., most_tokens_ahead: _Optional[int] = ..., chunk_tokens: _Optional[int] = ..., weights: _Optional[str] = ...) -> None: ...
 
 class SeenPrompt(_message.Message):
     __slots__ = ("marks", "tokens")
@@ -229,7 +274,7 @@ class PrefillRequest(_message.Message):
     def __init__(self, request: _Optional[_Union[_inference_pb2.GenerateRequest, _Mapping]] = ..., decode_worker_id: _Optional[str] = ..., resume: _Optional[_Union[Continuation, _Mapping]] = ..., prefill_id: _Optional[str] = ..., arrival_micros: _Optional[int] = ..., caller: _Optional[str] = ..., named_media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ..., hint: _Optional[_Union[Hint, _Mapping]] = ..., may_only_render: _Optional[bool] = ..., private_caches: _Optional[bool] = ..., trace_context: _Optional[_Mapping[str, str]] = ..., prompt_ahead: _Optional[bool] = ...) -> None: ...
 
 class PrefillResponse(_message.Message):
-    __slots__ = ("prompt", "deltas", "continuation", "media_needed", "media_processed", "kv_bytes", "only_rendered", "declined", "media", "ahead")
+    __slots__ = ("prompt", "deltas", "continuation", "media_needed", "media_processed", "kv_bytes", "only_rendered", "declined", "media", "ahead", "times")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     DELTAS_FIELD_NUMBER: _ClassVar[int]
     CONTINUATION_FIELD_NUMBER: _ClassVar[int]
@@ -240,6 +285,7 @@ class PrefillResponse(_message.Message):
     DECLINED_FIELD_NUMBER: _ClassVar[int]
     MEDIA_FIELD_NUMBER: _ClassVar[int]
     AHEAD_FIELD_NUMBER: _ClassVar[int]
+    TIMES_FIELD_NUMBER: _ClassVar[int]
     prompt: _inference_pb2.PromptInfo
     deltas: _containers.RepeatedCompositeFieldContainer[_inference_pb2.ChoiceDelta]
     continuation: Continuation
@@ -250,7 +296,8 @@ class PrefillResponse(_message.Message):
     declined: Work
     media: _containers.RepeatedCompositeFieldContainer[NamedMedia]
     ahead: Continuation
-    def __init__(self, prompt: _Optional[_Union[_inference_pb2.PromptInfo, _Mapping]] = ..., deltas: _Optional[_Iterable[_Union[_inference_pb2.ChoiceDelta, _Mapping]]] = ..., continuation: _Optional[_Union[Continuation, _Mapping]] = ..., media_needed: _Optional[bool] = ..., media_processed: _Optional[int] = ..., kv_bytes: _Optional[int] = ..., only_rendered: _Optional[bool] = ..., declined: _Optional[_Union[Work, _Mapping]] = ..., media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ..., ahead: _Optional[_Union[Continuation, _Mapping]] = ...) -> None: ...
+    times: _inference_pb2.Times
+    def __init__(self, prompt: _Optional[_Union[_inference_pb2.PromptInfo, _Mapping]] = ..., deltas: _Optional[_Iterable[_Union[_inference_pb2.ChoiceDelta, _Mapping]]] = ..., continuation: _Optional[_Union[Continuation, _Mapping]] = ..., media_needed: _Optional[bool] = ..., media_processed: _Optional[int] = ..., kv_bytes: _Optional[int] = ..., only_rendered: _Optional[bool] = ..., declined: _Optional[_Union[Work, _Mapping]] = ..., media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ..., ahead: _Optional[_Union[Continuation, _Mapping]] = ..., times: _Optional[_Union[_inference_pb2.Times, _Mapping]] = ...) -> None: ...
 
 class AbandonRequest(_message.Message):
     __slots__ = ("prefill_id",)
@@ -361,16 +408,18 @@ class DecodeEvent(_message.Message):
     def __init__(self, call_id: _Optional[int] = ..., accepted: _Optional[_Union[Accepted, _Mapping]] = ..., delta: _Optional[_Union[_inference_pb2.ChoiceDelta, _Mapping]] = ..., error: _Optional[_Union[_inference_pb2.Error, _Mapping]] = ...) -> None: ...
 
 class Accepted(_message.Message):
-    __slots__ = ("media_processed", "prompt", "plan", "media")
+    __slots__ = ("media_processed", "prompt", "plan", "media", "times")
     MEDIA_PROCESSED_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
     MEDIA_FIELD_NUMBER: _ClassVar[int]
+    TIMES_FIELD_NUMBER: _ClassVar[int]
     media_processed: int
     prompt: _inference_pb2.PromptInfo
     plan: bytes
     media: _containers.RepeatedCompositeFieldContainer[NamedMedia]
-    def __init__(self, media_processed: _Optional[int] = ..., prompt: _Optional[_Union[_inference_pb2.PromptInfo, _Mapping]] = ..., plan: _Optional[bytes] = ..., media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ...) -> None: ...
+    times: _inference_pb2.Times
+    def __init__(self, media_processed: _Optional[int] = ..., prompt: _Optional[_Union[_inference_pb2.PromptInfo, _Mapping]] = ..., plan: _Optional[bytes] = ..., media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ..., times: _Optional[_Union[_inference_pb2.Times, _Mapping]] = ...) -> None: ...
 
 class DecodeManyRequest(_message.Message):
     __slots__ = ("call_id", "start", "cancel", "reserve", "unreserve", "watch_room", "start_part", "receipt", "ahead", "trace_context", "more")
@@ -582,7 +631,7 @@ class WatchStatusRequest(_message.Message):
     def __init__(self, router_id: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., forget_holders: _Optional[bool] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("state", "requests", "running", "waiting", "kv_blocks_used", "engine_silent_seconds", "closing", "backlog", "streams", "speeds", "seen", "cache_resets", "prompt_tokens", "cached_tokens", "holders_seconds", "fetching")
+    __slots__ = ("state", "requests", "running", "waiting", "kv_blocks_used", "engine_silent_seconds", "closing", "backlog", "streams", "speeds", "seen", "cache_resets", "prompt_tokens", "cached_tokens", "holders_seconds", "fetching", "adapters")
     STATE_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
@@ -599,6 +648,7 @@ class WorkerStatus(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     HOLDERS_SECONDS_FIELD_NUMBER: _ClassVar[int]
     FETCHING_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     state: WorkerState
     requests: int
     running: int
@@ -615,4 +665,5 @@ class WorkerStatus(_message.Message):
     cached_tokens: int
     holders_seconds: float
     fetching: int
-    def __init__(self, state: _Optional[_Union[WorkerState, str]] = ..., requests: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_used: _Optional[int] = ..., engine_silent_seconds: _Optional[float] = ..., closing: _Optional[bool] = ..., backlog: _Optional[_Union[Work, _Mapping]] = ..., streams: _Optional[int] = ..., speeds: _Optional[_Union[Speeds, _Mapping]] = ..., seen: _Optional[_Iterable[_Union[SeenPrompt, _Mapping]]] = ..., cache_resets: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., holders_seconds: _Optional[float] = ..., fetching: _Optional[int] = ...) -> None: ...
+    adapters: AdapterState
+    def __init__(self, state: _Optional[_Union[WorkerState, str]] = ..., requests: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_used: _Optional[int] = ..., engine_silent_seconds: _Optional[float] = ..., closing: _Optional[bool] = ..., backlog: _Optional[_Union[Work, _Mapping]] = ..., streams: _Optional[int] = ..., speeds: _Optional[_Union[Speeds, _Mapping]] = ..., seen: _Optional[_Iterable[_Union[SeenPrompt, _Mapping]]] = ..., cache_resets: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., holders_seconds: _Optional[float] = ..., fetching: _Optional[int] = ..., adapters: _Optional[_Union[AdapterState, _Mapping]] = ...) -> None: ...

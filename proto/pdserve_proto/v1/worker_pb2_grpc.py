@@ -492,6 +492,16 @@ class WorkerServiceStub:
                 request_serializer=pdserve__proto_dot_v1_dot_worker__pb2.ResetCacheRequest.SerializeToString,
                 response_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.ResetCacheResponse.FromString,
                 _registered_method=True)
+        self.HoldAdapter = channel.unary_unary(
+                '/pdserve.v1.WorkerService/HoldAdapter',
+                request_serializer=pdserve__proto_dot_v1_dot_worker__pb2.AdapterRecord.SerializeToString,
+                response_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.AdapterResponse.FromString,
+                _registered_method=True)
+        self.SetAdapter = channel.unary_unary(
+                '/pdserve.v1.WorkerService/SetAdapter',
+                request_serializer=pdserve__proto_dot_v1_dot_worker__pb2.AdapterRecord.SerializeToString,
+                response_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.AdapterResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServiceServicer:
@@ -549,6 +559,22 @@ class WorkerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def HoldAdapter(self, request, context):
+        """Loads a LoRA adapter's weights, or keeps those that the worker has. Until `SetAdapter` gives them their name, only a
+        `Hint.weights` or a plan reaches them, and they are dropped after a minute with no use and no such call.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetAdapter(self, request, context):
+        """As `HoldAdapter`, and then new requests for the name get those weights. It does nothing if the worker has a later
+        record of the name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -586,6 +612,16 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.ResetCache,
                     request_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.ResetCacheRequest.FromString,
                     response_serializer=pdserve__proto_dot_v1_dot_worker__pb2.ResetCacheResponse.SerializeToString,
+            ),
+            'HoldAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.HoldAdapter,
+                    request_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.AdapterRecord.FromString,
+                    response_serializer=pdserve__proto_dot_v1_dot_worker__pb2.AdapterResponse.SerializeToString,
+            ),
+            'SetAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetAdapter,
+                    request_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.AdapterRecord.FromString,
+                    response_serializer=pdserve__proto_dot_v1_dot_worker__pb2.AdapterResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -778,6 +814,60 @@ class WorkerService:
             '/pdserve.v1.WorkerService/ResetCache',
             pdserve__proto_dot_v1_dot_worker__pb2.ResetCacheRequest.SerializeToString,
             pdserve__proto_dot_v1_dot_worker__pb2.ResetCacheResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def HoldAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pdserve.v1.WorkerService/HoldAdapter',
+            pdserve__proto_dot_v1_dot_worker__pb2.AdapterRecord.SerializeToString,
+            pdserve__proto_dot_v1_dot_worker__pb2.AdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pdserve.v1.WorkerService/SetAdapter',
+            pdserve__proto_dot_v1_dot_worker__pb2.AdapterRecord.SerializeToString,
+            pdserve__proto_dot_v1_dot_worker__pb2.AdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

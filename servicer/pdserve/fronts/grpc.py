@@ -167,6 +167,7 @@ class GrpcFront:
                     left_out=pool.left_out(connection),
                     partners=[each.id for each in pool.partners(worker)] if worker and worker.serving else None,
                     mismatches=pool.mismatches(worker) if worker else None,
+                    failing_adapters=worker.failing_adapters if worker else None,
                     leaving=bool(worker and worker.leaving),
                     out=bool(worker and pool.health.out(worker)),
                     failing_partners={pair[1].address: why.message for pair, why in out if pair[:-1] == (worker,)},
@@ -226,4 +227,5 @@ async def _stream(reply: Reply, context: rpc.Context) -> None:
                 await writes.write(pb.GenerateResponse(delta=delta))
                 reply.outbox.busy_since = time.monotonic()
             batch = await reply.take()
-        await writes.write(pb.GenerateResponse(summary=pb.Summary(usage=answer.usage, legs=answer.legs)))
+        summary = pb.Summary(usage=answer.usage, legs=answer.legs, times=access_log.current().times())
+        await writes.write(pb.GenerateResponse(summary=summary))

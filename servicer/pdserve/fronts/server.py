@@ -36,6 +36,7 @@ class RouterServer:
             await stack.enter_async_context(router.pool.health.probing())
             tasks = await stack.enter_async_context(Background())
             tasks.spawn(router.lag.watch())
+            tasks.spawn(router.adapters.run())
             for keys in (router.keys, router.admin_keys):
                 tasks.spawn(keys.follow())
             await self._listen(stack)

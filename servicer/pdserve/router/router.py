@@ -12,10 +12,11 @@ from typing import Any
 from pdserve.contract import errors, validation
 from pdserve.router import llm_d, quotas
 from pdserve.router.config import LEAST_MAX_REQUESTS, RouterConfig
+from pdserve.router.fleet.adapters import Adapters
 from pdserve.router.fleet.pool import OpenChannel, Pool
 from pdserve.router.keys import Key, Keys
 from pdserve.router.lag import Lag
-from pdserve.router.reporting import access_log, by_tenant
+from pdserve.router.reporting import access_log, by_tenant, spans
 from pdserve.router.reporting.by_model import ModelMetrics
 from pdserve.router.reporting.metrics import RouterMetrics
 from pdserve.router.request import rendering, slow_caller
@@ -102,6 +103,8 @@ class Router:
         self._by_model = ModelMetrics(self.metrics, self.pool.own_name)
         self.quotas = quotas.Quotas()
         self._open: set[asyncio.Task[Any]] = set()
+        self._answers: set[AnswerState] = set()
+        self.adapters = Adapters(self.pool, self._weights_in_use)
         self._open_by_tenant = Shares(1, self._tenants)
         self._grace_over = False
         self.draining = False
@@ -125,6 +128,9 @@ class Router:
         """Takes settings that differ only in those of `RELOADED`."""
         self.config = config
         self.pool.reconfigure(config)
+
+    def _weights_in_use(self) -> set[tuple[str, str]]:
+        return {(each.request.model, each.assigned_weights) for each in self._answers if each.assigned_weights}
 
     def _tenants(self) -> int:
         return self.keys.tenants
@@ -177,7 +183,7 @@ class Router:
         self._open.add(task)
         try:
             with tracing.span(operation, headers) as span:
-                span.set_attributes({"gen_ai.operation.name": operation, "gen_ai.response.id": caller_id})
+                spans.describe_operation(span, operation, caller_id)
                 record.trace_id = tracing.trace_id()
                 self._require_room(key := self.authorize(headers))
                 self._open_by_tenant.add(key.digest, 1)
@@ -246,7 +252,7 @@ class Router:
         caller.own_priority = _priority(headers, requests[0].priority)
         await _check(requests, quotas.priority(key, caller.own_priority, self.keys.tenants > 1))
         if span.is_recording():
-            _describe(span, requests[0])
+            spans.describe_request(span, requests[0], streamed)
         outbox = Outbox(len(requests), streamed)
         summaries = summaries or [PromptSummary.of(request) for request in requests]
         if caller.private_caches:
@@ -270,8 +276,7 @@ class Router:
             outbox.shortcut = None  # It refers back to the reply, which would keep the body until a collection.
             self.quotas.use(key, "tokens", sum(each.usage.prompt_tokens + each.generated for each in answers) - guess)
             if span.is_recording():
-                span.set_attribute("gen_ai.usage.input_tokens", reply.usage().prompt_tokens)
-                span.set_attribute("gen_ai.usage.output_tokens", reply.usage().completion_tokens)
+                spans.describe_answers(span, answers, reply.usage())
 
     async def render(
         self, request: pb.GenerateRequest, headers: Mapping[str, Any], summary: PromptSummary | None = None
@@ -308,15 +313,20 @@ class Router:
     async def _run(
         self, answer: AnswerState, route: Route, caller: Caller, outbox: Outbox, turns: asyncio.Semaphore
     ) -> None:
+        self._answers.add(answer)
         try:
             media = self._media(caller, answer.summary, outbox.streamed)
-            async with turns, media.owned(self.config.queue_timeout_seconds):
-                retry = Retry(self.config, self.pool.health, len(answer.open_choices))
-                await Flow(answer, Calls(answer, route, caller, media, retry, self.config), retry, self.admission).run()
+            async with turns:
+                answer.times.enter("fetch")
+                async with media.owned(self.config.queue_timeout_seconds):
+                    retry = Retry(self.config, self.pool.health, len(answer.open_choices))
+                    calls = Calls(answer, route, caller, media, retry, self.config)
+                    await Flow(answer, calls, retry, self.admission).run()
         except Exception as error:  # noqa: BLE001  Raised again in the front.
             outbox.finish(error)
             return
         finally:
+            self._answers.remove(answer)
             self.admission.charge(caller.name, answer.generated)
         answer.put_request_away()
         outbox.finish()
@@ -332,10 +342,3 @@ async def _check(requests: Sequence[pb.GenerateRequest], priority: int) -> None:
         validation.check_size(request.ByteSize())
         validation.check(request)
     limits.at_most(sum(map(validation.choice_count, requests)), limits.CHOICES, "prompts times n", "n")
-
-
-def _describe(span: tracing.Span, request: pb.GenerateRequest) -> None:
-    span.set_attribute("gen_ai.request.model", request.model)
-    for name in ("max_tokens", "temperature", "top_p", "seed"):
-        if request.sampling.HasField(name):
-            span.set_attribute(f"gen_ai.request.{name}", getattr(request.sampling, name))

@@ -42,7 +42,9 @@ class WorkerServer:
         self._config = config
         policy = HostPolicy(config.allowed_media_hosts, config.allowed_media_domains, config.media_redirects)
         self._fetcher = Fetcher(policy, Files(engine.renderer.memory.size))
-        self.prompts = prompts = Prompts(engine.renderer, engine.facts, self._fetcher, worker.metrics, worker.meter)
+        self.prompts = prompts = Prompts(
+            engine.renderer, engine.facts, self._fetcher, worker.metrics, worker.meter, worker.adapters
+        )
         role = config.engine.role
         services = [f"{role.title()}Service", "WorkerService"]
         self.rpc = rpc.Server(config.host, config.port, config.tls, services, limits.MEDIA_BYTES)
@@ -64,6 +66,7 @@ class WorkerServer:
             stack.push_async_callback(self._fetcher.close)
             tasks = await stack.enter_async_context(Background())
             tasks.spawn(worker.watchdog.run())
+            tasks.spawn(worker.adapters.drop_unused())
             if self._generates:
                 tasks.spawn(worker.room.run())
             await self.rpc.grpc.start()

@@ -14,6 +14,7 @@ from pdserve.contract.revision import REVISION
 from pdserve.contract.speeds import Speeds
 from pdserve.runtime import clock
 from pdserve.worker import kv_path
+from pdserve.worker.adapters import Adapters
 from pdserve.worker.capacity.account import Account, AccountEntry, Watcher
 from pdserve.worker.capacity.lending import Lending
 from pdserve.worker.capacity.meter import Meter
@@ -63,7 +64,6 @@ class Worker:
             kv_groups=map(asdict, footprint.groups),
             in_flight_tokens=footprint.in_flight_tokens,
             dialects=facts.dialects,
-            adapters=facts.adapters,
             ranks=facts.ranks,
             step_tokens=facts.step_tokens,
             lends=config.engine.role == "prefill" and facts.generates,
@@ -80,6 +80,7 @@ class Worker:
         metrics.kv_blocks_used.set_function(lambda: engine.load().blocks_used)
         metrics.kv_usage.set_function(lambda: engine.load().blocks_used / facts.blocks)
         self.account = Account(facts.ranks * self.info.kv_tokens)
+        self.adapters = Adapters(engine, self._announce)
         self.ledger = Ledger(self.info.worker_id, engine)
         self.meter = Meter(facts.ranks, clock.now())
         self.lending = Lending(metrics.taken_back)
@@ -91,7 +92,7 @@ class Worker:
         self._started_at = clock.now()
 
     def describe(self) -> wb.WorkerInfo:
-        info = wb.WorkerInfo(uptime_seconds=clock.now() - self._started_at)
+        info = wb.WorkerInfo(uptime_seconds=clock.now() - self._started_at, adapters=self.adapters.current)
         info.MergeFrom(self.info)
         return info
 
@@ -239,6 +240,9 @@ class Worker:
             cached_tokens=self._cached_tokens,
         )
         self.account.report(watcher, status)
+        if watcher.adapter_changes != self.adapters.changes:
+            watcher.adapter_changes = self.adapters.changes
+            status.adapters.CopyFrom(self.adapters.state())
         return status
 
 

@@ -204,5 +204,7 @@ def test_one_trace_joins_the_three_processes_and_vllm(stack, traces):
     spans = traces.trace(trace_id)
     (root,) = [span for span in spans if span.parent not in {each.id for each in spans}]
     assert (root.name, root.parent, root.attributes["gen_ai.usage.output_tokens"]) == ("chat", parent, 32)
+    assert root.attributes["gen_ai.provider.name"] == "pdserve"
+    assert root.attributes["gen_ai.response.finish_reasons"] == ["length"]
     (identity,) = [span for span in spans if span.name == "identity"]
     assert identity.events[0]["exception.type"] == "ZeroDivisionError"

@@ -6,7 +6,7 @@ import contextlib
 import grpc
 import pytest
 
-from pdserve.client import AsyncClient, Kind, ServeError, pb
+from pdserve.client import AsyncClient, Kind, ServeError, chat, pb
 from pdserve.telemetry.logs import Formatter
 from tests.support import http
 from tests.support.cluster import text, until
@@ -48,6 +48,36 @@ async def test_both_fronts_log_who_asked_for_what_and_how_it_ran(cluster, tmp_pa
         assert line.queue_seconds <= line.first_token_seconds <= line.seconds
         assert line.placement_reason and line.prefill_seconds > 0 and line.decode_seconds > 0
         assert not any(word in Formatter(as_json=True).format(line) for word in ("SECRET", "PRIVATE"))
+
+
+STAGES = ("receive", "queue", "fetch", "process", "compute", "kv_load", "generate", "send")
+
+
+@pytest.mark.parametrize("both_legs", [False, True])
+@pytest.mark.parametrize(
+    ("point", "stage"),
+    [("url", "fetch"), ("media", "process"), ("prefill", "compute"), ("submit", "kv_load"), ("step", "generate")],
+)
+async def test_a_wait_shows_in_its_stage_and_the_stages_add_up(cluster, lines, both_legs, point, stage):
+    async def slow_file(_, writer):
+        await asyncio.sleep(0.4 * (point == "url"))
+        writer.write(b"HTTP/1.0 200 OK\r\nContent-Length: 7\r\n\r\npicture")
+        writer.close()
+
+    await cluster.start(worker={"allowed_media_hosts": ["127.0.0.1"]}, sidecar=both_legs)
+    if both_legs and stage in ("compute", "kv_load"):
+        point, stage = "submit", "compute"
+    for worker in (cluster.prefill, cluster.decode):
+        worker.at(point, lambda: asyncio.sleep(0.4), skip=2 * (point == "step"))
+    async with await asyncio.start_server(slow_file, "127.0.0.1", 0) as host:
+        asked = chat("Hi", images=[f"http://127.0.0.1:{host.sockets[0].getsockname()[1]}/a"], max_tokens=9)
+        summary = (await cluster.client.complete(asked)).summary
+    (line,) = await lines(1)
+    assert min(getattr(each, f"{stage}_seconds") for each in (line, summary.times)) >= 0.39
+    assert sum(getattr(line, f"{each}_seconds") for each in STAGES) == pytest.approx(line.seconds, abs=0.02)
+    addresses = ["" if both_legs else cluster.prefill.address, cluster.decode.address]
+    assert [line.prefill_worker, line.decode_worker] == addresses
+    assert [leg.address for leg in summary.legs] == [each for each in addresses if each]
 
 
 async def test_a_resumed_request_has_one_line(pair, lines):

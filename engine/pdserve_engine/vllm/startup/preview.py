@@ -4,7 +4,7 @@ from vllm.renderers.chat_utils import load_chat_template
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from pdserve_engine.errors import gathering, refuse_all
-from pdserve_engine.vllm.lora import Adapters
+from pdserve_engine.vllm import lora
 from pdserve_engine.vllm.startup import flags
 from pdserve_engine.vllm.startup.settings import Settings
 
@@ -16,7 +16,7 @@ def check(settings: Settings) -> None:
     with gathering(problems), flags.explained("cannot read --chat-template"):
         load_chat_template(args.chat_template)
     with gathering(problems):
-        Adapters(args)
+        lora.listed(args)
     refuse_all(problems)
 
 

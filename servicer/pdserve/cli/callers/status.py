@@ -72,6 +72,8 @@ def _row(member: router_pb2.Member) -> list[str]:
 
 def _notes(reply: router_pb2.ListWorkersResponse) -> Iterator[str]:
     for member in reply.members:
+        for name, reason in sorted(member.failing_adapters.items()):
+            yield f"{member.address} does not serve the adapter {name}: {reason}"
         if member.left_out:
             yield f"{member.address} is left out: {member.left_out}"
         elif member.role == pb.ROLE_PREFILL:

@@ -1,7 +1,6 @@
 """The HTTP routes."""
 
 import asyncio
-import functools
 import time
 from importlib import metadata
 
@@ -117,7 +116,7 @@ def make_app(router: Router, probes: list[web.RouteDef]) -> web.Application:
             web.get("/version", front.version),
             web.get("/ping", front.ping),
             web.post("/ping", front.ping),
-            web.post("/reset_prefix_cache", functools.partial(admin.reset_prefix_cache, router)),
+            *admin.routes(router),
             *probes,
         ]
     )

@@ -205,6 +205,7 @@ class Connection:
     def _update(self, worker: WorkerClient, status: wb.WorkerStatus) -> None:
         changed = (status.state, status.closing) != (worker.status.state, worker.status.closing)
         worker.update(status)
+        changed |= worker.update_adapters(status.adapters)
         if self.worker is None:
             self.worker, self._problem, worker.leaving = worker, None, worker.role not in self._roles
             self._settle(came_back=True)

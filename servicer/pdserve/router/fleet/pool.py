@@ -104,11 +104,12 @@ class Pool(FleetView[WorkerClient]):
 
     def _connect(self, address: str, name: str | None) -> Connection:
         channel = self._open_channel(address, self.config.worker_tls, name)
-        connection = Connection(address, name, channel, self, self._regroup)
+        connection = Connection(address, name, channel, self, self.regroup)
         connection.missed_holders = self._told_holders
         return connection
 
-    def _regroup(self) -> None:
+    def regroup(self) -> None:
+        """Call it whenever it may have changed what some worker serves."""
         # A name may lead to one worker by several addresses.
         serving = {m.worker.id: m.worker for m in self.connections if m.worker and m.worker.serving}
         self.groups = {}
@@ -119,9 +120,9 @@ class Pool(FleetView[WorkerClient]):
         alone = self.config.sidecar or self.config.decode_fallback
         decodes = [w for w in serving.values() if w.role == "decode" and (alone or self.partners(w))]
         complete = [
-            (w.info, w.started_at, sorted(w.info.adapters if alone else self._shared_adapters(w))) for w in decodes
+            (w.info, w.started_at, sorted(w.adapters() if alone else self._shared_adapters(w))) for w in decodes
         ]
-        self.models.update((n for w in serving.values() for n in (*w.info.model_names, *w.info.adapters)), complete)
+        self.models.update((n for w in serving.values() for n in (*w.info.model_names, *w.adapters())), complete)
         explained = {worker.id: self._mismatch(worker) for worker in serving.values()}
         for worker in serving.values():
             if (reason := explained[worker.id]) and reason != self._explained.get(worker.id):
@@ -138,8 +139,8 @@ class Pool(FleetView[WorkerClient]):
         self.on_room()
 
     def _shared_adapters(self, worker: WorkerClient) -> set[str]:
-        own = worker.info.adapters.items()
-        return {name for partner in self.partners(worker) for name, weights in own if partner.weights(name) == weights}
+        own = worker.adapters().items()
+        return {name for partner in self.partners(worker) for name, weights in own if partner.holds(name, weights)}
 
     def _others(self, worker: WorkerClient) -> list[WorkerClient]:
         role = "decode" if worker.role == "prefill" else "prefill"

@@ -10,6 +10,7 @@ from typing import Any
 import grpc
 
 from pdserve.contract import errors
+from pdserve.contract.adapters import is_later
 from pdserve.contract.load import Work
 from pdserve.router.fleet.decode_stream import DecodeStream, OnEvent
 from pdserve.router.fleet.prefill_streams import OnAhead, PrefillStreams
@@ -23,6 +24,8 @@ from pdserve_proto.v1 import worker_pb2 as wb
 from pdserve_proto.v1 import worker_pb2_grpc as stubs
 
 _CLEAN_UP_SECONDS = 30
+# An adapter may have to be downloaded.
+_ADAPTER_SECONDS = 600
 
 
 class Declined(Exception):
@@ -51,6 +54,9 @@ class WorkerClient(WorkerView):
         """The router's settings no longer lead to it, so it gets no new requests."""
         self.told_since = math.inf
         """Since when it has known the holders of media ids."""
+        self.adapter_state = wb.AdapterState()
+        self.failing_adapters: dict[str, str] = {}
+        """Why it has not taken the latest record of a name."""
         self._engine_alive_at, self._confirmed_at = self.heard_at, -math.inf
         self._looked_at, self._stalled_at = self.heard_at, -math.inf
         self._clean_up = clean_up
@@ -76,6 +82,18 @@ class WorkerClient(WorkerView):
         self._engine_alive_at = max(self._confirmed_at, self.heard_at - status.engine_silent_seconds)
         if self.role == "prefill" and self.serving:
             self._prefill_streams.keep_one_open()
+
+    def update_adapters(self, state: wb.AdapterState) -> bool:
+        """Returns whether that was news. The router learns of other routers' changes this way."""
+        if state.changes <= self.adapter_state.changes:
+            return False
+        self.adapter_state = state
+        self.held_adapters = {(each.name, each.weights) for each in state.held}
+        self.info.adapters.clear()
+        self.info.adapters.update(state.adapters)
+        records = self.fleet.adapter_records
+        records.update((each.name, each) for each in state.records if is_later(each, records.get(each.name)))
+        return True
 
     def take_notice(self) -> None:
         """The worker has said that its engine is lost. No more calls go to it."""
@@ -231,6 +249,14 @@ class WorkerClient(WorkerView):
         with self._watching(call := self._common.ResetCache(wb.ResetCacheRequest(), timeout=seconds)):
             response: wb.ResetCacheResponse = await call
             return response.emptied
+
+    async def give_adapter(self, record: wb.AdapterRecord, named: bool) -> str:
+        """Has it hold the weights, and if `named` use them for new requests. Returns their digest."""
+        method = self._common.SetAdapter if named else self._common.HoldAdapter
+        with self._watching(call := method(record, timeout=_ADAPTER_SECONDS)):
+            response: wb.AdapterResponse = await call
+        self.update_adapters(response.state)
+        return response.weights
 
     async def forget_media(self, request: wb.ForgetMediaRequest) -> None:
         try:

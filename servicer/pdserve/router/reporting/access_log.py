@@ -11,6 +11,7 @@ from typing import Any
 
 from pdserve.router.config import RouterConfig
 from pdserve.router.keys import Key
+from pdserve.router.reporting.stopwatch import Stopwatch
 from pdserve_engine.errors import Kind
 from pdserve_proto.v1 import inference_pb2 as pb
 
@@ -28,8 +29,9 @@ class PromptRecord:
     open_choices: "dict[int, array[int]]" = field(default_factory=dict)
     """The tokens of each choice that has not finished."""
     legs: list[pb.Leg] = field(default_factory=list)
+    finish_reasons: list[pb.FinishReason] = field(default_factory=list)
     resume_causes: list[Kind] = field(default_factory=list)
-    queue_seconds: float = 0
+    times: Stopwatch = field(default_factory=Stopwatch)
 
     @property
     def generated(self) -> int:
@@ -53,6 +55,13 @@ class RequestRecord:
     body_wait_seconds: float = 0
     """How long it waited for `--body-budget`."""
     answers: Sequence[PromptRecord] = ()
+
+    def times(self) -> dict[str, float]:
+        """The stages of its slowest prompt, and what came before the prompts were known."""
+        times = min((answer.times.read() for answer in self.answers), key=lambda each: each["send_seconds"])
+        times["queue_seconds"] += self.body_wait_seconds
+        times["receive_seconds"] = max(0, time.monotonic() - self.began - sum(times.values()))
+        return times
 
     def tokens(self) -> dict[str, int]:
         return {
@@ -116,7 +125,9 @@ def _work(record: RequestRecord) -> dict[str, Any]:
 
     return {
         **{f"{kind}_tokens": count for kind, count in record.tokens().items()},
-        "queue_seconds": round(record.body_wait_seconds + max(answer.queue_seconds for answer in answers), 4),
+        **{name: round(seconds, 4) for name, seconds in record.times().items()},
+        "prefill_worker": _distinct(leg.address for leg in legs if leg.role == pb.ROLE_PREFILL),
+        "decode_worker": _distinct(leg.address for leg in legs if leg.role == pb.ROLE_DECODE),
         "prefill_seconds": seconds_on(pb.ROLE_PREFILL),
         "decode_seconds": seconds_on(pb.ROLE_DECODE),
         "placement": _distinct(leg.placement for leg in legs),

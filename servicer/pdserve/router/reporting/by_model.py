@@ -38,7 +38,7 @@ class ModelMetrics:
             self._metrics.model_whole.labels(label).observe(time.monotonic() - record.began)
         for answer in record.answers:
             if answer.legs:
-                self._metrics.model_queue.labels(label).observe(answer.queue_seconds)
+                self._metrics.model_queue.labels(label).observe(answer.times.seconds["queue"])
         if finished := [answer.usage for answer in record.answers if not answer.open_choices]:
             for kind in ("prompt", "cached", "completion"):
                 self._metrics.model_tokens.labels(label, kind).inc(

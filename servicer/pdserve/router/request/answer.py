@@ -15,7 +15,7 @@ from pdserve.router.request.outbox import Outbox
 from pdserve.router.request.retry import Outcome
 from pdserve.router.scheduling.assignment import Assignment
 from pdserve.router.scheduling.token_estimate import PromptSummary
-from pdserve.router.scheduling.view import GroupKey, WorkerView
+from pdserve.router.scheduling.view import GroupKey
 from pdserve.runtime import clock
 from pdserve.telemetry import tracing
 from pdserve_engine.errors import ServeError
@@ -40,6 +40,8 @@ class AnswerState(PromptRecord):
         """A probe has had the pause that it asked for."""
         self.tool_call_tokens: Sequence[int] = ()
         """All of the answer's tokens, if it has ended in tool calls."""
+        self.assigned_weights = ""
+        """The digest of the adapter that its last attempt was given, if its model is one."""
         self._number = number
         self._arrived: float | None = clock.now()
         self._start_over()
@@ -52,6 +54,7 @@ class AnswerState(PromptRecord):
         self.weights = ""
         """The digest of the adapter that the answer began with, if its model is one."""
         self.usage = pb.Usage()
+        self.finish_reasons = []
         self.open_choices = {index: array("I") for index in range(validation.choice_count(self.request))}
         self._last_delta: dict[int, float] = {}
         self.outbox.discard(self._number)
@@ -93,9 +96,10 @@ class AnswerState(PromptRecord):
     def assigned(self, assignment: Assignment[Any], queue_seconds: float, span: tracing.Span) -> None:
         """An attempt begins. If it has had to leave the answer's group of workers, the answer starts over."""
         name, reason, decode = assignment.placement.name, assignment.placement.reason, assignment.decode
-        if self.group and (decode.group, decode.weights(self.request.model)) != (self.group, self.weights):
+        if self.group and (decode.group, assignment.weights) != (self.group, self.weights):
             self._start_over()
-        self.queue_seconds += queue_seconds
+        self.assigned_weights = assignment.weights
+        self.times.enter("compute")
         self.metrics.queue.observe(queue_seconds)
         self.metrics.placements.labels(name, reason).inc()
         if name == "decode":
@@ -106,9 +110,10 @@ class AnswerState(PromptRecord):
             if self.resume_causes:
                 span.set_attribute("pdserve.resume.cause", self.resume_causes[-1].label)
 
-    def begin(self, worker: WorkerView, prompt: pb.PromptInfo, plan: bytes) -> None:
+    def begin(self, assignment: Assignment[Any], prompt: pb.PromptInfo, plan: bytes) -> None:
         """A worker has rendered the prompt."""
-        self.group, self.weights = worker.group, worker.weights(self.request.model)
+        worker = assignment.placement.computes
+        self.group, self.weights = worker.group, assignment.weights
         self.model = self.request.model if self.weights else worker.info.model_names[0]
         worker.fleet.estimators[worker.group].learn(self.summary, len(prompt.token_ids))
         self.prompt.CopyFrom(prompt)
@@ -129,6 +134,7 @@ class AnswerState(PromptRecord):
             tokens = self.open_choices.pop(index)
             if delta.finish_reason == pb.FINISH_REASON_TOOL_CALLS and validation.choice_count(self.request) == 1:
                 self.tool_call_tokens = tokens
+            self.finish_reasons.append(delta.finish_reason)
             delta.usage.cached_tokens = self.usage.cached_tokens
             self.usage.completion_tokens += delta.usage.completion_tokens
             if delta.usage.HasField("reasoning_tokens"):

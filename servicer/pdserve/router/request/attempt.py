@@ -41,9 +41,9 @@ class Attempt:
     def leg(self, worker: WorkerClient, decodes: bool = False, has_request: bool = True) -> Iterator[None]:
         """Spans a call to a worker, and records it for the caller's summary."""
         placement, answer = self.assignment.placement, self._answer
-        leg = pb.Leg(role=worker.info.role, worker_id=worker.id, had_media=bool(answer.summary.media_items))
+        leg = pb.Leg(role=worker.info.role, worker_id=worker.id, address=worker.address)
         leg.placement, leg.placement_reason = placement.name, placement.reason
-        leg.had_media &= has_request
+        leg.had_media = bool(answer.summary.media_items) and has_request
         if decodes:
             self._stage = Stage.PROMPT | Stage.ANSWER if worker is placement.computes else Stage.ANSWER
             self._lengths = answer.lengths()
@@ -78,6 +78,8 @@ class Attempt:
 
     def on_prefilled(self, worker: WorkerClient, response: wb.PrefillResponse) -> None:
         self._leg.media_processed, self._leg.kv_bytes = response.media_processed, response.kv_bytes
+        self._answer.times.rendered(response.times)
+        self._answer.times.enter("kv_load")
         self._media.rendered(worker, response.media)
         self.assignment.computed(len(response.prompt.token_ids), response.prompt.cached_tokens)
         self.assignment.handed_over()
@@ -98,7 +100,7 @@ class Attempt:
         """Only the first reply of an answer has its prompt."""
         if not self._answer.plan:
             self._caller.begun = True
-            self._answer.begin(self.assignment.placement.computes, prompt, plan)
+            self._answer.begin(self.assignment, prompt, plan)
 
     def _send_held(self) -> None:
         held, self._held = self._held, ()
@@ -125,6 +127,7 @@ class Attempt:
 
     def _on_accepted(self, accepted: wb.Accepted) -> None:
         self._leg.media_processed = accepted.media_processed
+        self._answer.times.rendered(accepted.times)
         self._media.rendered(self.assignment.decode, accepted.media)
         if not self._answer.plan:
             self._begin(accepted.prompt, accepted.plan)
@@ -134,6 +137,7 @@ class Attempt:
 
     def _on_first_delta(self) -> None:
         self._has_token, self._stage = True, Stage.ANSWER
+        self._answer.times.enter("generate")
         self._stop_timing()
         self._leg.first_token_seconds = clock.now() - self._leg_began
         self.assignment.computed()

@@ -28,12 +28,15 @@ class Flow:
     async def run(self) -> None:
         answer = self._answer
         while answer.open_choices:
+            answer.times.enter("send")
             await answer.outbox.has_room.wait()  # Nothing is generated for a caller that is far behind.
+            answer.times.enter("queue")
             with tracing.span("resume" if answer.resume_causes else "attempt") as span:
                 queued_at = clock.now()
                 async with self._admission.admit(self._calls.for_scheduling()) as assignment:
                     answer.assigned(assignment, clock.now() - queued_at, span)
                     outcome = await self._attempt(Attempt(assignment, answer, self._calls, self._retry.health))
+                answer.times.enter("queue" if outcome else "send")
                 # `after` backs off, or raises the error that the caller gets. Placing again is no resume.
                 if outcome and (step := await self._retry.after(outcome)) is not Next.PLACE_AGAIN:
                     answer.resumed(outcome, start_over=step is Next.START_OVER)

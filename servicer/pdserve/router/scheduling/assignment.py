@@ -29,6 +29,8 @@ class Assignment(Generic[W]):
     ) -> None:
         """`gap` is the token gap under `--placement auto`, and otherwise None."""
         self.placement = placement
+        self.weights = ""
+        """The digest of the adapter that its workers are to use, if the model is one."""
         self.prefill, self.decode = prefill, decode = placement.prefill, placement.decode
         self._computes = worker = placement.computes
         self.first_token_seconds = prompt.first_token(worker, clock.now())
@@ -76,7 +78,7 @@ class Assignment(Generic[W]):
 
     def hint(self, worker: W) -> wb.Hint:
         """What the call tells that worker, for it to pass on to the other routers."""
-        hint = wb.Hint(router_id=worker.fleet.router_id)
+        hint = wb.Hint(router_id=worker.fleet.router_id, weights=self.weights)
         if worker is self._computes:
             hint.MergeFrom(wb.Hint(work=self.work.to_proto(), marks=self._hashes, token_gap_seconds=self._gap))
             hint.chunk_tokens = self.placement.chunk_tokens

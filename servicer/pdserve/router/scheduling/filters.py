@@ -55,6 +55,8 @@ class Candidates(Generic[W]):
     """Empty if decode does both legs."""
     shunned: Set[tuple[W | None, W]] = frozenset()
     """Pairs of those that are not to be used, since others are trusted more."""
+    weights: str = ""
+    """The digest of the adapter that all of them hold, if the model is one."""
 
 
 def _untried(workers: Sequence[W], criteria: Criteria) -> Sequence[W]:
@@ -75,7 +77,10 @@ def _shunned(fleet: FleetView[W], pairs: Iterable[tuple[W | None, W]], criteria:
 
 
 def _require_model(fleet: FleetView[W], criteria: Criteria) -> None:
-    if criteria.model and not fleet.models.may_exist(criteria.model):
+    if not criteria.model or criteria.weights or criteria.model in fleet.models.served:
+        return
+    record = fleet.adapter_records.get(criteria.model)
+    if not (record.weights if record else fleet.models.may_exist(criteria.model)):
         raise ServeError(Kind.MODEL_NOT_FOUND, f"the model {criteria.model[:200]!r} does not exist", "model")
 
 
@@ -122,6 +127,8 @@ def candidates(fleet: FleetView[W], criteria: Criteria, decode_fallback: bool) -
 
 def _with_model(fleet: FleetView[W], criteria: Criteria, only: GroupKey | None) -> list[W]:
     """The one place where a router resolves a model's name: to the decode workers that serve it."""
+    if only and criteria.weights:
+        return _having(fleet.decodes(only), criteria.model, criteria.weights)
     model = criteria.model or ("" if only or criteria.route.only_decode else fleet.models.default())
     return [each for each in fleet.decodes(only) if not model or model in each.info.model_names or each.weights(model)]
 
@@ -135,17 +142,17 @@ def _serving(
     ]
     if not decodes:
         return "decode"
-    # While an adapter is being replaced, workers differ in its weights. The commonest weights are tried first.
-    versions = Counter(worker.weights(criteria.model) for worker in decodes)
+    # Workers' flags may give an adapter different weights. The commonest are tried first.
+    versions = Counter(criteria.weights if only else worker.weights(criteria.model) for worker in decodes)
     found: Candidates[W] | str = "decode"
     for weights in sorted(versions, key=lambda each: (-versions[each], each)):
-        if isinstance(found, str) and (only is None or weights == criteria.weights):
+        if isinstance(found, str):
             found = _paired(fleet, criteria, _having(decodes, criteria.model, weights), weights, decode_fallback)
     return found
 
 
 def _having(workers: Iterable[W], model: str, weights: str) -> list[W]:
-    return [worker for worker in workers if worker.weights(model) == weights]
+    return [worker for worker in workers if worker.holds(model, weights)]
 
 
 def _paired(
@@ -158,7 +165,8 @@ def _paired(
     if criteria.local or (not paired and decode_fallback and not route.only_prefill):
         own: dict[int, Sequence[W | None]] = {kind: fleet.partners(each) or [None] for kind, each in kinds.items()}
         shunned = _shunned(fleet, ((p, d) for d in decodes for p in own[d.kind]), criteria)
-        return Candidates(_untried([d for d in decodes if any((p, d) not in shunned for p in own[d.kind])], criteria))
+        trusted = [d for d in decodes if any((p, d) not in shunned for p in own[d.kind])]
+        return Candidates(_untried(trusted, criteria), weights=weights)
     able = {kind: [each for each in found if route.only_prefill in ("", each.id)] for kind, found in partners.items()}
     shunned = _shunned(fleet, ((p, d) for d in paired for p in able[d.kind]), criteria)
     decodes = _untried([d for d in paired if any((p, d) not in shunned for p in able[d.kind])], criteria)
@@ -167,7 +175,7 @@ def _paired(
     if not prefills:
         return "prefill"
     named = [worker for worker in prefills if worker.address in route.named_prefill and worker.id not in criteria.avoid]
-    return Candidates(decodes, named or _untried(prefills, criteria), shunned)
+    return Candidates(decodes, named or _untried(prefills, criteria), shunned, weights)
 
 
 def _draining(fleet: FleetView[W], criteria: Criteria) -> Candidates[W] | None:
@@ -179,7 +187,7 @@ def _draining(fleet: FleetView[W], criteria: Criteria) -> Candidates[W] | None:
         and worker.id not in criteria.avoid
         and criteria.route.only_decode in ("", worker.id)
     ]
-    return Candidates(decodes) if decodes and not criteria.route.only_prefill else None
+    return Candidates(decodes, weights=criteria.weights) if decodes and not criteria.route.only_prefill else None
 
 
 def partnered(fleet: FleetView[W], workers: Sequence[W], others: Sequence[W]) -> list[W]:

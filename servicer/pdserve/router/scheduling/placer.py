@@ -67,6 +67,7 @@ class Placer(Generic[W]):
         if isinstance(chosen, Placement):
             room = room_on(chosen.decode, chosen.prefill is not None)
             assignment = Assignment(chosen, prompt, room, self._gap, tenant, asked.criteria.suspected)
+            assignment.weights = found.weights
             self._last_suspect = assignment if assignment.quarantine else self._last_suspect
             return assignment
         if chosen is Wait.TURN:

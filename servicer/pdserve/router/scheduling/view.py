@@ -69,6 +69,7 @@ class WorkerView:
         self.footprint = footprint_of(info)
         self.fleet = fleet
         self.status = wb.WorkerStatus()
+        self.held_adapters = set(info.adapters.items())
         self.started_at = now - info.uptime_seconds
         self.heard_at = now
         self.speeds = Speeds()
@@ -92,8 +93,18 @@ class WorkerView:
         self._recent = 0.0
 
     def weights(self, model: str) -> str:
-        """The digest of its adapter of that name. Empty if it has none."""
+        """The digest of the weights that new requests for this adapter get here. Empty if there are none."""
+        if record := self.fleet.adapter_records.get(model):
+            return record.weights if self.holds(model, record.weights) else ""
         return self.info.adapters.get(model, "")
+
+    def holds(self, model: str, weights: str) -> bool:
+        """With no `weights`, the model is a base model."""
+        return not weights or (model, weights) in self.held_adapters
+
+    def adapters(self) -> dict[str, str]:
+        """Those that it serves to new requests."""
+        return {name: weights for name, _ in self.held_adapters if (weights := self.weights(name))}
 
     def overdue(self, now: float) -> bool:
         """Whether it has missed a heartbeat."""
@@ -177,6 +188,8 @@ class FleetView(ABC, Generic[W]):
         self.config = config
         """It is replaced when the router's file is reloaded."""
         self.models = Models(lambda: self.config)
+        self.adapter_records: dict[str, wb.AdapterRecord] = {}
+        """The latest record of each name that was loaded or unloaded at run time. It overrides the workers' flags."""
         self.prefixes: PrefixIndex[WorkerView] = PrefixIndex()
         self.estimators: defaultdict[GroupKey, TokenEstimator] = defaultdict(TokenEstimator)
         self.speeds: defaultdict[GroupKey, Speeds] = defaultdict(Speeds)

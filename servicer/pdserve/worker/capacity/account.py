@@ -19,6 +19,8 @@ class Watcher:
     """The number of the first prompt in the prefix log that it has not been sent."""
     joined_at: int = 0
     """It is sent its own prompts from before this number too, since it forgets them when it loses the worker."""
+    adapter_changes: int = 0
+    """As `AdapterState.changes`, in the last one that it was sent."""
 
 
 class Account:

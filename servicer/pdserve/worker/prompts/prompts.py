@@ -14,6 +14,7 @@ from pdserve.contract import validation
 from pdserve.contract.affinity import affinity_key
 from pdserve.runtime.time_slice import pace
 from pdserve.telemetry import logs, tracing
+from pdserve.worker.adapters import Adapters
 from pdserve.worker.capacity.meter import Meter
 from pdserve.worker.media import media_ids
 from pdserve.worker.media.fetch import Fetcher
@@ -28,6 +29,7 @@ from pdserve_engine.handoff import pairing_digest
 from pdserve_engine.protocol import Renderer
 from pdserve_engine.text.pipeline import Pipeline
 from pdserve_engine.types import Job, LoadedMedia, ModelFacts, Plan, Prompt, Reading
+from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import worker_pb2 as wb
 
 logger = logging.getLogger(__name__)
@@ -42,11 +44,12 @@ PromptCall = wb.PrefillRequest | wb.DecodeRequest | wb.RenderRequest
 
 
 class MediaTally:
-    """Counts the media items that one call has had processed, and lists the files that its router has to know of."""
+    """What one call's router is told of its rendering: the items processed, the files to know of, and the times."""
 
     def __init__(self, total: Counter) -> None:
         self.count = 0
         self.files: Sequence[wb.NamedMedia] = ()
+        self.times = pb.Times()
         self._total = total
 
     def add(self) -> None:
@@ -93,7 +96,13 @@ class Prompts:
     """Renders prompts, and packs and unpacks their plans and identities."""
 
     def __init__(
-        self, renderer: Renderer, facts: ModelFacts, fetcher: Fetcher, metrics: WorkerMetrics, meter: Meter
+        self,
+        renderer: Renderer,
+        facts: ModelFacts,
+        fetcher: Fetcher,
+        metrics: WorkerMetrics,
+        meter: Meter,
+        adapters: Adapters,
     ) -> None:
         self.memory = renderer.memory
         self.files = files = fetcher.files
@@ -102,6 +111,7 @@ class Prompts:
         self._facts = facts
         self._metrics = metrics
         self._meter = meter
+        self._adapters = adapters
         self._fetcher = fetcher
         self._reader = RequestReader(renderer, facts)
         self._media_slots = Budget(_MEDIA_REQUESTS, _RESERVED_REQUESTS)
@@ -122,23 +132,28 @@ class Prompts:
         self._renderer.token_memory.clear()
 
     async def render(
-        self, call: PromptCall, holding: contextlib.AsyncExitStack, tally: MediaTally, expected: Prompt | None = None
+        self,
+        call: wb.PrefillRequest | wb.DecodeRequest,
+        holding: contextlib.AsyncExitStack,
+        tally: MediaTally,
+        expected: Prompt | None = None,
     ) -> Prompt:
         """Renders a call's request. With `expected`, it only gets that prompt's media again, and must match it.
 
         The media counts against the worker's bounds until `holding` is closed.
         """
         request = call.request
+        adapter = expected.plan.adapter if expected else self._adapters.resolve(request.model, call.hint.weights)
         started = time.monotonic()
-        async with self._rendering(call, holding, expected) as (reading, files, media):
+        async with self._rendering(call, holding, tally, expected) as (reading, files, media):
             prompt = await self._renderer.render(reading, media, tally.add)
-        self._meter.rendered(tally.count, time.monotonic() - started)
+        self._meter.rendered(tally.count, seconds := time.monotonic() - started)
+        tally.times.process_seconds = seconds - tally.times.fetch_seconds
         if expected is None:
             if prompt.plan.n != validation.choice_count(request):
                 raise invalid(f"the body asks for {prompt.plan.n} choices, which sampling.n must say too", "n")
             affinity, digests = int.from_bytes(affinity_key(request)[:4]), [item.digest for item in media]
             plan = replace(prompt.plan, media_digests=digests, affinity=affinity, priority=request.priority)
-            adapter = self._reader.resolve_model(request.model)
             plan = replace(plan, whole=request.whole, adapter=adapter, file_digests=[file.digest for file in files])
             if tenant := _tenant(call):
                 plan = replace(plan, cache_salt=cache_names.private(plan.cache_salt or "", tenant))
@@ -149,11 +164,16 @@ class Prompts:
         return replace(expected, media=prompt.media)
 
     async def inspect(self, call: wb.RenderRequest) -> wb.RenderResponse:
-        async with contextlib.AsyncExitStack() as holding, self._rendering(call, holding) as (reading, files, media):
+        self._adapters.resolve(call.request.model)
+        tally = MediaTally(self._metrics.media)
+        async with (
+            contextlib.AsyncExitStack() as holding,
+            self._rendering(call, holding, tally) as (reading, files, media),
+        ):
             # The context length bounds every other prompt.
             size = call.request.ByteSize() - sum(len(item.source or "") for item in reading.media)
             limits.at_most(size, limits.TOKENIZE_BYTES, "the request's size in bytes, without its media,")
-            inspected = await self._renderer.inspect(reading, media, self._metrics.media.inc)
+            inspected = await self._renderer.inspect(reading, media, tally.add)
         return wb.RenderResponse(
             token_ids=inspected.token_ids,
             reply_json=inspected.reply,
@@ -164,7 +184,7 @@ class Prompts:
 
     @contextlib.asynccontextmanager
     async def _rendering(
-        self, call: PromptCall, holding: contextlib.AsyncExitStack, expected: Prompt | None = None
+        self, call: PromptCall, holding: contextlib.AsyncExitStack, tally: MediaTally, expected: Prompt | None = None
     ) -> AsyncIterator[tuple[Reading, Sequence[LoadedMedia], Sequence[LoadedMedia]]]:
         """Reads the request and fetches its files. The block renders them, under digests that cover its options."""
         with self._metrics.render.time(), self._lined_up():
@@ -172,7 +192,9 @@ class Prompts:
             token_memory.SCOPE.set(digest(repr((_tenant(call), reading.request.fields.get("cache_salt"))).encode()))
             with using_callers_field_names(reading), tracing.span("media" if reading.media else "render") as span:
                 span.set_attribute("pdserve.media.count", len(reading.media))
+                began = time.monotonic()
                 files = await self._fetch(call, reading, holding, expected) if reading.media else []
+                tally.times.fetch_seconds = time.monotonic() - began
                 media = with_salted_digests(reading, files, _tenant(call))
                 if expected and [item.digest for item in media] != list(expected.plan.media_digests):
                     raise ServeError(Kind.DIVERGED, "the media changed while the request was being served")
@@ -218,7 +240,7 @@ class Prompts:
         prompt = Prompt(opened.plan, continuation.prompt_token_ids[:])
         if opened.pairing != self.pairing or opened.prompt_digest != _digest(prompt):
             raise invalid("the plan is for another prompt, another model or other settings", "plan")
-        if (adapter := prompt.plan.adapter) and self._facts.adapters.get(adapter.name) != adapter.weights:
+        if (adapter := prompt.plan.adapter) and not self._adapters.use(adapter):
             raise invalid(f"this worker does not have the adapter {adapter.name!r} with the same weights", "plan")
         return prompt
 

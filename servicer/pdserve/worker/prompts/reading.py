@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from pdserve.contract import json_text, validation
 from pdserve.worker.prompts import typed
-from pdserve_engine.errors import Kind, ServeError, invalid
+from pdserve_engine.errors import ServeError, invalid
 from pdserve_engine.protocol import Renderer
-from pdserve_engine.types import Adapter, LoadedMedia, ModelFacts, Reading, Request
+from pdserve_engine.types import LoadedMedia, ModelFacts, Reading, Request
 from pdserve_proto.v1 import inference_pb2 as pb
 
 _MOST_REPORTED, _NAME_LENGTH = 16, 100
@@ -35,17 +35,8 @@ class RequestReader:
         # One thread parses at a time, since each further one would take the GIL from the event loop more often.
         self._parsing = asyncio.Lock()
 
-    def resolve_model(self, name: str) -> Adapter | None:
-        """The one place where a worker resolves a model's name. None stands for the base model."""
-        if weights := self._facts.adapters.get(name):
-            return Adapter(name, weights)
-        if name and name not in self._facts.model_names:
-            raise ServeError(Kind.MODEL_NOT_FOUND, f"the model {name!r} does not exist", "model")
-        return None
-
     async def read(self, request: pb.GenerateRequest) -> Reading:
         validation.check(request)
-        self.resolve_model(request.model)
         asked = await self._fields(request)
         validation.check_fields(asked.fields)
         reading = await self._renderer.read(asked)

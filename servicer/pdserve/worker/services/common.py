@@ -1,4 +1,4 @@
-"""`WorkerService`, which both roles serve: what the worker is, how it is doing, rendering, and its media ids."""
+"""`WorkerService`, which both roles serve: the worker's facts and status, rendering, media ids and adapters."""
 
 import asyncio
 import contextlib
@@ -84,3 +84,13 @@ class WorkerServicer(StatusServicer):
         async with rpc.boundary(context):
             self._prompts.forget()
             return wb.ResetCacheResponse(emptied=await self._worker.reset_cache())
+
+    async def HoldAdapter(self, request: wb.AdapterRecord, context: rpc.Context) -> wb.AdapterResponse:
+        async with rpc.boundary(context):
+            weights = await self._worker.adapters.hold(request)
+            return wb.AdapterResponse(weights=weights, state=self._worker.adapters.state())
+
+    async def SetAdapter(self, request: wb.AdapterRecord, context: rpc.Context) -> wb.AdapterResponse:
+        async with rpc.boundary(context):
+            await self._worker.adapters.set(request)
+            return wb.AdapterResponse(weights=request.weights, state=self._worker.adapters.state())

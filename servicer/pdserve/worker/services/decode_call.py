@@ -59,7 +59,8 @@ class DecodeCall:
         if prompt.plan.media_digests:
             prompt = await self._with_media(prompt, has_kv=all(handoffs))
         async with self._seated(prompt, continuation.choices, handoffs) as seats:
-            self._outlet.new_event().accepted.media_processed = self._processed.count
+            tally = self._processed
+            self._outlet.new_event().accepted.CopyFrom(wb.Accepted(media_processed=tally.count, times=tally.times))
             self._accepted = True
             await self._generate_all(prompt, continuation.choices, handoffs, seats)
 
@@ -182,5 +183,7 @@ class DecodeCall:
         if not self._accepted:  # Another choice may have got there meanwhile.
             self._accepted = True
             plan, tally = self._prompts.pack_plan(prompt), self._processed
-            accepted = wb.Accepted(media_processed=tally.count, prompt=info, plan=plan, media=tally.files)
+            accepted = wb.Accepted(
+                media_processed=tally.count, prompt=info, plan=plan, media=tally.files, times=tally.times
+            )
             self._outlet.new_event().accepted.CopyFrom(accepted)

@@ -57,6 +57,7 @@ class PrefillCall:
         continuation.choices.extend(choices[room:])
         self._describe(prompt)
         response.media_processed = self._processed.count
+        response.times.CopyFrom(self._processed.times)
         response.media.extend(self._processed.files)
         if prompt.plan.media_digests and continuation.choices:
             if all(choice.handoff for choice in continuation.choices):
