@@ -1,53 +1,49 @@
-"""Draws docs/scaling.png: what `pdserve plan` predicts for one kind of traffic on 8 to 256 workers."""
+"""Draws docs/scaling.png: the load that `pdserve plan` finds for four workers, by the limit on gaps."""
 
-import dataclasses
-from collections.abc import Callable
+import multiprocessing
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
 from pdserve.contract.speeds import Speeds
+from pdserve.tools.plan import capacity
 from pdserve.tools.plan.engine import Machine
-from pdserve.tools.plan.simulate import FleetLayout, GoodputLimits, Prediction, predict
+from pdserve.tools.plan.simulate import FleetLayout, GoodputLimits
 from pdserve.tools.plan.workload import PlannedRequest, Workload
 
-_WORKERS = (8, 16, 32, 64, 128, 256)
-_MACHINE = Machine(Speeds(0.005, 4e-5, 0, 0.01, 1e-4, 0.03, 0))
-# Plain servers get short steps, as anyone would set who cares about gaps.
-_PLAIN = dataclasses.replace(_MACHINE, step_tokens=2048)
-_PROMPTS, _OUTPUT_TOKENS = (8000, 400, 400, 400), 200
-_RATE_PER_WORKER, _SECONDS, _LEAST_REQUESTS = 5, 12, 4000
-_PANELS: dict[str, Callable[[Prediction], float]] = {
-    "First token, p99": lambda each: each.first_token_ms.p99,
-    "A request's longest gap, p90": lambda each: each.longest_gap_ms.p90,
-    "Whole request, mean": lambda each: each.request_ms.mean,
+_WORKERS, _PREFILLS, _GAPS_MS = 4, 3, (25, 50, 100, 250)
+# These are about the emulated H100's. A picture's encoder takes it whole, so no step size can shorten that.
+_MACHINE = Machine(Speeds(0.002, 2.9e-5, 0.04, 0.0074, 1e-4, 0.018, 0.05))
+# Each kind of request has its prompt's tokens, its answer's, and its new pictures.
+_TRAFFIC = {
+    "Text: prompts of 8,000 and 400 tokens": ((8000, 32, 0), (400, 200, 0)),
+    "The same, with a new picture in each long prompt": ((8000, 32, 1), (400, 200, 0)),
 }
+_LAYOUTS = (
+    FleetLayout(0, _WORKERS, "plain"),
+    FleetLayout(_PREFILLS, _WORKERS - _PREFILLS, "split"),
+    FleetLayout(_PREFILLS, _WORKERS - _PREFILLS, "auto"),
+)
 
 
-def _predictions(workers: int) -> dict[str, Prediction]:
-    rate, prefill = _RATE_PER_WORKER * workers, workers * 5 // 8
-    numbers = range(max(_LEAST_REQUESTS, rate * _SECONDS))
-    requests = [PlannedRequest.unique(n, _PROMPTS[n % len(_PROMPTS)], _OUTPUT_TOKENS, 0) for n in numbers]
-    layouts = {
-        "plain servers": (FleetLayout(0, workers, "plain"), _PLAIN),
-        "split": (FleetLayout(prefill, workers - prefill, "split"), _MACHINE),
-        "auto": (FleetLayout(prefill, workers - prefill, "auto"), _MACHINE),
-    }
-    workload, limits = Workload.at_rate(requests, rate), GoodputLimits(2000, 100)
-    return {name: predict(workload, layout, machine, limits) for name, (layout, machine) in layouts.items()}
+def _sustained(traffic: str, gap_ms: int, layout: FleetLayout) -> float:
+    kinds = _TRAFFIC[traffic]
+    workload = Workload.at_rate([PlannedRequest.unique(number, *kind) for number, kind in enumerate(kinds)], 1)
+    return capacity.rate(workload, layout, _MACHINE, GoodputLimits(2000, gap_ms)).sustained_requests_per_second
 
 
 def main() -> None:
-    found = [_predictions(workers) for workers in _WORKERS]
-    figure = Figure(figsize=(11, 3.4), layout="constrained")
-    figure.suptitle("Simulated, with stated speeds. Nothing here was measured.")
-    for axes, (title, pick) in zip(figure.subplots(1, len(_PANELS)), _PANELS.items(), strict=True):
-        for name in found[0]:
-            values = [pick(each[name]) for each in found]
-            axes.plot(list(map(str, _WORKERS)), values, marker="o", label=name)
-            print(f"{title}, {name}: {[round(value) for value in values]}")
-        axes.set(title=title, xlabel="workers", ylabel="milliseconds", ylim=(0, 1.1 * axes.get_ylim()[1]))
-        axes.grid(alpha=0.3)
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    figure.suptitle(f"The load that {_WORKERS} workers sustain. Simulated, with stated speeds: nothing was measured.")
+    with multiprocessing.get_context("spawn").Pool() as pool:
+        for axes, traffic in zip(figure.subplots(1, len(_TRAFFIC), sharey=True), _TRAFFIC, strict=True):
+            for layout in _LAYOUTS:
+                rates = pool.starmap(_sustained, [(traffic, gap, layout) for gap in _GAPS_MS], chunksize=1)
+                axes.plot(list(map(str, _GAPS_MS)), rates, marker="o", label=str(layout))
+                print(f"{traffic}, {layout}: {[round(rate, 1) for rate in rates]}", flush=True)
+            axes.set(title=traffic, xlabel="the longest gap allowed between tokens, ms")
+            axes.grid(alpha=0.3)
+    figure.axes[0].set(ylabel="requests per second", ylim=(0, None))
     axes.legend()
     figure.savefig(Path(__file__).parents[1] / "docs" / "scaling.png", dpi=90)
 

@@ -22,7 +22,7 @@ COMMANDS = {
     "status": ("callers.status", "Show a router's workers."),
     "check": ("callers.check", "Test that each pair of workers answers as one engine does, and time its link."),
     "bench": ("callers.bench", "Measure an OpenAI endpoint or a router's gRPC under load."),
-    "plan": ("callers.plan", "Predict latency and goodput for each split of some workers, and for plain servers."),
+    "plan": ("callers.plan", "Predict the load that each split of some workers sustains, and plain servers too."),
 }
 _TAKE_ENGINE_FLAGS = ("up", "prefill", "decode")
 

@@ -9,6 +9,7 @@ import pytest
 from pdserve.cli import main
 from pdserve.contract.speeds import Speeds
 from pdserve.tools.bench.workloads.trace import Entry
+from pdserve.tools.plan import capacity
 from pdserve.tools.plan.engine import Machine
 from pdserve.tools.plan.simulate import FleetLayout, GoodputLimits, predict, serve
 from pdserve.tools.plan.workload import PlannedRequest, Workload
@@ -85,19 +86,46 @@ def test_routers_share_bursts_of_conversations_as_well_as_one_router_does():
     assert four.first_token_ms.mean <= 1.15 * one.first_token_ms.mean
 
 
+def test_the_sustained_load_is_just_under_what_the_workers_can_compute():
+    """Answers that fit in ever larger batches must not hide an overload."""
+    machine = Machine(Speeds(0, 1e-4, 0, 0.01, 0.001, 0.01, 0), max_sequences=10_000)
+    for kind, most in (((4000, 1, 0), 1 / 0.4), ((10, 200, 0), 1 / (200 * 0.001))):
+        workload = Workload.at_rate(mix(2, kind), 1)
+        found = capacity.rate(workload, FleetLayout(1, 1, "split"), machine, GoodputLimits(20_000, 5000))
+        assert 0.6 * most < found.sustained_requests_per_second < 1.05 * most
+
+
+def test_plain_servers_get_the_step_size_that_suits_them():
+    workload, layout = Workload.at_rate(mix(2, (5000, 20, 0), (20, 200, 0)), 1), FleetLayout(0, 2, "plain")
+    tuned, whole = (capacity.rate(workload, layout, MACHINE, LIMITS, tune=tune) for tune in (True, False))
+    assert 0 == whole.step_tokens < tuned.step_tokens <= 2048
+    assert tuned.sustained_requests_per_second > 2 * whole.sustained_requests_per_second
+
+
 def test_it_tries_each_split_says_that_it_predicts_and_draws(tmp_path, capsys):
-    line = f"--workers=4 {STATED} --prompt-tokens=5000,20 --output-tokens=20,200 --rate=4 --requests=200"
-    found = plan(tmp_path, f"{line} --plot={tmp_path}/plan.png")
+    line = f"--workers=3 {STATED} --prompt-tokens=5000,20 --output-tokens=20,200 --rate=2 --requests=50"
+    found = plan(tmp_path, f"{line} --step-tokens=0 --plot={tmp_path}/plan.png")
     tried = [(each["prefill"], each["decode"], each["placement"]) for each in found["layouts"]]
-    assert tried == [(0, 4, "plain"), *((n, 4 - n, name) for n in (1, 2, 3) for name in ("split", "auto"))]
+    assert tried == [(0, 3, "plain"), *((n, 3 - n, name) for n in (1, 2) for name in ("split", "auto"))]
     assert found["recommended"]["placement"] != "plain"
-    shown = capsys.readouterr().out
+    shown, progress = capsys.readouterr()
     assert f"Recommended: {found['recommended']['prefill']} prefill" in shown and "predictions" in shown
+    assert "5/5  2P+1D auto" in progress
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_it_recommends_no_layout_that_only_just_keeps_up(tmp_path, capsys):
+    line = f"--workers=2 {STATED} --prompt-tokens=4000 --output-tokens=1 --rate=4.6 --requests=20"
+    found = plan(tmp_path, line)
+    assert found["recommended"] is None and found["layouts"][0]["good_requests_per_second"] > 0
+    assert "Try --workers 3" in capsys.readouterr().out
+
+
 def test_it_recommends_plain_servers_where_nothing_beats_them(tmp_path):
-    found = plan(tmp_path, f"--workers=2 {STATED} --prompt-tokens=20 --output-tokens=100 --callers=8 --requests=40")
+    found = plan(
+        tmp_path,
+        f"--workers=2 {STATED} --prompt-tokens=20 --output-tokens=100 --max-sequences=4 --callers=8 --requests=40",
+    )
     assert found["recommended"]["placement"] == "plain"
 
 
@@ -110,7 +138,7 @@ def test_a_traces_shared_prefixes_are_cached(tmp_path):
 
 async def test_it_takes_speeds_and_sizes_from_a_running_fleet(cluster, tmp_path):
     await cluster.start(step_ms=2, engine=["--prompt-token-ms=0.05", "--max-num-seqs=7"])
-    line = f"--router={cluster.router.address} --workers=2 --prompt-tokens=9 --output-tokens=9 --callers=2 --requests=9"
+    line = f"--router={cluster.router.address} --workers=2 --prompt-tokens=9000 --output-tokens=9 --callers=2"
     with pytest.raises(SetupError, match="--prompt-token-ms, or first send the fleet traffic"):
         await asyncio.to_thread(plan, tmp_path, line)
     members = cluster.router.router.pool.connections

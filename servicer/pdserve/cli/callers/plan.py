@@ -7,12 +7,11 @@ import multiprocessing
 import os
 import signal
 import statistics
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
-from rich.console import Console
-from rich.progress import track
 
 from pdserve.cli import options
 from pdserve.cli.callers import connect, outputs
@@ -21,7 +20,7 @@ from pdserve.contract.capacity import footprint_of
 from pdserve.contract.speeds import Speeds
 from pdserve.router.config import RouterConfig
 from pdserve.tools.bench.workloads import trace
-from pdserve.tools.plan import report, simulate
+from pdserve.tools.plan import capacity, report
 from pdserve.tools.plan.engine import Machine
 from pdserve.tools.plan.simulate import FleetLayout, GoodputLimits
 from pdserve.tools.plan.workload import PlannedRequest, Workload
@@ -30,7 +29,7 @@ from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import router_pb2
 
 _MOST_SPLITS = 15
-_LEAST_REQUESTS, _REQUESTS_PER_CALLER, _SECONDS_AT_A_RATE = 500, 10, 120
+_LEAST_REQUESTS, _REQUESTS_PER_CALLER, _SECONDS_AT_A_RATE = 500, 10, 60
 _MOST_REQUESTS = 10**6
 # Each figure of `Speeds`: its flag's text, and the role that measures it best.
 _SPEEDS = {
@@ -74,7 +73,7 @@ def add_arguments(parser: CommandParser, command: str) -> None:
     fallback = "With no --router, the default is {:,}.".format
     add("--kv-tokens", "N", f"A worker's KV cache. {fallback(Machine.kv_tokens)}", number(int, 16, 2**35))
     add("--max-sequences", "N", f"The streams that it runs at once. {fallback(Machine.max_sequences)}", count)
-    text = f"The prompt tokens in one step, or 0 for whole prompts. {fallback(Machine.step_tokens)}"
+    text = "The prompt tokens in one step, or 0 for whole prompts. If not given, it is tuned for each layout."
     add("--step-tokens", "N", text, number(int, 0, 2**30))
 
     text = "Goodput counts requests whose first token came within this."
@@ -114,7 +113,7 @@ def _mix(args: argparse.Namespace) -> Workload:
         return Workload.at_rate(requests, args.rate)
     if total < 3 * args.callers:
         raise SetupError(f"{args.callers} callers need --requests of at least {3 * args.callers} for a steady load")
-    return Workload(requests, callers=args.callers)
+    return Workload(requests, callers=args.callers, is_mix=True)
 
 
 def _members(args: argparse.Namespace) -> Sequence[router_pb2.Member]:
@@ -183,15 +182,21 @@ def run(args: argparse.Namespace) -> int:
     longest = max(request.prompt_tokens + request.output_tokens for request in workload.requests)
     if machine.footprint.held(longest) > machine.blocks:
         raise SetupError(f"a request of {longest:,} tokens does not fit in {machine.kv_tokens:,} (--kv-tokens)")
-    predict = functools.partial(simulate.predict, workload, machine=machine, limits=limits, routers=args.routers)
-    processes = min(len(layouts), len(os.sched_getaffinity(0)))
+    # A fleet that computes whole prompts has no step size to tune.
+    tune = args.step_tokens is None and bool(machine.step_tokens)
+    rate = functools.partial(capacity.rate, workload, machine=machine, limits=limits, routers=args.routers, tune=tune)
+    processes, found = min(len(layouts), len(os.sched_getaffinity(0))), list[capacity.Rating]()
+    print(f"Finding the highest load that each of {len(layouts)} layouts sustains", file=sys.stderr, flush=True)
     with multiprocessing.get_context("spawn").Pool(processes, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
-        errors = Console(stderr=True)
-        results = pool.imap(predict, layouts)
-        found = [
-            *track(results, "Simulating", len(layouts), console=errors, transient=True, disable=not errors.is_terminal)
-        ]
-    plan = report.PlanReport(worker=machine, limits=limits, layouts=found, recommended=simulate.recommend(found))
+        for each in pool.imap(rate, layouts):
+            found.append(each)
+            done = f"{len(found)}/{len(layouts)}  {each}: {each.sustained_requests_per_second:.3g} requests a second"
+            print(done, file=sys.stderr, flush=True)
+    load = args.rate or workload.rate
+    recommended = capacity.recommend(found, load)
+    plan = report.PlanReport(
+        worker=machine, limits=limits, offered_requests_per_second=load, layouts=found, recommended=recommended
+    )
     report.show(plan)
     with outputs.writing():
         if args.json:

@@ -1,5 +1,6 @@
 """Prints, draws and stores a plan."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -7,8 +8,10 @@ from msgspec import Struct
 from rich.console import Console
 
 from pdserve.tools.bench.report import new_table, number
+from pdserve.tools.plan import capacity
+from pdserve.tools.plan.capacity import Rating
 from pdserve.tools.plan.engine import Machine
-from pdserve.tools.plan.simulate import GoodputLimits, Prediction
+from pdserve.tools.plan.simulate import GoodputLimits
 
 _NOTE = "These figures are predictions from a simulation. Check the layout that you choose with `pdserve bench`."
 
@@ -20,30 +23,41 @@ class PlanReport(Struct, kw_only=True):
     note: str = _NOTE
     worker: Machine
     limits: GoodputLimits
-    layouts: list[Prediction]
-    recommended: Prediction
+    offered_requests_per_second: float | None
+    layouts: list[Rating]
+    recommended: Rating | None
 
 
 def _advice(plan: PlanReport) -> str:
-    best, limits = plan.recommended, plan.limits
+    best, limits, load = plan.recommended or capacity.best(plan.layouts), plan.limits, plan.offered_requests_per_second
+    within = f"a first token within {limits.first_token_ms:g} ms and no gap over {limits.token_gap_ms:g} ms"
+    if not (most := best.sustained_requests_per_second):
+        return f"No layout is recommended: none gives {capacity.GOOD_SHARE:.0%} of requests {within}, at any load."
     what = f"{best.decode} plain servers"
     if best.prefill:
         what = f"{best.prefill} prefill and {best.decode} decode, with --placement {best.placement}"
-    share = best.good_requests_per_second / best.requests_per_second
-    within = f"a first token within {limits.first_token_ms:g} ms and no gap over {limits.token_gap_ms:g} ms"
-    return f"Recommended: {what}. {share:.0%} of its requests have {within}."
+    what += f", at --max-num-batched-tokens {best.step_tokens}" * bool(best.step_tokens)
+    sustains = f"sustains {number(most)} requests a second, of which {capacity.GOOD_SHARE:.0%} have {within}"
+    if plan.recommended:
+        return f"Recommended: {what}. It {sustains}." + (f" That is {most / load:.1f} times the load." if load else "")
+    assert load
+    needed = math.floor((best.prefill + best.decode) * capacity.HEADROOM * load / most) + 1
+    return (
+        f"No layout is recommended, since none has {capacity.HEADROOM - 1:.0%} to spare at {number(load)} requests a "
+        f"second. The best is {what}, which {sustains}. Try --workers {needed}."
+    )
 
 
 def show(plan: PlanReport) -> None:
-    times = ["First token\nmean ms", "First token\np99 ms", "Longest gap\np99 ms", "Request\nmean ms"]
-    rows = new_table(1, "Layout", "Requests\n/s", "Goodput\n/s", *times)
+    times = ["First token\np99 ms", "Longest gap\np99 ms", "Request\nmean ms"]
+    rows = new_table(1, "Layout", "Step\ntokens", "Sustains\n/s", "Goodput\n/s", *times)
     for each in plan.layouts:
-        first, rates = each.first_token_ms, (each.requests_per_second, each.good_requests_per_second)
-        values = (*rates, first.mean, first.p99, each.longest_gap_ms.p99, each.request_ms.mean)
-        rows.add_row(str(each), *map(number, values))
+        rates = (each.sustained_requests_per_second, each.good_requests_per_second)
+        values = (*rates, each.first_token_ms.p99, each.longest_gap_ms.p99, each.request_ms.mean)
+        rows.add_row(str(each), str(each.step_tokens or "all"), *map(number, values))
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(rows)
-    console.print(f"\n{_advice(plan)}\n{plan.note}", soft_wrap=True)
+    console.print(f"The last four columns are for the given load.\n\n{_advice(plan)}\n{plan.note}", soft_wrap=True)
 
 
 def draw(plan: PlanReport, path: Path) -> None:
@@ -51,10 +65,10 @@ def draw(plan: PlanReport, path: Path) -> None:
 
     figure = Figure(figsize=(10, 7), layout="constrained")
     plain = next(each for each in plan.layouts if not each.prefill)
-    figure.suptitle(f"Predicted by simulation, for {plain.decode} workers. Recommended: {plan.recommended}")
-    panels: dict[str, Callable[[Prediction], float]] = {
-        "Goodput, requests per second": lambda each: each.good_requests_per_second,
-        "Requests per second": lambda each: each.requests_per_second,
+    figure.suptitle(f"Predicted by simulation, for {plain.decode} workers. Recommended: {plan.recommended or 'none'}")
+    panels: dict[str, Callable[[Rating], float]] = {
+        "The highest load that it sustains, requests per second": lambda each: each.sustained_requests_per_second,
+        "Goodput under the given load, requests per second": lambda each: each.good_requests_per_second,
         "First token, p99 in ms": lambda each: each.first_token_ms.p99,
         "Longest gap between tokens, p99 in ms": lambda each: each.longest_gap_ms.p99,
     }
@@ -65,10 +79,12 @@ def draw(plan: PlanReport, path: Path) -> None:
         axes.axhline(pick(plain), color="gray", linestyle="--", label="plain servers")
         axes.set(title=title, xlabel="prefill workers")
         axes.xaxis.get_major_locator().set_params(integer=True)
-        if title.endswith("ms"):
-            axes.set_yscale("symlog")
+        if title.endswith("ms") and min(map(pick, plan.layouts)) > 0:
+            axes.set_yscale("log")
         else:
             axes.set_ylim(bottom=0)
+        if axes is figure.axes[0] and plan.offered_requests_per_second:
+            axes.axhline(plan.offered_requests_per_second, color="red", linestyle=":", label="the given load")
         axes.grid(alpha=0.3)
         axes.legend()
     figure.savefig(path, dpi=120)

@@ -6,7 +6,7 @@ import random
 import statistics
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -29,9 +29,6 @@ from pdserve_proto.v1 import inference_pb2 as pb
 
 # The routers have joined their workers by this time, when the first request is sent.
 _JOIN_SECONDS = 0.1
-# Predictions this close are a tie, which goes to the layout that is simplest to run.
-_TIE = 0.98
-_SIMPLEST_FIRST = ("plain", "split", "auto")
 
 
 class FleetLayout(Struct, frozen=True):
@@ -68,13 +65,34 @@ class Prediction(FleetLayout, frozen=True):
     placements: dict[str, int]
 
 
-def serve(workload: Workload, layout: FleetLayout, machine: Machine, gap: float, routers: int = 1) -> list[Served]:
-    """The answers, in the order in which they were asked for. Each goes to any router, as from a load balancer."""
+def serve(
+    workload: Workload,
+    layout: FleetLayout,
+    machine: Machine,
+    gap: float,
+    routers: int = 1,
+    is_enough: Callable[[Served], bool] = lambda _: False,
+) -> list[Served]:
+    """The answers, in the order in which they were asked for. Each goes to any router, as from a load balancer.
+
+    `is_enough` is given each answer that ends, and may end the run. The open answers are then left as they are.
+    """
     random.seed(0)
-    return virtual_clock.run(_serve(workload, layout, machine, gap, routers))
+    return virtual_clock.run(_serve(workload, layout, machine, gap, routers, is_enough))
 
 
-async def _serve(workload: Workload, layout: FleetLayout, machine: Machine, gap: float, routers: int) -> list[Served]:
+class _Enough(Exception):
+    pass
+
+
+async def _serve(
+    workload: Workload,
+    layout: FleetLayout,
+    machine: Machine,
+    gap: float,
+    routers: int,
+    is_enough: Callable[[Served], bool],
+) -> list[Served]:
     answers: list[Served] = []
     roles: list[Role] = ["prefill"] * layout.prefill
     roles += ["decode"] * layout.decode
@@ -94,6 +112,8 @@ async def _serve(workload: Workload, layout: FleetLayout, machine: Machine, gap:
     async def ask(request: PlannedRequest) -> None:
         answers.append(answer := Served(request, clock.now()))
         await _ask(random.choice(fronts), len(answers) - 1, answer)
+        if is_enough(answer):
+            raise _Enough
 
     async def ask_in_turn() -> None:
         for request in waiting:
@@ -108,11 +128,14 @@ async def _serve(workload: Workload, layout: FleetLayout, machine: Machine, gap:
             stack.push_async_callback(front.pool.close)
         await asyncio.sleep(_JOIN_SECONDS)
         waiting = iter(workload.requests)
-        await together([ask_in_turn() for _ in range(workload.callers)])
-        async with asyncio.TaskGroup() as arrivals:
-            for time, request in zip(workload.times, waiting, strict=False):
-                await asyncio.sleep(_JOIN_SECONDS + time - clock.now())
-                arrivals.create_task(ask(request))
+        try:
+            await together([ask_in_turn() for _ in range(workload.callers)])
+            async with asyncio.TaskGroup() as arrivals:
+                for time, request in zip(workload.times, waiting, strict=False):
+                    await asyncio.sleep(_JOIN_SECONDS + time - clock.now())
+                    arrivals.create_task(ask(request))
+        except* _Enough:
+            pass
     return answers
 
 
@@ -160,12 +183,3 @@ def predict(
         cached_share=sum(a.cached_tokens for a in answers) / sum(a.request.prompt_tokens for a in answers),
         placements=dict(Counter(answer.placement for answer in answers)),
     )
-
-
-def recommend(predictions: Sequence[Prediction]) -> Prediction:
-    """The most goodput, or where there is none the most throughput. Then the simplest, and then the fastest."""
-    near = predictions
-    for figure in ("good_requests_per_second", "requests_per_second"):
-        best = max(getattr(each, figure) for each in near)
-        near = [each for each in near if getattr(each, figure) >= best * _TIE]
-    return min(near, key=lambda each: (_SIMPLEST_FIRST.index(each.placement), each.request_ms.mean))

@@ -54,6 +54,8 @@ class Workload:
     requests: Sequence[PlannedRequest]
     times: Sequence[float] = ()
     callers: int = 0
+    is_mix: bool = False
+    """Its requests share nothing, so more of their kind can be made up."""
 
     @classmethod
     def replaying(cls, entries: Sequence[Entry], speed: float) -> Self:
@@ -65,4 +67,21 @@ class Workload:
     def at_rate(cls, requests: Sequence[PlannedRequest], rate: float) -> Self:
         """Poisson arrivals, the same on every run."""
         rng = random.Random(0)
-        return cls(requests, list(itertools.accumulate(rng.expovariate(rate) for _ in requests)))
+        return cls(requests, list(itertools.accumulate(rng.expovariate(rate) for _ in requests)), is_mix=True)
+
+    @property
+    def rate(self) -> float | None:
+        """The mean arrivals per second, unless callers set the pace or all arrive at once."""
+        span = self.times[-1] - self.times[0] if self.times else 0
+        return (len(self.requests) - 1) / span if span else None
+
+    def sample(self, rate: float, count: int) -> "Workload":
+        """That many requests, arriving at this mean rate. A trace gives its first ones, and keeps their bursts."""
+        if self.is_mix:
+            kinds = enumerate(itertools.islice(itertools.cycle(self.requests), count))
+            made = [PlannedRequest.unique(n, each.prompt_tokens, each.output_tokens, each.media) for n, each in kinds]
+            return self.at_rate(made, rate)
+        first = Workload(self.requests[:count], self.times[:count])
+        if not first.rate:
+            return self.at_rate(first.requests, rate)
+        return Workload(first.requests, [(time - first.times[0]) * first.rate / rate for time in first.times])

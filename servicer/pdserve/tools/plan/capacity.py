@@ -1,0 +1,147 @@
+"""Tunes a layout, and finds the highest load that it sustains. Layouts are compared by that."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Sequence
+
+from msgspec.structs import asdict
+
+from pdserve.contract.load import Work
+from pdserve.tools.plan.engine import Machine, Served
+from pdserve.tools.plan.simulate import FleetLayout, GoodputLimits, Prediction, predict, serve
+from pdserve.tools.plan.workload import Workload
+
+STEP_SIZES = (128, 256, 512, 1024, 2048, 4096, 8192)
+GOOD_SHARE = 0.9
+HEADROOM = 1.15
+"""A layout that sustains less than this many times the load stands at a cliff."""
+
+# A try has 30 s of load, but no fewer requests than this, and no more than this for each worker.
+_SECONDS, _REQUESTS = 30, 300
+# It always lasts as long as this many answers.
+_ANSWERS = 8
+# Work is piling up if the open requests grow by this share of the arrivals.
+_GROWTH = 0.03
+_FIRST_FACTOR, _LARGEST_FACTOR, _MOST_TRIES, _PRECISION = 1.2, 4, 10, 1.05
+# Loads this close are a tie, which goes to the layout that is simplest to run.
+_TIE = 0.95
+_SIMPLEST_FIRST = ("plain", "split", "auto")
+
+
+class Rating(Prediction, frozen=True):
+    """A tuned layout's figures under the given load, and the most that it could take."""
+
+    step_tokens: int
+    sustained_requests_per_second: float
+
+
+def _piles_up(answers: Sequence[Served]) -> bool:
+    """A fleet can hide an overload for long, in batches that keep growing. So the open requests are counted."""
+    first, third = answers[0].sent, (answers[-1].sent - answers[0].sent) / 3
+
+    def mean_open(since: float) -> float:
+        return sum(max(0, min(each.last_at, since + third) - max(each.sent, since)) for each in answers) / third
+
+    if not third:
+        return False
+    middle, last = mean_open(first + third), mean_open(first + 2 * third)
+    return last - middle > _GROWTH * len(answers) / 3 + math.sqrt(middle)
+
+
+@dataclasses.dataclass
+class _Search:
+    workload: Workload
+    layout: FleetLayout
+    machine: Machine
+    limits: GoodputLimits
+    routers: int
+    sizes: Sequence[int]
+    size: int
+    """The step size that has sustained the most so far."""
+
+    def _try(self, sample: Workload, size: int) -> int:
+        """Returns 0 if the load is sustained, and otherwise whether steps had better be smaller (-1) or larger (1)."""
+        machine, limits = dataclasses.replace(self.machine, step_tokens=size), self.limits
+        allowed, misses = (1 - GOOD_SHARE) * len(sample.requests), list[bool]()
+
+        def has_failed(answer: Served) -> bool:
+            if not limits.met_by(answer):
+                misses.append(1000 * answer.longest_gap > limits.token_gap_ms)
+            return len(misses) > allowed
+
+        answers = serve(sample, self.layout, machine, limits.token_gap_ms / 1000, self.routers, has_failed)
+        if len(misses) > allowed:
+            return -1 if statistics.fmean(misses) > 0.5 else 1
+        return int(_piles_up(answers))
+
+    def sustains(self, rate: float) -> bool:
+        """Tries other step sizes for as long as the failures point one way."""
+        answer = statistics.fmean(each.output_tokens for each in self.workload.requests) * self.machine.speeds.step(1)
+        usual = min(_SECONDS * rate, _REQUESTS * (self.layout.prefill + self.layout.decode))
+        sample = self.workload.sample(rate, round(max(_REQUESTS, usual, _ANSWERS * answer * rate)))
+        place = self.sizes.index(self.size)
+        way = hint = self._try(sample, self.size)
+        while hint and hint == way and 0 <= place + way < len(self.sizes):
+            hint = self._try(sample, self.sizes[place := place + way])
+        if not hint:
+            self.size = self.sizes[place]
+        return not hint
+
+    def highest(self, rate: float) -> float:
+        """Steps away from `rate` until the outcome changes, and then halves the interval."""
+        low, high, factor = 0.0, math.inf, _FIRST_FACTOR
+        for _ in range(_MOST_TRIES):
+            low, high = (rate, high) if self.sustains(rate) else (low, rate)
+            if high < low * _PRECISION:
+                break
+            rate = low * factor if high == math.inf else math.sqrt(low * high) or high / factor
+            factor = min(factor**2, _LARGEST_FACTOR)
+        return low
+
+
+def _sizes(layout: FleetLayout, machine: Machine, limits: GoodputLimits) -> Sequence[int]:
+    """The step sizes worth trying. A plain server's largest step holds up its streams, so it has to fit the gap."""
+    if layout.placement == "split":  # Its decode workers compute no prompts.
+        return STEP_SIZES[-1:]
+    fitting = [n for n in STEP_SIZES if 1000 * machine.speeds.computing(Work(tokens=n)) <= limits.token_gap_ms]
+    return STEP_SIZES if layout.prefill else STEP_SIZES[: len(fitting) or 1]
+
+
+def _rough_rate(workload: Workload, layout: FleetLayout, machine: Machine) -> float:
+    """Where the search starts: most of what the workers could do with full batches and nothing cached."""
+    speeds, requests = machine.speeds, workload.requests
+    prompt = statistics.fmean(speeds.computing(Work(1, each.prompt_tokens, each.media)) for each in requests)
+    token = speeds.step(machine.max_sequences) / machine.max_sequences
+    answer = token * statistics.fmean(each.output_tokens for each in requests)
+    if layout.placement == "split":
+        return 0.8 / max(prompt / layout.prefill, answer / layout.decode)
+    return 0.8 * (layout.prefill + layout.decode) / (prompt + answer)
+
+
+def rate(
+    workload: Workload,
+    layout: FleetLayout,
+    machine: Machine,
+    limits: GoodputLimits,
+    routers: int = 1,
+    tune: bool = True,
+) -> Rating:
+    sizes = _sizes(layout, machine, limits) if tune else [machine.step_tokens]
+    search = _Search(workload, layout, machine, limits, routers, sizes, sizes[-1])
+    highest = search.highest(_rough_rate(workload, layout, machine))
+    found = predict(workload, layout, dataclasses.replace(machine, step_tokens=search.size), limits, routers)
+    return Rating(**asdict(found), step_tokens=search.size, sustained_requests_per_second=highest)
+
+
+def best(ratings: Sequence[Rating]) -> Rating:
+    """The highest sustained load. Of layouts that tie, the simplest, and then the fastest."""
+    most = max(each.sustained_requests_per_second for each in ratings)
+    near = [each for each in ratings if each.sustained_requests_per_second >= most * _TIE]
+    return min(near, key=lambda each: (_SIMPLEST_FIRST.index(each.placement), each.request_ms.mean))
+
+
+def recommend(ratings: Sequence[Rating], load: float | None) -> Rating | None:
+    """The best of those that have room to spare under this load. Callers that wait for their answers set no `load`."""
+    safe = [each for each in ratings if each.sustained_requests_per_second > HEADROOM * (load or 0)]
+    return best(safe) if safe else None
