@@ -83,6 +83,7 @@ class Retry:
         self._failures = self._refusals = 0
         self._doubts: list[Failure] = []
         """Those of the counted failures that may turn out to be a worker's fault."""
+        self._doubted: set[Subject] = set()
         self._unexplained: list[Failure] = []
         """Failures that are held against their workers if the request succeeds elsewhere."""
         self._deaths: dict[str, WorkerClient] = {}
@@ -150,6 +151,7 @@ class Retry:
         """The counts start again once decode has produced a token."""
         self._failures = self._refusals = 0
         self._doubts.clear()
+        self._doubted.clear()
         self._deaths = _still_lost(self._deaths)
         self._in_a_row.clear()
         self.suspected = False
@@ -157,13 +159,16 @@ class Retry:
 
     async def _doubt(self, error: ServeError, subject: Subject, seconds: float) -> None:
         failure = Failure(subject, ServeError(error.kind, error.message), seconds)
-        self._doubts.append(failure)
+        if subject not in self._doubted:
+            self._doubted.add(subject)
+            self._doubts.append(failure)
         self._unexplained.append(failure)
         self.health.doubt(subject)
         await self._count_failure(error, *subject)
 
     async def _count_failure(self, error: ServeError, *workers: WorkerClient) -> None:
-        """Attempts on workers that turn out to be sick do not count."""
+        """The first attempt on workers that turn out to be sick does not count. A request that goes back to them has
+        nowhere else to go."""
         self.avoid.update(worker.id for worker in workers)
         self._failures += 1
         while self._failures >= self._most_failures and self._doubts:

@@ -54,7 +54,7 @@ async def test_a_short_prompt_waits_for_one_of_another_keys_hundred_long_ones(cl
     loud = await flood(cluster, [{"prompt": f"{n}{'x' * 8000}", "priority": priority} for n in range(100)])
     await until(lambda: cluster.router.queued > 80 and computed(cluster))
     assert cluster.prefill.state.requests <= 3
-    assert cluster.router.metric("pdserve_queued_for_role", role="prefill") == cluster.router.queued
+    await until(lambda: cluster.router.metric("pdserve_queued_for_role", role="prefill") == cluster.router.queued > 0)
     before = computed(cluster)
     assert await quiet_hi(cluster, max_tokens=2)
     assert computed(cluster) - before <= 4
@@ -239,7 +239,8 @@ async def test_bodies_that_are_kept_for_a_resume_hold_back_no_request_and_still_
     gate, router, seen = asyncio.Event(), cluster.router.router, set()
 
     async def hold_after_a_token(point, job):
-        if point == "step" and (id(job) in seen or seen.add(id(job))):
+        is_probe = not (job and job.prompt.plan.sampling["say"])
+        if point == "step" and not is_probe and (id(job) in seen or seen.add(id(job))):
             await gate.wait()
 
     for worker in cluster.decodes:

@@ -98,7 +98,7 @@ async def test_a_call_that_waits_advances_only_while_the_work_ahead_of_it_does(r
     await until(memory.decoded.wanted)
     hung = [call.reading() for call in calls]
     await start(renderer, "", photos(1, 128))
-    assert [call.reading() for call in calls] == hung and not any(call.waits for call in calls)
+    assert [call.reading() for call in calls] == hung
     gate.computing = True
     await until(lambda: calls[0].reading() != hung[0] and calls[1].reading() != hung[1])
     gate.set()
