@@ -12,7 +12,7 @@ from pdserve_proto.v1 import worker_pb2 as wb
 from pdserve_proto.v1 import worker_pb2_grpc
 from scripts.compare import processes
 from scripts.compare.commands import HOST
-from scripts.compare.repeats import PHOTO_SIZE
+from scripts.compare.new_media import PHOTO_SIZE
 from scripts.compare.serving import Figures
 from scripts.compare.stack import REQUEST_SECONDS, Failed, Stack
 

@@ -21,6 +21,10 @@ def picture(size: media.Size) -> Body:
     return {"type": "image_url", "image_url": {"url": media.picture(size, random.Random())}}
 
 
+def photo() -> Body:
+    return picture(PHOTO_SIZE)
+
+
 @dataclass(frozen=True)
 class Kind:
     """One measure's requests."""
@@ -55,7 +59,7 @@ KINDS = {
     kind.name: kind
     for kind in (
         Kind("picture", "1080p picture", lambda: [picture((1920, 1080))], 4),
-        Kind("photo", "12-megapixel photo", lambda: [picture(PHOTO_SIZE)], 3),
+        Kind("photo", "12-megapixel photo", lambda: [photo()], 3),
         Kind("pages", "eight pages", lambda: [picture((1240, 1750)) for _ in range(8)], 1),
         Kind("video", "30-second video", lambda: [footage.video()], 1),
     )

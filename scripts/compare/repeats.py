@@ -8,7 +8,7 @@ from scripts.compare.serving import Figures
 from scripts.compare.stack import Stack
 
 # Each measure, how its item is made, and how many questions a round asks about it.
-ITEMS = {"repeated-photo": (lambda: new_media.picture(new_media.PHOTO_SIZE), 5), "repeated-video": (footage.video, 1)}
+ITEMS = {"repeated-photo": (new_media.photo, 5), "repeated-video": (footage.video, 1)}
 
 
 @dataclass(frozen=True)

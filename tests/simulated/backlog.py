@@ -17,8 +17,9 @@ from types import SimpleNamespace
 from pdserve.contract.load import Load
 from pdserve.router.config import RouterConfig
 from pdserve.router.fleet.pool import Pool
-from pdserve.router.scheduling.admission import Admission, Caller, SchedulingRequest
+from pdserve.router.scheduling.admission import Admission
 from pdserve.router.scheduling.filters import Criteria
+from pdserve.router.scheduling.request import Caller, SchedulingRequest
 from pdserve.router.scheduling.token_estimate import PromptSummary
 from pdserve.tools.plan.channel import LocalChannel
 from pdserve.worker.config import WorkerConfig
