@@ -57,7 +57,7 @@ def test_an_adapter_is_loaded_replaced_in_place_and_unloaded_under_load(stack, f
     folder = tmp_path / "live"
     # One salt and more than a block, so that the new weights would meet the old ones' KV.
     body = {"prompt": random_ids(300), **GREEDY, "cache_salt": salt()}
-    sampling = {"max_tokens": 400, "temperature": 0, "ignore_eos": True}
+    sampling = {"max_tokens": 1000, "temperature": 0, "ignore_eos": True}
     long = pb.GenerateRequest(model="live", token_ids={"ids": body["prompt"]}, sampling=sampling)
     with (
         stack.other_router([stack.prefill], [stack.decode], f"--admin-key-file={keys}") as router,
@@ -72,15 +72,17 @@ def test_an_adapter_is_loaded_replaced_in_place_and_unloaded_under_load(stack, f
         def answer(name):
             return http.ask(router, {**body, "model": name})["choices"][0]["token_ids"]
 
-        streams = {}
+        first, streams = {}, {}
         for name in ("tuned", "other"):
             shutil.copytree(folders[name], folder, dirs_exist_ok=True)
             post("load", lora_path=str(folder), load_inplace=True).raise_for_status()
+            first[name] = answer("live")
             next(events := client.generate(long))
             streams[name] = threads.submit(list, events)
-            stack.check({**body, "model": name}, answer("live"))
-            stack.check({**body, "model": "again"}, answer("again"))  # This evicts one, which vLLM then reads again.
         assert not streams["tuned"].done(), "both versions have to share steps"
+        stack.check({**body, "model": "again"}, answer("again"))  # This evicts one, which vLLM then reads again.
+        for name, tokens in first.items():
+            stack.check({**body, "model": name}, tokens)
 
         (folder / "adapter_model.safetensors").write_bytes(b"not weights")
         assert post("load", lora_path=str(folder), load_inplace=True).status_code == 400
@@ -92,5 +94,5 @@ def test_an_adapter_is_loaded_replaced_in_place_and_unloaded_under_load(stack, f
         }
     assert answers["tuned"][:8] != answers["other"][:8]
     for name, tokens in answers.items():
-        stack.check({**body, "model": name, "max_tokens": 400}, tokens)
+        stack.check({**body, "model": name, "max_tokens": 1000}, tokens)
     stack.wait_until_idle()
