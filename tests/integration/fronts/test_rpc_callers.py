@@ -39,8 +39,11 @@ async def test_a_mistake_names_its_field_in_both_trailers(pair):
 
 
 async def test_overload_says_when_to_retry(cluster):
-    await cluster.start(max_requests=0)
+    await cluster.start(max_requests=1)
+    reached, first = cluster.decode.hang("step"), asyncio.create_task(cluster.client.complete(text()))
+    await reached.wait()
     error, details = await failure(cluster, text())
+    first.cancel()
     assert error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED and details["RetryInfo"].retry_delay.seconds >= 1
 
 

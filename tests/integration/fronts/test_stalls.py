@@ -128,12 +128,12 @@ async def test_large_bodies_wait_for_the_budget_and_small_ones_do_not(cluster, c
         async with cluster.session.post(cluster.router.url + "/v1/completions", data=sent, headers=headers) as response:
             return (await response.json())["choices"][0]["text"]
 
-    # A body of unknown size may be the largest that is allowed, which here is more than the budget.
-    at_once = 1 if compressed else 2
-    cluster.prefill.at("render", hold, times=at_once)
+    cluster.prefill.at("render", hold, times=8)
     asking = asyncio.gather(*(ask() for _ in range(8)))
-    await until(lambda: len(held) == at_once and budget.waiting == 8 - at_once)
-    assert budget.held == at_once * len(data)
+    await until(lambda: held and len(held) + budget.waiting == 8)
+    # Bodies of unknown size hold what has come of them, and one at a time may then pass the budget.
+    assert budget.held <= budget.size + len(data) if compressed else budget.held == 2 * len(data)
+    cluster.prefill.engine.hook = None
     assert (await cluster.ask({"prompt": "say: small"}))["choices"][0]["text"] == "small"
     with pytest.raises(ServeError, match=r"limit of 5 MiB of requests \(--body-budget\)") as caught:
         await cluster.client.tokenize(chat("Hi", images=[bytes(2 << 20)]))

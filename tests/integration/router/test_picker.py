@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from pdserve.router.fleet import pool
+from pdserve.router.fleet import discovery
 from pdserve.transport import net
 from tests.support.cluster import until
 
@@ -77,7 +77,7 @@ async def test_a_pod_that_dns_does_not_list_yet_gets_a_retryable_refusal_and_the
     async def resolve(*_):
         return set(listed)
 
-    monkeypatch.setattr(pool, "resolve", resolve)
+    monkeypatch.setattr(discovery, "resolve", resolve)
     await cluster.worker("decode")
     await cluster.add_router(sidecar=True, prefill=[f"prefill.test:{port}"], dns_seconds=0.01)
     await cluster.joined(old, cluster.decode)

@@ -149,7 +149,9 @@ async def test_workers_pair_only_within_their_group_and_the_rest_are_explained(c
     old = [await cluster.worker(role) for role in ("prefill", "decode")]
     new = [await cluster.worker("prefill", "--revision=v2")]
     port = free_port()
-    await cluster.start(0, 0, decode=[old[1].address, f"127.0.0.1:{port}", old[0].address])
+    misnamed = await cluster.worker("prefill")
+    cluster.prefills.remove(misnamed)
+    await cluster.start(0, 0, decode=[old[1].address, f"127.0.0.1:{port}", misnamed.address])
 
     async def pairs():
         answers = [await cluster.client.complete(text(f"{number}")) for number in range(24)]
