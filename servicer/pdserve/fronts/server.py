@@ -29,7 +29,7 @@ class RouterServer:
         self.rpc.add(router_pb2_grpc.add_RouterServiceServicer_to_server, front, front.refuse)
 
     async def run(self, stop: asyncio.Event) -> None:
-        router, config = self.router, self.router.config
+        router = self.router
         async with contextlib.AsyncExitStack() as stack:
             router.pool.start()
             stack.push_async_callback(router.pool.close)
@@ -44,7 +44,7 @@ class RouterServer:
             await self.rpc.serve_until(stop, router.unready, dead=lambda: False)
             logger.info("draining")
             router.draining = True
-            deadline = time.monotonic() + config.grace_seconds
+            deadline = time.monotonic() + router.config.grace_seconds
             while router.open_requests and time.monotonic() < deadline:
                 await asyncio.sleep(_POLL_SECONDS)
             router.end_requests()  # Each front gives its requests a second to send the error.

@@ -18,8 +18,10 @@ from pdserve_proto.v1 import worker_pb2 as wb
 
 logger = logging.getLogger(__name__)
 
-# A worker is asked this often, within the time that it keeps unused weights, to keep them or to try a load again.
+# A worker is asked this often, within the time that it keeps unused weights, to keep those that are in use.
 _ROUNDS = 6
+_LONGEST_PAUSE_SECONDS = 600
+_COMMITS = 3
 
 
 class Adapters:
@@ -41,6 +43,8 @@ class Adapters:
                 raise invalid(f"give the adapter a name of its own, not {name!r}", "lora_name")
             base = self._pool.own_name(asked or owner)
             record.model = self._base_of(base) or base
+            if owner not in ("", record.model) and record.model:
+                raise invalid(f"the adapter {name!r} belongs to {owner!r}: unload it first", "base_model_name")
             if not (workers := self._workers(record.model)):
                 kind = Kind.MODEL_NOT_FOUND if asked else Kind.UNAVAILABLE
                 raise ServeError(kind, f"no worker serves {asked or 'a model'!r}", "base_model_name")
@@ -73,41 +77,55 @@ class Adapters:
     async def _hold(self, worker: WorkerClient, record: wb.AdapterRecord) -> str:
         """A worker that is lost meanwhile gives no digest. It gets the adapter when it is back."""
         try:
-            self._coming.add((record.name, weights := await worker.give_adapter(record, named=False)))
+            self._coming.add((record.name, weights := await self._call(worker, record, named=False)))
         except ServeError as error:
             if worker.lost.is_set():
                 return ""
             raise ServeError(error.kind, f"{worker.address}: {error.message}", error.param) from None
         return weights
 
+    async def _call(self, worker: WorkerClient, record: wb.AdapterRecord, named: bool) -> str:
+        response = await worker.give_adapter(record, named)
+        if worker.update_adapters(response.state):
+            self._pool.regroup()
+        return response.weights
+
     async def _commit(self, record: wb.AdapterRecord) -> None:
-        records = self._pool.adapter_records
-        record.version = 1 + (records[record.name].version if record.name in records else 0)
-        records[record.name] = record
-        self._pool.regroup()
-        await together([self._give(worker, [record]) for worker in self._workers(record.model)])
+        """The workers' replies may show a later record from another router, which this one then has to follow."""
+        records, name = self._pool.adapter_records, record.name
+        for _ in range(_COMMITS):
+            record.version = 1 + (records[name].version if name in records else 0)
+            records[name] = record
+            self._pool.regroup()
+            await together([self._give(worker, [record]) for worker in self._workers(record.model)])
+            if records[name].weights == record.weights:
+                return
+        raise ServeError(Kind.UNAVAILABLE, f"other routers keep changing the adapter {name!r}")
 
     async def _give(self, worker: WorkerClient, records: Iterable[wb.AdapterRecord]) -> None:
         for record in records:
             try:
-                await worker.give_adapter(record, named=True)
+                await self._call(worker, record, named=True)
             except ServeError as error:
                 if worker.failing_adapters.get(record.name) != error.message and not worker.lost.is_set():
                     fields = {"address": worker.address, "adapter": record.name, "cause": error.message}
                     logger.warning("a worker cannot load an adapter", extra=fields)
                 worker.failing_adapters[record.name] = error.message
-            else:
-                worker.failing_adapters.pop(record.name, None)
-                self._pool.regroup()
 
     def _lacking(self, worker: WorkerClient) -> list[wb.AdapterRecord]:
         own, model = {each.name: each for each in worker.adapter_state.records}, worker.info.model_names[0]
         return [r for r in self._pool.adapter_records.values() if r.model == model and is_later(r, own.get(r.name))]
 
-    async def _catch_up(self, worker: WorkerClient, records: list[wb.AdapterRecord]) -> None:
-        await self._give(worker, records)
-        if any(record.name in worker.failing_adapters for record in records):
-            await asyncio.sleep(KEPT_SECONDS / _ROUNDS)
+    async def _catch_up(self, worker: WorkerClient) -> None:
+        """A try reads all of an adapter's files, so failures are tried ever more rarely."""
+        pause = KEPT_SECONDS / _ROUNDS
+        while worker.serving and (records := self._lacking(worker)):
+            await self._give(worker, records)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(pause):
+                    while worker.serving and self._lacking(worker) == records:
+                        await self._pool.next_change().wait()
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     async def run(self) -> None:
         """Brings each worker that joins up to date, and keeps the weights that a resume may need."""
@@ -115,18 +133,18 @@ class Adapters:
         async with Background() as tasks:
             tasks.spawn(self._keep_in_use(tasks))
             while True:
-                change = self._pool.next_change()
                 catching_up = {worker: task for worker, task in catching_up.items() if not task.done()}
                 for worker in self._pool.workers() if self._pool.adapter_records else ():
-                    if worker.serving and worker not in catching_up and (records := self._lacking(worker)):
-                        catching_up[worker] = tasks.spawn(self._catch_up(worker, records))
-                        catching_up[worker].add_done_callback(lambda _: self._pool.regroup())
-                await change.wait()
+                    lacking = {record.name for record in self._lacking(worker)}
+                    worker.failing_adapters = {n: why for n, why in worker.failing_adapters.items() if n in lacking}
+                    if lacking and worker not in catching_up:
+                        catching_up[worker] = tasks.spawn(self._catch_up(worker))
+                await self._pool.next_change().wait()
 
     async def _keep_in_use(self, tasks: Background) -> None:
         async def keep(worker: WorkerClient, name: str, weights: str) -> None:
             with contextlib.suppress(ServeError):
-                await worker.give_adapter(wb.AdapterRecord(name=name, weights=weights), named=False)
+                await self._call(worker, wb.AdapterRecord(name=name, weights=weights), named=False)
 
         while True:
             await asyncio.sleep(KEPT_SECONDS / _ROUNDS)

@@ -250,13 +250,12 @@ class WorkerClient(WorkerView):
             response: wb.ResetCacheResponse = await call
             return response.emptied
 
-    async def give_adapter(self, record: wb.AdapterRecord, named: bool) -> str:
-        """Has it hold the weights, and if `named` use them for new requests. Returns their digest."""
+    async def give_adapter(self, record: wb.AdapterRecord, named: bool) -> wb.AdapterResponse:
+        """Has it hold the weights, and if `named` use them for new requests."""
         method = self._common.SetAdapter if named else self._common.HoldAdapter
         with self._watching(call := method(record, timeout=_ADAPTER_SECONDS)):
             response: wb.AdapterResponse = await call
-        self.update_adapters(response.state)
-        return response.weights
+            return response
 
     async def forget_media(self, request: wb.ForgetMediaRequest) -> None:
         try:

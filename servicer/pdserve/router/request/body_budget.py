@@ -47,6 +47,8 @@ class Share:
     def take(self, size: int) -> bool:
         """Grows to this many bytes in all, if that needs no waiting."""
         budget, more = self.budget, size - self.size
+        if not self.size and self.tenant in budget.lines:
+            return False
         fits = not budget.lines and budget.held + more <= budget.size
         if taken := fits or budget.shares.is_owed(self.tenant, more, budget.size):
             budget.shares.add(self.tenant, more)

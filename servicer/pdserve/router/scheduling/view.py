@@ -95,7 +95,8 @@ class WorkerView:
     def weights(self, model: str) -> str:
         """The digest of the weights that new requests for this adapter get here. Empty if there are none."""
         if record := self.fleet.adapter_records.get(model):
-            return record.weights if self.holds(model, record.weights) else ""
+            fits = record.model == self.info.model_names[0] and self.holds(model, record.weights)
+            return record.weights if fits else ""
         return self.info.adapters.get(model, "")
 
     def holds(self, model: str, weights: str) -> bool:

@@ -8,6 +8,7 @@ from pdserve.client import pb
 from pdserve.router.fleet import adapters as routers_adapters
 from pdserve.worker import adapters as workers_adapters
 from pdserve_engine.errors import Kind, ServeError, invalid
+from pdserve_proto.v1 import worker_pb2 as wb
 from tests.support.cluster import until
 
 ASKED = pb.GenerateRequest(model="a", text="x" * 100, sampling={"max_tokens": 20})
@@ -128,6 +129,8 @@ async def test_a_worker_that_finds_other_files_later_does_not_serve_the_adapter_
     (member,) = (each for each in (await cluster.router.status()).members if each.address == late.address)
     assert "no longer holds the weights" in member.failing_adapters["a"]
     assert set(await asyncio.gather(*(admin.answer() for _ in range(8)))) == {expected}
+    await admin.load("third")
+    await until(lambda: not any(each.failing_adapters for each in cluster.router.router.pool.workers()))
 
 
 async def test_a_load_that_one_worker_cannot_do_changes_nothing(cluster, admin):
@@ -148,6 +151,24 @@ async def test_an_adapter_goes_to_the_workers_of_its_base_model(cluster, admin):
     assert (await admin.post("load", lora_path=str(admin.file), base_model_name="other"))[0] == 200
     assert [leg.worker_id for leg in (await cluster.client.complete(ASKED)).summary.legs] == [w.id for w in others]
     assert not held(cluster.prefills[1])
+
+    moving = {"lora_path": str(admin.file), "base_model_name": "m", "load_inplace": True}
+    assert "unload it first" in (await admin.post("load", **moving))[1]
+    assert [(await admin.post("unload"))[0], (await admin.post("load", **moving))[0]] == [200, 200]
+    answers = await asyncio.gather(*(cluster.client.complete(ASKED) for _ in range(12)))
+    assert not {leg.worker_id for each in answers for leg in each.summary.legs} & {worker.id for worker in others}
+
+
+async def test_a_change_through_a_router_that_has_not_heard_of_the_last_one_still_holds(cluster, admin):
+    await cluster.start(admin_key_file=admin.keys)
+    await admin.load("first")
+    admin.file.write_text("second")
+    unheard = wb.AdapterRecord(name="a", path=str(admin.file), weights="second", model="m", version=2)
+    for worker in (cluster.prefill, cluster.decode):
+        worker.state.adapters._on_change = lambda: None
+        await worker.state.adapters.set(unheard)
+    assert (await admin.post("unload"))[0] == 200
+    assert not (cluster.prefill.state.adapters.current or cluster.decode.state.adapters.current)
 
 
 async def test_mistakes_are_named(cluster, admin):

@@ -10,6 +10,7 @@ import pytest
 
 from pdserve.client import AsyncClient, chat
 from pdserve.router.request import bodies
+from pdserve.router.request.body_budget import Budget
 from pdserve.router.scheduling.queue import FairQueue, Place
 from pdserve_engine import limits
 from scripts.processes import Fleet
@@ -207,6 +208,17 @@ async def test_bodies_of_unknown_length_that_outgrow_the_budget_together_all_fin
     await cluster.start(body_budget_mib=1, **KEYS)
     assert await asyncio.gather(*(of_unknown_length(cluster, 3 * limits.MIB, LOUD) for _ in range(12))) == ["hi"] * 12
     await until(lambda: not cluster.router.router.budget.held)
+
+
+async def test_a_new_body_of_unknown_length_does_not_pass_its_tenants_line():
+    budget = Budget(10 * limits.MIB, lambda: 1)
+    with budget.share("a") as first, budget.share("a") as waiter, budget.share("a") as late:
+        assert first.take(6 * limits.MIB)
+        waiting = asyncio.create_task(waiter.grow(6 * limits.MIB, 10))
+        await until(lambda: budget.waiting)
+        assert not late.take(limits.MIB) and first.take(7 * limits.MIB)
+        first.shrink(0)
+        await waiting
 
 
 async def test_four_huge_requests_leave_room_for_another_keys(cluster):
