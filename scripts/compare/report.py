@@ -112,7 +112,8 @@ _FRONTS = {
 }
 _OURS_ALONE = {
     **{
-        f"routers_{name}_{figure}_ms": f"First token of long prompts, {label}: {figure}, ms"
+        f"routers_{name}_{burst}_{figure}_ms": f"First token of long prompts, {burst} at once, {label}: {figure}, ms"
+        for burst in routers.BURSTS
         for name, label in _FRONTS.items()
         for figure in ("mean", "p90")
     },

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
@@ -270,9 +271,9 @@ class Run:
             for name, program in programs.items():
                 recipes = [commands.another_router(wide.recipe, f"{name}-{n}", program) for n in range(routers.ROUTERS)]
                 fronts[name] = [await self._start(started, recipe, logs, wide) for recipe in recipes]
-            for round_ in range(self._config.rounds):
+            for burst, round_ in itertools.product(routers.BURSTS, range(self._config.rounds)):
                 for name in _rotated(list(fronts), round_):
-                    self._note(OURS, await routers.measure(name, fronts[name], round_))
+                    self._note(OURS, await routers.measure(name, fronts[name], burst, round_))
 
     async def _overload(self) -> None:
         config = self._config
