@@ -204,9 +204,8 @@ def auto(ours: Recipe, token_gap_ms: int | None = None) -> Recipe:
     return replace(ours, name=AUTO, router=router)
 
 
-def another_router(ours: Recipe, name: str, program: Sequence[str] = PDSERVE) -> Recipe:
-    router = _our_router(ours.engines)
-    return replace(ours, router=replace(router, name=name, line=[*program, *router.line[len(PDSERVE) :]]))
+def another_router(ours: Recipe, name: str) -> Recipe:
+    return replace(ours, router=replace(_our_router(ours.engines), name=name))
 
 
 def widened(pair: Recipe, config: Config, workers: int) -> Recipe:

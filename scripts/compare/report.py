@@ -105,11 +105,7 @@ _PLOTTED = {
     for figure, label in table.items()
     if re.fullmatch(r".*_(first|second)_token_ms|streams_cpu.*|(mix|goodput)_.*_per_second", figure)
 }
-_FRONTS = {
-    "one": "one router",
-    "declining": f"{routers.ROUTERS} routers",
-    "not_declining": f"{routers.ROUTERS} routers with no declining",
-}
+_FRONTS = {"one": "one router", "several": f"{routers.ROUTERS} routers"}
 _OURS_ALONE = {
     **{
         f"routers_{name}_{burst}_{figure}_ms": f"First token of long prompts, {burst} at once, {label}: {figure}, ms"

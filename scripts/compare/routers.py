@@ -1,21 +1,14 @@
-"""First tokens when several routers share the prefill workers, with and without declining.
-
-As a program, this is the `pdserve` command with a router that lets no worker decline.
-"""
+"""First tokens when several routers share the prefill workers."""
 
 import asyncio
 import random
-import sys
 from collections.abc import Sequence
 
-from pdserve.cli.main import main
-from pdserve.router.scheduling import placement
 from pdserve.tools.bench import figures
 from scripts.compare import goodput
 from scripts.compare.serving import Figures, timed
 from scripts.compare.stack import Stack
 
-WITHOUT_DECLINING = (sys.executable, "-m", __name__)
 ROUTERS = 4
 # This keeps three prefill workers busy for about half of their time.
 _SECONDS, _REQUESTS = 8, 56
@@ -34,8 +27,3 @@ async def measure(name: str, routers: Sequence[Stack], burst: int, seed: int) ->
     routers[0].require_success(records := [record for each in sent for record in each])
     waits = timed(figures.spread(map(figures.first_token, records)))
     return {f"routers_{name}_{burst}_mean_ms": waits.mean, f"routers_{name}_{burst}_p90_ms": waits.p90}
-
-
-if __name__ == "__main__":
-    placement.MOST_DECLINES = 0
-    main()

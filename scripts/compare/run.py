@@ -11,7 +11,6 @@ from typing import TypeVar
 
 import psutil
 
-from pdserve.cli.up.children import PDSERVE
 from pdserve.tools.bench import load
 from pdserve.tools.bench.report import number
 from scripts.compare import (
@@ -263,14 +262,12 @@ class Run:
         return limits
 
     async def _routers(self, pair: Stack) -> None:
-        logs, programs = self._logs / "placement", {"declining": PDSERVE, "not_declining": routers.WITHOUT_DECLINING}
+        logs = self._logs / "placement"
         async with contextlib.AsyncExitStack() as started:
             wide = await self._start(started, commands.widened(pair.recipe, self._config, goodput.WORKERS), logs, pair)
             await mixes.warm_up(wide)
-            fronts = {"one": [wide]}
-            for name, program in programs.items():
-                recipes = [commands.another_router(wide.recipe, f"{name}-{n}", program) for n in range(routers.ROUTERS)]
-                fronts[name] = [await self._start(started, recipe, logs, wide) for recipe in recipes]
+            recipes = [commands.another_router(wide.recipe, f"router-{n}") for n in range(routers.ROUTERS)]
+            fronts = {"one": [wide], "several": [await self._start(started, each, logs, wide) for each in recipes]}
             for burst, round_ in itertools.product(routers.BURSTS, range(self._config.rounds)):
                 for name in _rotated(list(fronts), round_):
                     self._note(OURS, await routers.measure(name, fronts[name], burst, round_))

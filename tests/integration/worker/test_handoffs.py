@@ -187,3 +187,14 @@ async def test_calls_in_parts_are_put_together_and_a_bad_one_fails_alone(pair):
     events = [event async for step in decode.DecodeMany(iter(messages)) for event in step.events]
     assert "".join(event.delta.text for event in events if event.call_id == 1) == "hi"
     assert [event.error.param for event in events if event.call_id == 2] == ["start_part"]
+
+
+async def test_a_callers_own_router_can_have_prefill_decline_a_prompt_behind_others(pair):
+    reached, ahead = pair.prefill.hang("prefill"), asyncio.create_task(pair.client.complete(text("x" * 100)))
+    await reached.wait()
+    prefill, _ = await pair.direct()
+    hints = [wb.Hint(router_id="mine", most_tokens_ahead=most) for most in (1, 10_000)]
+    declined, taken = [await prefill.Prefill(pair.prefill_request(text(), hint=hint, prefill_id="mine")) for hint in hints]
+    assert declined.declined.prompts == 1 and not declined.continuation.plan and taken.continuation.plan
+    await prefill.Abandon(wb.AbandonRequest(prefill_id="mine"))
+    ahead.cancel()

@@ -11,7 +11,6 @@ import grpc
 
 from pdserve.contract import errors
 from pdserve.contract.adapters import is_later
-from pdserve.contract.load import Work
 from pdserve.router.fleet.decode_stream import DecodeStream, OnEvent
 from pdserve.router.fleet.prefill_streams import OnAhead, PrefillStreams
 from pdserve.router.scheduling.reservations import ReservationHandle
@@ -26,10 +25,6 @@ from pdserve_proto.v1 import worker_pb2_grpc as stubs
 _CLEAN_UP_SECONDS = 30
 # An adapter may have to be downloaded.
 _ADAPTER_SECONDS = 600
-
-
-class Declined(Exception):
-    """Other routers have filled the prefill worker since its last report, so it has not started on the prompt."""
 
 
 class WorkerClient(WorkerView):
@@ -200,8 +195,6 @@ class WorkerClient(WorkerView):
         prefill_id = secrets.token_hex(12)
         try:
             yield prefill_id
-        except Declined:
-            raise
         except BaseException:
             self._send_later(self._prefill.Abandon, wb.AbandonRequest(prefill_id=prefill_id))
             raise
@@ -218,9 +211,6 @@ class WorkerClient(WorkerView):
             await self.confirm()
             problem = f"the prefill worker at {self.address} is alive, but its stream ended before it had the request"
             raise ServeError(Kind.UNAVAILABLE, problem)
-        if response.HasField("declined"):
-            self.change_others(backlog=Work.from_proto(response.declined))
-            raise Declined
         return response
 
     def precompute(self, answered: wb.Continuation) -> None:

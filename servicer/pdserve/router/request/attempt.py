@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from pdserve.contract.deltas import AnyDelta
 from pdserve.router.fleet.health import Health
-from pdserve.router.fleet.worker_client import Declined, WorkerClient
+from pdserve.router.fleet.worker_client import WorkerClient
 from pdserve.router.request.answer import AnswerState
 from pdserve.router.request.calls import Calls
 from pdserve.router.request.retry import Outcome, Paused, Stage
@@ -54,9 +54,6 @@ class Attempt:
         self._late = self._health.doubt_after(_LATE_SECONDS + _LATE_FACTOR * predicted, (worker,))
         try:
             yield
-        except Declined:
-            answer.legs.pop()
-            raise
         except ServeError as error:
             self._failed, leg.failure = worker, error.kind.value  # type: ignore[assignment]
             raise
@@ -145,7 +142,7 @@ class Attempt:
         self._answer.put_request_away()
         self._send_held()
 
-    def outcome(self, cause: ServeError | Declined | Paused) -> Outcome:
+    def outcome(self, cause: ServeError | Paused) -> Outcome:
         assignment, answer = self.assignment, self._answer
         if isinstance(cause, ServeError) and cause.kind is Kind.PREEMPTED and assignment.placement.name == "prefill":
             assignment.decode.needed_at = clock.now()  # It was taken back, perhaps for another router's prompt.

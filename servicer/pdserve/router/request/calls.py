@@ -54,7 +54,6 @@ class Calls:
             local_reason=self._local_reason,
             length=answer.length,
             answered=answer.answered,
-            declines=retry.declines,
         )
 
     async def for_prefill(

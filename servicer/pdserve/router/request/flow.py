@@ -6,7 +6,7 @@
 import asyncio
 import functools
 
-from pdserve.router.fleet.worker_client import Declined, WorkerClient
+from pdserve.router.fleet.worker_client import WorkerClient
 from pdserve.router.request.answer import AnswerState
 from pdserve.router.request.attempt import Attempt
 from pdserve.router.request.calls import Calls
@@ -56,7 +56,7 @@ class Flow:
                     decoding = self._decode(attempt, call, call_id)
                     del call  # It may hold the whole request, which must not stay in memory for the whole answer.
                     await decoding
-        except (ServeError, Declined, Paused) as cause:  # A worker failed or died, prefill is busy, or the caller lags.
+        except (ServeError, Paused) as cause:  # A worker failed or died, or the caller lags.
             return attempt.outcome(cause)
         return None
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from pdserve.router.config import RouterConfig
 from pdserve.router.fleet.health import Failure, Health, Subject
-from pdserve.router.fleet.worker_client import Declined, WorkerClient
+from pdserve.router.fleet.worker_client import WorkerClient
 from pdserve.runtime import clock
 from pdserve_engine.errors import Kind, ServeError
 
@@ -38,7 +38,7 @@ class Stage(enum.Flag):
 class Outcome:
     """How an attempt ended early."""
 
-    cause: ServeError | Declined | Paused
+    cause: ServeError | Paused
     worker: WorkerClient
     """The worker that failed."""
     prefill: WorkerClient | None = None
@@ -68,7 +68,6 @@ class Retry:
 
     def __init__(self, config: RouterConfig, health: Health, choices: int = 1) -> None:
         self.avoid: set[str] = set()
-        self.declines = 0
         self.send_media = False
         """Decode gets the media itself, in place of its identity."""
         self.send_copies = False
@@ -97,7 +96,6 @@ class Retry:
         if isinstance(error, Paused) or (outcome.progressed and kind is not Kind.DIVERGED):
             self._forgive()
         if not isinstance(error, ServeError):
-            self.declines += isinstance(error, Declined)
             return Next.PLACE_AGAIN
         if outcome.begun or kind is not Kind.OVERLOADED:
             self._refused_until = math.inf

@@ -75,7 +75,7 @@ class Admission(Generic[W]):
 
     def _enter(self, ticket: _Ticket[W]) -> None:
         asked, queue = ticket.asked, self.queue
-        ahead, caller = asked.resume or bool(asked.declines), asked.caller
+        ahead, caller = asked.resume, asked.caller
         queue.add(ticket, Place(caller.name, asked.request.priority, caller.own_priority, ahead), ticket.since)
         self._waiting[asked.criteria] += 1
         self._dispatch()

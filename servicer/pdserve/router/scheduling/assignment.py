@@ -6,13 +6,10 @@ from typing import Generic
 from pdserve.contract.capacity import Capacity
 from pdserve.contract.load import Load, Work
 from pdserve.router.scheduling.placement import Placement, starts_late
-from pdserve.router.scheduling.score import OWN_WEIGHT, PromptEstimate
+from pdserve.router.scheduling.score import PromptEstimate
 from pdserve.router.scheduling.view import W
 from pdserve.runtime import clock
 from pdserve_proto.v1 import worker_pb2 as wb
-
-# A prefill worker declines a prompt if other routers have put this much more ahead of it than its cache would save.
-_BEARABLE_SECONDS = 0.05
 
 
 class Assignment(Generic[W]):
@@ -47,7 +44,6 @@ class Assignment(Generic[W]):
         self._tenant = tenant
         worker.window.change(tenant, self.work)
         worker.window.isolated |= suspected
-        self._others_ahead = worker.others.backlog.tokens
         self._loads: dict[W, Load] = {}
         for each in filter(None, (prefill, decode)):
             computes = each is worker
@@ -82,10 +78,6 @@ class Assignment(Generic[W]):
         if worker is self._computes:
             hint.MergeFrom(wb.Hint(work=self.work.to_proto(), marks=self._hashes, token_gap_seconds=self._gap))
             hint.chunk_tokens = self.placement.chunk_tokens
-            if self.placement.tentative:
-                bearable = _BEARABLE_SECONDS / max(worker.speeds.prompt_token_seconds, 1e-9)
-                saved = OWN_WEIGHT * (self._prompt.tokens - self.work.tokens)
-                hint.most_tokens_ahead = self._others_ahead + int(worker.ranks * (bearable + saved))
         elif worker is self.decode and self._gap is not None:
             hint.marks.extend(self._prompt.hashes.values(with_media=False))
             hint.work.tokens = self._prompt.work(worker).tokens

@@ -35,7 +35,6 @@ _NEEDED_BUSY = 0.8
 _LEAST_SEQUENCE_SHARE = 0.02
 # How many requests are looked at behind one that waits for a free worker.
 LOOK_AHEAD = 8
-MOST_DECLINES = 3
 # After this share of `--queue-timeout`, a request gets turns whatever its priority, and may displace lent streams.
 OVERDUE_SHARE = 0.1
 
@@ -55,8 +54,6 @@ class Placement(Generic[W]):
     decode: W
     """The worker that generates the answer, of either role."""
     reason: str
-    tentative: bool = False
-    """Prefill may decline it, if other routers have got there first."""
     chunk_tokens: int = 0
     """The prompt tokens that decode computes in one step beside its streams. With 0, its own limit applies."""
 
@@ -105,8 +102,7 @@ def _split(
         prefill = score.cheapest(prefills, prompt, now)
         for decode in ranked:
             if options.pair(prefill, decode) and options.has_room(decode, True):
-                free = len(prefills) > 1 and not (prompt.key or prompt.holders or prompt.answered)
-                return Placement(prefill, decode, reason, tentative=free and prompt.declines < MOST_DECLINES)
+                return Placement(prefill, decode, reason)
         alike = not prefill.fleet.standings  # Workers of one kind then have the same partners.
         prefills = [w for w in prefills if w is not prefill and not (alike and w.kind == prefill.kind)]
     return Wait.ROOM

@@ -125,7 +125,6 @@ class Placer(Generic[W]):
             asked.answered,
             affinity_key(asked.request) if summary.keyed else b"",
             asked.holders,
-            asked.declines,
             waited >= self._fleet.config.queue_timeout_seconds * placement.OVERDUE_SHARE,
             waited,
         )

@@ -46,5 +46,3 @@ class SchedulingRequest:
     length: int = 0
     """The tokens of the prompt and of the answer so far, once a worker has counted them."""
     answered: int = 0
-    declines: int = 0
-    """How often a prefill worker has declined it. It then keeps its turn."""

@@ -14,7 +14,7 @@ from pdserve.router.scheduling.view import W, WorkerView
 LOAD_BOUND = (1.25, 4)
 _RECENT_BOUND = (1.15, 8)
 # The time to compute a prompt also delays every later prompt, so it counts this many times as much as its wait.
-OWN_WEIGHT = 3
+_OWN_WEIGHT = 3
 # Predictions are rough. Costs this close to the least count as equal.
 _TIE = 1.1
 # A popular prefix is computed on one more worker once that time, divided by the prefix's uses so far, is below this.
@@ -37,8 +37,6 @@ class PromptEstimate:
     """Set if the caller gave a `prompt_cache_key`."""
     holders: Set[str] = frozenset()
     """The worker that has most of the media that it names by id."""
-    declines: int = 0
-    """How often a prefill worker has declined it."""
     overdue: bool = False
     """It has waited long in the router's queue."""
     waited: float = 0
@@ -148,7 +146,7 @@ def cheapest(workers: Sequence[W], prompt: PromptEstimate, now: float) -> W:
         if (key := (prefix and worker.trust, prefix, remembered.get(worker))) not in priced:
             work = prompt.work(worker)
             seconds = speeds.computing(work) + prompt.unrendered(worker) * speeds.render_seconds
-            priced[key] = OWN_WEIGHT * seconds, work.tokens
+            priced[key] = _OWN_WEIGHT * seconds, work.tokens
         return priced[key]
 
     prices = [price(worker) for worker in workers]
