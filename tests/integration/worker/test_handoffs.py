@@ -194,7 +194,9 @@ async def test_a_callers_own_router_can_have_prefill_decline_a_prompt_behind_oth
     await reached.wait()
     prefill, _ = await pair.direct()
     hints = [wb.Hint(router_id="mine", most_tokens_ahead=most) for most in (1, 10_000)]
-    declined, taken = [await prefill.Prefill(pair.prefill_request(text(), hint=hint, prefill_id="mine")) for hint in hints]
+    declined, taken = [
+        await prefill.Prefill(pair.prefill_request(text(), hint=hint, prefill_id="mine")) for hint in hints
+    ]
     assert declined.declined.prompts == 1 and not declined.continuation.plan and taken.continuation.plan
     await prefill.Abandon(wb.AbandonRequest(prefill_id="mine"))
     ahead.cancel()
