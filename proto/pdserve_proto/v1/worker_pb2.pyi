@@ -501,7 +501,7 @@ class GetInfoRequest(_message.Message):
     def __init__(self, ask_engine: _Optional[bool] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("worker_id", "role", "model_names", "max_model_len", "pairing", "max_requests", "kv_block_size", "kv_blocks", "version", "kv_shape", "attention_windows", "takes_pictures", "max_sequences", "kv_block_bytes", "kv_tokens", "dialects", "adapters", "ranks", "step_tokens", "lends", "prefills_in_turn", "kv_groups", "in_flight_tokens", "kv_path", "contract_revision", "uptime_seconds")
+    __slots__ = ("worker_id", "role", "model_names", "max_model_len", "pairing", "max_requests", "kv_block_size", "kv_blocks", "version", "kv_shape", "attention_windows", "takes_pictures", "max_sequences", "kv_block_bytes", "kv_tokens", "dialects", "adapters", "ranks", "step_tokens", "lends", "prefills_in_turn", "kv_groups", "in_flight_tokens", "kv_path", "contract_revision")
     class PairingEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -541,7 +541,6 @@ class WorkerInfo(_message.Message):
     IN_FLIGHT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     KV_PATH_FIELD_NUMBER: _ClassVar[int]
     CONTRACT_REVISION_FIELD_NUMBER: _ClassVar[int]
-    UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     role: _inference_pb2.Role
     model_names: _containers.RepeatedScalarFieldContainer[str]
@@ -567,8 +566,7 @@ class WorkerInfo(_message.Message):
     in_flight_tokens: int
     kv_path: KvPath
     contract_revision: int
-    uptime_seconds: float
-    def __init__(self, worker_id: _Optional[str] = ..., role: _Optional[_Union[_inference_pb2.Role, str]] = ..., model_names: _Optional[_Iterable[str]] = ..., max_model_len: _Optional[int] = ..., pairing: _Optional[_Mapping[str, str]] = ..., max_requests: _Optional[int] = ..., kv_block_size: _Optional[int] = ..., kv_blocks: _Optional[int] = ..., version: _Optional[str] = ..., kv_shape: _Optional[_Union[KvShape, _Mapping]] = ..., attention_windows: _Optional[_Iterable[int]] = ..., takes_pictures: _Optional[bool] = ..., max_sequences: _Optional[int] = ..., kv_block_bytes: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., dialects: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Mapping[str, str]] = ..., ranks: _Optional[int] = ..., step_tokens: _Optional[int] = ..., lends: _Optional[bool] = ..., prefills_in_turn: _Optional[bool] = ..., kv_groups: _Optional[_Iterable[_Union[KvGroup, _Mapping]]] = ..., in_flight_tokens: _Optional[int] = ..., kv_path: _Optional[_Union[KvPath, _Mapping]] = ..., contract_revision: _Optional[int] = ..., uptime_seconds: _Optional[float] = ...) -> None: ...
+    def __init__(self, worker_id: _Optional[str] = ..., role: _Optional[_Union[_inference_pb2.Role, str]] = ..., model_names: _Optional[_Iterable[str]] = ..., max_model_len: _Optional[int] = ..., pairing: _Optional[_Mapping[str, str]] = ..., max_requests: _Optional[int] = ..., kv_block_size: _Optional[int] = ..., kv_blocks: _Optional[int] = ..., version: _Optional[str] = ..., kv_shape: _Optional[_Union[KvShape, _Mapping]] = ..., attention_windows: _Optional[_Iterable[int]] = ..., takes_pictures: _Optional[bool] = ..., max_sequences: _Optional[int] = ..., kv_block_bytes: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., dialects: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Mapping[str, str]] = ..., ranks: _Optional[int] = ..., step_tokens: _Optional[int] = ..., lends: _Optional[bool] = ..., prefills_in_turn: _Optional[bool] = ..., kv_groups: _Optional[_Iterable[_Union[KvGroup, _Mapping]]] = ..., in_flight_tokens: _Optional[int] = ..., kv_path: _Optional[_Union[KvPath, _Mapping]] = ..., contract_revision: _Optional[int] = ...) -> None: ...
 
 class KvPath(_message.Message):
     __slots__ = ("host_id", "pid_namespace", "gpus", "cuda_ipc", "rdma_networks", "rdma_problems")
@@ -631,7 +629,7 @@ class WatchStatusRequest(_message.Message):
     def __init__(self, router_id: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., forget_holders: _Optional[bool] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("state", "requests", "running", "waiting", "kv_blocks_used", "engine_silent_seconds", "closing", "backlog", "streams", "speeds", "seen", "cache_resets", "prompt_tokens", "cached_tokens", "holders_seconds", "fetching", "adapters")
+    __slots__ = ("state", "requests", "running", "waiting", "kv_blocks_used", "engine_silent_seconds", "closing", "backlog", "streams", "speeds", "seen", "cache_resets", "prompt_tokens", "cached_tokens", "holders_seconds", "fetching", "adapters", "uptime_seconds")
     STATE_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
@@ -649,6 +647,7 @@ class WorkerStatus(_message.Message):
     HOLDERS_SECONDS_FIELD_NUMBER: _ClassVar[int]
     FETCHING_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
     state: WorkerState
     requests: int
     running: int
@@ -666,4 +665,5 @@ class WorkerStatus(_message.Message):
     holders_seconds: float
     fetching: int
     adapters: AdapterState
-    def __init__(self, state: _Optional[_Union[WorkerState, str]] = ..., requests: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_used: _Optional[int] = ..., engine_silent_seconds: _Optional[float] = ..., closing: _Optional[bool] = ..., backlog: _Optional[_Union[Work, _Mapping]] = ..., streams: _Optional[int] = ..., speeds: _Optional[_Union[Speeds, _Mapping]] = ..., seen: _Optional[_Iterable[_Union[SeenPrompt, _Mapping]]] = ..., cache_resets: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., holders_seconds: _Optional[float] = ..., fetching: _Optional[int] = ..., adapters: _Optional[_Union[AdapterState, _Mapping]] = ...) -> None: ...
+    uptime_seconds: float
+    def __init__(self, state: _Optional[_Union[WorkerState, str]] = ..., requests: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_used: _Optional[int] = ..., engine_silent_seconds: _Optional[float] = ..., closing: _Optional[bool] = ..., backlog: _Optional[_Union[Work, _Mapping]] = ..., streams: _Optional[int] = ..., speeds: _Optional[_Union[Speeds, _Mapping]] = ..., seen: _Optional[_Iterable[_Union[SeenPrompt, _Mapping]]] = ..., cache_resets: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., holders_seconds: _Optional[float] = ..., fetching: _Optional[int] = ..., adapters: _Optional[_Union[AdapterState, _Mapping]] = ..., uptime_seconds: _Optional[float] = ...) -> None: ...

@@ -509,7 +509,7 @@ class WorkerServiceServicer:
     """
 
     def GetInfo(self, request, context):
-        """Facts that hold for the life of the process, but for its adapters and its uptime.
+        """Facts that hold for the life of the process, but for adapters that are loaded later.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

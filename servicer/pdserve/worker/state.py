@@ -92,7 +92,7 @@ class Worker:
         self._started_at = clock.now()
 
     def describe(self) -> wb.WorkerInfo:
-        info = wb.WorkerInfo(uptime_seconds=clock.now() - self._started_at, adapters=self.adapters.current)
+        info = wb.WorkerInfo(adapters=self.adapters.current)
         info.MergeFrom(self.info)
         return info
 
@@ -230,6 +230,7 @@ class Worker:
         status = wb.WorkerStatus(
             state=self.state,
             closing=self.closing,
+            uptime_seconds=clock.now() - self._started_at,
             running=load.running,
             waiting=load.waiting,
             kv_blocks_used=load.blocks_used,

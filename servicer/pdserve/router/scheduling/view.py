@@ -70,8 +70,7 @@ class WorkerView:
         self.fleet = fleet
         self.status = wb.WorkerStatus()
         self.held_adapters = set(info.adapters.items())
-        self.started_at = now - info.uptime_seconds
-        self.heard_at = now
+        self.heard_at = self._status_at = now
         self.speeds = Speeds()
         self.room = RoomView(self.footprint, send)
         self.window = Window(info)
@@ -91,6 +90,10 @@ class WorkerView:
         self._progress_at = now
         self._busy, self._busy_at = 0.0, now
         self._recent = 0.0
+
+    @property
+    def started_at(self) -> float:
+        return self._status_at - self.status.uptime_seconds
 
     def weights(self, model: str) -> str:
         """The digest of the weights that new requests for this adapter get here. Empty if there are none."""
@@ -158,7 +161,8 @@ class WorkerView:
             self.trust = max(_LEAST_TRUST, self.trust + (share - self.trust) * _TRUST_STEP)
 
     def update(self, status: wb.WorkerStatus) -> None:
-        before, self.status, self.heard_at = self.status, status, clock.now()
+        before, self.status = self.status, status
+        self.heard_at = self._status_at = clock.now()
         fleet = self.fleet
         if not before.state or status.cache_resets != before.cache_resets:
             fleet.prefixes.add(self, self.ranks * self.info.kv_tokens)
