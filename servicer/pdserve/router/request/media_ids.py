@@ -1,11 +1,12 @@
 """Asks the workers which files a caller's media ids name, and tells them when an id has a new file.
 
-Every worker is told, so a lookup asks only two, however large the fleet is. `worker/media/directory.py` says why
-what they know is never out of date.
+Every worker is told, so a lookup asks only a few, however large the fleet is. A worker that one router cannot reach
+misses that router's news without knowing it, so an id's holder and two other workers have to agree.
 """
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from pdserve.router.config import RouterConfig
@@ -14,8 +15,9 @@ from pdserve.router.fleet.worker_client import WorkerClient
 from pdserve_engine.errors import unknown_media
 from pdserve_proto.v1 import worker_pb2 as wb
 
-# If one of the two workers has not answered after this long, the other's answer is used alone.
+# A worker that has not answered after this long is passed over, if the others know the ids.
 _SECOND_OPINION_SECONDS = 1
+_WITNESSES, _MOST_OTHERS = 2, 8
 
 
 class MediaIds:
@@ -53,7 +55,7 @@ class MediaIds:
             asked = self._best_informed([worker for worker in workers if patient or not worker.overdue(now)])
             seconds = None if patient else _SECOND_OPINION_SECONDS
             replies = await asyncio.gather(*(self.ask(worker, wanted, seconds=seconds) for worker in asked))
-            told = [each for reply in replies if reply for each in reply.told]
+            told = await self._with_witnesses(dict(zip(asked, replies, strict=True)), workers)
             found = {each.uuid: each for each in told}
             disputed = {each.uuid for each in told if each.digest != found[each.uuid].digest}
             if not (missing := [uuid for uuid in uuids if uuid not in found or uuid in disputed]):
@@ -61,6 +63,23 @@ class MediaIds:
             if all(replies) and asked == self._best_informed(workers):
                 raise unknown_media(missing)
             patient = True
+
+    async def _with_witnesses(
+        self, replies: dict[WorkerClient, wb.FindMediaResponse | None], workers: Sequence[WorkerClient]
+    ) -> list[wb.NamedMedia]:
+        """All that these replies tell, and what other workers know of the ids that too few of them have."""
+        told = [(worker, each) for worker, reply in replies.items() if reply for each in reply.told]
+        witnesses = Counter(each.uuid for worker, each in told if each.holder != worker.id)
+        doubted = [wb.NamedMedia(uuid=uuid) for uuid in {each.uuid for _, each in told} if witnesses[uuid] < _WITNESSES]
+        known, now = [each for _, each in told], time.monotonic()
+        if not doubted:
+            return known
+        others = [
+            each for each in workers if each not in replies and each.role in self._roles and not each.overdue(now)
+        ]
+        others = sorted(others, key=lambda worker: worker.told_since)[:_MOST_OTHERS]
+        more = await asyncio.gather(*(self.ask(worker, doubted, seconds=_SECOND_OPINION_SECONDS) for worker in others))
+        return [*(each for reply in more if reply for each in reply.told), *known]
 
     def announce(self, media: Iterable[wb.NamedMedia]) -> list[asyncio.Task[None]]:
         request = wb.ForgetMediaRequest(caller=self.caller, cache_salt=self._cache_salt, media=media)

@@ -1,7 +1,7 @@
 """What routers have told a worker of media ids: each one's newest file, and the worker that holds it.
 
 A router tells every worker before it ends a request that gave an id a file, and gives up only on a worker that it has
-lost. So a worker forgets everything whenever a router may have lost it, and what it does know is never out of date.
+lost. So a worker forgets everything when it has been silent for too long, and when such a router joins it again.
 """
 
 import contextlib

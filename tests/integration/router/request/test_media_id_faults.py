@@ -73,6 +73,39 @@ async def test_a_worker_that_was_cut_off_forgets_an_old_file(cluster, reader):
         assert await is_a_miss(cluster)
 
 
+@pytest.mark.parametrize("second_opinion", ["restarted", "cut off too"])
+async def test_no_router_takes_an_old_file_from_a_worker_that_only_the_writer_cannot_reach(cluster, second_opinion):
+    holder, other, decode = [await cluster.worker(role) for role in ("prefill", "prefill", "decode")]
+    reader = await cluster.add_router()
+    await cluster.joined(holder, other, decode)
+    await until(lambda: min(reader.router.pool.workers(), key=lambda each: each.told_since).id == holder.id)
+    await said(cluster, b"cat", headers=on(holder))
+    later = await cluster.worker("decode")
+    await cluster.add_router(prefill=[other.address], decode=[later.address])
+    await cluster.joined(other, later)
+    await said(cluster, b"dog")
+    cluster.router = reader
+    if second_opinion == "restarted":
+        await cluster.joined(*await restart(cluster, decode))
+    assert await is_a_miss(cluster)
+
+
+async def test_no_reply_ends_until_a_worker_whose_connection_broke_is_back(cluster):
+    holder, other, decode = [await cluster.worker(role) for role in ("prefill", "prefill", "decode")]
+    async with Relay(holder.address) as link:
+        await cluster.add_router(prefill=[link.address, other.address])
+        await cluster.joined(holder, other, decode)
+        await said(cluster, b"cat", headers=on(link))
+        link.cut()
+        await link.refuse_for(0)
+        await until(lambda: holder.id not in cluster.router.serving())
+        sending = asyncio.create_task(said(cluster, b"dog"))
+        assert not (await asyncio.wait([sending], timeout=0.5))[0]
+        link.mend()
+        await sending
+        assert holder.id in cluster.router.serving()
+
+
 async def test_a_worker_that_a_router_had_not_reached_forgets_an_old_file(cluster):
     await cluster.start(prefills=2)
     holder, other = cluster.prefills
@@ -243,9 +276,9 @@ async def test_an_id_outlives_a_freeze_of_its_holder(cluster, tmp_path):
 
 
 @pytest.mark.parametrize("workers", [1, 8])
-async def test_a_request_that_names_ids_makes_as_many_calls_in_any_fleet(cluster, monkeypatch, workers):
+async def test_a_request_that_names_ids_makes_few_calls_in_any_fleet(cluster, monkeypatch, workers):
     await cluster.start(prefills=workers, decodes=workers)
-    await said(cluster, b"cat")
+    await said(cluster, b"cat", headers=on(cluster.prefills[-1]))
     await cluster.start(0, 0)  # A second router, which has never heard of the id.
     calls = []
     for name in ("find", "forget"):
