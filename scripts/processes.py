@@ -137,7 +137,8 @@ class Fleet:
     ) -> Process:
         """Starts a worker. `skew` sets its clocks wrong by that many seconds."""
         port, http_port = net.free_port(), net.free_port()
-        ports = [f"--port={port}", f"--kv-port={net.free_port(_MOST_RANKS)}", f"--metrics-port={http_port}"]
+        ports = [f"--port={port}", f"--metrics-port={http_port}"]
+        ports += [f"--kv-port={net.free_port(_MOST_RANKS)}"] if role != "encode" else []
         return _in_turn(self._add(role, [*program, role, str(model), *ports, *flags], _skewed(skew), port, http_port))
 
     def router(

@@ -77,3 +77,9 @@ def part(modality: str, source: bytes | str, mime: str = "application/octet-stre
 def user(text: str, *parts: dict[str, Any]) -> list[dict[str, Any]]:
     """The messages of a one-turn chat."""
     return [{"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}]
+
+
+def interleaved(*pieces: str | dict[str, Any]) -> list[dict[str, Any]]:
+    """The messages of a one-turn chat, with its texts and parts in the order given."""
+    content = [{"type": "text", "text": each} if isinstance(each, str) else each for each in pieces]
+    return [{"role": "user", "content": content}]

@@ -7,7 +7,9 @@ from typing import Literal
 
 from pdserve_engine import limits
 
-Role = Literal["prefill", "decode"]
+Role = Literal["prefill", "decode", "encode"]
+
+KV_CACHE_DIR_BYTES = 64 << 30
 
 
 def is_loopback(host: str) -> bool:
@@ -39,6 +41,8 @@ class EngineConfig:
     lease_seconds: int = 30
     stall_seconds: float = 120
     pixel_budget: int = limits.WORKER_PIXELS
+    kv_cache_dir: str | None = None
+    kv_cache_dir_bytes: int = KV_CACHE_DIR_BYTES
     flags: Sequence[str] = ()
     """The engine's own command-line flags."""
     any_vllm_version: bool = False

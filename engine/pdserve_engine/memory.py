@@ -64,6 +64,8 @@ class MediaMemory:
         """The pixels of the new items that open requests hold as tensors, whether or not those are remembered."""
         self.on_video: Callable[[str], None] = lambda way: None
         """Is told, on any thread, whether a video was decoded `sparse` or `whole`."""
+        self.on_stored: Callable[[str, bool], None] = lambda kind, found: None
+        """Is told whether the folder had an item's `identity`, or its `embeddings`."""
         self.identities: Shelf[str, Sized] = Shelf("identities", size)
         self.tensors: Shelf[str, Sized] = Shelf("tensors", size)
         self._making: dict[str, asyncio.Future[Processed | None]] = {}

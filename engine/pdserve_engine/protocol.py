@@ -1,7 +1,7 @@
 """What a worker needs of an engine. Failures are raised as `ServeError`."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, Protocol
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
 
 from pdserve_engine.memory import MediaMemory
 from pdserve_engine.text.pipeline import Pipeline
@@ -9,11 +9,13 @@ from pdserve_engine.token_memory import TokenMemory
 from pdserve_engine.types import (
     Adapter,
     AdapterFiles,
+    Encoded,
     EngineLoad,
     Facts,
     Inspected,
     Job,
     LoadedMedia,
+    ModelFacts,
     Output,
     Prefilled,
     Prompt,
@@ -41,6 +43,30 @@ class Stream(Protocol):
         """Stops the job, and settles its transfer if it has not been read."""
 
 
+class Early(Protocol):
+    """Computes a prompt's beginning while the rest of its media is still being fetched or processed."""
+
+    tokens: int
+    """The length of the longest beginning that it has been given."""
+
+    def is_wanted(self) -> bool:
+        """Whether the engine has nothing better to do."""
+
+    async def compute(self, token_ids: list[int], media: Any) -> None:
+        """Never fails. If it is cancelled, the work goes on."""
+
+
+class Aids(NamedTuple):
+    """What may shorten a rendering. The prompt is the same with them and without."""
+
+    encode: Callable[[LoadedMedia, int], Awaitable[Encoded | None]] | None = None
+    """Is given a new item and its count of pixels. Returns None if the renderer is to process the item itself."""
+    early: Early | None = None
+
+
+NO_AIDS = Aids()
+
+
 class Renderer(Protocol):
     """Turns requests into prompts, and tokens into text. It needs the model's files, but no weights and no KV cache."""
 
@@ -50,11 +76,18 @@ class Renderer(Protocol):
     async def read(self, request: Request) -> Reading:
         """Checks a request in one of `ModelFacts.dialects`, and lists its media."""
 
-    async def render(self, reading: Reading, media: Sequence[LoadedMedia], on_processed: Callable[[], None]) -> Prompt:
+    async def render(
+        self, reading: Reading, media: Sequence[LoadedMedia], on_processed: Callable[[], None], aids: Aids = NO_AIDS
+    ) -> Prompt:
         """Applies the template, tokenizes, processes the media and resolves the options.
 
         It calls `on_processed` for each item that it does not remember. So may a later job of the prompt.
         """
+
+    async def begin(
+        self, reading: Reading, first: Sequence[LoadedMedia], on_processed: Callable[[], None], aids: Aids
+    ) -> None:
+        """Processes the request's `first` items, and gives `aids.early` the prompt so far. May raise anything."""
 
     async def inspect(
         self, reading: Reading, media: Sequence[LoadedMedia], on_processed: Callable[[], None]
@@ -71,7 +104,36 @@ class Renderer(Protocol):
         """A new text pipeline for one choice."""
 
 
-class Generator(Protocol):
+class Running(Protocol):
+    """What every engine has."""
+
+    async def reset_cache(self) -> bool:
+        """Empties its caches, and stops no job. Returns False if a tier could not be emptied."""
+
+    async def ping(self) -> None:
+        """Returns once the engine has answered. A frozen one never does."""
+
+    def load(self) -> EngineLoad: ...
+
+    def health(self) -> Health: ...
+
+    def fail(self) -> None:
+        """Makes the engine report itself dead. Any thread may call this."""
+
+    async def close(self) -> None: ...
+
+
+class Encoder(Running, Protocol):
+    """Turns media into embeddings. It has the model's encoder, and neither its language model nor a KV cache."""
+
+    @property
+    def facts(self) -> ModelFacts: ...
+
+    async def encode(self, item: LoadedMedia, options: Mapping[str, Any], on_processed: Callable[[], None]) -> Encoded:
+        """`options` has the request's fields that say how to read and process media."""
+
+
+class Generator(Running, Protocol):
     """Computes prompts, moves their KV, and generates tokens."""
 
     facts: Facts
@@ -102,21 +164,6 @@ class Generator(Protocol):
 
     async def drop_adapter(self, adapter: Adapter) -> bool:
         """Forgets these weights, unless a job is using them. Returns whether it did."""
-
-    async def reset_cache(self) -> bool:
-        """Empties the prefix cache, unless some of its blocks are in use. Returns whether it did."""
-
-    async def ping(self) -> None:
-        """Returns once the engine has answered. A frozen one never does."""
-
-    def load(self) -> EngineLoad: ...
-
-    def health(self) -> Health: ...
-
-    def fail(self) -> None:
-        """Makes the engine report itself dead. Any thread may call this."""
-
-    async def close(self) -> None: ...
 
 
 class Engine(Generator, Protocol):

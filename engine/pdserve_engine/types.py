@@ -166,6 +166,8 @@ class Job(Struct, frozen=True):
     """The data-parallel rank that has room for the job. With None, the engine chooses."""
     chunk_tokens: int = 0
     """The prompt tokens that a step may compute while other jobs stream. With 0, the engine's own limit applies."""
+    tier: str = ""
+    """For a check: `ram` or `disk`. The job finds its prompt's KV in that tier or nowhere."""
 
     @property
     def token_ids(self) -> list[int]:
@@ -243,6 +245,25 @@ class KvShape(Struct, frozen=True):
     recurrent: bool = False
 
 
+class TierLoad(Struct, frozen=True):
+    """A store of KV beyond the engine's own cache. Mirrors `Tier` in the contract, which describes each field."""
+
+    name: str
+    id: str = ""
+    size_bytes: int = 0
+    size_tokens: int = 0
+    used_bytes: int = 0
+    hit_tokens: int = 0
+    token_seconds: float = 0
+
+
+class Encoded(Struct, frozen=True):
+    """A media item that has been processed and encoded, in forms that only engines read."""
+
+    identity: bytes
+    embeddings: Mapping[str, bytearray | memoryview]
+
+
 class ModelFacts(Struct, frozen=True, kw_only=True):
     """What rendering needs to know of the model."""
 
@@ -252,6 +273,8 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
     pairing: Mapping[str, str]
     """What two workers have to agree on to serve a request together."""
     takes_pictures: bool = True
+    takes_embeddings: bool = False
+    """Whether the engine can use what an encoder has made of a media item."""
     dialects: Sequence[str] = ()
     adapters: Mapping[str, str] = {}
     """The digest of the weights of each LoRA adapter that the engine started with, by its name."""
@@ -295,3 +318,4 @@ class EngineLoad(Struct, frozen=True):
     """A number that keeps changing for as long as the engine computes something."""
     block_hashes: Mapping[str, int] = {}
     """How many hashes of KV blocks have been a `hit` in the engine's memory of them, and how many a `miss`."""
+    tiers: Sequence[TierLoad] = ()

@@ -5,9 +5,10 @@ import base64
 import pytest
 
 from scripts import models
-from scripts.processes import SMALL_ENGINE, Fleet
+from scripts.processes import SMALL_ENGINE, Fleet, wait_until
 from scripts.samples import part, tone, user
 from tests.support import http
+from tests.support.engines.families import same_answer
 from tests.support.engines.real import GREEDY, Stack
 from tests.support.rendering.media import saved
 
@@ -39,6 +40,19 @@ def test_audio_takes_the_identity_path(stack):
     stack.same_tokens({"messages": user("and these?", *parts[2], *parts[0]), **GREEDY})
     assert stack.prefill.metric("pdserve_media_processed_total") == processed
     stack.wait_until_idle()
+
+
+def test_audio_through_an_encoder_gives_one_servers_answer(stack):
+    encoder = stack.fleet.worker("encode", models.qwen2_audio(), *SMALL_ENGINE).wait_ready()
+    flags = (f"--encode={encoder.address}", "--encode-from-pixels=0")
+    before = [each.metric("pdserve_media_processed_total") for each in (stack.prefill, stack.decode, encoder)]
+    with stack.other_router([stack.prefill], [stack.decode], *flags) as router:
+        wait_until(lambda: router.metric("pdserve_workers", role="encode"), 20, "the encoder to join")
+        body = {"messages": user("what are these?", part("audio", tone(700)), part("audio", tone(900, 3)))}
+        same_answer(stack, body, router)
+    after = [each.metric("pdserve_media_processed_total") for each in (stack.prefill, stack.decode, encoder)]
+    assert after == [*before[:2], 2]
+    encoder.child.kill()
 
 
 def test_sound_that_vllm_garbles_gets_the_answer_of_the_same_sound_in_a_wav(stack):

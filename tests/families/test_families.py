@@ -14,6 +14,8 @@ from tests.support.engines.spanning import serves_until_its_follower_is_lost
 
 ALL = FAMILIES | {f"{name} in bfloat16": family for name, family in PRODUCTION.items()}
 REFUSED = {"video pruning": ("qwen2_5_vl", "--video-pruning-rate=0.5")}
+if ON_CPU:
+    REFUSED["tiers for a hybrid"] = ("granite_hybrid", "--kv-offloading-size=1")
 if ON_CPU and not cpu.has_fp8():
     REFUSED["fp8 KV without AVX-512"] = (ALL.pop("fp8 KV").model, "--kv-cache-dtype=fp8")
 

@@ -2,7 +2,7 @@
 
 from concurrent.futures import Future
 from types import SimpleNamespace
-from unittest.mock import MagicMock
+from unittest.mock import DEFAULT, MagicMock
 
 import msgspec
 import torch
@@ -22,10 +22,10 @@ from scripts import models
 TOKEN = 7
 
 
-def resolve(role, *flags, model="Qwen3-VL-random"):
+def resolve(role, *flags, model="Qwen3-VL-random", **own):
     (folder,) = models.built(model)
     flags = ["--dtype=bfloat16", "--max-model-len=1024", *flags]
-    return launch.resolve(EngineConfig(role=role, model=str(folder), kv_port=5600, flags=flags))
+    return launch.resolve(EngineConfig(role=role, model=str(folder), kv_port=5600, flags=flags, **own))
 
 
 def _layer(config, kind):
@@ -60,6 +60,11 @@ def _done(value):
     return future
 
 
+def _collective_rpc(method, *_, **__):
+    """An engine that stores embeddings has its ranks measure their width."""
+    return [{"image": 64}] if getattr(method, "__name__", "") == "_measure_on_worker" else DEFAULT
+
+
 class Engine:
     def __init__(self, settings, layers=()):
         """`layers` has the kind of each layer. Without it, there is one of each kind of attention in the model."""
@@ -77,6 +82,7 @@ class Engine:
         executor.get_supported_kv_cache_layouts.return_value = [["LBHNC"]]
         executor.determine_available_memory.return_value = [1 << 30]
         executor.get_kv_connector_handshake_metadata.return_value = executor.compile_or_warm_up_model.return_value = []
+        executor.collective_rpc.side_effect = _collective_rpc
         executor.extensible_kv_cache_unsupported_reason.return_value = None
         config.cache_config.enable_extensible_kv_cache = False
         self.core = EngineCore(config, lambda _: executor, True)
@@ -85,20 +91,23 @@ class Engine:
     def has_arrived(self, name):
         return self.link_is_up
 
-    def _execute(self, step, **_):
-        self.encoded += step.scheduled_encoder_inputs
-        for name, load in step.kv_connector_metadata.reqs_to_recv.items() if step.kv_connector_metadata else ():
+    def _connector_output(self, metadata):
+        for name, load in metadata.reqs_to_recv.items() if metadata else ():
             if load.awaiting_kvs:
                 self.loading.add(name)
                 self.loads[name] = load.local_block_ids
         loaded = set(filter(self.has_arrived, sorted(self.loading)))
         self.loading -= loaded
+        return KVConnectorOutput(finished_recving=loaded) if loaded else None
+
+    def _execute(self, step, **_):
+        self.encoded += step.scheduled_encoder_inputs
         names = list(step.num_scheduled_tokens)
         fields = {
             "req_ids": names,
             "req_id_to_index": {name: index for index, name in enumerate(names)},
             "sampled_token_ids": [[] if self.scheduler.requests[name].is_prefill_chunk else [TOKEN] for name in names],
-            "kv_connector_output": KVConnectorOutput(finished_recving=loaded) if loaded else None,
+            "kv_connector_output": self._connector_output(step.kv_connector_metadata),
         }
         known = ModelRunnerOutput.__dataclass_fields__
         self._output = ModelRunnerOutput(**{name: value for name, value in fields.items() if name in known})

@@ -15,7 +15,7 @@ from pdserve.fronts.server import RouterServer
 from pdserve.router.config import RouterConfig
 from pdserve.transport import net, rpc
 from pdserve.worker.config import WorkerConfig
-from pdserve.worker.server import WorkerServer
+from pdserve.worker.server import EncoderServer, WorkerServer
 from pdserve_engine.config import EngineConfig
 from pdserve_engine.scripted.engine import ScriptedEngine
 from pdserve_proto.v1 import worker_pb2 as wb
@@ -58,7 +58,7 @@ class Node:
 
 class WorkerNode(Node):
     def __init__(self, config, engine):
-        super().__init__(WorkerServer(config, engine))
+        super().__init__((EncoderServer if config.engine.role == "encode" else WorkerServer)(config, engine))
         self.config, self.engine, self.state = config, engine, self.server.worker
         self.address, self.id = net.join(config.host, config.port), self.state.info.worker_id
 
@@ -114,7 +114,7 @@ class RouterNode(Node):
 
 class Cluster:
     def __init__(self):
-        self.prefills, self.decodes = [], []
+        self.prefills, self.decodes, self.encoders = [], [], []
         self._exits = contextlib.AsyncExitStack()
 
     async def __aenter__(self):
@@ -131,12 +131,13 @@ class Cluster:
         config = WorkerConfig(engine=engine, port=port or net.free_port(), **settings)
         node = WorkerNode(config, await ScriptedEngine.start(engine))
         self._exits.push_async_callback(node.kill)
-        (self.prefills if role == "prefill" else self.decodes).append(node)
+        {"prefill": self.prefills, "decode": self.decodes, "encode": self.encoders}[role].append(node)
         await asyncio.sleep(0)
         return node
 
     async def add_router(self, **settings):
         addresses = {"prefill": [w.address for w in self.prefills], "decode": [w.address for w in self.decodes]}
+        addresses["encode"] = [w.address for w in self.encoders]
         ports = {"http_port": net.free_port(), "grpc_port": net.free_port()}
         self.router = node = RouterNode(RouterConfig(**{"warm_up": False, **addresses, **ports, **settings}))
         self._exits.push_async_callback(node.kill)

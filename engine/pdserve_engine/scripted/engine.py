@@ -11,8 +11,9 @@ import secrets
 import time
 import zlib
 from array import array
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -31,10 +32,12 @@ from pdserve_engine.types import (
     Adapter,
     AdapterFiles,
     Candidate,
+    Encoded,
     EngineLoad,
     Facts,
     Job,
     KvShape,
+    LoadedMedia,
     Output,
     Prefilled,
     Row,
@@ -164,6 +167,8 @@ class ScriptedEngine:
         if unknown:
             flags = ", ".join(f"--{name.replace('_', '-')}" for name in vars(args))
             raise SetupError(f"{unknown[0]} is not a flag of the scripted engine: use {flags}")
+        if config.kv_cache_dir:
+            raise SetupError("the scripted engine has no KV to store: drop --kv-cache-dir")
         self._config = config
         self._step_seconds = args.step_ms / 1000
         self._token_seconds = args.prompt_token_ms / 1000
@@ -180,6 +185,7 @@ class ScriptedEngine:
             pairing=pairing,
             footprint=Footprint([KvGroup(BLOCK_SIZE)], args.kv_bytes_per_token * BLOCK_SIZE),
             kv_shape=shape,
+            takes_embeddings=True,
             sequences=args.max_num_seqs,
             dialects=sorted(READERS),
             adapters=dict(module.split("=", 1) for module in args.lora_modules),
@@ -198,7 +204,8 @@ class ScriptedEngine:
     @classmethod
     async def start(cls, config: EngineConfig) -> "ScriptedEngine":
         engine = cls(config)
-        await engine.cache.listen()
+        if config.role != "encode":
+            await engine.cache.listen()
         return engine
 
     async def pause(self, point: str, job: Job | None = None) -> None:
@@ -292,9 +299,11 @@ class ScriptedEngine:
         return True
 
     async def reset_cache(self) -> bool:
-        if idle := not self.load().blocks_used:
-            self.cache.forget()
-        return idle
+        self.cache.forget()
+        return True
+
+    async def encode(self, item: LoadedMedia, options: Mapping[str, Any], on_processed: Callable[[], None]) -> Encoded:
+        return await self.renderer.encode(item, on_processed)
 
     async def ping(self) -> None:
         await self.pause("ping")

@@ -9,10 +9,11 @@ from msgspec.json import encode
 from pdserve_engine.errors import invalid
 from pdserve_engine.memory import MediaMemory, Processed, Sized
 from pdserve_engine.process.tasks import together
+from pdserve_engine.protocol import NO_AIDS, Aids
 from pdserve_engine.scripted.readers import CONTEXT, READERS, Script
 from pdserve_engine.text.pipeline import Pipeline
 from pdserve_engine.token_memory import TokenMemory
-from pdserve_engine.types import Inspected, LoadedMedia, Plan, Prompt, Reading, Request
+from pdserve_engine.types import Encoded, Inspected, LoadedMedia, Plan, Prompt, Reading, Request
 
 EOS, MEDIA_TOKEN = 256, 257
 _MOST_LOGPROBS = 20
@@ -47,19 +48,32 @@ class ScriptedRenderer:
     async def read(self, request: Request) -> Reading:
         return READERS[request.dialect](request)
 
-    async def _process(self, item: LoadedMedia, on_processed: Callable[[], None]) -> None:
+    async def encode(self, item: LoadedMedia, on_processed: Callable[[], None]) -> Encoded:
+        """The file stands for its embeddings."""
+        await self._pause("media")
+        on_processed()
+        return Encoded(item.digest.encode(), {item.digest: bytearray(item.data)})
+
+    async def _process(self, item: LoadedMedia, on_processed: Callable[[], None], aids: Aids) -> None:
         async def process() -> Processed:
-            await self._pause("media")
-            on_processed()
+            sent = aids.encode and await aids.encode(item, len(item.data))
+            made = sent or await self.encode(item, on_processed)
+            assert (made.identity, made.embeddings) == (item.digest.encode(), {item.digest: bytearray(item.data)})
             return Processed(Sized(None, _IDENTITY_BYTES), Sized(None, len(item.data)))
 
         await self.memory.get(item.digest, False, process)
 
+    async def begin(
+        self, reading: Reading, first: Sequence[LoadedMedia], on_processed: Callable[[], None], aids: Aids
+    ) -> None:
+        """A scripted prompt starts with all of its media, so none of it can be computed early."""
+        await together([self._process(item, on_processed, aids) for item in first])
+
     async def inspect(
-        self, reading: Reading, media: Sequence[LoadedMedia], on_processed: Callable[[], None]
+        self, reading: Reading, media: Sequence[LoadedMedia], on_processed: Callable[[], None], aids: Aids = NO_AIDS
     ) -> Inspected:
         await self._pause("render")
-        await together([self._process(item, on_processed) for item in media])
+        await together([self._process(item, on_processed, aids) for item in media])
         script: Script = reading.body
         prompt = script.prompt
         token_ids = [MEDIA_TOKEN] * (8 * len(media)) + (prompt if isinstance(prompt, list) else [*prompt.encode()])
@@ -67,8 +81,10 @@ class ScriptedRenderer:
             raise invalid("the prompt has a token that is not in the vocabulary", "prompt")
         return Inspected(token_ids, b"" if reading.request.typed else encode(script.reply(token_ids)))
 
-    async def render(self, reading: Reading, media: Sequence[LoadedMedia], on_processed: Callable[[], None]) -> Prompt:
-        inspected = await self.inspect(reading, media, on_processed)
+    async def render(
+        self, reading: Reading, media: Sequence[LoadedMedia], on_processed: Callable[[], None], aids: Aids = NO_AIDS
+    ) -> Prompt:
+        inspected = await self.inspect(reading, media, on_processed, aids)
         options, prompt, token_ids = reading.body.options, reading.body.prompt, list(inspected.token_ids)
         if not 0 < len(token_ids) < CONTEXT:
             raise invalid(f"the prompt must be 1 to {CONTEXT - 1} tokens of the vocabulary", "prompt")

@@ -2,36 +2,35 @@
 
 import contextlib
 import uuid
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
-from vllm import envs
 from vllm.inputs import mm_input, tokens_input
-from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.engine.exceptions import EngineDeadError
 
 from pdserve_engine.errors import Kind, ServeError, SetupError
+from pdserve_engine.folder import Folder
 from pdserve_engine.handoff import refused
 from pdserve_engine.memory import MediaMemory
-from pdserve_engine.process.tasks import Background
-from pdserve_engine.protocol import WARM_UP_PROMPT, Health
+from pdserve_engine.protocol import WARM_UP_PROMPT
 from pdserve_engine.ranks import choose_rank
 from pdserve_engine.types import Adapter, AdapterFiles, EngineLoad, Facts, Job, Parsing, Prefilled, Request, Transfer
-from pdserve_engine.vllm import cpu, failures, lora, pairing, sampling
+from pdserve_engine.vllm import cpu, failures, lora, pairing, running, sampling
 from pdserve_engine.vllm.compat import front
-from pdserve_engine.vllm.compat.core import chunks, continuing, guard
+from pdserve_engine.vllm.compat.core import block_hashes, chunks, continuing, guard
+from pdserve_engine.vllm.compat.tiers import disk
 from pdserve_engine.vllm.kv_cache import KvCache, rank_sequences
-from pdserve_engine.vllm.monitor import Monitor, log_stats
+from pdserve_engine.vllm.media.stored import Stored
+from pdserve_engine.vllm.monitor import Monitor
 from pdserve_engine.vllm.rendering.renderer import VllmRenderer
-from pdserve_engine.vllm.startup import flags
+from pdserve_engine.vllm.startup import connector_flags, flags
 from pdserve_engine.vllm.startup.settings import Settings
 from pdserve_engine.vllm.stream import MediaMissed, VllmStream
 
 
-def _engine_input(job: Job, length: int | None) -> Any:
-    media, salt = job.prompt.media, job.prompt.plan.cache_salt
+def _engine_input(job: Job, length: int | None, salt: str | None) -> Any:
+    media = job.prompt.media
     token_ids = job.token_ids if length in (None, job.length) else job.token_ids[:length]
     if media is None:
         return tokens_input(token_ids, cache_salt=salt)
@@ -59,33 +58,33 @@ def _reasoning(parsing: Parsing | None) -> dict[str, Any]:
     return {"reasoning_ended": parsing.reasoning_ended, "reasoning_parser_kwargs": options}
 
 
-def _takes_pictures(llm: AsyncLLM) -> bool:
-    if not llm.model_config.supports_multimodal_inputs:
-        return False
-    return bool(llm.renderer.get_mm_processor().info.allowed_mm_limits.get("image"))
+def _for_caches(job: Job) -> tuple[dict[str, Any], str | None]:
+    """A job's `extra_args` for the engine's caches, and its cache salt there."""
+    plan, salt = job.prompt.plan, job.prompt.plan.cache_salt
+    extra: dict[str, Any] = {block_hashes.ADAPTER: [plan.adapter.name, plan.adapter.weights]} if plan.adapter else {}
+    if (media := job.prompt.media) and (places := media.bare | media.encoded):
+        extra[guard.BARE] = [media.placeholders[modality][number].offset for modality, number in places]
+    if job.tier == "ram":
+        extra |= {guard.UNCACHED: True, "kv_transfer_params": {"kv_load_tiers": []}}
+    elif job.tier == "disk":
+        extra["kv_transfer_params"], salt = {disk.ALIAS: plan.kv_digest(job.token_ids)}, uuid.uuid4().hex
+    return extra, salt
 
 
-class VllmEngine:
+class VllmEngine(running.RunningLlm):
     def __init__(
-        self,
-        llm: AsyncLLM,
-        settings: Settings,
-        monitor: Monitor,
-        cache: KvCache,
-        handshake: front.Handshake,
-        weights: pairing.Weights,
+        self, llm: AsyncLLM, settings: Settings, monitor: Monitor, cache: KvCache, handshake: front.Handshake
     ) -> None:
+        super().__init__(llm, monitor)
         resolved, model, args = llm.vllm_config, llm.model_config, settings.args
-        self._llm = llm
         self._steps = front.StepReader(llm)
         self._config = settings.config
-        self._monitor = monitor
         self._adapters = lora.Adapters(llm)
-        self._failed = False
-        self._background = Background()
         self._check_request = cpu.Requests(resolved).check if settings.on == "cpu" else lambda prompt: None
+        self._stored = Stored(Folder(*settings.folder)) if settings.folder else None
+        self._has_tiers = bool(connector_flags.connectors(resolved.kv_transfer_config))
         memory = MediaMemory(settings.media_memory_bytes, settings.config.pixel_budget)
-        self.renderer = VllmRenderer(llm, args, memory, self._check_request)
+        self.renderer = VllmRenderer(llm, args, memory, self._check_request, self._stored)
         ranks = front.rank_count(llm)
         self._rank_jobs = [0] * ranks
         self.cache = cache
@@ -101,12 +100,13 @@ class VllmEngine:
             vocab_size=model.get_vocab_size(),
             block_size=resolved.cache_config.block_size,
             blocks=blocks,
-            pairing=pairing.facts(resolved, args, llm.renderer.get_tokenizer(), cache, handshake, weights),
+            pairing=pairing.facts(resolved, args, llm.renderer.get_tokenizer(), cache, handshake),
             footprint=cache.footprint(sum(handshake.block_bytes) // copies),
             shares_prefixes=plain and resolved.cache_config.enable_prefix_caching,
             kv_shape=shape,
             attention_windows=cache.windows,
-            takes_pictures=_takes_pictures(llm),
+            takes_pictures=running.takes_pictures(llm),
+            takes_embeddings=resolved.ec_transfer_config is not None,
             sequences=rank_sequences(resolved) * ranks,
             watermark=scheduler.watermark,
             dialects=sorted(self.renderer.readers),
@@ -119,22 +119,9 @@ class VllmEngine:
     async def start(cls, settings: Settings) -> "VllmEngine":
         config, args = settings.config, settings.args
         monitor, adapters = Monitor(config.stall_seconds), lora.listed(args)
-        try:
-            weights = pairing.Weights(settings.resolved)
-            llm = AsyncLLM.from_vllm_config(
-                settings.resolved,
-                usage_context=UsageContext.OPENAI_API_SERVER,
-                stat_loggers=[monitor.recorder],
-                enable_log_requests=args.enable_log_requests,
-                aggregate_engine_logging=args.aggregate_engine_logging,
-                disable_log_stats=args.disable_log_stats,
-            )
-        except RuntimeError as error:
-            raise SetupError("the engine did not start; the first error in its log says why") from error
-        except (OSError, ValueError) as error:
-            raise flags.setup_error(f"cannot load {config.model}", error) from error
+        llm = running.start_llm(settings, monitor)
         cache = KvCache(llm.vllm_config, await front.cache_groups(llm))
-        engine = cls(llm, settings, monitor, cache, await front.handshake(llm), weights)
+        engine = cls(llm, settings, monitor, cache, await front.handshake(llm))
         try:
             loaded = [await engine.load_adapter(files) for files in adapters]
         except ServeError as error:
@@ -158,10 +145,7 @@ class VllmEngine:
         with contextlib.closing(await self.submit(Job(prompt), None)) as stream:
             while not stream.finished:
                 await stream.next()
-        # Otherwise vLLM reads the environment again for every token.
-        envs.enable_envs_cache()
-        self._background.spawn(self._monitor.watch(self._llm))
-        self._background.spawn(log_stats(self._llm))
+        await self._watch()
 
     async def prefill(self, job: Job) -> Prefilled:
         plan = job.prompt.plan
@@ -227,6 +211,8 @@ class VllmEngine:
                 guard.HELD_SINCE: transfer.held_since,
                 guard.GOOD_FOR: transfer.seconds,
             }
+            if self._has_tiers:  # A search of the tiers would only hold the hand-off up.
+                extra["kv_transfer_params"]["max_load_tokens"] = 0
             overrides["prompt_logprobs"] = None  # Asking for prompt logprobs would turn the KV load off.
             if _may_miss(job):  # A second try would have no hand-off.
                 job = await _completed(job, 0)
@@ -262,9 +248,10 @@ class VllmEngine:
     async def _add(
         self, job: Job, overrides: dict[str, Any], on_close: Callable[[VllmStream], None], length: int | None
     ) -> VllmStream:
-        if (media := job.prompt.media) and media.bare:
-            starts = [media.placeholders[modality][number].offset for modality, number in media.bare]
-            overrides = {**overrides, "extra_args": {**overrides.get("extra_args", {}), guard.BARE: starts}}
+        (extra, salt), given = _for_caches(job), overrides.get("extra_args", {})
+        if transfer_params := extra.get("kv_transfer_params", {}) | given.get("kv_transfer_params", {}):
+            given = given | {"kv_transfer_params": transfer_params}
+        overrides = {**overrides, "extra_args": extra | given}
         request_id, jobs = uuid.uuid4().hex, self._rank_jobs
         rank = choose_rank(job.prompt.plan.affinity, jobs, range(len(jobs))) if job.rank is None else job.rank
         adapter = job.prompt.plan.adapter
@@ -278,7 +265,7 @@ class VllmEngine:
             with failures.typed():
                 queue = await self._llm.add_request(
                     request_id,
-                    _engine_input(job, length),
+                    _engine_input(job, length, salt),
                     sampling.for_job(job, **overrides),
                     lora_request=self._adapters.request(adapter),
                     priority=job.priority,
@@ -298,13 +285,6 @@ class VllmEngine:
 
         return VllmStream(self._steps, queue, close)
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        async def unless_dead() -> None:
-            with contextlib.suppress(EngineDeadError):
-                await work
-
-        self._background.spawn(unless_dead())
-
     async def load_adapter(self, files: AdapterFiles) -> Adapter:
         with failures.typed():
             return await self._adapters.load(files)
@@ -315,22 +295,11 @@ class VllmEngine:
 
     async def reset_cache(self) -> bool:
         with failures.typed():
-            return bool(await self._llm.reset_prefix_cache())
-
-    async def ping(self) -> None:
-        with failures.typed():
-            await self._llm.is_sleeping()
+            return await front.empty_caches(self._llm) and (not self._stored or await self._stored.clear())
 
     def load(self) -> EngineLoad:
         return self._monitor.load(self.facts.rank_blocks)
 
-    def health(self) -> Health:
-        return "dead" if self._failed or self._llm.errored else self._monitor.health()
-
-    def fail(self) -> None:
-        self._failed = True
-
     async def close(self) -> None:
-        await self._background.close()
-        self._llm.shutdown()
+        await super().close()
         self._adapters.close()

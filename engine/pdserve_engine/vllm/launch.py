@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 from pdserve_engine.config import EngineConfig
 from pdserve_engine.process import device, tasks
-from pdserve_engine.protocol import Engine
+from pdserve_engine.protocol import Encoder, Engine
 from pdserve_engine.vllm.compat import kernels, releases
 from pdserve_engine.vllm.compat.checks import hooks
+from pdserve_engine.vllm.compat.tiers import regions
 from pdserve_engine.vllm.startup import environment
 
 if TYPE_CHECKING:
@@ -42,7 +43,14 @@ def preview(settings: "Settings") -> dict[str, str]:
 async def start(settings: "Settings") -> Engine:
     from pdserve_engine.vllm.adapter import VllmEngine
 
-    return await VllmEngine.start(settings)
+    with regions.starting():
+        return await VllmEngine.start(settings)
+
+
+async def start_encoder(settings: "Settings") -> Encoder:
+    from pdserve_engine.vllm.encoder import VllmEncoder
+
+    return await VllmEncoder.start(settings)
 
 
 def start_headless(config: EngineConfig) -> BaseProcess:
@@ -59,4 +67,5 @@ def _run_headless(config: EngineConfig) -> None:
     from vllm.entrypoints.cli.serve import run_headless
 
     args.api_server_count = 0
-    run_headless(args)
+    with regions.starting():
+        run_headless(args)

@@ -3,11 +3,14 @@
 import asyncio
 import contextlib
 import functools
+import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import psutil
+from msgspec.structs import replace
 from vllm import envs
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
@@ -15,7 +18,7 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 from vllm.v1.metrics.stats import SchedulerStats
 
 from pdserve_engine.protocol import Health
-from pdserve_engine.types import EngineLoad
+from pdserve_engine.types import EngineLoad, TierLoad
 from pdserve_engine.vllm.compat import front
 
 _PING_SECONDS = 1.0
@@ -36,12 +39,21 @@ class _Recorder(StatLoggerBase):  # type: ignore[misc]
         pass
 
 
+def _over_ranks(ranks: Sequence[TierLoad]) -> TierLoad:
+    """Each rank has RAM of its own, and they share a folder."""
+    first, own = ranks[0], ranks[:1] if ranks[0].id else ranks
+    sizes = {name: sum(getattr(each, name) for each in own) for name in ("size_bytes", "size_tokens", "used_bytes")}
+    seconds = statistics.fmean([rank.token_seconds for rank in ranks if rank.token_seconds] or [0])
+    return replace(first, **sizes, hit_tokens=sum(rank.hit_tokens for rank in ranks), token_seconds=seconds)
+
+
 class Monitor:
     def __init__(self, stall_seconds: float) -> None:
         self._stall_seconds = stall_seconds
         self._latest: dict[int, Any] = {}
         self._steps = 0
         self._block_hashes: Mapping[str, int] = {}
+        self._tiers: Sequence[TierLoad] = ()
         self._asked_at: float | None = None
 
     def recorder(self, _config: Any, engine_index: int) -> _Recorder:
@@ -71,14 +83,20 @@ class Monitor:
             silent_seconds=(silent := self._silent_seconds()),
             work=self._steps + silent // _PING_SECONDS,  # A ping that stays open shows a long step.
             block_hashes=self._block_hashes,
+            tiers=self._tiers,
         )
+
+    async def read_counts(self, llm: AsyncLLM) -> None:
+        ranks = await front.reports(llm)
+        self._block_hashes = sum((Counter(rank.block_hashes) for rank in ranks), Counter())
+        self._tiers = [_over_ranks(same) for same in zip(*(rank.tiers for rank in ranks), strict=True)]
 
     async def watch(self, llm: AsyncLLM) -> None:
         """Pings the engine core. It answers between steps, so a ping stays open for as long as a step is stuck."""
         with contextlib.suppress(EngineDeadError):
             while True:
                 self._asked_at = time.monotonic()
-                self._block_hashes = await front.block_hash_counts(llm)
+                await self.read_counts(llm)
                 self._asked_at = None
                 await asyncio.sleep(_PING_SECONDS)
 

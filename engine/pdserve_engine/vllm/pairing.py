@@ -12,34 +12,20 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from pdserve_engine.envelope import digest
 from pdserve_engine.types import KvShape
+from pdserve_engine.vllm import weights
 from pdserve_engine.vllm.compat.front import Handshake
 from pdserve_engine.vllm.kv_cache import KvCache
 from pdserve_engine.vllm.startup.flags import RENDERING_FLAGS
-from pdserve_engine.vllm.weights import Revision
-
-_DRAFTERS_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix", "medusa", "mlp_speculator")
 
 
 def _digest(value: Any) -> str:
     return digest(json.dumps(value, sort_keys=True, default=str).encode())[:16]
 
 
-class Weights:
-    """The revisions of a model and of its drafter. Make it before the engine starts."""
-
-    def __init__(self, config: VllmConfig) -> None:
-        model, speculative = config.model_config, config.speculative_config
-        self.model = Revision(model.model, model.revision)
-        self.drafter = None
-        if speculative and speculative.method not in _DRAFTERS_WITHOUT_KV:
-            draft = speculative.draft_model_config
-            self.drafter = self.model if draft.model == model.model else Revision(draft.model, draft.revision)
-
-
-def _speculation(config: VllmConfig, cache: KvCache, drafter: Revision | None) -> str:
+def _speculation(config: VllmConfig, cache: KvCache) -> str:
     """Describes speculation only as far as it changes the transferred KV. Workers may differ in the rest."""
     speculative, parts = config.speculative_config, []
-    if drafter:
+    if drafter := weights.of_drafter(config):
         parts.append(f"{speculative.method} with {speculative.draft_model_config.model} at {drafter.wait()}")
     if speculative and cache.recurrent:  # A recurrent state has a slot for each draft token.
         parts.append(f"{speculative.num_speculative_tokens} draft tokens")
@@ -62,36 +48,48 @@ def kv_shape(config: VllmConfig, cache: KvCache, handshake: Handshake) -> KvShap
     )
 
 
-def facts(
-    config: VllmConfig, args: argparse.Namespace, tokenizer: Any, cache: KvCache, handshake: Handshake, weights: Weights
-) -> dict[str, str]:
+def _as_text(values: dict[str, Any]) -> dict[str, str]:
+    return {name: str(value) for name, value in values.items()}
+
+
+def encoder_facts(config: VllmConfig, tokenizer: Any) -> dict[str, str]:
+    """The facts that embeddings and identities depend on. An encoder has only these."""
     model, media = config.model_config, config.model_config.multimodal_config
+    values = {
+        "vllm": vllm.__version__,
+        "device": config.device_config.device_type,
+        "model": model.model,
+        "dtype": model.dtype,
+        "weights": "random" if config.load_config.load_format == "dummy" else weights.of_model(config).wait(),
+        "quantization": model.quantization,
+        "hf_overrides": _digest(model.hf_overrides),
+        "tokenizer": _digest([model.tokenizer_mode, sorted(tokenizer.get_vocab().items())]),
+        "processor": _digest(media and [media.mm_processor_kwargs, media.media_io_kwargs]),
+    }
+    return _as_text(values)
+
+
+def facts(
+    config: VllmConfig, args: argparse.Namespace, tokenizer: Any, cache: KvCache, handshake: Handshake
+) -> dict[str, str]:
+    model = config.model_config
     rendering = {name: getattr(args, name) for name in RENDERING_FLAGS}
     rendering["chat_template"] = load_chat_template(args.chat_template) or getattr(tokenizer, "chat_template", None)
     parsers = {name: rendering.pop(name) for name in RENDERING_FLAGS if "tool" in name}
     values = {
         # NIXL's handshake compares these, or what follows from them.
-        "vllm": vllm.__version__,
-        "device": config.device_config.device_type,
-        "model": model.model,
-        "dtype": model.dtype,
         "kv_cache_dtype": config.cache_config.cache_dtype,
         "attention_backend": handshake.attention_backend,
         "hybrid_kv_cache": not config.scheduler_config.disable_hybrid_kv_cache_manager,
-        "speculative": _speculation(config, cache, weights.drafter),
+        "speculative": _speculation(config, cache),
         "nixl_handshake": handshake.digest[:16],
         # NIXL can regroup blocks of another size in some cases, which have never been run here.
         "block_size": config.cache_config.block_size,
         # NIXL's handshake compares none of the following.
         "max_model_len": model.max_model_len,
         "model_names": args.served_model_name,
-        "weights": "random" if config.load_config.load_format == "dummy" else weights.model.wait(),
-        "quantization": model.quantization,
-        "hf_overrides": _digest(model.hf_overrides),
-        "tokenizer": _digest([model.tokenizer_mode, sorted(tokenizer.get_vocab().items())]),
         "template": _digest(rendering),
-        "processor": _digest(media and [media.mm_processor_kwargs, media.media_io_kwargs]),
         "parsers": _digest([parsers, dataclasses.asdict(config.structured_outputs_config)]),
         "sampling": _digest([model.get_diff_sampling_param(), model.logprobs_mode, model.logits_processors]),
     }
-    return {name: str(value) for name, value in values.items()}
+    return encoder_facts(config, tokenizer) | _as_text(values)

@@ -1,10 +1,12 @@
 """Names a model's weights, so that workers which have different ones never pair."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Sequence
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 
@@ -13,6 +15,7 @@ from pdserve_engine.envelope import digest
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors")
 _SETTINGS = (".json", ".jinja", ".py")
 _FILES_AT_ONCE = 8
+_DRAFTERS_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix", "medusa", "mlp_speculator")
 
 
 def file_digest(path: Path) -> str:
@@ -53,3 +56,20 @@ class Revision:
         except ValueError:  # The model's name is not a valid name on the hub.
             cached = None
         return Path(cached).parent.name if isinstance(cached, str) else str(self._revision)
+
+
+_revision = functools.cache(Revision)
+
+
+def of_model(config: Any) -> Revision:
+    """`config` is a `VllmConfig`. The first call starts to read the files, so make it before the engine starts."""
+    return _revision(config.model_config.model, config.model_config.revision)
+
+
+def of_drafter(config: Any) -> Revision | None:
+    """None unless the engine has a drafter that keeps KV."""
+    speculative = config.speculative_config
+    if not speculative or speculative.method in _DRAFTERS_WITHOUT_KV:
+        return None
+    draft = speculative.draft_model_config
+    return of_model(config) if draft.model == config.model_config.model else _revision(draft.model, draft.revision)

@@ -28,6 +28,7 @@ class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ROLE_UNSPECIFIED: _ClassVar[Role]
     ROLE_PREFILL: _ClassVar[Role]
     ROLE_DECODE: _ClassVar[Role]
+    ROLE_ENCODE: _ClassVar[Role]
 
 class ErrorKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -63,6 +64,7 @@ FINISH_REASON_REPETITION: FinishReason
 ROLE_UNSPECIFIED: Role
 ROLE_PREFILL: Role
 ROLE_DECODE: Role
+ROLE_ENCODE: Role
 ERROR_KIND_UNSPECIFIED: ErrorKind
 ERROR_KIND_INVALID_REQUEST: ErrorKind
 ERROR_KIND_MODEL_NOT_FOUND: ErrorKind
@@ -459,7 +461,7 @@ class Times(_message.Message):
     def __init__(self, receive_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., fetch_seconds: _Optional[float] = ..., process_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., kv_load_seconds: _Optional[float] = ..., generate_seconds: _Optional[float] = ..., send_seconds: _Optional[float] = ...) -> None: ...
 
 class Leg(_message.Message):
-    __slots__ = ("role", "worker_id", "seconds", "media_processed", "failure", "kv_bytes", "first_token_seconds", "had_media", "placement", "placement_reason", "address")
+    __slots__ = ("role", "worker_id", "seconds", "media_processed", "failure", "kv_bytes", "first_token_seconds", "had_media", "placement", "placement_reason", "address", "media_encoded")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -471,6 +473,7 @@ class Leg(_message.Message):
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     PLACEMENT_REASON_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_ENCODED_FIELD_NUMBER: _ClassVar[int]
     role: Role
     worker_id: str
     seconds: float
@@ -482,7 +485,8 @@ class Leg(_message.Message):
     placement: str
     placement_reason: str
     address: str
-    def __init__(self, role: _Optional[_Union[Role, str]] = ..., worker_id: _Optional[str] = ..., seconds: _Optional[float] = ..., media_processed: _Optional[int] = ..., failure: _Optional[_Union[ErrorKind, str]] = ..., kv_bytes: _Optional[int] = ..., first_token_seconds: _Optional[float] = ..., had_media: _Optional[bool] = ..., placement: _Optional[str] = ..., placement_reason: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
+    media_encoded: int
+    def __init__(self, role: _Optional[_Union[Role, str]] = ..., worker_id: _Optional[str] = ..., seconds: _Optional[float] = ..., media_processed: _Optional[int] = ..., failure: _Optional[_Union[ErrorKind, str]] = ..., kv_bytes: _Optional[int] = ..., first_token_seconds: _Optional[float] = ..., had_media: _Optional[bool] = ..., placement: _Optional[str] = ..., placement_reason: _Optional[str] = ..., address: _Optional[str] = ..., media_encoded: _Optional[int] = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("kind", "message", "param", "retry_after_seconds", "failed_earlier", "media_ids", "do_not_retry")

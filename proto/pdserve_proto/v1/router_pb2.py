@@ -26,7 +26,7 @@ from pdserve_proto.v1 import worker_pb2 as pdserve__proto_dot_v1_dot_worker__pb2
 from pdserve_proto.v1 import inference_pb2 as pdserve__proto_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dpdserve_proto/v1/router.proto\x12\npdserve.v1\x1a\x1dpdserve_proto/v1/worker.proto\x1a pdserve_proto/v1/inference.proto\"\x8e\x01\n\x0cProbeRequest\x12,\n\x07request\x18\x01 \x01(\x0b\x32\x1b.pdserve.v1.GenerateRequest\x12\x19\n\x11prefill_worker_id\x18\x02 \x01(\t\x12\x18\n\x10\x64\x65\x63ode_worker_id\x18\x03 \x01(\t\x12\x1b\n\x13resume_after_tokens\x18\x04 \x01(\r\"\x14\n\x12ListWorkersRequest\"\xc2\x01\n\x13ListWorkersResponse\x12#\n\x07members\x18\x01 \x03(\x0b\x32\x12.pdserve.v1.Member\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0f\n\x07unready\x18\x03 \x01(\t\x12\x0e\n\x06models\x18\x04 \x03(\t\x12\x15\n\ropen_requests\x18\x05 \x01(\r\x12\x0e\n\x06queued\x18\x06 \x01(\r\x12\x15\n\rdefault_model\x18\x07 \x01(\t\x12\x16\n\x0e\x63onfig_problem\x18\x08 \x01(\t\"\xac\x04\n\x06Member\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x1e\n\x04role\x18\x02 \x01(\x0e\x32\x10.pdserve.v1.Role\x12$\n\x04info\x18\x03 \x01(\x0b\x32\x16.pdserve.v1.WorkerInfo\x12(\n\x06status\x18\x04 \x01(\x0b\x32\x18.pdserve.v1.WorkerStatus\x12\x10\n\x08left_out\x18\x05 \x01(\t\x12\x10\n\x08partners\x18\x06 \x03(\t\x12\x36\n\nmismatches\x18\x07 \x03(\x0b\x32\".pdserve.v1.Member.MismatchesEntry\x12\x0b\n\x03out\x18\x08 \x01(\x08\x12\x41\n\x10\x66\x61iling_partners\x18\t \x03(\x0b\x32\'.pdserve.v1.Member.FailingPartnersEntry\x12\x0f\n\x07leaving\x18\n \x01(\x08\x12\x41\n\x10\x66\x61iling_adapters\x18\x0b \x03(\x0b\x32\'.pdserve.v1.Member.FailingAdaptersEntry\x1a\x31\n\x0fMismatchesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x36\n\x14\x46\x61ilingPartnersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x36\n\x14\x46\x61ilingAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\xa2\x01\n\rRouterService\x12N\n\x0bListWorkers\x12\x1e.pdserve.v1.ListWorkersRequest\x1a\x1f.pdserve.v1.ListWorkersResponse\x12\x41\n\x05Probe\x12\x18.pdserve.v1.ProbeRequest\x1a\x1c.pdserve.v1.GenerateResponse0\x01\x42\"\n\npdserve.v1Z\x14pdserve/v1;pdservev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dpdserve_proto/v1/router.proto\x12\npdserve.v1\x1a\x1dpdserve_proto/v1/worker.proto\x1a pdserve_proto/v1/inference.proto\"\xb7\x01\n\x0cProbeRequest\x12,\n\x07request\x18\x01 \x01(\x0b\x32\x1b.pdserve.v1.GenerateRequest\x12\x19\n\x11prefill_worker_id\x18\x02 \x01(\t\x12\x18\n\x10\x64\x65\x63ode_worker_id\x18\x03 \x01(\t\x12\x1b\n\x13resume_after_tokens\x18\x04 \x01(\r\x12\x0c\n\x04tier\x18\x05 \x01(\t\x12\x19\n\x11\x65ncoder_worker_id\x18\x06 \x01(\t\"\x14\n\x12ListWorkersRequest\"\xc2\x01\n\x13ListWorkersResponse\x12#\n\x07members\x18\x01 \x03(\x0b\x32\x12.pdserve.v1.Member\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0f\n\x07unready\x18\x03 \x01(\t\x12\x0e\n\x06models\x18\x04 \x03(\t\x12\x15\n\ropen_requests\x18\x05 \x01(\r\x12\x0e\n\x06queued\x18\x06 \x01(\r\x12\x15\n\rdefault_model\x18\x07 \x01(\t\x12\x16\n\x0e\x63onfig_problem\x18\x08 \x01(\t\"\xac\x04\n\x06Member\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x1e\n\x04role\x18\x02 \x01(\x0e\x32\x10.pdserve.v1.Role\x12$\n\x04info\x18\x03 \x01(\x0b\x32\x16.pdserve.v1.WorkerInfo\x12(\n\x06status\x18\x04 \x01(\x0b\x32\x18.pdserve.v1.WorkerStatus\x12\x10\n\x08left_out\x18\x05 \x01(\t\x12\x10\n\x08partners\x18\x06 \x03(\t\x12\x36\n\nmismatches\x18\x07 \x03(\x0b\x32\".pdserve.v1.Member.MismatchesEntry\x12\x0b\n\x03out\x18\x08 \x01(\x08\x12\x41\n\x10\x66\x61iling_partners\x18\t \x03(\x0b\x32\'.pdserve.v1.Member.FailingPartnersEntry\x12\x0f\n\x07leaving\x18\n \x01(\x08\x12\x41\n\x10\x66\x61iling_adapters\x18\x0b \x03(\x0b\x32\'.pdserve.v1.Member.FailingAdaptersEntry\x1a\x31\n\x0fMismatchesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x36\n\x14\x46\x61ilingPartnersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x36\n\x14\x46\x61ilingAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\xa2\x01\n\rRouterService\x12N\n\x0bListWorkers\x12\x1e.pdserve.v1.ListWorkersRequest\x1a\x1f.pdserve.v1.ListWorkersResponse\x12\x41\n\x05Probe\x12\x18.pdserve.v1.ProbeRequest\x1a\x1c.pdserve.v1.GenerateResponse0\x01\x42\"\n\npdserve.v1Z\x14pdserve/v1;pdservev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,19 +41,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MEMBER_FAILINGADAPTERSENTRY']._loaded_options = None
   _globals['_MEMBER_FAILINGADAPTERSENTRY']._serialized_options = b'8\001'
   _globals['_PROBEREQUEST']._serialized_start=111
-  _globals['_PROBEREQUEST']._serialized_end=253
-  _globals['_LISTWORKERSREQUEST']._serialized_start=255
-  _globals['_LISTWORKERSREQUEST']._serialized_end=275
-  _globals['_LISTWORKERSRESPONSE']._serialized_start=278
-  _globals['_LISTWORKERSRESPONSE']._serialized_end=472
-  _globals['_MEMBER']._serialized_start=475
-  _globals['_MEMBER']._serialized_end=1031
-  _globals['_MEMBER_MISMATCHESENTRY']._serialized_start=870
-  _globals['_MEMBER_MISMATCHESENTRY']._serialized_end=919
-  _globals['_MEMBER_FAILINGPARTNERSENTRY']._serialized_start=921
-  _globals['_MEMBER_FAILINGPARTNERSENTRY']._serialized_end=975
-  _globals['_MEMBER_FAILINGADAPTERSENTRY']._serialized_start=977
-  _globals['_MEMBER_FAILINGADAPTERSENTRY']._serialized_end=1031
-  _globals['_ROUTERSERVICE']._serialized_start=1034
-  _globals['_ROUTERSERVICE']._serialized_end=1196
+  _globals['_PROBEREQUEST']._serialized_end=294
+  _globals['_LISTWORKERSREQUEST']._serialized_start=296
+  _globals['_LISTWORKERSREQUEST']._serialized_end=316
+  _globals['_LISTWORKERSRESPONSE']._serialized_start=319
+  _globals['_LISTWORKERSRESPONSE']._serialized_end=513
+  _globals['_MEMBER']._serialized_start=516
+  _globals['_MEMBER']._serialized_end=1072
+  _globals['_MEMBER_MISMATCHESENTRY']._serialized_start=911
+  _globals['_MEMBER_MISMATCHESENTRY']._serialized_end=960
+  _globals['_MEMBER_FAILINGPARTNERSENTRY']._serialized_start=962
+  _globals['_MEMBER_FAILINGPARTNERSENTRY']._serialized_end=1016
+  _globals['_MEMBER_FAILINGADAPTERSENTRY']._serialized_start=1018
+  _globals['_MEMBER_FAILINGADAPTERSENTRY']._serialized_end=1072
+  _globals['_ROUTERSERVICE']._serialized_start=1075
+  _globals['_ROUTERSERVICE']._serialized_end=1237
 # @@protoc_insertion_point(module_scope)

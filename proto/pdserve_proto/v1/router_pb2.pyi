@@ -9,16 +9,20 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ProbeRequest(_message.Message):
-    __slots__ = ("request", "prefill_worker_id", "decode_worker_id", "resume_after_tokens")
+    __slots__ = ("request", "prefill_worker_id", "decode_worker_id", "resume_after_tokens", "tier", "encoder_worker_id")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     PREFILL_WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     DECODE_WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     RESUME_AFTER_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TIER_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     request: _inference_pb2.GenerateRequest
     prefill_worker_id: str
     decode_worker_id: str
     resume_after_tokens: int
-    def __init__(self, request: _Optional[_Union[_inference_pb2.GenerateRequest, _Mapping]] = ..., prefill_worker_id: _Optional[str] = ..., decode_worker_id: _Optional[str] = ..., resume_after_tokens: _Optional[int] = ...) -> None: ...
+    tier: str
+    encoder_worker_id: str
+    def __init__(self, request: _Optional[_Union[_inference_pb2.GenerateRequest, _Mapping]] = ..., prefill_worker_id: _Optional[str] = ..., decode_worker_id: _Optional[str] = ..., resume_after_tokens: _Optional[int] = ..., tier: _Optional[str] = ..., encoder_worker_id: _Optional[str] = ...) -> None: ...
 
 class ListWorkersRequest(_message.Message):
     __slots__ = ()

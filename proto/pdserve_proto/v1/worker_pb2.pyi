@@ -93,7 +93,7 @@ class Work(_message.Message):
     def __init__(self, prompts: _Optional[int] = ..., tokens: _Optional[int] = ..., media: _Optional[int] = ...) -> None: ...
 
 class Hint(_message.Message):
-    __slots__ = ("router_id", "work", "marks", "token_gap_seconds", "most_tokens_ahead", "chunk_tokens", "weights")
+    __slots__ = ("router_id", "work", "marks", "token_gap_seconds", "most_tokens_ahead", "chunk_tokens", "weights", "tier")
     ROUTER_ID_FIELD_NUMBER: _ClassVar[int]
     WORK_FIELD_NUMBER: _ClassVar[int]
     MARKS_FIELD_NUMBER: _ClassVar[int]
@@ -101,6 +101,7 @@ class Hint(_message.Message):
     MOST_TOKENS_AHEAD_FIELD_NUMBER: _ClassVar[int]
     CHUNK_TOKENS_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    TIER_FIELD_NUMBER: _ClassVar[int]
     router_id: str
     work: Work
     marks: _containers.RepeatedScalarFieldContainer[int]
@@ -108,7 +109,75 @@ class Hint(_message.Message):
     most_tokens_ahead: int
     chunk_tokens: int
     weights: str
-    def __init__(self, router_id: _Optional[str] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., marks: _Optional[_Iterable[int]] = ..., token_gap_seconds: _Optional[float] = ..., most_tokens_ahead: _Optional[int] = ..., chunk_tokens: _Optional[int] = ..., weights: _Optional[str] = ...) -> None: ...
+    tier: str
+    def __init__(self, router_id: _Optional[str] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., marks: _Optional[_Iterable[int]] = ..., token_gap_seconds: _Optional[float] = ..., most_tokens_ahead: _Optional[int] = ..., chunk_tokens: _Optional[int] = ..., weights: _Optional[str] = ..., tier: _Optional[str] = ...) -> None: ...
+
+class EncodeRequest(_message.Message):
+    __slots__ = ("media", "options_json", "caller", "pairing", "request_id")
+    class PairingEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_JSON_FIELD_NUMBER: _ClassVar[int]
+    CALLER_FIELD_NUMBER: _ClassVar[int]
+    PAIRING_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    media: NamedMedia
+    options_json: bytes
+    caller: str
+    pairing: _containers.ScalarMap[str, str]
+    request_id: str
+    def __init__(self, media: _Optional[_Union[NamedMedia, _Mapping]] = ..., options_json: _Optional[bytes] = ..., caller: _Optional[str] = ..., pairing: _Optional[_Mapping[str, str]] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class EncodeResponse(_message.Message):
+    __slots__ = ("identity", "embeddings", "data")
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDINGS_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    identity: bytes
+    embeddings: _containers.RepeatedCompositeFieldContainer[Embeddings]
+    data: bytes
+    def __init__(self, identity: _Optional[bytes] = ..., embeddings: _Optional[_Iterable[_Union[Embeddings, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Embeddings(_message.Message):
+    __slots__ = ("name", "size")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    size: int
+    def __init__(self, name: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
+
+class Encoder(_message.Message):
+    __slots__ = ("address", "server_name", "requests")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    SERVER_NAME_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    server_name: str
+    requests: int
+    def __init__(self, address: _Optional[str] = ..., server_name: _Optional[str] = ..., requests: _Optional[int] = ...) -> None: ...
+
+class Tier(_message.Message):
+    __slots__ = ("name", "id", "size_bytes", "size_tokens", "used_bytes", "hit_tokens", "token_seconds")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SIZE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HIT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    id: str
+    size_bytes: int
+    size_tokens: int
+    used_bytes: int
+    hit_tokens: int
+    token_seconds: float
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[str] = ..., size_bytes: _Optional[int] = ..., size_tokens: _Optional[int] = ..., used_bytes: _Optional[int] = ..., hit_tokens: _Optional[int] = ..., token_seconds: _Optional[float] = ...) -> None: ...
 
 class SeenPrompt(_message.Message):
     __slots__ = ("marks", "tokens")
@@ -239,7 +308,7 @@ class OpenChoice(_message.Message):
     def __init__(self, index: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., handoff: _Optional[bytes] = ...) -> None: ...
 
 class PrefillRequest(_message.Message):
-    __slots__ = ("request", "decode_worker_id", "resume", "prefill_id", "arrival_micros", "caller", "named_media", "hint", "may_only_render", "private_caches", "trace_context", "prompt_ahead")
+    __slots__ = ("request", "decode_worker_id", "resume", "prefill_id", "arrival_micros", "caller", "named_media", "hint", "may_only_render", "private_caches", "trace_context", "prompt_ahead", "encoders", "encode_from_pixels")
     class TraceContextEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -259,6 +328,8 @@ class PrefillRequest(_message.Message):
     PRIVATE_CACHES_FIELD_NUMBER: _ClassVar[int]
     TRACE_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_AHEAD_FIELD_NUMBER: _ClassVar[int]
+    ENCODERS_FIELD_NUMBER: _ClassVar[int]
+    ENCODE_FROM_PIXELS_FIELD_NUMBER: _ClassVar[int]
     request: _inference_pb2.GenerateRequest
     decode_worker_id: str
     resume: Continuation
@@ -271,10 +342,12 @@ class PrefillRequest(_message.Message):
     private_caches: bool
     trace_context: _containers.ScalarMap[str, str]
     prompt_ahead: bool
-    def __init__(self, request: _Optional[_Union[_inference_pb2.GenerateRequest, _Mapping]] = ..., decode_worker_id: _Optional[str] = ..., resume: _Optional[_Union[Continuation, _Mapping]] = ..., prefill_id: _Optional[str] = ..., arrival_micros: _Optional[int] = ..., caller: _Optional[str] = ..., named_media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ..., hint: _Optional[_Union[Hint, _Mapping]] = ..., may_only_render: _Optional[bool] = ..., private_caches: _Optional[bool] = ..., trace_context: _Optional[_Mapping[str, str]] = ..., prompt_ahead: _Optional[bool] = ...) -> None: ...
+    encoders: _containers.RepeatedCompositeFieldContainer[Encoder]
+    encode_from_pixels: int
+    def __init__(self, request: _Optional[_Union[_inference_pb2.GenerateRequest, _Mapping]] = ..., decode_worker_id: _Optional[str] = ..., resume: _Optional[_Union[Continuation, _Mapping]] = ..., prefill_id: _Optional[str] = ..., arrival_micros: _Optional[int] = ..., caller: _Optional[str] = ..., named_media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ..., hint: _Optional[_Union[Hint, _Mapping]] = ..., may_only_render: _Optional[bool] = ..., private_caches: _Optional[bool] = ..., trace_context: _Optional[_Mapping[str, str]] = ..., prompt_ahead: _Optional[bool] = ..., encoders: _Optional[_Iterable[_Union[Encoder, _Mapping]]] = ..., encode_from_pixels: _Optional[int] = ...) -> None: ...
 
 class PrefillResponse(_message.Message):
-    __slots__ = ("prompt", "deltas", "continuation", "media_needed", "media_processed", "kv_bytes", "only_rendered", "declined", "media", "ahead", "times")
+    __slots__ = ("prompt", "deltas", "continuation", "media_needed", "media_processed", "kv_bytes", "only_rendered", "declined", "media", "ahead", "times", "media_encoded")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     DELTAS_FIELD_NUMBER: _ClassVar[int]
     CONTINUATION_FIELD_NUMBER: _ClassVar[int]
@@ -286,6 +359,7 @@ class PrefillResponse(_message.Message):
     MEDIA_FIELD_NUMBER: _ClassVar[int]
     AHEAD_FIELD_NUMBER: _ClassVar[int]
     TIMES_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_ENCODED_FIELD_NUMBER: _ClassVar[int]
     prompt: _inference_pb2.PromptInfo
     deltas: _containers.RepeatedCompositeFieldContainer[_inference_pb2.ChoiceDelta]
     continuation: Continuation
@@ -297,7 +371,8 @@ class PrefillResponse(_message.Message):
     media: _containers.RepeatedCompositeFieldContainer[NamedMedia]
     ahead: Continuation
     times: _inference_pb2.Times
-    def __init__(self, prompt: _Optional[_Union[_inference_pb2.PromptInfo, _Mapping]] = ..., deltas: _Optional[_Iterable[_Union[_inference_pb2.ChoiceDelta, _Mapping]]] = ..., continuation: _Optional[_Union[Continuation, _Mapping]] = ..., media_needed: _Optional[bool] = ..., media_processed: _Optional[int] = ..., kv_bytes: _Optional[int] = ..., only_rendered: _Optional[bool] = ..., declined: _Optional[_Union[Work, _Mapping]] = ..., media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ..., ahead: _Optional[_Union[Continuation, _Mapping]] = ..., times: _Optional[_Union[_inference_pb2.Times, _Mapping]] = ...) -> None: ...
+    media_encoded: int
+    def __init__(self, prompt: _Optional[_Union[_inference_pb2.PromptInfo, _Mapping]] = ..., deltas: _Optional[_Iterable[_Union[_inference_pb2.ChoiceDelta, _Mapping]]] = ..., continuation: _Optional[_Union[Continuation, _Mapping]] = ..., media_needed: _Optional[bool] = ..., media_processed: _Optional[int] = ..., kv_bytes: _Optional[int] = ..., only_rendered: _Optional[bool] = ..., declined: _Optional[_Union[Work, _Mapping]] = ..., media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ..., ahead: _Optional[_Union[Continuation, _Mapping]] = ..., times: _Optional[_Union[_inference_pb2.Times, _Mapping]] = ..., media_encoded: _Optional[int] = ...) -> None: ...
 
 class AbandonRequest(_message.Message):
     __slots__ = ("prefill_id",)
@@ -501,7 +576,7 @@ class GetInfoRequest(_message.Message):
     def __init__(self, ask_engine: _Optional[bool] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("worker_id", "role", "model_names", "max_model_len", "pairing", "max_requests", "kv_block_size", "kv_blocks", "version", "kv_shape", "attention_windows", "takes_pictures", "max_sequences", "kv_block_bytes", "kv_tokens", "dialects", "adapters", "ranks", "step_tokens", "lends", "prefills_in_turn", "kv_groups", "in_flight_tokens", "kv_path", "contract_revision")
+    __slots__ = ("worker_id", "role", "model_names", "max_model_len", "pairing", "max_requests", "kv_block_size", "kv_blocks", "version", "kv_shape", "attention_windows", "takes_pictures", "max_sequences", "kv_block_bytes", "kv_tokens", "dialects", "adapters", "ranks", "step_tokens", "lends", "prefills_in_turn", "kv_groups", "in_flight_tokens", "kv_path", "contract_revision", "takes_embeddings")
     class PairingEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -541,6 +616,7 @@ class WorkerInfo(_message.Message):
     IN_FLIGHT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     KV_PATH_FIELD_NUMBER: _ClassVar[int]
     CONTRACT_REVISION_FIELD_NUMBER: _ClassVar[int]
+    TAKES_EMBEDDINGS_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     role: _inference_pb2.Role
     model_names: _containers.RepeatedScalarFieldContainer[str]
@@ -566,7 +642,8 @@ class WorkerInfo(_message.Message):
     in_flight_tokens: int
     kv_path: KvPath
     contract_revision: int
-    def __init__(self, worker_id: _Optional[str] = ..., role: _Optional[_Union[_inference_pb2.Role, str]] = ..., model_names: _Optional[_Iterable[str]] = ..., max_model_len: _Optional[int] = ..., pairing: _Optional[_Mapping[str, str]] = ..., max_requests: _Optional[int] = ..., kv_block_size: _Optional[int] = ..., kv_blocks: _Optional[int] = ..., version: _Optional[str] = ..., kv_shape: _Optional[_Union[KvShape, _Mapping]] = ..., attention_windows: _Optional[_Iterable[int]] = ..., takes_pictures: _Optional[bool] = ..., max_sequences: _Optional[int] = ..., kv_block_bytes: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., dialects: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Mapping[str, str]] = ..., ranks: _Optional[int] = ..., step_tokens: _Optional[int] = ..., lends: _Optional[bool] = ..., prefills_in_turn: _Optional[bool] = ..., kv_groups: _Optional[_Iterable[_Union[KvGroup, _Mapping]]] = ..., in_flight_tokens: _Optional[int] = ..., kv_path: _Optional[_Union[KvPath, _Mapping]] = ..., contract_revision: _Optional[int] = ...) -> None: ...
+    takes_embeddings: bool
+    def __init__(self, worker_id: _Optional[str] = ..., role: _Optional[_Union[_inference_pb2.Role, str]] = ..., model_names: _Optional[_Iterable[str]] = ..., max_model_len: _Optional[int] = ..., pairing: _Optional[_Mapping[str, str]] = ..., max_requests: _Optional[int] = ..., kv_block_size: _Optional[int] = ..., kv_blocks: _Optional[int] = ..., version: _Optional[str] = ..., kv_shape: _Optional[_Union[KvShape, _Mapping]] = ..., attention_windows: _Optional[_Iterable[int]] = ..., takes_pictures: _Optional[bool] = ..., max_sequences: _Optional[int] = ..., kv_block_bytes: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., dialects: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Mapping[str, str]] = ..., ranks: _Optional[int] = ..., step_tokens: _Optional[int] = ..., lends: _Optional[bool] = ..., prefills_in_turn: _Optional[bool] = ..., kv_groups: _Optional[_Iterable[_Union[KvGroup, _Mapping]]] = ..., in_flight_tokens: _Optional[int] = ..., kv_path: _Optional[_Union[KvPath, _Mapping]] = ..., contract_revision: _Optional[int] = ..., takes_embeddings: _Optional[bool] = ...) -> None: ...
 
 class KvPath(_message.Message):
     __slots__ = ("host_id", "pid_namespace", "gpus", "cuda_ipc", "rdma_networks", "rdma_problems")
@@ -629,7 +706,14 @@ class WatchStatusRequest(_message.Message):
     def __init__(self, router_id: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., forget_holders: _Optional[bool] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("state", "requests", "running", "waiting", "kv_blocks_used", "engine_silent_seconds", "closing", "backlog", "streams", "speeds", "seen", "cache_resets", "prompt_tokens", "cached_tokens", "holders_seconds", "fetching", "adapters", "uptime_seconds")
+    __slots__ = ("state", "requests", "running", "waiting", "kv_blocks_used", "engine_silent_seconds", "closing", "backlog", "streams", "speeds", "seen", "cache_resets", "prompt_tokens", "cached_tokens", "holders_seconds", "fetching", "adapters", "uptime_seconds", "tiers", "failing_encoders")
+    class FailingEncodersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     STATE_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
@@ -648,6 +732,8 @@ class WorkerStatus(_message.Message):
     FETCHING_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TIERS_FIELD_NUMBER: _ClassVar[int]
+    FAILING_ENCODERS_FIELD_NUMBER: _ClassVar[int]
     state: WorkerState
     requests: int
     running: int
@@ -666,4 +752,6 @@ class WorkerStatus(_message.Message):
     fetching: int
     adapters: AdapterState
     uptime_seconds: float
-    def __init__(self, state: _Optional[_Union[WorkerState, str]] = ..., requests: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_used: _Optional[int] = ..., engine_silent_seconds: _Optional[float] = ..., closing: _Optional[bool] = ..., backlog: _Optional[_Union[Work, _Mapping]] = ..., streams: _Optional[int] = ..., speeds: _Optional[_Union[Speeds, _Mapping]] = ..., seen: _Optional[_Iterable[_Union[SeenPrompt, _Mapping]]] = ..., cache_resets: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., holders_seconds: _Optional[float] = ..., fetching: _Optional[int] = ..., adapters: _Optional[_Union[AdapterState, _Mapping]] = ..., uptime_seconds: _Optional[float] = ...) -> None: ...
+    tiers: _containers.RepeatedCompositeFieldContainer[Tier]
+    failing_encoders: _containers.ScalarMap[str, str]
+    def __init__(self, state: _Optional[_Union[WorkerState, str]] = ..., requests: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_used: _Optional[int] = ..., engine_silent_seconds: _Optional[float] = ..., closing: _Optional[bool] = ..., backlog: _Optional[_Union[Work, _Mapping]] = ..., streams: _Optional[int] = ..., speeds: _Optional[_Union[Speeds, _Mapping]] = ..., seen: _Optional[_Iterable[_Union[SeenPrompt, _Mapping]]] = ..., cache_resets: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., holders_seconds: _Optional[float] = ..., fetching: _Optional[int] = ..., adapters: _Optional[_Union[AdapterState, _Mapping]] = ..., uptime_seconds: _Optional[float] = ..., tiers: _Optional[_Iterable[_Union[Tier, _Mapping]]] = ..., failing_encoders: _Optional[_Mapping[str, str]] = ...) -> None: ...

@@ -447,8 +447,84 @@ class DecodeService:
             _registered_method=True)
 
 
+class EncodeServiceStub:
+    """Served by encoders. A prefill worker calls it for the items of a request that names `PrefillRequest.encoders`.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Encode = channel.unary_stream(
+                '/pdserve.v1.EncodeService/Encode',
+                request_serializer=pdserve__proto_dot_v1_dot_worker__pb2.EncodeRequest.SerializeToString,
+                response_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.EncodeResponse.FromString,
+                _registered_method=True)
+
+
+class EncodeServiceServicer:
+    """Served by encoders. A prefill worker calls it for the items of a request that names `PrefillRequest.encoders`.
+    """
+
+    def Encode(self, request, context):
+        """Processes one media item and runs the model's encoder on it. An empty response comes twice a second until then.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_EncodeServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Encode': grpc.unary_stream_rpc_method_handler(
+                    servicer.Encode,
+                    request_deserializer=pdserve__proto_dot_v1_dot_worker__pb2.EncodeRequest.FromString,
+                    response_serializer=pdserve__proto_dot_v1_dot_worker__pb2.EncodeResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'pdserve.v1.EncodeService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('pdserve.v1.EncodeService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class EncodeService:
+    """Served by encoders. A prefill worker calls it for the items of a request that names `PrefillRequest.encoders`.
+    """
+
+    @staticmethod
+    def Encode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/pdserve.v1.EncodeService/Encode',
+            pdserve__proto_dot_v1_dot_worker__pb2.EncodeRequest.SerializeToString,
+            pdserve__proto_dot_v1_dot_worker__pb2.EncodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
 class WorkerServiceStub:
-    """Served by both kinds of worker.
+    """Served by every worker. An encoder has only `GetInfo`, `WatchStatus` and `ResetCache`.
     """
 
     def __init__(self, channel):
@@ -505,7 +581,7 @@ class WorkerServiceStub:
 
 
 class WorkerServiceServicer:
-    """Served by both kinds of worker.
+    """Served by every worker. An encoder has only `GetInfo`, `WatchStatus` and `ResetCache`.
     """
 
     def GetInfo(self, request, context):
@@ -553,7 +629,8 @@ class WorkerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ResetCache(self, request, context):
-        """Empties the prefix cache and the memory of processed media. Media ids keep their files.
+        """Empties the prefix cache, its tiers and the memory of processed media. It stops no request, and media ids keep their
+        files.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -632,7 +709,7 @@ def add_WorkerServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class WorkerService:
-    """Served by both kinds of worker.
+    """Served by every worker. An encoder has only `GetInfo`, `WatchStatus` and `ResetCache`.
     """
 
     @staticmethod

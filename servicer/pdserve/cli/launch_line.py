@@ -112,7 +112,7 @@ def _from_file(path: Path) -> list[str]:
     if content.keys() & {"config", "--config"}:
         raise SetupError(f"cannot read {path}: it cannot name another file; give --config once for each")
     # The flags that name workers may be repeated, but YAML keeps only the last of a repeated key.
-    if role := next((role for role in ("prefill", "decode", "worker") if written.count(role) > 1), None):
+    if role := next((role for role in ("prefill", "decode", "encode", "worker") if written.count(role) > 1), None):
         raise SetupError(f"cannot read {path}: {role} is there twice; write `{role}: [HOST:PORT, HOST:PORT]`")
     return [word for key, value in content.items() for word in _as_words(str(key).removeprefix("--"), value)]
 

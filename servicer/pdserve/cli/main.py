@@ -13,9 +13,10 @@ from pdserve_engine.errors import SetupError
 
 # Each module has `add_arguments(parser, command)` and `run(args) -> int`, and is loaded only when it is needed.
 COMMANDS = {
-    "up": ("up.command", "Run a router and workers of both roles on this machine, with the flags of all three."),
+    "up": ("up.command", "Run a router and its workers on this machine, with the flags of all of them."),
     "prefill": ("servers.worker", "Run a prefill worker."),
     "decode": ("servers.worker", "Run a decode worker."),
+    "encode": ("servers.worker", "Run an encoder, which turns media into embeddings for prefill workers."),
     "router": ("servers.router", "Run a router."),
     "chat": ("callers.chat", "Ask a running router a question, and stream the answer."),
     "batch": ("callers.batch", "Answer a file of requests in OpenAI's batch format, or go on with one that stopped."),
@@ -24,7 +25,7 @@ COMMANDS = {
     "bench": ("callers.bench", "Measure an OpenAI endpoint or a router's gRPC under load."),
     "plan": ("callers.plan", "Predict the load that each split of some workers sustains, and plain servers too."),
 }
-_TAKE_ENGINE_FLAGS = ("up", "prefill", "decode")
+_TAKE_ENGINE_FLAGS = ("up", "prefill", "decode", "encode")
 
 
 def command_parser(command: str) -> CommandParser:

@@ -139,7 +139,18 @@ class GrpcFront:
             raise invalid("no serving decode worker has this id", "decode_worker_id")
         if prefill_id and prefill_id not in [worker.id for worker in pool.partners(decode)]:
             raise invalid("no serving partner of that decode worker has this id", "prefill_worker_id")
-        return Route(only_prefill=prefill_id, only_decode=decode_id, resume_after_tokens=probe.resume_after_tokens)
+        first = next(worker for worker in pool.workers() if worker.id == (prefill_id or decode_id))
+        if probe.tier and probe.tier not in [tier.name for tier in first.status.tiers]:
+            raise invalid("the worker that computes the prompt has no such tier", "tier")
+        if probe.encoder_worker_id and not pool.encoders(first, probe.encoder_worker_id):
+            raise invalid("no serving encoder that this prefill worker can use has this id", "encoder_worker_id")
+        return Route(
+            only_prefill=prefill_id,
+            only_decode=decode_id,
+            only_encoder=probe.encoder_worker_id,
+            tier=probe.tier,
+            resume_after_tokens=probe.resume_after_tokens,
+        )
 
     async def ListWorkers(
         self, request: router_pb2.ListWorkersRequest, context: rpc.Context

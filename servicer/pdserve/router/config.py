@@ -14,6 +14,8 @@ RELOADED = frozenset(
     {
         "prefill",
         "decode",
+        "encode",
+        "encode_from_pixels",
         "worker",
         "default_model",
         "dns_seconds",
@@ -37,6 +39,8 @@ RELOADED = frozenset(
 class RouterConfig:
     prefill: Sequence[str] = ()
     decode: Sequence[str] = ()
+    encode: Sequence[str] = ()
+    encode_from_pixels: int = 400_000
     worker: Sequence[str] = ()
     """Workers of whichever role they say they have."""
     default_model: str = ""

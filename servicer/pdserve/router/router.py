@@ -13,6 +13,7 @@ from pdserve.contract import errors, validation
 from pdserve.router import llm_d, quotas
 from pdserve.router.config import LEAST_MAX_REQUESTS, RouterConfig
 from pdserve.router.fleet.adapters import Adapters
+from pdserve.router.fleet.connection import ROLES
 from pdserve.router.fleet.pool import OpenChannel, Pool
 from pdserve.router.keys import Key, Keys
 from pdserve.router.lag import Lag
@@ -116,8 +117,9 @@ class Router:
         self.metrics.workers_out.listed = self._workers_out
         self.metrics.body_bytes.set_function(lambda: self.budget.held + self.copies.budget.held)
         self.metrics.queued.set_function(self.queued)
-        for role in ("prefill", "decode"):
+        for role in ROLES:
             self.metrics.workers.labels(role).set_function(functools.partial(self.pool.in_use, role))
+        for role in ("prefill", "decode"):
             self.metrics.queued_for.labels(role).set_function(functools.partial(self.admission.waiting_for, role))
         self.metrics.lag.set_function(lambda: self.lag.seconds)
         self.metrics.open_requests.set_function(lambda: self.open_requests)
@@ -320,7 +322,7 @@ class Router:
                 answer.times.enter("fetch")
                 async with media.owned(self.config.queue_timeout_seconds):
                     retry = Retry(self.config, self.pool.health, len(answer.open_choices))
-                    calls = Calls(answer, route, caller, media, retry, self.config)
+                    calls = Calls(answer, route, caller, media, retry, self.pool)
                     await Flow(answer, calls, retry, self.admission).run()
         except Exception as error:  # noqa: BLE001  Raised again in the front.
             outbox.finish(error)

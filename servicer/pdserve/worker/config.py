@@ -7,6 +7,8 @@ from pdserve.transport.tls import Tls
 from pdserve_engine.config import EngineConfig
 
 LEAST_MAX_REQUESTS = 1024
+# An item that would wait behind more than these on an encoder is sooner done on its prefill worker.
+ENCODER_MAX_REQUESTS = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +20,8 @@ class WorkerConfig:
     metrics_port: int | None = None
     supervisor_port: int | None = None
     tls: Tls | None = None
+    encoder_tls: Tls | None = None
+    """How a prefill worker calls encoders."""
     allowed_media_hosts: Sequence[str] = ()
     allowed_media_domains: Sequence[str] = ()
     media_redirects: bool = True

@@ -3,6 +3,7 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from pdserve.telemetry.probes import SECONDS
+from pdserve_engine.types import EngineLoad
 
 
 class WorkerMetrics:
@@ -55,6 +56,29 @@ class WorkerMetrics:
             ["outcome"],
             registry=registry,
         )
+        self.tier_bytes = Gauge(
+            "pdserve_kv_tier_bytes", "The size of each KV tier, and what is used.", ["tier", "state"], registry=registry
+        )
+        self.tier_hits = Counter(
+            "pdserve_kv_tier_hit_tokens_total", "Prompt tokens loaded from each KV tier.", ["tier"], registry=registry
+        )
+        self.stored = Counter(
+            "pdserve_stored_media_total",
+            "Reads of an item's identity or embeddings from --kv-cache-dir: a hit or a miss.",
+            ["kind", "outcome"],
+            registry=registry,
+        )
+        self.encoded = Counter(
+            "pdserve_encoded_media_total",
+            "New items that prefill had encoders for: encoded, or kept because small, busy, refused or failed.",
+            ["outcome"],
+            registry=registry,
+        )
+        self.early = Counter(
+            "pdserve_early_tokens_total",
+            "Prompt tokens computed while the rest of their media was being fetched or processed.",
+            registry=registry,
+        )
         self.precomputed = Counter(
             "pdserve_precomputed_tokens_total",
             "Tokens of answers that idle prefill has cached for the next turn.",
@@ -81,3 +105,15 @@ class WorkerMetrics:
         self.render = Histogram(
             "pdserve_render_seconds", "Fetching, processing and tokenizing.", buckets=SECONDS, registry=registry
         )
+        self._followed: dict[Counter, int] = {}
+
+    def follow(self, load: EngineLoad) -> None:
+        """Takes over the engine's own counts."""
+        counts = {self.block_hashes.labels(outcome): count for outcome, count in load.block_hashes.items()}
+        for tier in load.tiers:
+            counts[self.tier_hits.labels(tier.name)] = tier.hit_tokens
+            self.tier_bytes.labels(tier.name, "size").set(tier.size_bytes)
+            self.tier_bytes.labels(tier.name, "used").set(tier.used_bytes)
+        for counter, count in counts.items():
+            counter.inc(count - self._followed.get(counter, 0))
+        self._followed |= counts

@@ -8,14 +8,17 @@ from collections.abc import Callable
 
 from pdserve.telemetry import probes
 from pdserve.transport import net, rpc
-from pdserve.worker.config import WorkerConfig
+from pdserve.worker.base import BaseWorker
+from pdserve.worker.config import ENCODER_MAX_REQUESTS, WorkerConfig
+from pdserve.worker.media.encoders import Encoders
 from pdserve.worker.media.fetch import Fetcher
 from pdserve.worker.media.files import Files
 from pdserve.worker.media.url_policy import HostPolicy
 from pdserve.worker.prompts.prompts import Prompts
-from pdserve.worker.services.common import WorkerServicer
+from pdserve.worker.services.common import EncoderServicer, WorkerServicer
 from pdserve.worker.services.decode import DecodeServicer
 from pdserve.worker.services.decode_call import DecodeCall
+from pdserve.worker.services.encode import EncodeServicer
 from pdserve.worker.services.precompute import Precomputer
 from pdserve.worker.services.prefill import PrefillServicer
 from pdserve.worker.services.prefill_call import PrefillCall
@@ -24,7 +27,7 @@ from pdserve_engine import limits
 from pdserve_engine.config import is_loopback
 from pdserve_engine.errors import Kind, ServeError
 from pdserve_engine.process.tasks import Background
-from pdserve_engine.protocol import Engine
+from pdserve_engine.protocol import Encoder, Engine
 from pdserve_proto.v1 import worker_pb2_grpc as stubs
 
 logger = logging.getLogger(__name__)
@@ -36,39 +39,29 @@ _RESUME_SECONDS = 0.25
 _LINGER_SECONDS = 0.5
 
 
-class WorkerServer:
-    def __init__(self, config: WorkerConfig, engine: Engine) -> None:
-        self.worker = worker = Worker(config, engine)
+class _Server:
+    def __init__(self, config: WorkerConfig, worker: BaseWorker) -> None:
+        self.worker = worker
         self._config = config
-        policy = HostPolicy(config.allowed_media_hosts, config.allowed_media_domains, config.media_redirects)
-        self._fetcher = Fetcher(policy, Files(engine.renderer.memory.size))
-        self.prompts = prompts = Prompts(
-            engine.renderer, engine.facts, self._fetcher, worker.metrics, worker.meter, worker.adapters
-        )
-        role = config.engine.role
-        services = [f"{role.title()}Service", "WorkerService"]
+        services = [f"{config.engine.role.title()}Service", "WorkerService"]
         self.rpc = rpc.Server(config.host, config.port, config.tls, services, limits.MEDIA_BYTES)
-        self.rpc.add(stubs.add_WorkerServiceServicer_to_server, WorkerServicer(worker, prompts))
-        if role == "prefill":
-            ahead, lease = Precomputer(worker, prompts), config.engine.lease_seconds
-            prefill = PrefillServicer(worker, lambda *call: PrefillCall(worker, prompts, *call).run(), ahead, lease)
-            self.rpc.add(stubs.add_PrefillServiceServicer_to_server, prefill)
-        self._decode = DecodeServicer(worker, lambda *call: DecodeCall(worker, prompts, *call).run(), prompts.unpack)
-        self._generates = role == "decode" or self.worker.info.lends
-        if self._generates:
-            self.rpc.add(stubs.add_DecodeServiceServicer_to_server, self._decode)
+
+    def _start(self, stack: contextlib.AsyncExitStack, tasks: Background) -> None:
+        """Starts what its role needs beside the calls."""
+
+    async def _finish(self, dead: bool) -> None:
+        """Lets the open calls end, once the worker takes no new ones."""
+        await self._wait(lambda: not self.worker.requests, self._config.grace_seconds)
+        self.worker.close()
 
     async def run(self, stop: asyncio.Event) -> bool:
         """Serves until `stop` is set or the engine dies. Returns whether the engine was alive at the end."""
         config, worker = self._config, self.worker
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(worker.engine.close)
-            stack.push_async_callback(self._fetcher.close)
             tasks = await stack.enter_async_context(Background())
             tasks.spawn(worker.watchdog.run())
-            tasks.spawn(worker.adapters.drop_unused())
-            if self._generates:
-                tasks.spawn(worker.room.run())
+            self._start(stack, tasks)
             await self.rpc.grpc.start()
             stack.push_async_callback(self.rpc.grpc.stop, None)
             routes = probes.routes(worker.metrics.registry, worker.unhealthy, worker.unready)
@@ -90,11 +83,60 @@ class WorkerServer:
         return self.worker.engine.health() == "dead"
 
     async def _drain(self) -> None:
-        worker, config = self.worker, self._config
-        worker.drain()
-        dead = worker.engine.health() == "dead"
+        self.worker.drain()
+        dead = self.worker.engine.health() == "dead"
         logger.log(logging.ERROR if dead else logging.INFO, "the engine has died; exiting" if dead else "draining")
-        busy_at = time.monotonic()
+        await self._finish(dead)
+        await asyncio.sleep(_LINGER_SECONDS)
+
+    async def _wait(self, done: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not done() and time.monotonic() < deadline and self.worker.engine.health() == "ok":
+            await asyncio.sleep(0.02)
+
+
+class EncoderServer(_Server):
+    def __init__(self, config: WorkerConfig, engine: Encoder) -> None:
+        super().__init__(config, BaseWorker(config, engine, engine.facts, config.max_requests or ENCODER_MAX_REQUESTS))
+        self.rpc.add(stubs.add_WorkerServiceServicer_to_server, EncoderServicer(self.worker))
+        self.rpc.add(stubs.add_EncodeServiceServicer_to_server, EncodeServicer(self.worker, engine))
+
+
+class WorkerServer(_Server):
+    """A prefill or decode worker."""
+
+    worker: Worker
+
+    def __init__(self, config: WorkerConfig, engine: Engine) -> None:
+        super().__init__(config, worker := Worker(config, engine))
+        policy = HostPolicy(config.allowed_media_hosts, config.allowed_media_domains, config.media_redirects)
+        self._fetcher = Fetcher(policy, Files(engine.renderer.memory.size))
+        self._encoders = encoders = Encoders(config.encoder_tls, lambda each: worker.metrics.encoded.labels(each).inc())
+        worker.failing_encoders = encoders.failing
+        self.prompts = prompts = Prompts(
+            engine.renderer, engine.facts, self._fetcher, worker.metrics, worker.meter, worker.adapters
+        )
+        self.rpc.add(stubs.add_WorkerServiceServicer_to_server, WorkerServicer(worker, prompts))
+        self._decodes = config.engine.role == "decode"
+        if not self._decodes:
+            ahead, lease = Precomputer(worker, prompts), config.engine.lease_seconds
+            prefill = PrefillServicer(
+                worker, lambda *call: PrefillCall(worker, prompts, encoders, *call).run(), ahead, lease
+            )
+            self.rpc.add(stubs.add_PrefillServiceServicer_to_server, prefill)
+        self._decode = DecodeServicer(worker, lambda *call: DecodeCall(worker, prompts, *call).run(), prompts.unpack)
+        if self._decodes or worker.info.lends:
+            self.rpc.add(stubs.add_DecodeServiceServicer_to_server, self._decode)
+
+    def _start(self, stack: contextlib.AsyncExitStack, tasks: Background) -> None:
+        stack.push_async_callback(self._fetcher.close)
+        stack.push_async_callback(self._encoders.close)
+        tasks.spawn(self.worker.adapters.drop_unused())
+        if self._decodes or self.worker.info.lends:
+            tasks.spawn(self.worker.room.run())
+
+    async def _finish(self, dead: bool) -> None:
+        worker, config, busy_at = self.worker, self._config, time.monotonic()
 
         def finished() -> bool:
             nonlocal busy_at
@@ -102,16 +144,9 @@ class WorkerServer:
                 busy_at = time.monotonic()
             return time.monotonic() - busy_at > _RESUME_SECONDS
 
-        decodes = config.engine.role == "decode"
-        await self._wait(finished if decodes else lambda: not worker.requests, config.grace_seconds)
+        await self._wait(finished if self._decodes else lambda: not worker.requests, config.grace_seconds)
         worker.close()
         self._decode.interrupt(ServeError(Kind.WORKER_LOST if dead else Kind.DRAINING, worker.unready()))
-        if not decodes:
+        if not self._decodes:
             await asyncio.sleep(_LOAD_LAG_SECONDS)  # The engine's load lags by a step.
             await self._wait(lambda: not worker.engine.load().blocks_used, config.engine.lease_seconds)
-        await asyncio.sleep(_LINGER_SECONDS)
-
-    async def _wait(self, done: Callable[[], bool], seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while not done() and time.monotonic() < deadline and self.worker.engine.health() == "ok":
-            await asyncio.sleep(0.02)

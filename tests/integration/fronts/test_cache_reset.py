@@ -34,7 +34,7 @@ async def test_a_reset_reaches_every_worker(cluster, keys):
     assert not await cached()
 
 
-async def test_it_names_the_workers_that_kept_their_cache_and_stops_no_request(cluster, keys):
+async def test_it_empties_a_worker_in_mid_stream_and_names_one_that_it_cannot_reach(cluster, keys):
     await cluster.start(decodes=2, **keys)
     await cluster.decodes[1].kill()
     await until(lambda: sum(bool(member.worker) for member in cluster.router.router.pool.connections) == 2)
@@ -45,7 +45,7 @@ async def test_it_names_the_workers_that_kept_their_cache_and_stops_no_request(c
     _, reply = await reset(cluster)
     release.set()
     results = {each["address"]: each["result"] for each in reply["workers"]}
-    assert not reply["success"] and [results[each.address] for each in cluster.decodes] == ["busy", "unreachable"]
+    assert not reply["success"] and [results[each.address] for each in cluster.decodes] == ["emptied", "unreachable"]
     assert (await running).text == "hello"
 
 

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import importlib
 import traceback
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence, Set
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from pdserve_engine.vllm.compat import decoded, releases
 from pdserve_engine.vllm.compat.checks import hooks
-from pdserve_engine.vllm.compat.core import block_hashes
+from pdserve_engine.vllm.compat.core import calls
 
 # Time enough for a first token to pass through a router that shares this machine.
 _AFTERWARDS_SECONDS = 0.006
@@ -58,9 +57,12 @@ async def abort_on_every_rank(llm: AsyncLLM, request_id: str) -> None:
         await llm.engine_core._send_input(EngineCoreRequestType.ABORT, [request_id], rank)
 
 
-async def block_hash_counts(llm: AsyncLLM) -> Counter[str]:
-    ranks = await llm.engine_core.call_utility_all_async(block_hashes.COUNTS_CALL)
-    return sum(map(Counter, ranks), Counter())
+async def reports(llm: AsyncLLM) -> list[calls.Report]:
+    return msgspec.convert(await llm.engine_core.call_utility_all_async(calls.REPORT), list[calls.Report])
+
+
+async def empty_caches(llm: AsyncLLM) -> bool:
+    return all(await llm.engine_core.call_utility_all_async(calls.EMPTY_CACHES))
 
 
 class CacheGroup(msgspec.Struct, frozen=True):
@@ -89,6 +91,8 @@ class Handshake:
 async def handshake(llm: AsyncLLM) -> Handshake:
     ranks = await llm.collective_rpc("get_kv_connector_handshake_metadata")
     payloads = [payload for rank in ranks if rank for payload in rank.values()]
+    # From 0.35 on, an engine with several connectors lists the payload of each. NIXL's is the first.
+    payloads = [payload["metadata"][0] if "metadata" in payload else payload for payload in payloads]
     agent_type = decoded.agent(releases.installed())
     agents = [msgspec.msgpack.decode(payload["agent_metadata_bytes"], type=agent_type) for payload in payloads]
     sizes = [agent.block_bytes for agent in agents]

@@ -38,6 +38,10 @@ class Release:
     """NIXL's agent metadata describes each cache group's memory apart."""
     group_metadata_class: bool = False
     """The engine describes its cache groups with a dataclass, not with a dictionary."""
+    lazy_promotions: bool = False
+    """A secondary tier asks for a load's place in RAM itself."""
+    device_runtimes: bool = False
+    """A platform registers how it copies KV to RAM."""
 
     def __str__(self) -> str:
         return ".".join(map(str, self.series))
@@ -55,7 +59,15 @@ _0_33 = replace(
 )
 _0_34 = replace(_0_33, series=(0, 34), first_runner=False, early_cache_usage=True)
 _0_35 = replace(_0_34, series=(0, 35), pipeline_prefill=True, tool_search=True, template_kwargs_by_mode=True)
-_0_36 = replace(_0_35, series=(0, 36), template_config=True, grouped_regions=True, group_metadata_class=True)
+_0_36 = replace(
+    _0_35,
+    series=(0, 36),
+    template_config=True,
+    grouped_regions=True,
+    group_metadata_class=True,
+    lazy_promotions=True,
+    device_runtimes=True,
+)
 
 SUPPORTED = (_0_32, _0_33, _0_34, _0_35, _0_36)
 SPAN = f"{SUPPORTED[0]} to {SUPPORTED[-1]}"

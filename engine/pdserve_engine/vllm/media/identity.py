@@ -22,6 +22,8 @@ class EngineMedia(msgspec.Struct, frozen=True):
     """The items that are only identities, by modality and number."""
     complete: Callable[[int], Awaitable["EngineMedia"]] | None = None
     """Returns the same media, with the tensors of every item that ends after the given number of tokens."""
+    encoded: Set[tuple[str, int]] = frozenset()
+    """The items that have embeddings in the place of their pixels."""
 
 
 class _ItemIdentity(msgspec.Struct):

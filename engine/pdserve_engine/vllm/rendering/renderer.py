@@ -21,6 +21,7 @@ from pdserve_engine import limits
 from pdserve_engine.budget import CLAIMANT, Claimant
 from pdserve_engine.errors import invalid
 from pdserve_engine.memory import MediaMemory
+from pdserve_engine.protocol import NO_AIDS, Aids
 from pdserve_engine.requests import bodies
 from pdserve_engine.requests.overflow import Overflow
 from pdserve_engine.text.pipeline import Pipeline
@@ -29,9 +30,10 @@ from pdserve_engine.types import Inspected, LoadedMedia, Parsing, Plan, Prompt, 
 from pdserve_engine.vllm import failures, sampling
 from pdserve_engine.vllm.compat import mistral, processor, quoting, renderers, tokenizing
 from pdserve_engine.vllm.compat.detokenizer import VllmDetokenizer
-from pdserve_engine.vllm.media import identity, processing
+from pdserve_engine.vllm.media import identity, packing, processing
 from pdserve_engine.vllm.media.decoding import RequestMedia, warn_of_missing_packages
 from pdserve_engine.vllm.media.fit import Fit, MediaTokens
+from pdserve_engine.vllm.media.stored import Stored
 from pdserve_engine.vllm.media.turns import Pools, Turns
 from pdserve_engine.vllm.media.video.reading import Options
 from pdserve_engine.vllm.rendering.dialects import READERS
@@ -48,6 +50,7 @@ class VllmRenderer:
         args: argparse.Namespace,
         memory: MediaMemory,
         check: Callable[[Prompt], None] | None = None,
+        stored: Stored | None = None,
     ) -> None:
         """`check` refuses the prompts that this worker's engine cannot run."""
         self.memory = memory
@@ -72,7 +75,7 @@ class VllmRenderer:
         self._videos = Options(processor.takes_planes(llm.renderer), lambda way: memory.on_video(way))
         events = self._config.kv_events_config
         self._publishes = bool(events and events.enable_kv_cache_events)
-        self._eager = processor.splits_videos(model)
+        self._setup = processing.Setup(memory, stored, self.metadata_fields, processor.splits_videos(model))
         self._defaults = model.get_diff_sampling_param()
         self._max_tokens_cap = (
             model.override_generation_config.get("max_new_tokens")
@@ -89,7 +92,12 @@ class VllmRenderer:
 
     @contextlib.asynccontextmanager
     async def _processing(
-        self, reading: Reading, items: Sequence[LoadedMedia], on_processed: Callable[[], None], answered: bool
+        self,
+        reading: Reading,
+        items: Sequence[LoadedMedia],
+        on_processed: Callable[[], None],
+        answered: bool,
+        aids: Aids = NO_AIDS,
     ) -> AsyncIterator[processing.Processing]:
         reader = self.readers[reading.request.dialect]
         await paced(reading.request.fields, lambda: bodies.name_media(reader.messages(reading.body), items))
@@ -101,9 +109,7 @@ class VllmRenderer:
         async with contextlib.AsyncExitStack() as stack:
             turns = Turns(self._pools, self.memory, CLAIMANT.get() or Claimant("", stack))
             files = RequestMedia(items, turns, self._videos, Fit(self._media_tokens) if fits else None)
-            media = processing.Processing(
-                files, self.memory, self.metadata_fields, on_processed, whole, self._eager, uuids, context
-            )
+            media = processing.Processing(self._setup, files, on_processed, aids, whole, uuids, context)
             # Otherwise the task would hold the tensors for as long as it runs.
             stack.callback(processing.CURRENT.reset, processing.CURRENT.set(media))
             yield media
@@ -116,16 +122,37 @@ class VllmRenderer:
             async with self._processing(reading, items, on_processed, answered=False):
                 return await reader.inspect(reading)
 
-    async def render(self, reading: Reading, items: Sequence[LoadedMedia], on_processed: Callable[[], None]) -> Prompt:
+    async def begin(
+        self, reading: Reading, first: Sequence[LoadedMedia], on_processed: Callable[[], None], aids: Aids
+    ) -> None:
+        later = [LoadedMedia(item.modality, b"", f"awaited {n}") for n, item in enumerate(reading.media[len(first) :])]
+        with contextlib.suppress(processing.Begun):
+            await self._render(reading, [*first, *later], on_processed, aids)
+
+    async def process(self, reading: Reading, item: LoadedMedia, on_processed: Callable[[], None]) -> tuple[Any, Any]:
+        """For an encoder: the engine's input for a request that has one file, and that file's identities."""
         with failures.typed():
-            prompt = await self._render(reading, items, on_processed)
+            async with self._processing(reading, [item], on_processed, answered=True) as media:
+                engine_input = (await self.readers[reading.request.dialect].render(reading)).engine_input
+        if not media.items:
+            raise packing.Unpackable
+        (found,) = media.items.found.values()
+        return engine_input, found.identity.value
+
+    async def render(
+        self, reading: Reading, items: Sequence[LoadedMedia], on_processed: Callable[[], None], aids: Aids = NO_AIDS
+    ) -> Prompt:
+        with failures.typed():
+            prompt = await self._render(reading, items, on_processed, aids)
         if self._check:
             self._check(prompt)
         return prompt
 
-    async def _render(self, reading: Reading, items: Sequence[LoadedMedia], on_processed: Callable[[], None]) -> Prompt:
+    async def _render(
+        self, reading: Reading, items: Sequence[LoadedMedia], on_processed: Callable[[], None], aids: Aids
+    ) -> Prompt:
         body, reader = reading.body, self.readers[reading.request.dialect]
-        async with self._processing(reading, items, on_processed, answered=True) as media:
+        async with self._processing(reading, items, on_processed, True, aids) as media:
             rendered = await reader.render(reading)
         engine_input, processed = rendered.engine_input, None
         token_ids = engine_input["prompt_token_ids"]

@@ -151,7 +151,9 @@ def _refused_settings(flags: Flags, role: Role) -> Iterator[tuple[str, str]]:
 
 
 def _replaced(flags: Flags, role: Role) -> dict[str, str]:
-    reasons = refused.REPLACED | (refused.REPLACED_ON_DECODE if role == "decode" else {})
+    reasons = refused.REPLACED | {"decode": refused.REPLACED_ON_DECODE, "encode": refused.REPLACED_ON_ENCODE}.get(
+        role, {}
+    )
     return {name: reasons[name] for name in sorted(flags.changed & reasons.keys())}
 
 
@@ -185,9 +187,11 @@ def parse(config: EngineConfig, on: Device) -> Flags:
     vars(args).update(
         {name: value for name, value in _our_defaults(args, config, on).items() if name not in flags.given}
     )
-    given, args.kv_transfer_config = args.kv_transfer_config, connector_config({}, config, on)
-    with gathering(problems), explained("--kv-transfer-config is wrong"):
-        args.kv_transfer_config = connector_config(given or {}, config, on)
+    given, args.kv_transfer_config = args.kv_transfer_config, None
+    if config.role != "encode":
+        with gathering(problems), explained("--kv-transfer-config is wrong"):
+            args.kv_transfer_config = connector_config(given or {}, args, config, on)
+    args.kv_offloading_size = None  # vLLM would put its connector in the place of ours.
     args.model, args.otlp_traces_endpoint = config.model, config.otlp_endpoint
     with gathering(problems), explained("the flags are wrong"):
         cli_args.validate_parsed_serve_args(args)
@@ -203,6 +207,11 @@ def parse(config: EngineConfig, on: Device) -> Flags:
 
 def _unfit_for_role(flags: Flags, role: Role) -> Iterator[tuple[str, str]]:
     args, release = flags.args, releases.installed()
+    if role == "encode":
+        for name in ("data_parallel_size", "pipeline_parallel_size", "nnodes"):
+            if getattr(args, name) > 1:
+                yield name, "an encoder takes one host and one stage; start several encoders instead"
+        return
     if role == "prefill":
         if reorders_by_cache(args) and args.scheduling_policy != "fcfs":
             yield "cache_aware_admission_window", "vLLM applies it only under --scheduling-policy fcfs"

@@ -5,7 +5,7 @@ from vllm.tokenizers import cached_tokenizer_from_config
 
 from pdserve_engine.errors import gathering, refuse_all
 from pdserve_engine.vllm import lora
-from pdserve_engine.vllm.startup import flags
+from pdserve_engine.vllm.startup import connector_flags, flags
 from pdserve_engine.vllm.startup.settings import Settings
 
 
@@ -30,9 +30,22 @@ def layout(settings: Settings) -> dict[str, str]:
         "KV cache": _cache(settings),
         "batch": f"{scheduler.max_num_seqs:,} sequences and {scheduler.max_num_batched_tokens:,} tokens on each rank",
     }
+    if settings.config.role == "encode":
+        del rows["KV cache"]
+    if tiers := _tiers(settings):
+        rows["KV tiers"] = ", ".join(tiers)
     if speculative:
         rows["speculation"] = f"{speculative.method}, to a depth of {speculative.num_speculative_tokens}"
     return rows
+
+
+def _tiers(settings: Settings) -> list[str]:
+    config, transfer = settings.config, settings.resolved.kv_transfer_config
+    tiers = [each["kv_connector"] for each in connector_flags.connectors(transfer)]
+    if ram := (connector_flags.offloading(transfer) or {}).get("cpu_bytes_to_use"):
+        tiers[tiers.index("OffloadingConnector")] = f"{int(ram) / (1 << 30):.3g} GiB of RAM"
+    disk = f"{config.kv_cache_dir_bytes / (1 << 30):.3g} GiB in {config.kv_cache_dir}"
+    return [*tiers, disk] if config.kv_cache_dir else tiers
 
 
 def _parallel_sizes(settings: Settings) -> str:

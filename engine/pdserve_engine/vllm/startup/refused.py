@@ -60,6 +60,16 @@ REPLACED_ON_DECODE = dict.fromkeys(
     ("cache_aware_admission_threshold", "cache_aware_admission_window"),
     "decode takes the oldest request first, so that resumed requests advance; only prefill applies it",
 )
+REPLACED_ON_ENCODE = {
+    **dict.fromkeys(
+        (
+            *("cache_aware_admission_threshold", "cache_aware_admission_window", "kv_events_config"),
+            *("kv_offloading_backend", "kv_offloading_size", "kv_transfer_config", "num_gpu_blocks_override"),
+        ),
+        "an encoder holds no KV",
+    ),
+    **dict.fromkeys(("enable_lora", "lora_modules", "speculative_config"), "an encoder runs no language model"),
+}
 # These flags have only a part of their effect, and one line says which part.
 PARTLY = {
     "data_parallel_multi_port_external_lb": "one worker serves this host's ranks on --port, and picks among them",
@@ -71,7 +81,7 @@ REASONS = {
     "checkpoint_prepare_on_startup": "there is no route that would restore the engine; leave it out",
     "default_mm_loras": "an adapter is chosen by the request's `model`; list it in --lora-modules",
     "diffusion_config": _ONLY_TEXT,
-    "ec_transfer_config": "prefill runs the encoder itself; leave it out",
+    "ec_transfer_config": "workers have a connector of their own; run `pdserve encode` for an encoder",
     "elastic_ep_max_dp_size": _NO_SCALING,
     "enable_elastic_ep": _NO_SCALING,
     "enable_fault_tolerance": _NO_RECOVERY,
@@ -89,10 +99,9 @@ REASONS = {
     "grpc": "the router always serves gRPC, on its --grpc-port",
     "headless_client_handshake_address": "it belongs to vLLM's Rust front end; leave it out",
     "io_processor_plugin": _ONLY_TEXT,
-    "kv_offloading_size": "it replaces the NIXL connector; leave it out",
     "max_tokenize_tokens": "the limit on a body's size applies; leave it out",
     "middleware": _PROXY,
-    "mm_encoder_only": "a worker needs the language model; leave it out",
+    "mm_encoder_only": "the role decides that; run `pdserve encode` for an encoder",
     "mm_tensor_refs_config": "there is no /inference/v1/generate; send the media itself",
     "otlp_traces_endpoint": "set OTEL_EXPORTER_OTLP_ENDPOINT",
     "per_request_spec_decode_metrics": "read vLLM's metrics of speculation on the worker's /metrics",

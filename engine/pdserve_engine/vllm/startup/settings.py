@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm import envs
-from vllm.config import VllmConfig
+from vllm.config import ECTransferConfig, VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.transformers_utils.utils import maybe_model_redirect
 from vllm.usage.usage_lib import UsageContext
@@ -18,7 +18,8 @@ from pdserve_engine.errors import SetupError, unsupported
 from pdserve_engine.process.device import Device
 from pdserve_engine.vllm import cpu
 from pdserve_engine.vllm.compat import releases
-from pdserve_engine.vllm.startup import environment, flags, hub, kv_cost
+from pdserve_engine.vllm.compat.core import embeddings
+from pdserve_engine.vllm.startup import environment, flags, hub, kv_cost, stores
 
 _GUARD = "pdserve_engine.vllm.compat.core.guard"
 
@@ -33,6 +34,7 @@ class Settings:
     resolved: VllmConfig
     hosts: Hosts
     media_memory_bytes: int
+    folder: stores.FolderSettings | None
     notes: Sequence[str]
     """What the user should know of these settings, in one line each."""
     problems: Sequence[str]
@@ -67,6 +69,7 @@ def _resolve(parsed: flags.Flags, config: EngineConfig, on: Device) -> Settings:
         _check_model(model, args)
         if on == "cpu":
             cpu.fit(args, parsed.given, config.role, model)
+        args.ec_transfer_config = _embeddings_config(args, model, config)
         if config.json_logs:
             args.logging_config = dataclasses.replace(engine_args.create_logging_config(), formatter="json")
         resolved = AsyncEngineArgs.from_cli_args(args).create_engine_config(
@@ -75,9 +78,32 @@ def _resolve(parsed: flags.Flags, config: EngineConfig, on: Device) -> Settings:
     scheduler = "GuardedAsyncScheduler" if resolved.scheduler_config.async_scheduling else "GuardedScheduler"
     args.scheduler_cls = resolved.scheduler_config.scheduler_cls = f"{_GUARD}.{scheduler}"
     _check_effects(resolved, parsed)
+    stores.check(resolved, config)
+    folder = stores.add_folder(resolved, config)
+    # A follower's ranks are started from the flags.
+    args.kv_transfer_config, args.ec_transfer_config = resolved.kv_transfer_config, resolved.ec_transfer_config
     hosts = _hosts(resolved.parallel_config, args.headless, config)
-    notes = [*flags.notes(parsed, config.role), *(kv_cost.notes(args, resolved) if on == "cuda" else ())]
-    return Settings(config, on, args, resolved, hosts, memory_bytes, notes, parsed.problems)
+    notes = [
+        *flags.notes(parsed, config.role),
+        *(kv_cost.notes(args, resolved) if on == "cuda" and config.role != "encode" else ()),
+    ]
+    return Settings(config, on, args, resolved, hosts, memory_bytes, folder, notes, parsed.problems)
+
+
+def _embeddings_config(args: argparse.Namespace, model: Any, config: EngineConfig) -> ECTransferConfig | None:
+    """An encoder gives embeddings, prefill takes them, and a worker with a folder does both."""
+    # Adapters that change the encoder make embeddings their own, and Ray's first executor refuses the connector.
+    on_ray = "ray" in (args.distributed_executor_backend, args.data_parallel_backend)
+    possible = model.supports_multimodal_inputs and not (args.enable_tower_connector_lora or on_ray)
+    if config.role == "encode":
+        if not possible:
+            raise SetupError(
+                "an encoder needs a model that takes media, and runs without Ray or --enable-tower-connector-lora"
+            )
+        return embeddings.settings("ec_producer")
+    if possible and config.kv_cache_dir:
+        return embeddings.settings("ec_both")
+    return embeddings.settings("ec_consumer") if possible and config.role == "prefill" else None
 
 
 def _check_effects(resolved: VllmConfig, parsed: flags.Flags) -> None:

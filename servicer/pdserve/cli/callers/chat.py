@@ -57,7 +57,8 @@ def _show(events: Iterable[pb.GenerateResponse], show_legs: bool) -> None:
     print(flush=True)
     for leg in legs if show_legs else ():
         role = "prefill" if leg.role == pb.ROLE_PREFILL else "decode"
-        print(f"{role:8}{leg.seconds * 1000:7.0f} ms   media processed: {leg.media_processed}", flush=True)
+        encoded = f", and {leg.media_encoded} by encoders" * bool(leg.media_encoded)
+        print(f"{role:8}{leg.seconds * 1000:7.0f} ms   media processed: {leg.media_processed}{encoded}", flush=True)
 
 
 def _lines() -> Iterator[str]:

@@ -63,15 +63,25 @@ def _row(member: router_pb2.Member) -> list[str]:
         f"{status.requests}/{info.max_requests}",
         str(status.running),
         str(status.waiting),
-        f"{status.kv_blocks_used / max(1, info.kv_blocks):.0%}",
+        f"{status.kv_blocks_used / info.kv_blocks:.0%}" if info.kv_blocks else "-",
         f"{status.cached_tokens / status.prompt_tokens:.0%}" if status.prompt_tokens else "-",
         next(iter(info.model_names), "-"),
         info.version or "-",
     ]
 
 
+def _tier(tier: wb.Tier, prompt_tokens: int) -> str:
+    used, size = (f"{count / (1 << 30):.3g}" for count in (tier.used_bytes, tier.size_bytes))
+    hits = f"{tier.hit_tokens:,} tokens" + f" ({tier.hit_tokens / max(1, prompt_tokens):.0%})" * bool(prompt_tokens)
+    return f"{used} of {size} GiB {'in RAM' if tier.name == 'ram' else 'on disk'}, with hits of {hits}"
+
+
 def _notes(reply: router_pb2.ListWorkersResponse) -> Iterator[str]:
     for member in reply.members:
+        if tiers := [_tier(each, member.status.prompt_tokens) for each in member.status.tiers]:
+            yield f"{member.address} keeps {', and '.join(tiers)}"
+        for address, reason in sorted(member.status.failing_encoders.items()):
+            yield f"{member.address} does not use the encoder {address} for now: {reason}"
         for name, reason in sorted(member.failing_adapters.items()):
             yield f"{member.address} does not serve the adapter {name}: {reason}"
         if member.left_out:

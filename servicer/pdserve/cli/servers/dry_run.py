@@ -38,7 +38,7 @@ def place(config: WorkerConfig, hosts: Hosts, gpus: int) -> dict[str, str]:
         rows["data ranks here"] = _span(ranks.start, len(ranks))
     if not hosts.follows:
         rows["gRPC"] = net.join(config.host, config.port)
-    if ranks:
+    if ranks and engine.role != "encode":
         rows["KV transfers"] = f"{engine.kv_host}, port {_span(engine.kv_port + ranks.start, len(ranks))}"
     return rows
 

@@ -38,6 +38,8 @@ def _add_numbers(parser: CommandParser) -> None:
     setting("--grpc-port", "The gRPC port.", port, "grpc_port")
     text = "Keep prompts with no media, up to this size, wholly on decode. A token id counts as 4 bytes."
     setting("--short-prompt-bytes", text, options.number(int, 0), "short_prompt_bytes")
+    text = "A smaller item stays on prefill, where it is quicker than on an encoder. A sample of sound counts as one."
+    setting("--encode-from-pixels", text, options.number(int, 0), "encode_from_pixels")
     text = "Under --placement auto, the longest gap that a stream should have between tokens."
     setting("--token-gap-ms", text, options.number(float, 1), "token_gap_ms")
     text = f"Requests taken at once. Default: what the workers and the queue hold, and at least {LEAST_MAX_REQUESTS}."
@@ -86,6 +88,7 @@ def add_arguments(parser: CommandParser, command: str) -> None:
     for role in ("prefill", "decode"):
         text = f"{role.title()} workers, or DNS names for many. Repeatable."
         parser.add_list(f"--{role}", "HOST:PORT", text, options.address)
+    parser.add_list("--encode", "HOST:PORT", "Encoders, which are optional. Repeatable.", options.address)
     parser.add_list("--worker", "HOST:PORT", "Workers of whichever role they have. Repeatable.", options.address)
     text = "The model or adapter of requests that name none. Default: the model that came first."
     parser.add("--default-model", "NAME", text, default="")

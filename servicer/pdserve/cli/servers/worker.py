@@ -1,4 +1,4 @@
-"""`pdserve prefill` and `pdserve decode`: turn flags into a `WorkerConfig`, start an engine, and serve it."""
+"""`pdserve prefill`, `decode` and `encode`: turn flags into a `WorkerConfig`, start an engine, and serve it."""
 
 import argparse
 import logging
@@ -11,11 +11,11 @@ from pdserve.cli.servers import dry_run, serving
 from pdserve.telemetry import tracing
 from pdserve.transport import net
 from pdserve.worker import kv_path
-from pdserve.worker.config import LEAST_MAX_REQUESTS, WorkerConfig
+from pdserve.worker.config import ENCODER_MAX_REQUESTS, LEAST_MAX_REQUESTS, WorkerConfig
 from pdserve.worker.media.url_policy import HostPolicy
 from pdserve.worker.multi_host import Follower, follower_host, lead
-from pdserve.worker.server import WorkerServer
-from pdserve_engine.config import EngineConfig, Hosts
+from pdserve.worker.server import EncoderServer, WorkerServer
+from pdserve_engine.config import KV_CACHE_DIR_BYTES, EngineConfig, Hosts
 from pdserve_engine.errors import SetupError, gathering, refusal, refuse_all
 from pdserve_engine.process import device
 from pdserve_engine.scripted.engine import ScriptedEngine
@@ -25,7 +25,18 @@ from pdserve_engine.vllm.startup import environment
 
 logger = logging.getLogger(__name__)
 
-_PORTS = {"prefill": (50061, 5600, 5590), "decode": (50071, 5700, 5690)}
+_PORTS = {"prefill": 50061, "decode": 50071, "encode": 50081}
+_KV_PORTS = {"prefill": (5600, 5590), "decode": (5700, 5690)}
+# An encoder has no flags for these settings.
+_WITHOUT_KV = {
+    **dict.fromkeys(("kv_cache_dir", "kv_cache_dir_size", "data_parallel_supervisor_port")),
+    "kv_host": "127.0.0.1",
+    "kv_port": 0,
+    "kv_lease": 0,
+    "follower_port": 0,
+    "allow_media_host": (),
+    "allowed_media_domains": (),
+}
 _MILLION = 1_000_000
 _FOR_THE_LEADER = (
     *("port", "data_parallel_supervisor_port", "max_requests", "engine_timeout", "pixel_budget"),
@@ -33,32 +44,46 @@ _FOR_THE_LEADER = (
 )
 
 
-def add_arguments(parser: options.CommandParser, command: str) -> None:
-    port, kv_port, follower_port = _PORTS[command]
-    parser.add("model", "MODEL", "A Hugging Face name or a folder. It comes first, or as --model.")
-    parser.add("--port", "N", "The gRPC port.", options.port, port)
+def _add_kv(parser: options.CommandParser, command: str) -> None:
+    kv_port, follower_port = _KV_PORTS[command]
     text = f"NIXL's port; each data-parallel rank adds one. Default: ${environment.KV_PORT}, or {kv_port}."
     parser.add_argument(
         "--kv-port", metavar="N", help=text, type=options.port, default=os.environ.get(environment.KV_PORT) or kv_port
     )
     text = f"This machine's address for KV transfers. Default: ${environment.KV_HOST}, or found from --host."
     parser.add("--kv-host", "ADDRESS", text)
+    text = "How long prefill holds unread KV. A hand-off is good for two thirds of it. Give both roles the same."
+    parser.add("--kv-lease", "SECONDS", text, options.number(int, 6), EngineConfig.lease_seconds)
+    text = "Also keep KV and media identities in this folder, which workers may share. Its files reveal prompts."
+    parser.add("--kv-cache-dir", "FOLDER", text)
+    text = f"The most that --kv-cache-dir holds. Default: {KV_CACHE_DIR_BYTES >> 30}."
+    parser.add("--kv-cache-dir-size", "GIB", text, options.number(float, 0.001, 1e9))
     text = "Also serve /health, /ready and /readyz here, as vLLM's supervisor of data-parallel ranks does."
     parser.add("--data-parallel-supervisor-port", "N", text, options.port)
     text = "Where the first host of a worker that spans hosts waits for the others. Give every host the same."
     parser.add("--follower-port", "N", text, options.port, follower_port)
-    text = "Let media URLs reach this name, address or network although it is not public. Repeatable."
-    parser.add_list("--allow-media-host", "HOST", text)
-    text = "Let media URLs and their redirects reach only these hosts."
-    parser.add_list("--allowed-media-domains", "HOST", text)
+
+
+def add_arguments(parser: options.CommandParser, command: str) -> None:
+    parser.add("model", "MODEL", "A Hugging Face name or a folder. It comes first, or as --model.")
+    parser.add("--port", "N", "The gRPC port.", options.port, _PORTS[command])
+    if command == "encode":
+        parser.set_defaults(**_WITHOUT_KV)
+        text = f"Items taken at once. Prefill processes any more itself. Default: {ENCODER_MAX_REQUESTS}."
+        parser.add("--max-requests", "N", text, options.count)
+    else:
+        _add_kv(parser, command)
+        text = "Let media URLs reach this name, address or network although it is not public. Repeatable."
+        parser.add_list("--allow-media-host", "HOST", text)
+        parser.add_list("--allowed-media-domains", "HOST", "Let media URLs and their redirects reach only these hosts.")
+        text = (
+            f"Choices taken at once, running and queued. Default: all that it runs, and at least {LEAST_MAX_REQUESTS}."
+        )
+        parser.add("--max-requests", "N", text, options.count)
     text = "Millions of pixels that are decoded at once, over all requests. Other pictures and videos wait their turn."
     parser.add("--pixel-budget", "N", text, options.count, EngineConfig.pixel_budget // _MILLION)
-    text = f"Choices taken at once, running and queued. Default: all that it runs, and at least {LEAST_MAX_REQUESTS}."
-    parser.add("--max-requests", "N", text, options.count)
     text = "How long open requests get after SIGTERM before they resume elsewhere."
     parser.add("--grace", "SECONDS", text, options.seconds, WorkerConfig.grace_seconds)
-    text = "How long prefill holds unread KV. A hand-off is good for two thirds of it. Give both roles the same."
-    parser.add("--kv-lease", "SECONDS", text, options.number(int, 6), EngineConfig.lease_seconds)
     text = "An engine step that takes longer counts as a stall."
     parser.add("--engine-timeout", "SECONDS", text, options.positive_seconds, EngineConfig.stall_seconds)
     text = "A call that makes no progress for this long fails, and its router tries another worker."
@@ -68,6 +93,8 @@ def add_arguments(parser: options.CommandParser, command: str) -> None:
     parser.add_switch("--any-vllm-version", f"Try a vLLM other than {releases.SPAN}.")
     dry_run.add_flag(parser)
     options.add_server(parser)
+    if command == "prefill":
+        options.add_client_tls(parser, "encoder-", "encoders")
 
 
 def _media_redirects() -> bool:
@@ -80,6 +107,8 @@ def _media_redirects() -> bool:
 def _engine_config(args: argparse.Namespace) -> EngineConfig:
     if not args.model:
         raise SetupError(f"name the model first: pdserve {args.command} MODEL [flags]")
+    if args.kv_cache_dir == "" or (args.kv_cache_dir_size and not args.kv_cache_dir):
+        raise SetupError("give --kv-cache-dir a folder")
     return EngineConfig(
         role=args.command,
         model=args.model,
@@ -88,6 +117,8 @@ def _engine_config(args: argparse.Namespace) -> EngineConfig:
         lease_seconds=args.kv_lease,
         stall_seconds=args.engine_timeout,
         pixel_budget=args.pixel_budget * _MILLION,
+        kv_cache_dir=args.kv_cache_dir,
+        kv_cache_dir_bytes=int((args.kv_cache_dir_size or 0) * (1 << 30)) or KV_CACHE_DIR_BYTES,
         flags=args.engine_flags,
         any_vllm_version=args.any_vllm_version,
         json_logs=args.log_format == "json",
@@ -105,7 +136,9 @@ def _config(args: argparse.Namespace, engine: EngineConfig) -> WorkerConfig:
         follower_port=args.follower_port,
         metrics_port=args.metrics_port,
         supervisor_port=args.data_parallel_supervisor_port,
-        tls=options.server_tls(args),
+        tls=(tls := options.server_tls(args)),
+        # Media must not leave in the clear a worker that got it over TLS.
+        encoder_tls=(options.client_tls(args, "encoder_") or tls) if args.command == "prefill" else None,
         allowed_media_hosts=args.allow_media_host,
         allowed_media_domains=args.allowed_media_domains,
         media_redirects=_media_redirects(),
@@ -117,6 +150,7 @@ def _config(args: argparse.Namespace, engine: EngineConfig) -> WorkerConfig:
 
 def _require_ports(config: WorkerConfig, hosts: Hosts) -> None:
     engine = config.engine
+    hosts = Hosts(range(0)) if engine.role == "encode" else hosts
     kv = {f"--kv-port (data-parallel rank {r} adds {r})" if r else "--kv-port": engine.kv_port + r for r in hosts.ranks}
     own = {"--port": None if hosts.follows else config.port, "--metrics-port": config.metrics_port}
     own["--data-parallel-supervisor-port"] = config.supervisor_port
@@ -191,6 +225,9 @@ def run(args: argparse.Namespace) -> int:
             worker = _describe(config.engine)
             follower = Follower(config, hosts.leader, worker, lambda: launch.start_headless(config.engine))
             return 0 if await follower.run(serving.drain_on_signal()) else 1
+        if args.command == "encode":
+            encoder = await (launch.start_encoder(settings) if settings else ScriptedEngine.start(config.engine))
+            return 0 if await EncoderServer(config, encoder).run(serving.drain_on_signal()) else 1
         starting = launch.start(settings) if settings else ScriptedEngine.start(config.engine)
         engine = await (lead(config, _describe(config.engine), starting) if hosts.leader else starting)
         return 0 if await WorkerServer(config, engine).run(serving.drain_on_signal()) else 1

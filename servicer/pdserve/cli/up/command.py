@@ -52,6 +52,8 @@ def add_arguments(parser: options.CommandParser, command: str) -> None:
             f"Where {role} serves /metrics, on loopback. Further workers take the next ports. Free ports if not given."
         )
         parser.add(f"--{role}-metrics-port", "N", text, options.port)
+    text = "How many encoders to start. Each takes as many GPUs as another worker."
+    parser.add("--encoders", "N", text, options.number(int, 0, 64), 0)
     parser.add("--log-dir", "FOLDER", "Where the logs go. A new temporary folder if not given.", Path)
     dry_run.add_flag(parser)
     options.add_config(parser)
@@ -165,7 +167,7 @@ def _read_demand(engine_flags: Sequence[str], on: device.Device, apart: bool) ->
 
 
 def _names(args: argparse.Namespace) -> list[str]:
-    return layout.worker_names(args.prefill_workers, args.decode_workers)
+    return layout.worker_names(args.prefill_workers, args.decode_workers, args.encoders)
 
 
 def _metrics_ports(args: argparse.Namespace) -> dict[str, int]:
@@ -204,9 +206,10 @@ def _require_ports(args: argparse.Namespace, metrics_port: int | None) -> None:
     net.require_free("127.0.0.1", (ports if _dialled(args.host) == "127.0.0.1" else {}) | on_loopback)
 
 
-def _worker_line(plan: layout.Layout, shares: flag_sharing.Shares, port: int) -> list[str]:
-    own = [f"--port={port}", "--kv-host=127.0.0.1", f"--kv-port={net.free_kv_port()}"]
-    return [plan.model, *plan.flags, *flag_sharing.command_line(shares.workers), *own]
+def _worker_line(name: str, plan: layout.Layout, shares: flag_sharing.Shares, port: int) -> list[str]:
+    role = layout.role_of(name)
+    own = [f"--port={port}", *(("--kv-host=127.0.0.1", f"--kv-port={net.free_kv_port()}") if role in _ROLES else ())]
+    return [plan.model, *plan.flags, *flag_sharing.command_line(flag_sharing.for_role(shares, role)), *own]
 
 
 def _start(stack: _Stack, args: argparse.Namespace, launch: _Launch) -> str:
@@ -218,7 +221,7 @@ def _start(stack: _Stack, args: argparse.Namespace, launch: _Launch) -> str:
     stack.start("router", front + flag_sharing.command_line(shares.router), probe=launch.router.metrics_port)
     for name, port in ports.items():
         stack.start(
-            name, _worker_line(plan, shares, port), dict(plan.environments[name]), _metrics_ports(args).get(name)
+            name, _worker_line(name, plan, shares, port), dict(plan.environments[name]), _metrics_ports(args).get(name)
         )
         if plan.in_turn:
             stack.wait_for(name)
@@ -240,7 +243,7 @@ def _dry_run(args: argparse.Namespace) -> int:
         with gathering(problems):
             model = args.model or layout.default_model(device.detect())
             plan = plan or layout.Layout(model, (), {each: {} for each in _names(args)})
-            own = main.parse([layout.role_of(name), *_worker_line(plan, shares, net.free_port()), "--dry-run"])
+            own = main.parse([layout.role_of(name), *_worker_line(name, plan, shares, net.free_port()), "--dry-run"])
             reports.append(worker.preview(own, place=plan.place(name)))
     refuse_all(problems)
     dry_run.show(reports)

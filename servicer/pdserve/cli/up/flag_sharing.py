@@ -13,11 +13,14 @@ from pdserve_engine.errors import refusal
 
 _BY_HAND = "start `pdserve router`, `pdserve prefill` and `pdserve decode` yourself"
 REFUSED = {
-    **dict.fromkeys(("--prefill", "--decode", "--worker", "--sidecar"), f"`up` starts its own workers; {_BY_HAND}"),
+    **dict.fromkeys(
+        ("--prefill", "--decode", "--encode", "--worker", "--sidecar"), f"`up` starts its own workers; {_BY_HAND}"
+    ),
     **dict.fromkeys(("--kv-port", "--kv-host", "--follower-port"), f"`up` picks the workers' addresses; {_BY_HAND}"),
     "--data-parallel-supervisor-port": "the router answers /health and /ready for all that `up` runs",
     **{
-        f"--worker-tls{end}": f"`up` keeps its workers on loopback; {_BY_HAND}"
+        f"--{peer}-tls{end}": f"`up` keeps its workers on loopback; {_BY_HAND}"
+        for peer in ("worker", "encoder")
         for end in ("", "-ca", "-cert", "-key", "-server-name")
     },
 }
@@ -59,6 +62,12 @@ def router_arguments(shares: Shares) -> argparse.Namespace:
 def worker_arguments(shares: Shares) -> tuple[argparse.Namespace, list[str]]:
     """Returns the workers' parsed flags, and the words that they pass on to the engine."""
     return _parser("decode").parse_known_args(["", *launch_line.words(shares.workers)])
+
+
+def for_role(shares: Shares, role: str) -> Sequence[Setting]:
+    """An encoder gets no flag that only the other workers have, and keeps its own limit on requests."""
+    others = {*_parser("decode").flags} - {*_parser("encode").flags} | {"--max-requests"} if role == "encode" else ()
+    return [each for each in shares.workers if each.flag not in others]
 
 
 def command_line(settings: Sequence[Setting]) -> list[str]:

@@ -41,9 +41,9 @@ def _flags(settings: Mapping[str, str], demand: Demand) -> list[str]:
     return [word for name in unset for word in (f"--{name.replace('_', '-')}", settings[name])]
 
 
-def worker_names(prefills: int, decodes: int) -> list[str]:
+def worker_names(prefills: int, decodes: int, encoders: int = 0) -> list[str]:
     """A role's first worker has the role's name, and the others a number after it."""
-    counts = {"prefill": prefills, "decode": decodes}
+    counts = {"prefill": prefills, "decode": decodes, "encode": encoders}
     return [f"{role}-{n}" if n > 1 else role for role, count in counts.items() for n in range(1, count + 1)]
 
 
@@ -68,7 +68,7 @@ def plan(model: str, demand: Demand, device: str, gpus: Sequence[str], names: Se
     if (shared := len(gpus) < needed) and len(names) > len(_PAIR):
         raise SetupError(
             f"{len(names)} workers need {needed} GPUs and {len(gpus)} are visible: "
-            "lower --prefill-workers or --decode-workers"
+            "lower --prefill-workers, --decode-workers or --encoders"
         )
     # Two workers that have to share GPUs take theirs from opposite ends, so that they share as few as they can.
     shares = {name: gpus[: number * each][-each:] for number, name in enumerate(names, 1)}

@@ -81,8 +81,8 @@ async def _unload_adapter(router: Router, request: web.Request) -> web.Response:
 
 async def _reset_prefix_cache(router: Router, request: web.Request) -> web.Response:
     for name, value in request.query.items():
-        if name not in ("reset_running_requests", "reset_external") or value.lower() not in _OFF:
-            raise invalid(f"{name!r} is not supported: a reset takes no options, and stops no request", name)
+        if name != "reset_external" and (name != "reset_running_requests" or value.lower() not in _OFF):
+            raise invalid(f"{name!r} is not supported: a reset empties every tier, and stops no request", name)
     results = await asyncio.gather(*map(_reset, router.pool.by_role()))
     success = bool(results) and all(each["result"] == "emptied" for each in results)
     return json_response({"success": success, "workers": results})
@@ -93,7 +93,7 @@ async def _reset(connection: Connection) -> Json:
     if connection.worker:
         try:
             emptied = await connection.worker.reset_cache(_RESET_SECONDS)
-            result, detail = ("emptied", "") if emptied else ("busy", "requests hold KV blocks; try again when idle")
+            result, detail = ("emptied", "") if emptied else ("busy", "a KV tier does not answer; try again")
         except ServeError as error:
             result, detail = "failed", error.message
     return {"address": connection.address, "role": connection.role, "result": result, "detail": detail}

@@ -10,7 +10,7 @@ import grpc
 from pdserve.contract.revision import REVISION
 from pdserve.router.fleet.worker_client import WorkerClient
 from pdserve.router.scheduling.view import OVERDUE_SECONDS, FleetView, role_of
-from pdserve.runtime import text
+from pdserve.runtime import clock, text
 from pdserve.transport import net
 from pdserve_engine.process.tasks import Background
 from pdserve_proto.v1 import worker_pb2 as wb
@@ -18,7 +18,7 @@ from pdserve_proto.v1 import worker_pb2_grpc as stubs
 
 logger = logging.getLogger(__name__)
 
-ROLES = frozenset({"prefill", "decode"})
+ROLES = frozenset({"prefill", "decode", "encode"})
 
 _RETRY_SECONDS = 0.1
 _LOOK_SECONDS = 0.1
@@ -57,6 +57,7 @@ class Connection:
         self.role = ""
         """That of the last worker here, or else the one that the address was given for. Empty if neither is known."""
         self.address = address
+        self.name = name
         self.aliases = {address, net.join(name, net.split(address)[1]) if name else address}
         self.worker: WorkerClient | None = None
         self._missing: WorkerClient | None = None
@@ -67,6 +68,8 @@ class Connection:
         """What answers at the address, even if it is left out."""
         self._roles: Set[str] = frozenset()
         self.missed_holders = False
+        self._expected_until = 0.0
+        """Until when a worker whose connection broke may be expected back."""
         """The router has told its workers of a media id, which a worker that joins later has missed."""
         self._timeout = fleet.config.worker_timeout_seconds
         self._borrows = fleet.config.placement == "auto"
@@ -92,13 +95,22 @@ class Connection:
     @property
     def why_leaving(self) -> str:
         if self._roles:
-            return f"it is a {self.role} worker, but was given as --{min(self._roles)}"
+            kind = "an encoder" if self.role == "encode" else f"a {self.role} worker"
+            return f"it is {kind}, but was given as --{min(self._roles)}"
         return "its name no longer leads to it" if len(self.aliases) > 1 else "the router's file no longer names it"
 
     def tell_holders(self, request: wb.ForgetMediaRequest) -> asyncio.Task[None] | None:
-        """The task ends when the worker has been told, or is lost and so will forget all that it was told."""
+        """The task ends when the worker has been told, has forgotten all that it was told, or is out of reach."""
         worker, self.missed_holders = self._watched, True
-        return self._clean_up.spawn(worker.forget_media(request)) if worker and not worker.lost.is_set() else None
+        return self._clean_up.spawn(self._tell(worker, request)) if worker and worker.role != "encode" else None
+
+    async def _tell(self, worker: WorkerClient, request: wb.ForgetMediaRequest) -> None:
+        """A worker whose connection has just broken still answers other routers, and forgets only when it is back."""
+        if not worker.lost.is_set():
+            await worker.forget_media(request)
+        if worker.lost.is_set():  # If it is still the one at this address, its loss is news.
+            left = self._timeout if worker is self.worker else self._expected_until - clock.now()
+            await asyncio.wait([worker.comes_back], timeout=max(0, left))
 
     async def run(self) -> None:
         refusals = 0
@@ -159,6 +171,7 @@ class Connection:
                     await asyncio.sleep(OVERDUE_SECONDS)
                     return _ENGINE_LOST
             finally:
+                self._expected_until = 0 if silence.done() or worker.gave_notice else clock.now() + self._timeout
                 worker.lose()
                 self._remove(worker)
             ended = (each.result() for each in (statuses, silence) if each.done())
@@ -166,6 +179,7 @@ class Connection:
 
     def _remove(self, worker: WorkerClient) -> None:
         self._fleet.prefixes.remove(worker)
+        self._fleet.tiers.leave(worker)
         self._missing, self.worker = self.worker or self._missing, None
         self._on_change()
 

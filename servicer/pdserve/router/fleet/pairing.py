@@ -42,3 +42,9 @@ def _context_misfit(prefill: wb.KvShape, decode: wb.KvShape) -> str:
     if prefill.pipeline_parallel_size > 1 and max(ours, theirs) > 1:
         return f"{sizes}: pipeline-parallel prefill needs both to be 1"
     return ""
+
+
+def encoder_misfit(encoder: wb.WorkerInfo, prefill: wb.WorkerInfo) -> str:
+    """Why this prefill worker cannot use this encoder's embeddings, if it cannot."""
+    theirs = {name: prefill.pairing.get(name, "") for name in encoder.pairing}
+    return ", ".join(differences(encoder.pairing, theirs)) or "it takes no embeddings" * (not prefill.takes_embeddings)

@@ -14,6 +14,7 @@ from pdserve.router.fleet.discovery import Discovery
 from pdserve.router.fleet.health import Health
 from pdserve.router.fleet.worker_client import WorkerClient
 from pdserve.router.scheduling.view import FleetView, GroupKey
+from pdserve.runtime import clock
 from pdserve.transport import rpc
 from pdserve.transport.tls import Tls
 from pdserve_proto.v1 import worker_pb2 as wb
@@ -53,6 +54,7 @@ class Pool(FleetView[WorkerClient]):
         self._discovery = Discovery(self._connect, lambda: self.config)
         self.connections = self._discovery.connections
         self.groups: dict[GroupKey, Group] = {}
+        self._encoders: list[Connection] = []
         self.health = Health(config.warm_up, self._announce)
         self.standings = self.health.standings
         self._was_warm = False
@@ -73,12 +75,12 @@ class Pool(FleetView[WorkerClient]):
         await self._discovery.close()
 
     def by_role(self) -> list[Connection]:
-        """Prefill first, and then by address."""
-        return sorted(self.connections, key=lambda each: (each.role != "prefill", each.address))
+        """Prefill workers first and encoders last, each by address."""
+        return sorted(self.connections, key=lambda each: (each.role != "prefill", each.role == "encode", each.address))
 
     def workers(self) -> list[WorkerClient]:
-        """Those that the router is in touch with. Each comes once, although it may have several addresses."""
-        present = (connection.worker for connection in self.connections)
+        """The prefill and decode workers that the router is in touch with. Each comes once, whatever its addresses."""
+        present = (connection.worker for connection in self.connections if connection.role != "encode")
         return [*{worker.id: worker for worker in present if worker and not worker.lost.is_set()}.values()]
 
     def decodes(self, group: GroupKey | None = None) -> Iterable[WorkerClient]:
@@ -112,7 +114,9 @@ class Pool(FleetView[WorkerClient]):
         """Call it whenever it may have changed what some worker serves."""
         # A name may lead to one worker by several addresses.
         serving = {m.worker.id: m.worker for m in self.connections if m.worker and m.worker.serving}
-        self.groups = {}
+        encoders = {m.worker.id: m for m in self.connections if m.worker and m.worker.serving and m.role == "encode"}
+        self.groups, self._encoders = {}, [*encoders.values()]
+        serving = {name: worker for name, worker in serving.items() if name not in encoders}
         for worker in serving.values():
             getattr(self.groups.setdefault(worker.group, Group()), worker.role).append(worker)
         present = [connection.worker for connection in self.connections if connection.worker]
@@ -123,6 +127,7 @@ class Pool(FleetView[WorkerClient]):
             (w.info, w.started_at, sorted(w.adapters() if alone else self._shared_adapters(w))) for w in decodes
         ]
         self.models.update((n for w in serving.values() for n in (*w.info.model_names, *w.adapters())), complete)
+        serving |= {name: each.worker for name, each in encoders.items() if each.worker}
         explained = {worker.id: self._mismatch(worker) for worker in serving.values()}
         for worker in serving.values():
             if (reason := explained[worker.id]) and reason != self._explained.get(worker.id):
@@ -146,7 +151,18 @@ class Pool(FleetView[WorkerClient]):
         role = "decode" if worker.role == "prefill" else "prefill"
         return [other for group in self.groups.values() for other in getattr(group, role)]
 
+    def encoders(self, prefill: WorkerClient, only: str = "") -> list[wb.Encoder]:
+        now = clock.now()
+        return [
+            wb.Encoder(address=each.address, server_name=each.name, requests=worker.status.requests)
+            for each in self._encoders
+            if (worker := each.worker) and only in ("", worker.id) and not worker.overdue(now)
+            if not pairing.encoder_misfit(worker.info, prefill.info)
+        ]
+
     def partners(self, worker: WorkerClient) -> list[WorkerClient]:
+        if worker.role == "encode":
+            return [other for other in self._others(worker) if not pairing.encoder_misfit(worker.info, other.info)]
         return self.groups[worker.group].partners(worker) if worker.group in self.groups else []
 
     def pair(self, prefill: WorkerClient, decode: WorkerClient) -> bool:
@@ -158,17 +174,21 @@ class Pool(FleetView[WorkerClient]):
 
     def mismatches(self, worker: WorkerClient) -> dict[str, str]:
         """Why each other serving worker of the other role is no partner, by its address."""
-        reasons = {
-            other.address: ", ".join(pairing.differences(worker.info.pairing, other.info.pairing))
-            or _misfit(worker, other)
-            for other in self._others(worker)
-        }
+
+        def reason(other: WorkerClient) -> str:
+            if worker.role == "encode":
+                return pairing.encoder_misfit(worker.info, other.info)
+            return ", ".join(pairing.differences(worker.info.pairing, other.info.pairing)) or _misfit(worker, other)
+
+        reasons = {other.address: reason(other) for other in self._others(worker)}
         return {address: reason for address, reason in reasons.items() if reason}
 
     def _mismatch(self, worker: WorkerClient) -> str:
         """If workers of the other role exist and none is a partner: how the nearest differs."""
         if self.partners(worker) or not (others := self._others(worker)):
             return ""
+        if worker.role == "encode":
+            return f"no prefill worker can use it: {min(self.mismatches(worker).values(), key=len)}"
         nearest = min(others, key=lambda other: len(set(other.group) - set(worker.group)))
         if nearest.group == worker.group:
             return f"no {nearest.role} worker's KV fits: {_misfit(worker, nearest)}"
@@ -187,6 +207,8 @@ class Pool(FleetView[WorkerClient]):
 
     def in_use(self, role: str) -> int:
         """How many workers of the role take requests."""
+        if role == "encode":
+            return sum(bool(each.worker and self.partners(each.worker)) for each in self._encoders)
         return sum(not self.health.out(worker) for group in self.groups.values() for worker in getattr(group, role))
 
     def _missing(self) -> str:

@@ -75,6 +75,7 @@ class Attempt:
 
     def on_prefilled(self, worker: WorkerClient, response: wb.PrefillResponse) -> None:
         self._leg.media_processed, self._leg.kv_bytes = response.media_processed, response.kv_bytes
+        self._leg.media_encoded = response.media_encoded
         self._answer.times.rendered(response.times)
         self._answer.times.enter("kv_load")
         self._media.rendered(worker, response.media)

@@ -3,6 +3,7 @@
 import time
 
 from pdserve.router.config import RouterConfig
+from pdserve.router.fleet.pool import Pool
 from pdserve.router.fleet.worker_client import WorkerClient
 from pdserve.router.request.answer import AnswerState
 from pdserve.router.request.owned_media import OwnedMedia
@@ -18,7 +19,7 @@ _BYTES_PER_TOKEN = 4
 
 class Calls:
     def __init__(
-        self, answer: AnswerState, route: Route, caller: Caller, media: OwnedMedia, retry: Retry, config: RouterConfig
+        self, answer: AnswerState, route: Route, caller: Caller, media: OwnedMedia, retry: Retry, pool: Pool
     ) -> None:
         self.route = route
         self.caller = caller
@@ -26,7 +27,8 @@ class Calls:
         self._answer = answer
         self._request = answer.request
         self._retry = retry
-        self._local_reason = _reason_to_stay_on_decode(answer.summary, route, config)
+        self._local_reason = _reason_to_stay_on_decode(answer.summary, route, pool.config)
+        self._pool = pool
         self._arrival_micros = time.time_ns() // 1000
 
     def for_scheduling(self) -> SchedulingRequest:
@@ -61,6 +63,8 @@ class Calls:
     ) -> wb.PrefillRequest:
         # The engine takes prompts by their arrival. The wait in the router must not put one ahead of other tenants'.
         turn_micros = time.time_ns() // 1000 + int(1e6 * assignment.own_wait_seconds)
+        route = self.route
+        encodes = self._answer.summary.media_items and (route.only_encoder or not route.only_decode)
         return wb.PrefillRequest(
             request=await self._answer.whole_request(),
             decode_worker_id=assignment.decode.id,
@@ -70,7 +74,9 @@ class Calls:
             caller=self.caller.name,
             private_caches=self.caller.private_caches,
             named_media=self.media.for_worker(worker, self._retry.send_copies),
-            hint=assignment.hint(worker),
+            hint=assignment.hint(worker, route.tier),
+            encoders=self._pool.encoders(worker, route.only_encoder) if encodes else (),
+            encode_from_pixels=0 if route.only_encoder else self._pool.config.encode_from_pixels,
         )
 
     async def for_decode(self, assignment: Assignment[WorkerClient], prefilled: wb.PrefillResponse) -> wb.DecodeRequest:
@@ -96,7 +102,7 @@ class Calls:
             caller=self.caller.name if with_request else "",
             private_caches=with_request and self.caller.private_caches,
             named_media=self.media.for_worker(assignment.decode, self._retry.send_copies) if with_request else (),
-            hint=assignment.hint(assignment.decode),
+            hint=assignment.hint(assignment.decode, self.route.tier),
             join_deltas=not self.route.resume_after_tokens,  # A probe pauses at an exact token.
         )
 

@@ -72,12 +72,12 @@ class Assignment(Generic[W]):
     def _computing(self) -> bool:
         return bool(self._loads.get(self._computes, Load()).backlog.prompts)
 
-    def hint(self, worker: W) -> wb.Hint:
+    def hint(self, worker: W, tier: str = "") -> wb.Hint:
         """What the call tells that worker, for it to pass on to the other routers."""
         hint = wb.Hint(router_id=worker.fleet.router_id, weights=self.weights)
         if worker is self._computes:
             hint.MergeFrom(wb.Hint(work=self.work.to_proto(), marks=self._hashes, token_gap_seconds=self._gap))
-            hint.chunk_tokens = self.placement.chunk_tokens
+            hint.chunk_tokens, hint.tier = self.placement.chunk_tokens, tier
         elif worker is self.decode and self._gap is not None:
             hint.marks.extend(self._prompt.hashes.values(with_media=False))
             hint.work.tokens = self._prompt.work(worker).tokens
@@ -91,8 +91,9 @@ class Assignment(Generic[W]):
         worker = self._computes
         self._leave_window()
         # The hashes are noted again: another request with this prefix may have failed meanwhile, and removed them.
-        self._prefixes.note(worker, self._hashes, tokens - cached)
+        self._prefixes.note(worker, self._hashes, tokens - cached + min(cached, int(self._prompt.loaded(worker))))
         if tokens:
+            worker.fleet.tiers.note(worker, self._hashes, tokens - cached)
             worker.correct_trust(self._prompt.cached(worker) * tokens / max(1, self._prompt.tokens), cached)
         self._count(worker, streams=worker is self.decode)
 

@@ -21,6 +21,9 @@ class Route:
     only_prefill: str = ""
     only_decode: str = ""
     """A probe's worker ids. With no `only_prefill`, that decode worker does both legs."""
+    only_encoder: str = ""
+    """A probe uses this encoder, or none."""
+    tier: str = ""
     resume_after_tokens: int = 0
     prepares: bool = False
     """It only makes a prompt ready for a later request, which will look for it on prefill."""

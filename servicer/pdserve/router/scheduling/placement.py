@@ -86,7 +86,7 @@ def on_decode(options: Options[W], prompt: PromptEstimate, reason: str, now: flo
     if not ranked:
         return Wait.ROOM
     light = [worker for worker in ranked if _as_light(worker, ranked[0])]
-    differ = ranked[0].load.backlog.prompts or prompt.holders or any(worker in prompt.hits.longest for worker in light)
+    differ = ranked[0].load.backlog.prompts or prompt.holders or any(map(prompt.cached, light))
     return Placement(None, score.cheapest(light, prompt, now) if differ else ranked[0], reason)
 
 

@@ -127,6 +127,7 @@ class Placer(Generic[W]):
             asked.holders,
             waited >= self._fleet.config.queue_timeout_seconds * placement.OVERDUE_SHARE,
             waited,
+            self._fleet.tiers.find(summary.hashes),
         )
 
     def _reserve_request(self, asked: SchedulingRequest, worker: W, loads: bool, priority: int) -> wb.ReserveRequest:

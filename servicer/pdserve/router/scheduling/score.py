@@ -1,12 +1,13 @@
 """Score: what a prompt would cost on each worker, in seconds."""
 
 import hashlib
-from collections.abc import Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field
 
 from pdserve.contract.load import Work
-from pdserve.router.scheduling.prefix_hashes import PrefixHashes
+from pdserve.router.scheduling.prefix_hashes import PrefixHash, PrefixHashes
 from pdserve.router.scheduling.prefix_index import PrefixHits
+from pdserve.router.scheduling.tier_index import Stored
 from pdserve.router.scheduling.view import W, WorkerView
 
 # Each is a factor and a slack. A worker is too busy if it is above both mean * factor and mean + slack, so that in
@@ -41,29 +42,48 @@ class PromptEstimate:
     """It has waited long in the router's queue."""
     waited: float = 0
     """Its seconds in that queue."""
+    stored: Mapping[WorkerView, Sequence[Stored]] = field(default_factory=dict)
 
     @property
     def tokens(self) -> int:
         return self.text_tokens + int(self.media_items * self.item_tokens) + self.answered
 
-    def cached(self, worker: WorkerView) -> float:
-        """The tokens that the worker has cached, as the prefix index has it, in whole blocks."""
-        if not (prefix := self.hits.longest.get(worker)):
+    def _tokens_of(self, prefix: PrefixHash | None, worker: WorkerView) -> float:
+        if not prefix:
             return 0
         text_share = prefix.text_bytes / max(1, self.hashes.text_bytes)
         tokens = self.text_tokens * text_share + min(prefix.media_items, self.media_items) * self.item_tokens
         return tokens - tokens % worker.info.kv_block_size
 
+    def _longest(self, worker: WorkerView) -> PrefixHash | None:
+        """In its own cache or in any of its tiers."""
+        prefix = self.hits.longest.get(worker)
+        for stored in self.stored.get(worker, ()):
+            prefix = max(prefix or stored.prefix, stored.prefix, key=lambda each: each[1:])
+        return prefix
+
+    def cached(self, worker: WorkerView) -> float:
+        """The tokens that the worker need not compute, as the indexes have it, in whole blocks."""
+        return self._tokens_of(self._longest(worker), worker)
+
+    def loaded(self, worker: WorkerView) -> float:
+        """Those of them that it would load from a tier."""
+        return self.cached(worker) - self._tokens_of(self.hits.longest.get(worker), worker)
+
     def work(self, worker: WorkerView) -> Work:
-        """What that worker would have to compute."""
-        if not (prefix := self.hits.longest.get(worker)):
+        """What that worker would have to compute. A load counts as the tokens that take as long."""
+        if not (prefix := self._longest(worker)):
             return Work(1, self.tokens, self.media_items)
-        tokens = max(1, self.tokens - int(self.cached(worker) * worker.trust))
-        return Work(1, tokens, max(0, self.media_items - prefix.media_items))
+        saved = reach = self._tokens_of(self.hits.longest.get(worker), worker)
+        for stored in self.stored.get(worker, ()):
+            more = max(0, self._tokens_of(stored.prefix, worker) - reach)
+            saved, reach = saved + more * (1 - stored.share), reach + more
+        return Work(1, max(1, self.tokens - int(saved * worker.trust)), max(0, self.media_items - prefix.media_items))
 
     def unrendered(self, worker: WorkerView) -> int:
         """How many of the media items the worker would have to decode and process."""
-        return max(0, self.media_items - self.hits.media.get(worker, 0))
+        stored = (each.prefix.media_items for each in self.stored.get(worker, ()))
+        return max(0, self.media_items - max([self.hits.media.get(worker, 0), *stored]))
 
     def seconds(self, worker: WorkerView, work: Work) -> float:
         """The time from the worker's starting on the prompt to its first token."""
@@ -142,8 +162,8 @@ def cheapest(workers: Sequence[W], prompt: PromptEstimate, now: float) -> W:
     priced: dict[object, tuple[float, int]] = {}
 
     def price(worker: W) -> tuple[float, int]:
-        prefix = longest.get(worker)
-        if (key := (prefix and worker.trust, prefix, remembered.get(worker))) not in priced:
+        prefix, stored = longest.get(worker), prompt.stored.get(worker)
+        if (key := ((prefix or stored) and worker.trust, prefix, stored, remembered.get(worker))) not in priced:
             work = prompt.work(worker)
             seconds = speeds.computing(work) + prompt.unrendered(worker) * speeds.render_seconds
             priced[key] = _OWN_WEIGHT * seconds, work.tokens

@@ -18,6 +18,7 @@ from pdserve.router.config import RouterConfig
 from pdserve.router.scheduling.models import Models
 from pdserve.router.scheduling.prefix_index import PrefixIndex
 from pdserve.router.scheduling.reservations import RoomView
+from pdserve.router.scheduling.tier_index import TierIndex
 from pdserve.router.scheduling.token_estimate import TokenEstimator
 from pdserve.router.scheduling.window import Window
 from pdserve.runtime import clock
@@ -46,7 +47,7 @@ class Standing(enum.IntEnum):
 
 
 def role_of(info: wb.WorkerInfo) -> str:
-    return "prefill" if info.role == pb.ROLE_PREFILL else "decode"
+    return {pb.ROLE_PREFILL: "prefill", pb.ROLE_ENCODE: "encode"}.get(info.role, "decode")
 
 
 class WorkerView:
@@ -163,11 +164,15 @@ class WorkerView:
     def update(self, status: wb.WorkerStatus) -> None:
         before, self.status = self.status, status
         self.heard_at = self._status_at = clock.now()
-        fleet = self.fleet
-        if not before.state or status.cache_resets != before.cache_resets:
+        if self.role == "encode":  # It has no caches, and prefill workers share out its load.
+            return
+        fleet, emptied = self.fleet, bool(before.state) and status.cache_resets != before.cache_resets
+        if emptied or not before.state:
             fleet.prefixes.add(self, self.ranks * self.info.kv_tokens)
+        fleet.tiers.update(self, status.tiers, self.speeds.prompt_token_seconds, emptied)
         for prompt in status.seen:
             fleet.prefixes.note(self, prompt.marks, prompt.tokens)
+            fleet.tiers.note(self, prompt.marks, prompt.tokens)
         status.ClearField("seen")
         self.speeds = fleet.speeds[self.group] = fleet.speeds[self.group].updated(status.speeds)
         self.free_kv = 1 - status.kv_blocks_used / self.info.kv_blocks
@@ -196,6 +201,7 @@ class FleetView(ABC, Generic[W]):
         self.adapter_records: dict[str, wb.AdapterRecord] = {}
         """The latest record of each name that was loaded or unloaded at run time. It overrides the workers' flags."""
         self.prefixes: PrefixIndex[WorkerView] = PrefixIndex()
+        self.tiers: TierIndex[WorkerView] = TierIndex()
         self.estimators: defaultdict[GroupKey, TokenEstimator] = defaultdict(TokenEstimator)
         self.speeds: defaultdict[GroupKey, Speeds] = defaultdict(Speeds)
         """The latest of each figure from any worker of a group, for the workers that have not measured it."""

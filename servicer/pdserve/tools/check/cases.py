@@ -1,6 +1,7 @@
 """The requests that a pair of workers is tried with."""
 
 import random
+import secrets
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ ANSWER_TOKENS = 8
 _RUN_TOKENS = 5
 _ALTERNATIVES = 3
 _RESUME_AFTER = 3
+_CHUNK_TOKENS = 256
 _PICTURE_SIDE, _TILE = 224, 28
 
 
@@ -32,10 +34,15 @@ class Case:
     seeded: bool = False
     choices: int = 1
     resumed: bool = False
+    tier: str = ""
+    """The tier that its prompt's KV has to come from."""
+    encoder: str = ""
+    """The address of the encoder that its picture has to go through."""
 
     @property
     def name(self) -> str:
         parts = [f"{self.tokens} tokens" if self.tokens else "a picture", "seeded" if self.seeded else "greedy"]
+        parts += [f"from {self.tier}"] * bool(self.tier) + [f"by the encoder {self.encoder}"] * bool(self.encoder)
         return ", ".join(parts + [f"{self.choices} choices"] * (self.choices > 1) + ["resumed"] * self.resumed)
 
     @property
@@ -48,7 +55,9 @@ class Case:
         if self.tokens:
             request = pb.GenerateRequest(token_ids=pb.TokenIds(ids=_prompt(source, self.tokens, draws)))
         else:
-            request = chat("Describe this picture.", images=[_picture(draws)])
+            # Prefill sends an encoder no picture that it remembers. A reader ignores what follows a PNG.
+            trailer = secrets.token_bytes(16) * bool(self.encoder)
+            request = chat("Describe this picture.", images=[_picture(draws) + trailer])
         sampling = request.sampling
         sampling.n, sampling.max_tokens, sampling.ignore_eos = self.choices, ANSWER_TOKENS, True
         sampling.temperature = float(self.seeded)
@@ -56,6 +65,12 @@ class Case:
             sampling.seed = draws.getrandbits(31)
         request.output.logprobs = _ALTERNATIVES
         return request
+
+
+def from_tiers(info: wb.WorkerInfo, tiers: Sequence[wb.Tier]) -> Iterator[Case]:
+    """A tier keeps whole chunks. This length has a few of them, and reaches past a small window."""
+    length = 3 * max(_CHUNK_TOKENS, info.kv_block_size) + 5
+    return (Case(length, tier=tier.name) for tier in tiers)
 
 
 def _prompt(source: Sequence[int], length: int, draws: random.Random) -> list[int]:

@@ -3,9 +3,9 @@
 import math
 import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from pdserve.client import Answer, Client
 from pdserve.tools.check import cases, causes, judge
@@ -17,6 +17,7 @@ from pdserve_proto.v1 import worker_pb2 as wb
 
 _REQUEST_SECONDS = 600
 _BUSY_WAITS = (1, 2, 4, 8)
+_STORE_WAITS = (0, 0.2, 1, 3)
 _SHARE_OF_CACHE = 4
 _TRANSFER_TOKENS, _TRANSFER_TRIES = (512, 2048, 8192), 3
 # No longer prompt is timed once decode takes this long to compute one, since that slows down its live streams.
@@ -82,11 +83,9 @@ class _Decode:
         self._source: Sequence[int] = ()
         self._alone: dict[tuple[Case, int], Answer] = {}
 
-    def _send(self, request: pb.GenerateRequest, prefill_id: str = "", resume_after: int = 0) -> Answer:
-        request.request_id, request.cache_salt = "check", secrets.token_hex(12)
-        probe = router_pb2.ProbeRequest(
-            request=request, prefill_worker_id=prefill_id, decode_worker_id=self._id, resume_after_tokens=resume_after
-        )
+    def _send(self, request: pb.GenerateRequest, salt: str = "", **route: Any) -> Answer:
+        request.request_id, request.cache_salt = "check", salt or secrets.token_hex(12)
+        probe = router_pb2.ProbeRequest(request=request, decode_worker_id=self._id, **route)
         for seconds in _BUSY_WAITS:
             try:
                 return self._client.probe(probe, timeout=_REQUEST_SECONDS)
@@ -96,11 +95,23 @@ class _Decode:
             time.sleep(seconds)
         return self._client.probe(probe, timeout=_REQUEST_SECONDS)
 
-    def ask(self, case: Case, number: int, prefill_id: str = "") -> Answer:
+    def ask(self, case: Case, number: int, prefill_id: str = "", encoder_id: str = "") -> Answer:
         if not self._source:
             sampling = pb.SamplingOptions(max_tokens=1, temperature=0)
             self._source = self._send(pb.GenerateRequest(text=cases.SOURCE_TEXT, sampling=sampling)).prompt.token_ids
-        return self._send(case.request(self._source, number), prefill_id, case.resume_after_tokens if prefill_id else 0)
+        route = {"prefill_worker_id": prefill_id, "encoder_worker_id": encoder_id}
+        resume_after = case.resume_after_tokens if prefill_id else 0
+        return self._send(case.request(self._source, number), resume_after_tokens=resume_after, **route)
+
+    def from_tier(self, case: Case, number: int, prefill_id: str) -> Answer:
+        """Asks until the KV that the first request has stored comes back, or until that has taken too long."""
+        request, salt = case.request(self._source, number), secrets.token_hex(12)
+        for seconds in _STORE_WAITS:
+            time.sleep(seconds)
+            answer = self._send(request, salt, prefill_worker_id=prefill_id, tier=case.tier)
+            if answer.summary.usage.cached_tokens:
+                break
+        return answer
 
     def alone(self, case: Case, number: int) -> Answer:
         if (case, number) not in self._alone:
@@ -113,11 +124,17 @@ def _wait(answer: Answer) -> float:
 
 
 class _Pair:
-    def __init__(self, prefill: router_pb2.Member, decode: router_pb2.Member, asker: _Decode) -> None:
+    def __init__(
+        self, prefill: router_pb2.Member, decode: router_pb2.Member, asker: _Decode, encoders: Mapping[str, str]
+    ) -> None:
+        """`encoders` has the id of each encoder to try, by its address."""
         self.report = PairReport(prefill.address, decode.address, judge.tolerance(decode.info.pairing))
         self._prefill_id = prefill.info.worker_id
         self._info = decode.info
         self._decode = asker
+        self._encoders = encoders
+        self._cases = [*cases.cases(decode.info), *cases.from_tiers(decode.info, prefill.status.tiers)]
+        self._cases += [Case(encoder=address) for address in encoders if decode.info.takes_pictures]
         self._causes = causes.of_a_slow_link(prefill.info, decode.info)
         # A probe takes only a part of each KV cache, and leaves the rest to live requests.
         room = min(prefill.info.kv_tokens, decode.info.kv_tokens) // _SHARE_OF_CACHE
@@ -126,7 +143,7 @@ class _Pair:
     def run(self, show: Callable[[str], None]) -> PairReport:
         report, doing = self.report, ""
         try:
-            for case in cases.cases(self._info):
+            for case in self._cases:
                 show(f"{report.prefill} to {report.decode}: {(doing := case.name)}")
                 report.results.append(self._try(case))
             doing = "timing the transfer"
@@ -146,7 +163,14 @@ class _Pair:
                 if error.kind is not Kind.INVALID_REQUEST or error.param == "decode_worker_id":
                     raise
                 return Result(case.name, "skipped", reason=error.message)
-            together = self._decode.ask(case, len(tries), self._prefill_id)
+            if case.tier:
+                together = self._decode.from_tier(case, len(tries), self._prefill_id)
+            else:
+                together = self._decode.ask(case, len(tries), self._prefill_id, self._encoders.get(case.encoder, ""))
+            if case.tier and not together.summary.usage.cached_tokens:
+                return Result(case.name, "failed", reason="the tier gave nothing back; prefill's log may say why")
+            if case.encoder and not together.summary.legs[0].media_encoded:
+                return Result(case.name, "failed", reason="prefill did the work itself; its log or status says why")
             self._note(together)
             tries.append(judge.compare(together.choices, alone.choices))
         largest = max(each.logprob for each in tries)
@@ -199,4 +223,9 @@ def check_pairs(
     for decode in (member for member in serving.values() if member.role == pb.ROLE_DECODE):
         asker = _Decode(client, decode.info)
         for prefill_id in decode.partners:
-            yield _Pair(serving[prefill_id], decode, asker).run(show)
+            encoders = {
+                member.address: name
+                for name, member in serving.items()
+                if member.role == pb.ROLE_ENCODE and prefill_id in member.partners
+            }
+            yield _Pair(serving[prefill_id], decode, asker, encoders).run(show)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import TypeGuard
 
 from pdserve.runtime import gc_policy
@@ -65,7 +65,12 @@ class Fetcher:
 
     @contextlib.asynccontextmanager
     async def load(
-        self, media: Sequence[Media], scope: Scope, settled: Sequence[tuple[str, LoadedMedia]], earlier: Sequence[str]
+        self,
+        media: Sequence[Media],
+        scope: Scope,
+        settled: Sequence[tuple[str, LoadedMedia]],
+        earlier: Sequence[str],
+        on_loaded: Callable[[Media, LoadedMedia], None] = lambda item, file: None,
     ) -> AsyncIterator[list[LoadedMedia]]:
         """Gives each item's file, whose bytes count as held until the block ends. A repeated source is read once.
 
@@ -78,8 +83,11 @@ class Fetcher:
             for item, digest in zip(media, earlier, strict=False)
         }
         named = self._files_by_id([item for item in media if not kept.get(item)], scope, dict(settled), media)
+        for item in (item for item in media if item.source is None):
+            if file := kept.get(item) or named.get(item.uuid):
+                on_loaded(item, file)
         try:
-            found = await self._load_sources(media, scope, budget, kept)
+            found = await self._load_sources(media, scope, budget, kept, on_loaded)
             named |= self._bind_ids(media, found, scope, resuming=bool(earlier))
             for item in media:
                 if item not in found:
@@ -101,14 +109,24 @@ class Fetcher:
         return {**own, **settled}
 
     async def _load_sources(
-        self, media: Sequence[Media], scope: Scope, budget: _MediaBudget, kept: Mapping[Media, LoadedMedia | None]
+        self,
+        media: Sequence[Media],
+        scope: Scope,
+        budget: _MediaBudget,
+        kept: Mapping[Media, LoadedMedia | None],
+        on_loaded: Callable[[Media, LoadedMedia], None],
     ) -> dict[Media, LoadedMedia]:
         """The files of the items that have a source."""
         sent: dict[Media, int] = {}
         for number, item in enumerate(media, 1):
             if item.source is not None:
                 sent.setdefault(item, number)
-        files = await together([self._load(x, number, scope, budget, kept.get(x)) for x, number in sent.items()])
+
+        async def load(item: Media, number: int) -> LoadedMedia:
+            on_loaded(item, file := await self._load(item, number, scope, budget, kept.get(item)))
+            return file
+
+        files = await together([load(*each) for each in sent.items()])
         return dict(zip(sent, files, strict=True))
 
     def _bind_ids(

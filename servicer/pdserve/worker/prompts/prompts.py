@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -17,18 +17,20 @@ from pdserve.telemetry import logs, tracing
 from pdserve.worker.adapters import Adapters
 from pdserve.worker.capacity.meter import Meter
 from pdserve.worker.media import media_ids
-from pdserve.worker.media.fetch import Fetcher
+from pdserve.worker.media.fetch import Fetcher, is_url
 from pdserve.worker.media.files import Scope
 from pdserve.worker.metrics import WorkerMetrics
+from pdserve.worker.prompts.arrivals import Arrivals
 from pdserve.worker.prompts.reading import RequestReader, using_callers_field_names, with_salted_digests
 from pdserve_engine import cache_names, limits, progress, token_memory
 from pdserve_engine.budget import CLAIMANT, Budget, Claimant
 from pdserve_engine.envelope import Unreadable, digest, pack, unpack
 from pdserve_engine.errors import Kind, ServeError, invalid
 from pdserve_engine.handoff import pairing_digest
-from pdserve_engine.protocol import Renderer
+from pdserve_engine.process.tasks import Background
+from pdserve_engine.protocol import NO_AIDS, Aids, Renderer
 from pdserve_engine.text.pipeline import Pipeline
-from pdserve_engine.types import Job, LoadedMedia, ModelFacts, Plan, Prompt, Reading
+from pdserve_engine.types import Job, LoadedMedia, Media, ModelFacts, Plan, Prompt, Reading
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import worker_pb2 as wb
 
@@ -83,9 +85,16 @@ def engine_priority(prompt: Prompt, arrival_micros: int) -> int:
     return (priority << _ARRIVAL_BITS) + (arrival_micros >> 4) % (1 << _ARRIVAL_BITS)
 
 
-def make_job(prompt: Prompt, choice: wb.OpenChoice, arrival_micros: int) -> Job:
+def make_job(prompt: Prompt, choice: wb.OpenChoice, arrival_micros: int, hint: wb.Hint | None = None) -> Job:
     priority = engine_priority(prompt, arrival_micros)
-    return Job(prompt, choice.index, list(choice.token_ids), priority, tracing.headers() or None)
+    return Job(
+        prompt,
+        choice.index,
+        list(choice.token_ids),
+        priority,
+        tracing.headers() or None,
+        tier=hint.tier if hint else "",
+    )
 
 
 def without_prompt_logprobs(prompt: Prompt) -> Prompt:
@@ -123,6 +132,7 @@ class Prompts:
             metrics.pixels.labels(stage, "held").set_function(budget.held)
             metrics.pixels.labels(stage, "waiting").set_function(budget.wanted)
         self.memory.on_video = lambda way: metrics.videos.labels(way).inc()
+        self.memory.on_stored = lambda kind, found: metrics.stored.labels(kind, "hit" if found else "miss").inc()
         metrics.token_memory_bytes.set_function(renderer.token_memory.bytes)
         renderer.token_memory.on_lookup = lambda outcome, tokens: metrics.tokenized.labels(outcome).inc(tokens)
 
@@ -137,6 +147,7 @@ class Prompts:
         holding: contextlib.AsyncExitStack,
         tally: MediaTally,
         expected: Prompt | None = None,
+        aids: Callable[[Reading, Plan], Aids] | None = None,
     ) -> Prompt:
         """Renders a call's request. With `expected`, it only gets that prompt's media again, and must match it.
 
@@ -145,18 +156,26 @@ class Prompts:
         request = call.request
         adapter = expected.plan.adapter if expected else self._adapters.resolve(request.model, call.hint.weights)
         started = time.monotonic()
-        async with self._rendering(call, holding, tally, expected) as (reading, files, media):
-            prompt = await self._renderer.render(reading, media, tally.add)
+
+        def named(plan: Plan) -> Plan:
+            """Adds what says whose KV it is, and where it goes."""
+            salt = cache_names.private(plan.cache_salt or "", tenant) if (tenant := _tenant(call)) else plan.cache_salt
+            affinity = int.from_bytes(affinity_key(request)[:4])
+            return replace(plan, cache_salt=salt, adapter=adapter, affinity=affinity, priority=request.priority)
+
+        def aids_for(reading: Reading) -> Aids:
+            salt = reading.request.fields.get("cache_salt")
+            return aids(reading, named(Plan(n=1, max_tokens=1, cache_salt=salt))) if aids else NO_AIDS
+
+        async with self._rendering(call, holding, tally, expected, aids_for) as (reading, files, media, given):
+            prompt = await self._renderer.render(reading, media, tally.add, given)
         self._meter.rendered(tally.count, seconds := time.monotonic() - started)
         tally.times.process_seconds = seconds - tally.times.fetch_seconds
         if expected is None:
             if prompt.plan.n != validation.choice_count(request):
                 raise invalid(f"the body asks for {prompt.plan.n} choices, which sampling.n must say too", "n")
-            affinity, digests = int.from_bytes(affinity_key(request)[:4]), [item.digest for item in media]
-            plan = replace(prompt.plan, media_digests=digests, affinity=affinity, priority=request.priority)
-            plan = replace(plan, whole=request.whole, adapter=adapter, file_digests=[file.digest for file in files])
-            if tenant := _tenant(call):
-                plan = replace(plan, cache_salt=cache_names.private(plan.cache_salt or "", tenant))
+            digests = {"media_digests": [item.digest for item in media], "file_digests": [it.digest for it in files]}
+            plan = replace(named(prompt.plan), whole=request.whole, **digests)
             tally.files = media_ids.report(reading.media, files)
             return replace(prompt, plan=plan, ignored=reading.ignored)
         if prompt.token_ids != expected.token_ids:
@@ -168,7 +187,7 @@ class Prompts:
         tally = MediaTally(self._metrics.media)
         async with (
             contextlib.AsyncExitStack() as holding,
-            self._rendering(call, holding, tally) as (reading, files, media),
+            self._rendering(call, holding, tally) as (reading, files, media, _),
         ):
             # The context length bounds every other prompt.
             size = call.request.ByteSize() - sum(len(item.source or "") for item in reading.media)
@@ -184,16 +203,25 @@ class Prompts:
 
     @contextlib.asynccontextmanager
     async def _rendering(
-        self, call: PromptCall, holding: contextlib.AsyncExitStack, tally: MediaTally, expected: Prompt | None = None
-    ) -> AsyncIterator[tuple[Reading, Sequence[LoadedMedia], Sequence[LoadedMedia]]]:
+        self,
+        call: PromptCall,
+        holding: contextlib.AsyncExitStack,
+        tally: MediaTally,
+        expected: Prompt | None = None,
+        aids_for: Callable[[Reading], Aids] = lambda _: NO_AIDS,
+    ) -> AsyncIterator[tuple[Reading, Sequence[LoadedMedia], Sequence[LoadedMedia], Aids]]:
         """Reads the request and fetches its files. The block renders them, under digests that cover its options."""
         with self._metrics.render.time(), self._lined_up():
             reading = await self._reader.read(call.request)
             token_memory.SCOPE.set(digest(repr((_tenant(call), reading.request.fields.get("cache_salt"))).encode()))
             with using_callers_field_names(reading), tracing.span("media" if reading.media else "render") as span:
                 span.set_attribute("pdserve.media.count", len(reading.media))
-                began = time.monotonic()
-                files = await self._fetch(call, reading, holding, expected) if reading.media else []
+                began, aids = time.monotonic(), aids_for(reading) if reading.media else NO_AIDS
+                arrivals = Arrivals(reading.media)
+                if aids.early and any(is_url(item.source) for item in reading.media):
+                    tasks = await holding.enter_async_context(Background())
+                    tasks.spawn(arrivals.follow(functools.partial(self._begin, call, tally, aids)))
+                files = await self._fetch(call, reading, holding, expected, arrivals.add) if reading.media else []
                 tally.times.fetch_seconds = time.monotonic() - began
                 media = with_salted_digests(reading, files, _tenant(call))
                 if expected and [item.digest for item in media] != list(expected.plan.media_digests):
@@ -201,8 +229,16 @@ class Prompts:
                 CLAIMANT.set(Claimant(call.caller, holding))
                 if media:
                     await holding.enter_async_context(self._media_slots.holding(call.caller, 1))
-                yield reading, files, media
+                yield reading, files, media, aids
         self._metrics.media_items.inc(len(media))
+
+    async def _begin(self, call: PromptCall, tally: MediaTally, aids: Aids, first: Sequence[LoadedMedia]) -> None:
+        """Works on the request's first files while the rest are being fetched. Rendering uses a reading up."""
+        if aids.early and aids.early.is_wanted():
+            reading = await self._reader.read(call.request)
+            async with contextlib.AsyncExitStack() as holding:
+                CLAIMANT.set(Claimant(call.caller, holding))
+                await self._renderer.begin(reading, with_salted_digests(reading, first, _tenant(call)), tally.add, aids)
 
     @contextlib.contextmanager
     def _lined_up(self) -> Iterator[None]:
@@ -216,14 +252,20 @@ class Prompts:
             self._in_line.remove(call)
 
     async def _fetch(
-        self, call: PromptCall, reading: Reading, holding: contextlib.AsyncExitStack, expected: Prompt | None
+        self,
+        call: PromptCall,
+        reading: Reading,
+        holding: contextlib.AsyncExitStack,
+        expected: Prompt | None,
+        on_loaded: Callable[[Media, LoadedMedia], None],
     ) -> Sequence[LoadedMedia]:
         scope = Scope(call.caller, reading.request.fields.get("cache_salt", ""))
         settled = await media_ids.take(self.files, scope, call.named_media)
         earlier = expected.plan.file_digests if expected else ()
         self._meter.fetching += 1
         try:
-            return await holding.enter_async_context(self._fetcher.load(reading.media, scope, settled, earlier))
+            loading = self._fetcher.load(reading.media, scope, settled, earlier, on_loaded)
+            return await holding.enter_async_context(loading)
         finally:
             self._meter.fetching -= 1
 

@@ -18,7 +18,7 @@ from pdserve_proto.v1 import inference_pb2 as pb
 
 _MOST_REPORTED, _NAME_LENGTH = 16, 100
 _QUICK_TYPED_ITEMS = 1024
-_MEDIA_OPTIONS = ("mm_processor_kwargs", "media_io_kwargs")
+MEDIA_OPTIONS = ("mm_processor_kwargs", "media_io_kwargs")
 
 
 def _from_body(dialect: str, data: bytes) -> Request:
@@ -65,7 +65,7 @@ def with_salted_digests(reading: Reading, media: Sequence[LoadedMedia], tenant: 
 
     A tenant with private caches is added too, because the digest keys the media memory and the encoder cache.
     """
-    options = [*(reading.request.fields.get(name) for name in _MEDIA_OPTIONS), tenant]
+    options = [*(reading.request.fields.get(name) for name in MEDIA_OPTIONS), tenant]
     if not any(options):
         return media
     salt = msgspec.json.encode(options, order="sorted")

@@ -1,4 +1,4 @@
-"""`WorkerService`, which both roles serve: the worker's facts and status, rendering, media ids and adapters."""
+"""`WorkerService`, which every role serves: the worker's facts and status, rendering, media ids and adapters."""
 
 import asyncio
 import contextlib
@@ -6,11 +6,14 @@ import contextlib
 from pdserve.contract.load import Load
 from pdserve.telemetry import logs, tracing
 from pdserve.transport import rpc
+from pdserve.worker.base import BaseWorker
 from pdserve.worker.capacity.account import Watcher
 from pdserve.worker.media import media_ids
 from pdserve.worker.media.directory import Directory
+from pdserve.worker.media.files import Files
 from pdserve.worker.prompts.prompts import Prompts
 from pdserve.worker.state import Worker
+from pdserve_engine.errors import invalid
 from pdserve_proto.v1 import worker_pb2 as wb
 
 _HEARTBEAT_SECONDS = 0.5
@@ -23,7 +26,7 @@ _QUARANTINE_SECONDS = 60
 class StatusServicer:
     """The calls that need no renderer."""
 
-    def __init__(self, worker: Worker, directory: Directory) -> None:
+    def __init__(self, worker: BaseWorker, directory: Directory) -> None:
         self._worker = worker
         self._directory = directory
         self._quarantine = asyncio.Lock()
@@ -59,7 +62,25 @@ class StatusServicer:
                             await changed.wait()
 
 
+class EncoderServicer(StatusServicer):
+    """An encoder keeps no media, and has no adapters."""
+
+    def __init__(self, worker: BaseWorker) -> None:
+        super().__init__(worker, Directory(Files(0)))
+
+    async def ResetCache(self, request: wb.ResetCacheRequest, context: rpc.Context) -> wb.ResetCacheResponse:
+        async with rpc.boundary(context):
+            return wb.ResetCacheResponse(emptied=await self._worker.reset_cache())
+
+    async def _refuse(self, request: object, context: rpc.Context) -> None:
+        await rpc.abort(context, invalid("this worker is an encoder, and has no such call"))
+
+    Render = FindMedia = ForgetMedia = HoldAdapter = SetAdapter = _refuse
+
+
 class WorkerServicer(StatusServicer):
+    _worker: Worker
+
     def __init__(self, worker: Worker, prompts: Prompts) -> None:
         super().__init__(worker, Directory(prompts.files))
         self._prompts = prompts

@@ -123,7 +123,8 @@ class DecodeCall:
     async def _generate(self, prompt: Prompt, choice: wb.OpenChoice, handoff: Handoff | None, seat: Seat) -> None:
         pipeline = await self._prompts.pipeline(prompt, choice)
         hint = self._request.hint
-        job = replace(make_job(prompt, choice, self._arrival_micros), rank=seat.rank, chunk_tokens=hint.chunk_tokens)
+        job = make_job(prompt, choice, self._arrival_micros, hint)
+        job = replace(job, rank=seat.rank, chunk_tokens=hint.chunk_tokens)
         if handoff:
             check_fit(handoff, job)
         engine, meter = self._worker.engine, self._worker.meter

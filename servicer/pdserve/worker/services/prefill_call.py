@@ -5,13 +5,15 @@ import secrets
 import time
 
 from pdserve.worker.capacity.account import AccountEntry
+from pdserve.worker.media.encoders import Encoders
 from pdserve.worker.prompts.prompts import MediaTally, Prompts, make_job, without_prompt_logprobs
 from pdserve.worker.services import wire
+from pdserve.worker.services.aids import PrefillAids
 from pdserve.worker.services.prefill import SendAhead
 from pdserve.worker.state import Worker
 from pdserve_engine.envelope import pack
 from pdserve_engine.handoff import Handoff
-from pdserve_engine.process.tasks import meanwhile, together
+from pdserve_engine.process.tasks import Background, meanwhile, together
 from pdserve_engine.text.pipeline import Pipeline
 from pdserve_engine.types import Job, Prefilled, Prompt, Transfer
 from pdserve_proto.v1 import worker_pb2 as wb
@@ -25,6 +27,7 @@ class PrefillCall:
         self,
         worker: Worker,
         prompts: Prompts,
+        encoders: Encoders,
         request: wb.PrefillRequest,
         held: list[Transfer],
         entry: AccountEntry,
@@ -44,19 +47,22 @@ class PrefillCall:
         self._identity = b""
         self._send_ahead = send_ahead
         self._sent_ahead = False
+        self._tasks = Background()
+        self._aids = PrefillAids(worker, encoders, request, entry.load.choices, self._arrival_micros, self._tasks)
 
     async def run(self) -> wb.PrefillResponse:
         response = self._response
         continuation = response.continuation
-        async with contextlib.AsyncExitStack() as media:
+        async with contextlib.AsyncExitStack() as media, self._tasks:
             prompt, choices = await self._prepare(media)
+            await self._aids.end()
             # Choices cannot share a hand-off: the first read frees its blocks. They share the prefix cache.
             room = self._room(prompt, choices)
             rest = without_prompt_logprobs(prompt)
             await together([self._prefill(rest if i else prompt, choice) for i, choice in enumerate(choices[:room])])
         continuation.choices.extend(choices[room:])
         self._describe(prompt)
-        response.media_processed = self._processed.count
+        response.media_processed, response.media_encoded = self._processed.count, self._aids.encoded
         response.times.CopyFrom(self._processed.times)
         response.media.extend(self._processed.files)
         if prompt.plan.media_digests and continuation.choices:
@@ -71,11 +77,11 @@ class PrefillCall:
     async def _prepare(self, media: contextlib.AsyncExitStack) -> tuple[Prompt, list[wb.OpenChoice]]:
         request = self._request
         if not request.HasField("resume"):
-            prompt = await self._prompts.render(request, media, self._processed)
+            prompt = await self._prompts.render(request, media, self._processed, aids=self._aids)
             return prompt, [wb.OpenChoice(index=index) for index in range(prompt.plan.n)]
         prompt = self._prompts.resume(request.resume)
         if prompt.plan.media_digests:
-            prompt = await self._prompts.render(request, media, self._processed, expected=prompt)
+            prompt = await self._prompts.render(request, media, self._processed, prompt, self._aids)
         return prompt, [wb.OpenChoice(index=each.index, token_ids=each.token_ids) for each in request.resume.choices]
 
     def _room(self, prompt: Prompt, choices: list[wb.OpenChoice]) -> int:
@@ -92,7 +98,7 @@ class PrefillCall:
         return max(1, min(len(choices), 1 + others))
 
     async def _prefill(self, prompt: Prompt, choice: wb.OpenChoice) -> None:
-        job = make_job(prompt, choice, self._arrival_micros)
+        job = make_job(prompt, choice, self._arrival_micros, self._request.hint)
         result, (pipeline, digest) = await meanwhile(self._compute(job, choice), self._prepare_reply(job, choice))
         transfer, response = result.transfer, self._response
         if choice.index == 0 and not self._request.HasField("resume"):
@@ -112,12 +118,14 @@ class PrefillCall:
         response.continuation.choices.append(choice)
 
     async def _compute(self, job: Job, choice: wb.OpenChoice) -> Prefilled:
-        async with self._worker.computing(
-            self._entry, job.length, 0 if choice.index else self._processed.count
-        ) as finish:
+        new_media, before = (0, None) if choice.index else (self._processed.count, self._aids.cached_tokens)
+        async with self._worker.computing(self._entry, job.length, new_media, before is not None) as finish:
             result = await self._engine.prefill(job)
             if result.transfer:
                 self._held.append(result.transfer)
+            if before is not None:  # What this request itself has computed is no hit.
+                result.output.created_cache_tokens += max(0, result.output.cached_tokens - before)
+                result.output.cached_tokens = min(before, result.output.cached_tokens)
             finish(result.output)
         return result
 

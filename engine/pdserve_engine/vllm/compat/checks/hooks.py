@@ -78,6 +78,8 @@ _PROCESSOR = "vllm.multimodal.processing.processor:BaseMultiModalProcessor"
 _RENDERER = "vllm.renderers.base:BaseRenderer"
 _MESSAGES = "vllm.entrypoints.anthropic.serving:AnthropicServingMessages"
 _RUNNER = "vllm.v1.worker.gpu_model_runner:GPUModelRunner"
+_OFFLOADING = "vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler"
+_RAM = "vllm.v1.kv_offload.cpu.manager:CPUOffloadingManager"
 _SCORES = "to score a long prompt in slices"
 
 PLACES_MEDIA = "_matched_updates_from_result"
@@ -101,6 +103,18 @@ HOOKS: tuple[Symbol | Use, ...] = (
     ),
     Use(f"{_NIXL_SCHEDULER}._nixl_handshake_listener", "perf_counter", "to read a prefill engine's clock"),
     Use("vllm.v1.engine.core:EngineCore.__init__", "get_request_block_hasher", "to hash only a prompt's new blocks"),
+    Use(
+        "vllm.v1.core.kv_cache_utils:generate_block_hash_extra_keys",
+        "_gen_lora_extra_hash_keys",
+        "to name an adapter's KV by its weights",
+    ),
+    Symbol(f"{_OFFLOADING}:OffloadingConnectorScheduler", "_req_status", "to bound what a request loads and stores"),
+    Symbol(f"{_OFFLOADING}:RequestOffloadState", "max_load_tokens", "to give up on a slow tier"),
+    Symbol(f"{_OFFLOADING}:RequestOffloadState", "max_offload_tokens", "to store nothing of a request that failed"),
+    Symbol(f"{_OFFLOADING}:OffloadingConnectorScheduler", "_current_batch_jobs_to_flush", "to reset the tiers"),
+    Symbol(_RAM, "_num_chunks", "to report the RAM tier's size"),
+    Symbol(_RAM, "_get_num_free_chunks", "to report the RAM tier's use"),
+    Symbol("vllm.v1.kv_offload.tiering.base:SecondaryTierManager", "_primary_kv_view", "to read and write the disk"),
     Symbol(_SCHEDULER, "kv_event_publisher", "to publish KV events under vLLM's own names"),
     Symbol(_SCHEDULER, "encoder_cache_mismatch_reqs", "to fail one request from inside a step"),
     Symbol(_SCHEDULER, "finished_recving_kv_req_ids", "to tell which KV loads are done"),
@@ -120,7 +134,7 @@ HOOKS: tuple[Symbol | Use, ...] = (
     Symbol("vllm.v1.worker.gpu_worker:Worker", "get_kv_connector_handshake_metadata", "to learn what NIXL compares"),
     Symbol(_CLIENT, "core_engines", "to count the data-parallel ranks"),
     Symbol(_CLIENT, "_send_input", "to abort a finished request on every rank", ("request_type", "request", "engine")),
-    Symbol(_CLIENT, "call_utility_all_async", "to ask every rank for its count of block hashes", ("method",)),
+    Symbol(_CLIENT, "call_utility_all_async", "to ask every rank for its counts", ("method",)),
     Symbol("vllm.v1.engine.core:EngineCore", "get_kv_cache_group_metadata", "to learn what the KV cache keeps"),
     Use(f"{_OUTPUTS}:OutputProcessor.process_outputs", "put", "to take tokens as they come"),
     Symbol(f"{_OUTPUTS}:OutputProcessor", "request_states", "to take tokens without an output around them"),

@@ -10,6 +10,7 @@ from typing import Any
 
 from cachetools import LRUCache
 from vllm.utils.hashing import sha256
+from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher
 from vllm.v1.engine import core
 
@@ -17,9 +18,11 @@ _SPAN_BLOCKS = 64
 # A span's hashes take about 5 KB, so this is 40 MB. With blocks of 16 tokens, it covers eight million tokens.
 _MOST_SPANS = 8192
 
-# The name of the engine core's method that says how many blocks in whole spans were remembered, and how many were not.
-COUNTS_CALL = "pdserve_block_hash_counts"
-_COUNTS = {"hit": 0, "miss": 0}
+# The key in extra_args under which the adapter gives the name and the digest of a request's LoRA adapter.
+ADAPTER = "pdserve_adapter"
+
+COUNTS = {"hit": 0, "miss": 0}
+"""How many blocks in whole spans were remembered, and how many were not."""
 
 
 def remembering_hasher(block_size: int, hash_function: Any, *rest: Any) -> Callable[[Any], list[bytes]]:
@@ -42,8 +45,8 @@ def remembering_hasher(block_size: int, hash_function: Any, *rest: Any) -> Calla
         every = hashes + hash_blocks(request)  # It goes on from the hashes that the request has.
         hashes.clear()
         with lock:
-            _COUNTS["hit"] += known * _SPAN_BLOCKS
-            _COUNTS["miss"] += (len(names) - known) * _SPAN_BLOCKS
+            COUNTS["hit"] += known * _SPAN_BLOCKS
+            COUNTS["miss"] += (len(names) - known) * _SPAN_BLOCKS
             for number in range(known, len(names)):
                 spans[names[number]] = every[number * _SPAN_BLOCKS : (number + 1) * _SPAN_BLOCKS]
         return list(every)
@@ -51,7 +54,12 @@ def remembering_hasher(block_size: int, hash_function: Any, *rest: Any) -> Calla
     return hasher
 
 
+def _adapter_keys(request: Any) -> list[tuple[str, ...]]:
+    """vLLM would hash an adapter's path, which differs between workers, and stays the same when its weights change."""
+    return [("lora", *request.sampling_params.extra_args[ADAPTER])] if request.lora_request else []
+
+
 def take_over() -> None:
     """It has to run while the engine's core builds its scheduler, which comes before its hasher."""
     core.get_request_block_hasher = remembering_hasher
-    setattr(core.EngineCore, COUNTS_CALL, staticmethod(_COUNTS.copy))
+    kv_cache_utils._gen_lora_extra_hash_keys = _adapter_keys

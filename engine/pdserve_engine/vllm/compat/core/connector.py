@@ -4,13 +4,16 @@ import contextlib
 import math
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1 import nixl
+from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.platforms import current_platform
 
 from pdserve_engine.vllm.compat.core import continuing, scoring
+
+T = TypeVar("T")
 
 _PROGRESS_DELAY_MICROS = 100_000
 # The scheduler sends the ranks this deadline to end a lease. From 0.35 on, vLLM would count a deadline in the past
@@ -111,3 +114,9 @@ class NixlConnector(nixl.NixlConnector):  # type: ignore[misc]
                 self.__poll(set())
         loaded, self.__loaded = self.__loaded, set()
         return loaded
+
+
+def among(connector: Any, kind: type[T]) -> list[T]:
+    """Those of an engine's connectors that are of this kind. With tiers, it has several."""
+    several = isinstance(connector, MultiConnector)
+    return [each for each in (connector.sub_connectors if several else [connector]) if isinstance(each, kind)]

@@ -14,7 +14,7 @@ from vllm.v1.request import Request, RequestStatus
 from pdserve_engine.errors import Kind
 from pdserve_engine.process.tasks import exit_with_parent
 from pdserve_engine.vllm.compat import quoting
-from pdserve_engine.vllm.compat.core import block_hashes, chunks, clocks, continuing, events
+from pdserve_engine.vllm.compat.core import block_hashes, calls, chunks, clocks, connector, continuing, events
 
 # The key in kv_transfer_params under which the adapter says for how many seconds a hand-off is good.
 GOOD_FOR = "pdserve_good_for"
@@ -22,6 +22,8 @@ GOOD_FOR = "pdserve_good_for"
 BARE = "pdserve_bare"
 # The key in extra_args under which the adapter says how many of a request's tokens may be missing from the cache.
 MOST_NEW = "pdserve_most_new"
+# The key in extra_args under which a check says that its prompt must not be found in the engine's own cache.
+UNCACHED = "pdserve_uncached"
 # The key in kv_transfer_params under which prefill's scheduler records when the lease began.
 HELD_SINCE = "pdserve_held_since"
 
@@ -73,7 +75,7 @@ class GuardedScheduler(Scheduler):  # type: ignore[misc]
         self.__peers = clocks.Peers()
         self.__loads: dict[str, _Load] = {}
         alone = self.parallel_config.world_size == 1 and has_kv_transfer_group()
-        self.__rank: Any = get_kv_transfer_group() if alone else None
+        self.__rank: Any = connector.among(get_kv_transfer_group(), connector.NixlConnector)[0] if alone else None
         """The connector of the engine's only rank, if that runs in this process."""
         # From 0.36 on, some recurrent models align their chunks.
         self.__chunks = chunks.Chunks(self.scheduler_config, getattr(self, "prefill_chunk_alignment", 1))
@@ -88,6 +90,7 @@ class GuardedScheduler(Scheduler):  # type: ignore[misc]
         self.__idle_step = self.__handed_off = False
         events.publish_public_names(self.kv_event_publisher)
         block_hashes.take_over()
+        calls.install()
         quoting.withhold()
         exit_with_parent()
 
@@ -126,6 +129,8 @@ class GuardedScheduler(Scheduler):  # type: ignore[misc]
         The runner has no media after an identity. It may have none after a preemption, since it is never passed media
         whose KV was loaded or cached. From 0.35 on, vLLM refuses an identity first, but gives no reason.
         """
+        if self.ec_connector:
+            self.ec_connector.consider(request)
         result = super()._try_schedule_encoder_inputs(request, computed, wanted, budget, *args, **kwargs)
         refused = request.request_id in self.encoder_cache_mismatch_reqs
         if not (result[0] or refused):
@@ -142,6 +147,11 @@ class GuardedScheduler(Scheduler):  # type: ignore[misc]
 
     def add_request(self, request: Request) -> None:
         continuing.restore_output(request)
+        if self.ec_connector:
+            self.ec_connector.take_from(request)
+        if UNCACHED in (request.sampling_params.extra_args or {}):
+            cached = self.kv_cache_manager.get_computed_blocks(request)[0].get_block_ids()
+            self.kv_cache_manager.evict_blocks({block for group in cached for block in group})
         if GOOD_FOR in (params := request.kv_transfer_params or {}):
             now = time.perf_counter()
             self.__loads[request.request_id] = _Load(request, self.__peers.holder(params, now), now)
@@ -193,7 +203,7 @@ class GuardedScheduler(Scheduler):  # type: ignore[misc]
             for request_id in request_ids:
                 request = self.requests.get(request_id)
                 if request and request.is_finished() and (request.kv_transfer_params or {}).get("do_remote_decode"):
-                    self.connector.end_lease(request_id)
+                    connector.among(self.connector, connector.NixlConnector)[0].end_lease(request_id)
         return super().finish_requests(request_ids, finished_status)
 
     def update_from_output(self, scheduler_output: Any, model_output: Any) -> Any:

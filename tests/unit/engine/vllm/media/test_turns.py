@@ -12,6 +12,7 @@ from pdserve_engine.budget import CLAIMANT, Claimant
 from pdserve_engine.errors import ServeError
 from pdserve_engine.memory import MediaMemory
 from pdserve_engine.vllm.compat.processor import Bypassed, ProcessorCall
+from pdserve_engine.vllm.media import processing
 from scripts import models
 from scripts.samples import part, picture, video
 from tests.support.cluster import until
@@ -26,6 +27,7 @@ PHOTO = SIDE * SIDE
 def renderer():
     """Two photos fit its budget, and nine the budget of processed pixels."""
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(processing, "_PROCESSED_AT_ONCE", 16)  # As on a host with many cores.
         yield renderer_for(models.qwen3_vl(), patch, MediaMemory(0, 3 * PHOTO))
 
 

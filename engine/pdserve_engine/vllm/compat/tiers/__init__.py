@@ -1,0 +1,1 @@
+"""KV in RAM and on disk: what we add to vLLM's offloading connector. Runs in the engine's processes."""

@@ -1,0 +1,98 @@
+"""What shortens one prefill call's wait for its media: encoders, and an engine that starts on what is ready."""
+
+import asyncio
+import contextlib
+import logging
+from typing import Any
+
+import msgspec
+
+from pdserve.telemetry import tracing
+from pdserve.worker.media.encoders import Encoders
+from pdserve.worker.prompts.prompts import make_job
+from pdserve.worker.prompts.reading import MEDIA_OPTIONS
+from pdserve.worker.state import Worker
+from pdserve_engine import progress
+from pdserve_engine.errors import ServeError
+from pdserve_engine.process.tasks import Background
+from pdserve_engine.protocol import Aids
+from pdserve_engine.types import Encoded, LoadedMedia, Plan, Prompt, Reading
+from pdserve_proto.v1 import worker_pb2 as wb
+
+logger = logging.getLogger(__name__)
+
+
+class PrefillAids:
+    """It is the call's `Early` too. Its jobs run one at a time, in `tasks`."""
+
+    def __init__(
+        self, worker: Worker, encoders: Encoders, call: wb.PrefillRequest, choices: int, arrival: int, tasks: Background
+    ) -> None:
+        self.tokens = 0
+        self.encoded = 0
+        """How many items have come from encoders."""
+        self.cached_tokens: int | None = None
+        """What the engine had of the prompt before it started early. None if it has computed none of it."""
+        self._worker = worker
+        self._encoders = encoders
+        self._call = call
+        self._choices = choices
+        self._arrival_micros = arrival
+        self._tasks = tasks
+        self._turn = asyncio.Lock()
+        self._ended = False
+
+    def __call__(self, reading: Reading, plan: Plan) -> Aids:
+        """`plan` has what names the request's KV."""
+        fields, call, worker = reading.request.fields, self._call, self._worker
+        self._plan, self._options = plan, {name: fields[name] for name in MEDIA_OPTIONS if name in fields}
+        scored = "prompt_logprobs" in fields or fields.get("echo")  # Such a prompt is never read from the cache.
+        early = worker.engine.facts.shares_prefixes and not (scored or call.hint.tier)
+        return Aids(self._encode if call.encoders and worker.info.takes_embeddings else None, self if early else None)
+
+    async def _encode(self, item: LoadedMedia, pixels: int) -> Encoded | None:
+        call = self._call
+        if pixels < call.encode_from_pixels:
+            self._encoders.count("small")
+            return None
+        request = wb.EncodeRequest(
+            media=wb.NamedMedia(digest=item.digest, modality=item.modality, frame_list=item.frame_list, data=item.data),
+            options_json=msgspec.json.encode(self._options),
+            caller=call.caller,
+            pairing=self._worker.info.pairing,
+            request_id=call.request.request_id,
+        )
+        encoded = await self._encoders.encode(call.encoders, request)
+        self.encoded += bool(encoded)
+        return encoded
+
+    def is_wanted(self) -> bool:
+        """Beside other requests the engine is not idle, and one more job would only cost them time."""
+        return not self._ended and self._worker.requests <= self._choices
+
+    async def compute(self, token_ids: list[int], media: Any) -> None:
+        await asyncio.wait([self._tasks.spawn(self._compute(Prompt(self._plan, token_ids, media)))])
+
+    async def _compute(self, prompt: Prompt) -> None:
+        worker, length = self._worker, len(prompt.token_ids)
+        async with self._turn:
+            if self._ended or length <= self.tokens:
+                return
+            self.tokens = length
+            try:
+                with tracing.span("early"), progress.following(worker.engine_work):
+                    job = make_job(prompt, wb.OpenChoice(), self._arrival_micros)
+                    with contextlib.closing(await worker.engine.submit(job, None)) as stream:
+                        cached = (await stream.next()).cached_tokens
+            except ServeError as error:  # If it matters, the prompt itself fails in the same way.
+                logger.debug("a prompt's beginning could not be computed early", exc_info=error)
+                return
+            worker.metrics.early.inc(length - cached)
+            if self.cached_tokens is None and length - cached > worker.engine.facts.block_size:
+                self.cached_tokens = cached
+
+    async def end(self) -> None:
+        """Waits for the job that is running, whose work the whole prompt would otherwise do again."""
+        self._ended = True
+        async with self._turn:
+            pass
