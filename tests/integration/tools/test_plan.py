@@ -1,6 +1,7 @@
 """`pdserve plan`, against sums that can be done by hand."""
 
 import asyncio
+import dataclasses
 import json
 import random
 
@@ -10,6 +11,7 @@ from pdserve.cli import main
 from pdserve.contract.speeds import Speeds
 from pdserve.tools.bench.workloads.trace import Entry
 from pdserve.tools.plan import capacity
+from pdserve.tools.plan.caches import Tier
 from pdserve.tools.plan.engine import Machine
 from pdserve.tools.plan.simulate import FleetLayout, GoodputLimits, predict, serve
 from pdserve.tools.plan.workload import PlannedRequest, Workload
@@ -40,6 +42,36 @@ def test_one_request_takes_its_prompt_its_media_and_its_steps():
     times = (answer.first_at - answer.sent, answer.last_at - answer.sent)
     # Each message between the router and a worker adds half a millisecond.
     assert answer.tokens == 11 and times == pytest.approx((0.3 + 2 * 0.0005, 0.3 + 10 * 0.011 + 4 * 0.0005), abs=1e-5)
+
+
+@pytest.mark.parametrize(("encoders", "seconds"), [(0, 0.1 + 4 * 0.2), (1, 0.1 + 4 * 0.2), (4, 0.1 + 0.2)])
+def test_encoders_take_a_requests_items_side_by_side(encoders, seconds):
+    (answer,) = serve(Workload(mix(1, (1000, 2, 4)), [0]), FleetLayout(1, 1, "split", encoders), MACHINE, 1)
+    assert answer.first_at - answer.sent == pytest.approx(seconds, abs=0.005)
+
+
+@pytest.mark.parametrize(
+    ("tiers", "token_seconds"),
+    [((), 1e-4), ((Tier("ram", 10**6, 1e-5),), 1e-5), ((Tier("ram", 5120, 1e-5), Tier("disk", 10**6, 3e-5)), 3e-5)],
+)
+def test_a_prompt_that_has_left_the_cache_costs_its_load_from_the_fastest_tier_that_has_it(tiers, token_seconds):
+    entries = [Entry(2000 * n, 5121, 2, [100 * (n % 8) + block for block in range(11)]) for n in range(16)]
+    machine = dataclasses.replace(MACHINE, kv_tokens=6000, tiers=tiers)
+    answers = serve(Workload.replaying(entries, 1), FleetLayout(3, 1, "split"), machine, 1)
+    waits = [answer.first_at - answer.sent for answer in answers[8:]]
+    assert max(waits) == pytest.approx(5120 * token_seconds, abs=0.005)
+
+
+def test_the_flags_of_tiers_and_encoders_reach_the_plan_or_are_refused(tmp_path):
+    line = f"{STATED} --prompt-tokens=600 --output-tokens=2 --callers=2 --workers=3 --step-tokens=0"
+    found = plan(
+        tmp_path, f"{line} --media=1 --media-ms=50 --encoders=1 --disk-tokens=9 --disk-token-ms=1 --shared-disk"
+    )
+    assert [(each["encoders"], each["decode"]) for each in found["layouts"]] == [(0, 3), (1, 1), (1, 1)]
+    assert found["worker"]["tiers"] == [{"name": "disk", "tokens": 9, "token_seconds": 0.001, "shared": True}]
+    for flag, error in (("--encoders=1", "--media"), ("--encoders=2", "fewer than 2"), ("--ram-tokens=9", "not known")):
+        with pytest.raises(SetupError, match=error):
+            plan(tmp_path, f"{line} {flag}")
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from pdserve.contract.speeds import Speeds
 from pdserve.router.config import RouterConfig
 from pdserve.tools.bench.workloads import trace
 from pdserve.tools.plan import capacity, report
+from pdserve.tools.plan.caches import Tier
 from pdserve.tools.plan.engine import Machine
 from pdserve.tools.plan.simulate import FleetLayout, GoodputLimits
 from pdserve.tools.plan.workload import PlannedRequest, Workload
@@ -42,15 +43,17 @@ _SPEEDS = {
     "handoff": ("From decode's getting a hand-off to its first token.", pb.ROLE_DECODE),
 }
 _SIZES = ("kv_tokens", "max_sequences", "step_tokens")
+_TIERS = {"ram": "in RAM", "disk": "on disk"}
 _OF_A_MIX = ("prompt_tokens", "output_tokens", "media", "callers", "rate")
 
 
 def add_arguments(parser: CommandParser, command: str) -> None:
     add = parser.add
     milliseconds = number(float, 0.001, 1e9)
-    add("--workers", "N", "How many workers there are, of both roles together.", number(int, 2, 1024), required=True)
+    add("--workers", "N", "How many workers there are, of all roles together.", number(int, 2, 1024), required=True)
     text = f"Try these numbers of prefill workers. If not given: each, or {_MOST_SPLITS} that are evenly spread."
     add("--prefill", "N[,N...]", text, several(count))
+    add("--encoders", "N", "So many of the workers are encoders, in every layout but that of plain servers.", count)
     add("--routers", "N", "How many routers share the workers.", number(int, 1, 64), default=1)
 
     add("--trace", "FILE", "Serve this trace in Mooncake's format.", Path)
@@ -75,6 +78,11 @@ def add_arguments(parser: CommandParser, command: str) -> None:
     add("--max-sequences", "N", f"The streams that it runs at once. {fallback(Machine.max_sequences)}", count)
     text = "The prompt tokens in one step, or 0 for whole prompts. If not given, it is tuned for each layout."
     add("--step-tokens", "N", text, number(int, 0, 2**30))
+
+    for name, place in _TIERS.items():
+        add(f"--{name}-tokens", "N", f"The KV that a worker keeps {place}.", number(int, 0, 2**45))
+        add(f"--{name}-token-ms", "MS", "What loading a token from there takes.", number(float, 1e-6, 1e6))
+    parser.add_switch("--shared-disk", "All the workers share one folder of that size.")
 
     text = "Goodput counts requests whose first token came within this."
     add("--goodput-first-token-ms", "MS", text, milliseconds, default=2000)
@@ -123,6 +131,7 @@ def _members(args: argparse.Namespace) -> Sequence[router_pb2.Member]:
         return ()
     with connect.client(args) as client:
         members = [member for member in client.workers() if member.HasField("status")]
+    members = [member for member in members if member.role != pb.ROLE_ENCODE]
     if args.model:
         members = [member for member in members if args.model in member.info.model_names]
     models = sorted({member.info.model_names[0] for member in members})
@@ -137,6 +146,21 @@ def _reported(members: Sequence[router_pb2.Member], name: str, role: pb.Role) ->
     having = [member for member in members if getattr(member.status.speeds, name)]
     best = [member for member in having if member.role == role] or having
     return statistics.median(getattr(member.status.speeds, name) for member in best) if best else None
+
+
+def _tier(args: argparse.Namespace, name: str, members: Sequence[router_pb2.Member]) -> Tier | None:
+    found = [tier for member in members for tier in member.status.tiers if tier.name == name]
+    timed, ids = [tier.token_seconds for tier in found if tier.token_seconds], {tier.id for tier in found}
+    tokens, stated = getattr(args, f"{name}_tokens"), getattr(args, f"{name}_token_ms")
+    shared = name == "disk" and args.shared_disk
+    if not (tokens := max((tier.size_tokens for tier in found), default=0) if tokens is None else tokens):
+        if stated or shared:
+            raise SetupError(f"{f'--{name}-token-ms' if stated else '--shared-disk'} needs --{name}-tokens")
+        return None
+    if not (stated or timed):
+        raise SetupError(f"what a load takes is not known: give --{name}-token-ms, or --{name}-tokens 0")
+    seconds = stated / 1000 if stated else statistics.median(timed)
+    return Tier(name, tokens, seconds, shared or (len(found) > len(ids) == 1 and all(ids)))
 
 
 def _machine(args: argparse.Namespace, workload: Workload) -> Machine:
@@ -163,22 +187,26 @@ def _machine(args: argparse.Namespace, workload: Workload) -> Machine:
             info.kv_block_size,
             msgspec.structs.replace(footprint_of(info), block_bytes=0),  # The hand-off's time stands for the link.
         )
-    return dataclasses.replace(machine, **{n: getattr(args, n) for n in _SIZES if getattr(args, n) is not None})
+    sizes = {name: getattr(args, name) for name in _SIZES if getattr(args, name) is not None}
+    return dataclasses.replace(machine, **sizes, tiers=(*filter(None, (_tier(args, n, members) for n in _TIERS)),))
 
 
 def _layouts(args: argparse.Namespace) -> list[FleetLayout]:
-    total = args.workers
+    if (total := args.workers - (encoders := args.encoders or 0)) < 2:
+        raise SetupError(f"--encoders {encoders} leaves fewer than 2 of {args.workers} workers for prefill and decode")
     spread = [max(1, total * place // (_MOST_SPLITS + 1)) for place in range(1, _MOST_SPLITS + 1)]
     if (splits := sorted(set(args.prefill or spread)))[-1] >= total:
         raise SetupError(f"--prefill {splits[-1]} leaves none of {total} workers for decode")
-    ours = [FleetLayout(prefill, total - prefill, placement) for prefill in splits for placement in ("split", "auto")]
-    return [FleetLayout(0, total, "plain"), *ours]
+    ours = [FleetLayout(n, total - n, placement, encoders) for n in splits for placement in ("split", "auto")]
+    return [FleetLayout(0, args.workers, "plain"), *ours]
 
 
 def run(args: argparse.Namespace) -> int:
     outputs.check(args.json, args.plot, [args.trace])
     layouts, workload = _layouts(args), _workload(args)
     machine, limits = _machine(args, workload), GoodputLimits(args.goodput_first_token_ms, args.token_gap_ms)
+    if args.encoders and not any(request.media for request in workload.requests):
+        raise SetupError("--encoders has no effect without --media")
     longest = max(request.prompt_tokens + request.output_tokens for request in workload.requests)
     if machine.footprint.held(longest) > machine.blocks:
         raise SetupError(f"a request of {longest:,} tokens does not fit in {machine.kv_tokens:,} (--kv-tokens)")

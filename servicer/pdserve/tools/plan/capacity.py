@@ -29,7 +29,7 @@ _TIE = 0.95
 _SIMPLEST_FIRST = ("plain", "split", "auto")
 
 
-class Rating(Prediction, frozen=True):
+class Rating(Prediction, frozen=True, kw_only=True):
     """A tuned layout's figures under the given load, and the most that it could take."""
 
     step_tokens: int

@@ -2,19 +2,20 @@
 
 import asyncio
 import math
-from collections import OrderedDict, deque
+from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from pdserve.contract.load import Work
 from pdserve.contract.speeds import Speeds
 from pdserve.runtime import clock
-from pdserve.tools.bench.workloads.trace import BLOCK_TOKENS
+from pdserve.tools.plan.caches import Cache, Tier
 from pdserve.tools.plan.workload import PlannedRequest
 from pdserve.worker.capacity.rank import Seat
 from pdserve_engine.errors import Kind, ServeError
 from pdserve_engine.footprint import Footprint, KvGroup
 from pdserve_engine.protocol import Health
-from pdserve_engine.types import EngineLoad, Facts
+from pdserve_engine.types import EngineLoad, Facts, TierLoad
 
 # The next step starts this much later, so that the calls which the last one has woken are in time for it.
 _SETTLE_SECONDS = 1e-7
@@ -34,6 +35,8 @@ class Machine:
     """0: whole prompts."""
     block_size: int = 16
     footprint: Footprint = _FULL_ATTENTION
+    tiers: tuple[Tier, ...] = ()
+    """Fastest first."""
 
     @property
     def blocks(self) -> int:
@@ -78,6 +81,8 @@ class _Job:
     """A stream's steps, or a prompt's tokens once it has started."""
     seat: Seat | None = None
     chunk_tokens: int = 0
+    media: int = 0
+    """The items that the engine has to encode."""
     cached: int = 0
     blocks: int = 0
     done: asyncio.Future[None] = field(default_factory=asyncio.Future)
@@ -86,7 +91,7 @@ class _Job:
 class ModelEngine:
     """Steps that only add tokens are taken many at a time, until a stream ends or something arrives."""
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, shared: Mapping[Tier, Cache]) -> None:
         self.facts = Facts(
             model_names=["model"],
             max_model_len=2**31,
@@ -99,7 +104,13 @@ class ModelEngine:
             step_tokens=machine.step_tokens,
         )
         self._machine = machine
-        self._cache: OrderedDict[int, None] = OrderedDict()
+        self._cache = Cache(machine.kv_tokens)
+        self._tiers = {tier: shared.get(tier) or Cache(tier.tokens) for tier in machine.tiers}
+        self._reported = [
+            TierLoad(tier.name, tier.name * tier.shared, size_tokens=tier.tokens, token_seconds=tier.token_seconds)
+            for tier in machine.tiers
+        ]
+        self._loading = asyncio.Lock()
         self._prompts: deque[_Job] = deque()
         self._streams: dict[_Job, None] = {}
         self._dropped: dict[Served, int] = {}
@@ -120,7 +131,7 @@ class ModelEngine:
                 self._count(job, steps * (job in self._stepping))
             if self._blocks > self._machine.blocks and not (newest := next(reversed(self._streams))).done.done():
                 newest.done.set_exception(ServeError(Kind.PREEMPTED, "the KV cache had no room for the request"))
-        return EngineLoad(len(self._streams), 0, self._blocks)
+        return EngineLoad(len(self._streams), 0, self._blocks, tiers=self._reported)
 
     def _count(self, job: _Job, more: int = 0) -> None:
         assert job.seat
@@ -128,12 +139,25 @@ class ModelEngine:
         before, job.blocks = job.blocks, job.seat.blocks
         self._blocks += job.blocks - before
 
-    async def compute(self, answer: Served, chunk_tokens: int) -> int:
+    async def compute(self, answer: Served, chunk_tokens: int, media: int) -> int:
         """Returns the tokens that were cached, once the prompt has given its token."""
-        self._prompts.append(job := _Job(answer, chunk_tokens=chunk_tokens))
+        loaded = await self._load(answer.request) if self._tiers else 0
+        self._prompts.append(job := _Job(answer, chunk_tokens=chunk_tokens, media=media, cached=loaded))
         self._wake()
         await job.done
         return job.cached
+
+    async def _load(self, request: PlannedRequest) -> int:
+        """Loads take turns, beside the steps. Each tier gives what the faster ones lack."""
+        reach, seconds = self._cache.has(request), 0.0
+        for tier, cache in self._tiers.items():
+            more = max(0, cache.has(request) - reach)
+            reach, seconds = reach + more, seconds + more * tier.token_seconds
+        if not seconds:
+            return 0
+        async with self._loading:
+            await asyncio.sleep(seconds)
+        return reach
 
     async def generate(self, answer: Served, seat: Seat, steps: int) -> None:
         """If it is cancelled or preempted, the answer keeps the tokens that it has been given."""
@@ -153,15 +177,11 @@ class ModelEngine:
             del self._streams[job]
 
     def remember(self, request: PlannedRequest) -> int:
-        """Caches a prompt, and returns how much of it was cached already. As in vLLM, its end is evicted first."""
-        cache = self._cache
-        hits = next((place for place, block in enumerate(request.blocks) if block not in cache), len(request.blocks))
-        for block in reversed(request.blocks):
-            cache[block] = None
-            cache.move_to_end(block)
-        while len(cache) * BLOCK_TOKENS > self._machine.kv_tokens:
-            cache.popitem(last=False)
-        return min(hits * BLOCK_TOKENS, request.prompt_tokens - 1)
+        """Caches a prompt, and returns how much of it the engine's own cache had already."""
+        had = self._cache.has(request)
+        for cache in (self._cache, *self._tiers.values()):
+            cache.add(request)
+        return had
 
     def _steps_so_far(self) -> int:
         return min(self._steps - 1, int((clock.now() - self._since) / self._pace)) if self._steps else 0
@@ -195,9 +215,9 @@ class ModelEngine:
         while self._prompts and (work.tokens < most or not work.tokens):
             job = self._prompts[0]
             if job.left is None:
-                job.cached = max(self.remember(job.answer.request), self._dropped.pop(job.answer, 1) - 1)
+                job.cached = max(job.cached, self.remember(job.answer.request), self._dropped.pop(job.answer, 1) - 1)
                 job.left = job.answer.length - job.cached
-                work += Work(media=0 if job.answer.tokens else job.answer.request.media)
+                work += Work(media=job.media)
             tokens = min(job.left, most - work.tokens) if most else job.left
             job.left -= tokens
             work += Work(prompts=not job.left, tokens=tokens)

@@ -35,13 +35,14 @@ def _advice(plan: PlanReport) -> str:
         return f"No layout is recommended: none gives {capacity.GOOD_SHARE:.0%} of requests {within}, at any load."
     what = f"{best.decode} plain servers"
     if best.prefill:
-        what = f"{best.prefill} prefill and {best.decode} decode, with --placement {best.placement}"
+        encoders = f"{best.encoders} encode, " * bool(best.encoders)
+        what = f"{encoders}{best.prefill} prefill and {best.decode} decode, with --placement {best.placement}"
     what += f", at --max-num-batched-tokens {best.step_tokens}" * bool(best.step_tokens)
     sustains = f"sustains {number(most)} requests a second, of which {capacity.GOOD_SHARE:.0%} have {within}"
     if plan.recommended:
         return f"Recommended: {what}. It {sustains}." + (f" That is {most / load:.1f} times the load." if load else "")
     assert load
-    needed = math.floor((best.prefill + best.decode) * capacity.HEADROOM * load / most) + 1
+    needed = math.floor((best.prefill + best.decode + best.encoders) * capacity.HEADROOM * load / most) + 1
     return (
         f"No layout is recommended, since none has {capacity.HEADROOM - 1:.0%} to spare at {number(load)} requests a "
         f"second. The best is {what}, which {sustains}. Try --workers {needed}."

@@ -20,7 +20,7 @@ from pdserve.tools.bench import figures
 from pdserve.tools.bench.results import Spread
 from pdserve.tools.plan import clock as virtual_clock
 from pdserve.tools.plan.engine import Machine, Served
-from pdserve.tools.plan.worker import SimulatedWorker
+from pdserve.tools.plan.worker import Shared, SimulatedWorker
 from pdserve.tools.plan.workload import PlannedRequest, Workload
 from pdserve_engine.config import Role
 from pdserve_engine.errors import Kind, ServeError
@@ -37,9 +37,11 @@ class FleetLayout(Struct, frozen=True):
     prefill: int
     decode: int
     placement: Literal["split", "auto", "plain"]
+    encoders: int = 0
 
     def __str__(self) -> str:
-        return f"{self.prefill}P+{self.decode}D {self.placement}" if self.prefill else f"{self.decode} plain"
+        encoders = f"{self.encoders}E+" * bool(self.encoders)
+        return f"{encoders}{self.prefill}P+{self.decode}D {self.placement}" if self.prefill else f"{self.decode} plain"
 
 
 class GoodputLimits(Struct, frozen=True):
@@ -53,7 +55,7 @@ class GoodputLimits(Struct, frozen=True):
         return 1000 * first_token <= self.first_token_ms and 1000 * answer.longest_gap <= self.token_gap_ms
 
 
-class Prediction(FleetLayout, frozen=True):
+class Prediction(FleetLayout, frozen=True, kw_only=True):
     """One layout's figures."""
 
     requests_per_second: float
@@ -96,7 +98,8 @@ async def _serve(
     answers: list[Served] = []
     roles: list[Role] = ["prefill"] * layout.prefill
     roles += ["decode"] * layout.decode
-    workers = {f"127.0.0.1:{port}": SimulatedWorker(role, machine, answers) for port, role in enumerate(roles, 1)}
+    shared = Shared(machine, layout.encoders)
+    workers = {f"127.0.0.1:{n}": SimulatedWorker(role, machine, answers, shared) for n, role in enumerate(roles, 1)}
     config = RouterConfig(
         prefill=[*workers][: layout.prefill],
         decode=[*workers][layout.prefill :],
@@ -175,6 +178,7 @@ def predict(
         layout.prefill,
         layout.decode,
         layout.placement,
+        layout.encoders,
         requests_per_second=rate,
         good_requests_per_second=rate * statistics.fmean(map(limits.met_by, answers)),
         first_token_ms=first_token,

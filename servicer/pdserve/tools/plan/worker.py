@@ -1,12 +1,15 @@
 """A simulated worker. Its servicers, its account and its room are real, and only the calls' work is modelled."""
 
 import asyncio
+import heapq
 from collections.abc import Sequence
 from typing import cast
 
 from msgspec.structs import asdict
 
 from pdserve.contract.speeds import Speeds
+from pdserve.runtime import clock
+from pdserve.tools.plan.caches import Cache
 from pdserve.tools.plan.channel import LocalChannel
 from pdserve.tools.plan.engine import Machine, ModelEngine, Served
 from pdserve.worker.capacity.account import AccountEntry
@@ -48,14 +51,34 @@ def _delta(answer: Served, since: int) -> pb.ChoiceDelta:
     return pb.ChoiceDelta(token_ids=bytes(answer.tokens - since), finish_reason=finish)
 
 
+class Shared:
+    """What the workers of a fleet have in common: their encoders, and some tiers."""
+
+    def __init__(self, machine: Machine, encoders: int) -> None:
+        self.caches = {tier: Cache(tier.tokens) for tier in machine.tiers if tier.shared}
+        self.encoders = [0.0] * encoders
+        """When each will be free, as a heap."""
+        self._speeds = machine.speeds
+
+    async def encode(self, items: int) -> None:
+        """Each item goes to the encoder that is free first, which processes it while it encodes earlier ones."""
+        ends = now = clock.now()
+        for number in range(items):
+            ready = now + self._speeds.render_seconds * (1 + number // len(self.encoders))
+            heapq.heapreplace(self.encoders, done := max(ready, self.encoders[0]) + self._speeds.media_seconds)
+            ends = max(ends, done)
+        await asyncio.sleep(ends - now)
+
+
 class SimulatedWorker:
     """A call's `request_id` is its place in `answers`."""
 
-    def __init__(self, role: Role, machine: Machine, answers: Sequence[Served]) -> None:
+    def __init__(self, role: Role, machine: Machine, answers: Sequence[Served], shared: Shared) -> None:
         config = WorkerConfig(engine=EngineConfig(role=role, model="", kv_port=0), port=0)
         self._speeds = machine.speeds
         self._answers = answers
-        self._engine = ModelEngine(machine)
+        self._engine = ModelEngine(machine, shared.caches)
+        self._shared = shared
         # A worker's state reads only the engine's facts, load and health. The calls below do the rest.
         self.worker = worker = Worker(config, cast(Generator, self._engine))
         worker.meter = _StatedMeter(machine.speeds)
@@ -66,12 +89,16 @@ class SimulatedWorker:
         decode = DecodeServicer(self.worker, self._decode)
         return LocalChannel(status.GetInfo, status.WatchStatus, prefill.PrefillInTurn, decode.DecodeMany)
 
-    async def _compute(self, answer: Served, entry: AccountEntry) -> int:
-        if media := 0 if answer.tokens else answer.request.media:
+    async def _compute(self, answer: Served, entry: AccountEntry, encodes: bool = False) -> int:
+        if (media := 0 if answer.tokens else answer.request.media) and encodes and self._shared.encoders:
+            await self._shared.encode(media)
+            media = 0
+        elif media:
             await asyncio.sleep(media * self._speeds.render_seconds)
         async with self.worker.computing(entry, answer.length, media) as finish:
-            finish(first := Output((), cached_tokens=await self._engine.compute(answer, entry.hint.chunk_tokens)))
-        return first.cached_tokens
+            cached = await self._engine.compute(answer, entry.hint.chunk_tokens, media)
+            finish(Output((), cached_tokens=cached))
+        return cached
 
     async def _prefill(
         self, request: wb.PrefillRequest, held: list[Transfer], entry: AccountEntry, _: object
@@ -79,7 +106,7 @@ class SimulatedWorker:
         answer = self._answers[int(request.request.request_id)]
         # The router may have dropped a first token that it held back.
         answer.tokens = sent = sum(len(choice.token_ids) for choice in request.resume.choices)
-        cached = await self._compute(answer, entry)
+        cached = await self._compute(answer, entry, encodes=True)
         continuation = wb.Continuation(plan=_OPAQUE, choices=[wb.OpenChoice(handoff=_OPAQUE)] if answer.left else [])
         prompt = None if request.HasField("resume") else _prompt(answer, cached)
         return wb.PrefillResponse(prompt=prompt, deltas=[_delta(answer, sent)], continuation=continuation)
