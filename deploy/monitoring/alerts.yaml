@@ -33,7 +33,7 @@ groups:
           summary: No router can be scraped
           description: Check that the routers run, and that Prometheus's namespace has the label pdserve/monitoring=true.
       - alert: PdserveNoWorker
-        expr: max by (namespace, role) (pdserve_workers) == 0
+        expr: max by (namespace, role) (pdserve_workers{role!="encode"}) == 0
         for: 1m
         labels: {severity: critical}
         annotations:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from pdserve.cli.main import main
 from pdserve_engine.errors import Kind, ServeError
 from pdserve_engine.scripted.engine import ScriptedEngine
+from pdserve_engine.types import TierLoad
 
 # Hand-offs get through in between, so that every request ends.
 FAULTS = (Kind.PREEMPTED, None, Kind.KV_LOAD_FAILED, None, Kind.HANDOFF_REFUSED, None)
@@ -34,7 +35,7 @@ async def start(config):
     if "--max-num-seqs=13" in config.flags:
         engine.hook = fail_everything
     elif config.role == "prefill":
-        engine.load = lambda: replace(real_load(), blocks_used=engine.facts.blocks)
+        engine.load = lambda: replace(real_load(), blocks_used=engine.facts.blocks, tiers=[TierLoad("ram")])
     else:
         engine.hook, engine.renderer.restore = fail_some_loads, fail_to_restore
     return engine

@@ -70,6 +70,11 @@ def test_each_shapes_workers_can_have_rdma(plane, undefined, name, tmp_path):
         assert given == (container["image"] == "pdserve-worker",) * 2
 
 
+@pytest.mark.parametrize("component", ["tiers", "encoders"])
+def test_the_fleet_can_have(plane, undefined, component, tmp_path):
+    accept(plane, undefined, component, built_with(plane, "fleet", component, tmp_path))
+
+
 @every_shape
 def test_the_other_tests_see_what_kustomize_builds(plane, name):
     def by_name(objects):

@@ -3,12 +3,14 @@
 import contextlib
 import json
 import re
+import secrets
 import sys
 
 import pytest
 import yaml
 
 from scripts.processes import wait_until
+from scripts.samples import part
 from tests.operations.prometheus import Prometheus
 from tests.operations.stack import Stack
 from tests.support.hosts.manifests import MONITORING
@@ -36,6 +38,10 @@ PENDING = {
 
 def chat(part):
     return {"messages": [{"role": "user", "content": [part]}], "max_tokens": 3}
+
+
+def new_picture():
+    return part("image", secrets.token_bytes(8))
 
 
 def well(stack):
@@ -89,8 +95,9 @@ def failing(stack):
 
 def sick(stack):
     decodes = [stack.worker("decode"), stack.worker("decode", "--max-num-seqs=13", program=FAILING)]
-    router = stack.fleet([stack.worker("prefill")], decodes)
-    stack.keep(lambda: post(router, TEXT))
+    encoder = f"--encode={stack.worker('encode').address}"
+    router = stack.fleet([stack.worker("prefill")], decodes, encoder)
+    stack.keep(lambda: [post(router, body) for body in (TEXT, chat(new_picture()))])
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 resources: [claim.yaml]
 patches:
-  - target: {kind: Deployment, name: pdserve-(prefill|decode)}
+  - target: {kind: Deployment, name: pdserve-(prefill|decode|encode)}
     patch: |
       apiVersion: apps/v1
       kind: Deployment

@@ -47,7 +47,7 @@ METRICS = {
 
 def test_every_shape_is_covered():
     folders = {folder.name for folder in manifests.FOLDER.iterdir()}
-    assert folders == {*SHAPES, "one-host", "workers", "shared-models", "rdma"}
+    assert folders == {*SHAPES, "one-host", "workers", "shared-models", "rdma", "tiers", "encoders"}
     for name in SHAPES:
         assert {each.args.command for each in CONTAINERS if each.name == name} == {"prefill", "decode", "router"}
 
@@ -201,3 +201,29 @@ def test_the_docs_state_every_limit():
         if name.isupper() and name != "MIB":
             shown = f"{value // limits.MIB:,} MiB" if name.endswith("_BYTES") else f"{value:,}"
             assert re.search(rf"\| {re.escape(shown)}(?!,?\d)", text), name
+
+
+def _with(component, role):
+    shape = Shape("fleet", component)
+    pod = shape.one("Deployment", f"pdserve-{role}")["spec"]["template"]
+    return shape, pod, main.parse(manifests.arguments(pod["spec"]["containers"][0], VARIABLES))
+
+
+def test_the_tiers_fit_their_volumes():
+    shape, pod, args = _with("tiers", "prefill")
+    engine = EngineConfig(role="prefill", model="m", kv_port=args.kv_port, flags=args.engine_flags)
+    volumes = {each["name"]: each for each in pod["spec"]["volumes"]}
+    claim = shape.one("PersistentVolumeClaim", volumes["kv"]["persistentVolumeClaim"]["claimName"])
+    assert flags.parse(engine, "cuda").args.kv_offloading_size < int(volumes["shm"]["emptyDir"]["sizeLimit"][:-2])
+    assert args.kv_cache_dir_size < int(claim["spec"]["resources"]["requests"]["storage"][:-2])
+    assert {"name": "kv", "mountPath": "/kv"} in pod["spec"]["containers"][0]["volumeMounts"]
+    assert str(args.kv_cache_dir).startswith("/kv/")
+
+
+def test_routers_and_prefill_reach_the_encoders_over_tls_and_callers_do_not():
+    (shape, encoder, args), (_, prefill, calling), (_, router, routing) = (
+        _with("encoders", role) for role in ("encode", "prefill", "router")
+    )
+    assert shape.selected({"matchLabels": shape.one("Service", "pdserve-encode")["spec"]["selector"]}) == [encoder]
+    assert routing.encode == [f"pdserve-encode:{args.port}"] and args.tls_client_ca and calling.encoder_tls_cert
+    assert [shape.admits(each, encoder, args.port) for each in (prefill, router, CALLER)] == [True, True, False]
