@@ -19,6 +19,7 @@ from pdserve.transport import net
 from scripts.chaos import workload
 from scripts.chaos.faults import Faults
 from scripts.chaos.ids import Ids
+from scripts.chaos.sick_worker import KILLS
 from scripts.chaos.stack import KEYS, Stack
 from scripts.processes import Fleet, Process, wait_until
 
@@ -30,6 +31,7 @@ _SIZES = {"vllm": (3000, 16, 80), "scripted": (300_000, 128, 400)}
 _PLACEMENTS = {"both": ("auto", "split"), "auto": ("auto", "auto"), "split": ("split", "split")}
 _BETWEEN_BURSTS_SECONDS = (10, 30)
 _HELD_ON_WORKERS = ("pdserve_worker_kv_blocks_used", "pdserve_worker_requests", "pdserve_worker_reserved")
+_HELD_ON_ENCODERS = ("pdserve_worker_requests",)
 _HELD_ON_ROUTERS = ("pdserve_open_requests", "pdserve_queued_requests", "pdserve_body_bytes")
 
 
@@ -53,14 +55,30 @@ def _memory_is_flat(samples: Mapping[str, Sequence[float]]) -> bool:
 
 def _left_held(stack: Stack) -> dict[str, int]:
     def held() -> dict[str, int]:
-        gauges = [(stack.workers, _HELD_ON_WORKERS), (stack.routers, _HELD_ON_ROUTERS)]
-        totals = {name: int(sum(each.metric(name) for each in group)) for group, names in gauges for name in names}
-        return {name: total for name, total in totals.items() if total}
+        gauges = (
+            (stack.workers, _HELD_ON_WORKERS),
+            (stack.routers, _HELD_ON_ROUTERS),
+            (stack.encoders, _HELD_ON_ENCODERS),
+        )
+        totals: Counter[str] = Counter()
+        for group, names in gauges:
+            totals.update({name: int(sum(each.metric(name) for each in group)) for name in names})
+        return dict(+totals)
 
     # Well inside the lease, which would otherwise hide a leak.
     with contextlib.suppress(TimeoutError):
         wait_until(lambda: not held(), 2, "everything to be freed")
     return held()
+
+
+def _aids_were_used(stack: Stack) -> bool:
+    """Whether the run has tried the encoders and the tiers. It asks a prefill worker that has never restarted."""
+    prefill, outcomes = stack.roles["prefill"][-1], ("encoded", "failed", "busy")
+    items = {each: int(prefill.metric("pdserve_encoded_media_total", outcome=each)) for each in outcomes}
+    tiers = ("ram", "disk") * stack.real
+    hits = {each: int(prefill.metric("pdserve_kv_tier_hit_tokens_total", tier=each)) for each in tiers}
+    print(f"one prefill worker's items for encoders: {items}, and its tokens from tiers: {hits}")
+    return bool(items["encoded"]) and all(hits.values())
 
 
 def _session(key: str) -> aiohttp.ClientSession:
@@ -81,11 +99,13 @@ async def _run(stack: Stack, args: argparse.Namespace, exits: contextlib.AsyncEx
     stack.start()
     for relay in stack.relays.values():
         await exits.enter_async_context(relay)
-    for process in (*stack.workers, *stack.routers):
+    for process in (*stack.workers, *stack.encoders, *stack.routers):
         await asyncio.to_thread(process.wait_ready)
 
     outcomes: Counter[str] = Counter()
-    lasting = {"a router": stack.routers[0]} | {f"a {role} worker": each[-1] for role, each in stack.roles.items()}
+    lasting = {"a router": stack.routers[0]} | {
+        f"the last {role} worker": each[-1] for role, each in stack.roles.items()
+    }
     memory: dict[str, list[float]] = {name: [] for name in lasting}
     stop, started, numbers = asyncio.Event(), time.monotonic(), iter(range(requests))
     faults, ids = Faults(stack, rng, stop), Ids(cases, callers, rng)
@@ -113,13 +133,14 @@ async def _run(stack: Stack, args: argparse.Namespace, exits: contextlib.AsyncEx
             await asyncio.sleep(rng.uniform(*_BETWEEN_BURSTS_SECONDS))
 
     async def send_killers() -> bool:
-        return all([await faults.send_killer(session, role) for role in stack.roles])
+        return all([await faults.send_killer(session, role) for role in KILLS])
 
     async with asyncio.TaskGroup() as group:
         for work in (bursts(), faults.on_routers(), *itertools.starmap(faults.on_workers, stack.roles.items())):
             group.create_task(work)
         await asyncio.gather(*(call(numbers) for _ in range(callers)))
         stop.set()
+    used = _aids_were_used(stack)
     # A request that kills workers spares none, so it comes after the memory has been measured.
     killers = asyncio.create_task(send_killers())
     await asyncio.gather(*(call(iter(killers.done, True)) for _ in range(callers)))
@@ -144,7 +165,7 @@ async def _run(stack: Stack, args: argparse.Namespace, exits: contextlib.AsyncEx
         print(f"placements under {name}: { {each: int(count) for each, count in placed.items()} }")
     flat = _memory_is_flat(memory)
     print(f"{outcomes['wrong']} wrong, {outcomes['tie']} near-ties, {lost} lost, {leaked or 0} leaked")
-    return flat and killers.result() and ids.were_tried() and not (outcomes["wrong"] or lost or leaked)
+    return flat and used and killers.result() and ids.were_tried() and not (outcomes["wrong"] or lost or leaked)
 
 
 async def main() -> bool:
@@ -154,7 +175,7 @@ async def main() -> bool:
     parser.add_argument("--placement", choices=list(_PLACEMENTS), default="both", help="both: one router of each.")
     parser.add_argument("--seed", type=int, default=0)
     args, logs = parser.parse_args(), Path("out", "chaos", time.strftime("%Y%m%d-%H%M%S"))
-    print(f"Starting one engine for the expected answers, then five workers and two routers. Logs: {logs}", flush=True)
+    print(f"Starting one engine for the expected answers, then seven workers and two routers. Logs: {logs}", flush=True)
     net.raise_limit()
     with Fleet(logs) as fleet:
         async with contextlib.AsyncExitStack() as exits:

@@ -13,20 +13,25 @@ from scripts.relay import Relay
 _REAL = {
     "prefill": (*SMALL_ENGINE, "--num-gpu-blocks-override=160", "--mm-processor-cache-gb=0.05"),
     "decode": (*SMALL_ENGINE, "--num-gpu-blocks-override=34", "--max-num-seqs=8"),
+    "encode": SMALL_ENGINE,
 }
+# So are the tiers. All the workers share the folder.
+_TIERS = ("--kv-offloading-size=0.02", "--kv-cache-dir-size=0.06")
 _SCRIPTED = {
     "prefill": ("--engine=scripted", "--num-gpu-blocks-override=10000"),
     "decode": ("--engine=scripted", "--step-ms=4", "--num-gpu-blocks-override=300", "--max-num-seqs=24"),
+    "encode": ("--engine=scripted",),
 }
 # How wrong each worker's clocks are, in seconds. Pairs differ by a lease or more, in both directions.
-_SKEWS = {"prefill": (0, 25), "decode": (-15, 5, 50)}
+_SKEWS = {"prefill": (0, 25), "decode": (-15, 5, 50), "encode": (-20, 30)}
+_ENCODED_PIXELS = 500
 KEYS = ("steady", "loud")
 _KEY_FLAGS = [f"--api-key={key}" for key in KEYS]
 
 
 @dataclass
 class Stack:
-    """Two routers over two prefill workers and three decode workers."""
+    """Two routers over two prefill workers, three decode workers and two encoders."""
 
     fleet: Fleet
     real: bool
@@ -48,20 +53,24 @@ class Stack:
         self.ailments: dict[Process, Path] = {}
         self.roles = {role: [self._worker(role, skew) for skew in skews] for role, skews in _SKEWS.items()}
         self.workers = [*self.roles["prefill"], *self.roles["decode"]]
+        self.encoders = self.roles["encode"]
         self.relays = {role: Relay(workers[0].address) for role, workers in self.roles.items()}
         flags = (f"--worker-timeout={self.worker_timeout_seconds}", *_KEY_FLAGS, "--disable-access-log")
         direct: list[list[Addressed]] = [[*workers] for workers in self.roles.values()]
         relayed: list[list[Addressed]] = [[self.relays[role], *workers[1:]] for role, workers in self.roles.items()]
-        self.routers = [
-            self.fleet.router(prefill, decode, *flags, f"--placement={placement}")
-            for (prefill, decode), placement in zip((direct, relayed), self.placements, strict=True)
-        ]
+        self.routers = []
+        for (prefill, decode, encoders), placement in zip((direct, relayed), self.placements, strict=True):
+            encoding = (*(f"--encode={each.address}" for each in encoders), f"--encode-from-pixels={_ENCODED_PIXELS}")
+            self.routers.append(self.fleet.router(prefill, decode, *flags, *encoding, f"--placement={placement}"))
 
     def _worker(self, role: str, skew: float) -> Process:
         model, flags = (models.qwen3_vl(), _REAL) if self.real else ("tiny", _SCRIPTED)
         (file := self.fleet.logs / f"ailment-{len(self.ailments)}").write_text("")
         program = (sys.executable, "-m", "scripts.chaos.sick_worker", str(file))
-        times = (f"--kv-lease={self.lease_seconds}", f"--progress-timeout={self.progress_timeout_seconds}", "--grace=1")
-        worker = self.fleet.worker(role, model, *times, *flags[role], program=program, skew=skew)
+        own = [*flags[role], f"--progress-timeout={self.progress_timeout_seconds}", "--grace=1"]
+        if role != "encode":
+            own += [f"--kv-lease={self.lease_seconds}"]
+            own += [*_TIERS, f"--kv-cache-dir={self.fleet.logs / 'kv'}"] * self.real
+        worker = self.fleet.worker(role, model, *own, program=program, skew=skew)
         self.ailments[worker] = file
         return worker

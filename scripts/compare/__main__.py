@@ -22,6 +22,7 @@ from scripts.compare.config import (
     HEADLINE,
     MEASURES,
     NEED_A_GPUS_PACE,
+    ONLY_PACED,
     OURS,
     RUST,
     STACKS,
@@ -70,7 +71,7 @@ def parse(argv: Sequence[str]) -> Config:
     named, engine_flags = launch_line.read(argv[split + 1 :])
     model, on = args.model or named, device.detect()
     paced = on == "cpu" and not (model or args.unpaced)
-    barred = set() if paced else {DYNAMO, "goodput", "routers", *(() if on == "cuda" and model else NEED_A_GPUS_PACE)}
+    barred = set() if paced else {DYNAMO, *ONLY_PACED, *(() if on == "cuda" and model else NEED_A_GPUS_PACE)}
     for name in barred.intersection([*(args.stacks or ()), *(args.measures or ())]):
         raise SetupError(f"{name} needs paced engines, which run on a CPU with no --model and no --unpaced")
     stacks = args.stacks or [name for name in STACKS if name not in barred]

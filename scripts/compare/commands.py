@@ -14,8 +14,22 @@ from pdserve_engine.process import device
 from pdserve_engine.vllm import cpu
 from pdserve_engine.vllm.startup import demand, environment
 from scripts.compare import chunks, peers
-from scripts.compare.config import AUTO, BASELINE, DYNAMO, OURS, PLAIN, RUST, SINGLE, SMG, VLLM_ROUTER, Config
-from scripts.paced import launch
+from scripts.compare.config import (
+    AUTO,
+    BASELINE,
+    DYNAMO,
+    ENCODING,
+    OURS,
+    PLAIN,
+    RUST,
+    SINGLE,
+    SINGLE_TIERED,
+    SMG,
+    TIERED,
+    VLLM_ROUTER,
+    Config,
+)
+from scripts.paced import launch, pace
 
 HOST = "127.0.0.1"
 _ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
@@ -177,14 +191,16 @@ def _balancer(servers: Sequence[Command]) -> Command:
 
 def _our_worker(program: Sequence[str], name: str, arguments: Sequence[str], env: Mapping[str, str]) -> Command:
     port, metrics = net.free_port(), net.free_port()
-    ports = [f"--port={port}", f"--kv-port={net.free_kv_port()}", f"--metrics-port={metrics}"]
+    ports = [f"--port={port}", f"--metrics-port={metrics}"]
+    ports += [f"--kv-port={net.free_kv_port()}"] if layout.role_of(name) in _ROLES else []
     return Command(name, [*program, layout.role_of(name), *arguments, *ports], port, env, metrics)
 
 
 def _our_workers(config: Config, names: Sequence[str]) -> list[Command]:
     plan, program = _plan(config), launch.PDSERVE if config.paced else PDSERVE
-    environments = {name: {**_environment(config), **plan.environments[layout.role_of(name)]} for name in names}
-    return [_our_worker(program, name, [plan.model, *plan.flags], env) for name, env in environments.items()]
+    environments = [{**_environment(config), **plan.environments.get(layout.role_of(name), {})} for name in names]
+    arguments = [plan.model, *plan.flags]
+    return [_our_worker(program, name, arguments, env) for name, env in zip(names, environments, strict=True)]
 
 
 def _our_router(workers: Sequence[Command], *flags: str) -> Command:
@@ -234,6 +250,36 @@ def narrow(config: Config, sequences: int, lease_seconds: int) -> Recipe:
     extra = {"prefill": [], "decode": [f"--max-num-seqs={sequences}"]}
     engines = [_with(each, f"--kv-lease={lease_seconds}", *extra[each.name]) for each in usual.engines]
     return replace(usual, name="narrow", engines=engines)
+
+
+def tiered(config: Config, folder: Path, cache_tokens: int, ram_tokens: int) -> list[Recipe]:
+    """Our pair with small caches, the same with tiers on prefill, and one server with vLLM's own tiers."""
+    small, ram = f"--kv-cache-memory-bytes={cache_tokens * pace.TINY_KV_BYTES}", ram_tokens * pace.TINY_KV_BYTES
+    plain, kept, decode = (_with(each, small) for each in _our_workers(config, ["prefill", "prefill", "decode"]))
+    kept = _with(kept, f"--kv-offloading-size={ram / 2**30}", f"--kv-cache-dir={folder / 'ours'}")
+    disk = {"type": "fs", "root_dir": str(folder / "vllm")}
+    # Its chunks are as large as ours, which is faster than its default of one block.
+    extra = {
+        "spec_name": "TieringOffloadingSpec",
+        "cpu_bytes_to_use": ram,
+        "block_size": 256,
+        "secondary_tiers": [disk],
+    }
+    transfer = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": extra}
+    server = _with(_vllm_serve(config, "decode", "server"), small, f"--kv-transfer-config={json.dumps(transfer)}")
+    return [
+        Recipe(OURS, config.model, [plain, decode], _our_router([plain, decode])),
+        Recipe(TIERED, config.model, [kept, decode], _our_router([kept, decode])),
+        Recipe(SINGLE_TIERED, config.model, [_with(server, PYTHONHASHSEED="0")]),
+    ]
+
+
+def encoding(config: Config, encoders: int, media_token_seconds: float) -> list[Recipe]:
+    """Our pair, and the same workers with encoders behind another router."""
+    names = [*_ROLES, *(f"encode-{number}" for number in range(encoders))]
+    workers = [_with(each, **{pace.MEDIA_VARIABLE: str(media_token_seconds)}) for each in _our_workers(config, names)]
+    stacks = ((OURS, workers[: len(_ROLES)]), (ENCODING, workers))
+    return [Recipe(name, config.model, some, _our_router(some)) for name, some in stacks]
 
 
 def recipe(name: str, config: Config) -> Recipe:

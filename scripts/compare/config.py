@@ -13,6 +13,8 @@ PEERS = (SINGLE, RUST, SMG, VLLM_ROUTER, DYNAMO)
 STACKS = (*PEERS, PLAIN, OURS, AUTO)
 # Two more columns of the report: the emulated engine's own figures, and the router of the commit `--baseline`.
 ENGINE, BASELINE = "engine", "baseline"
+# The stacks of the measures `tiers` and `encoders`.
+TIERED, SINGLE_TIERED, ENCODING = "pdserve-tiers", "vllm-tiers", "pdserve-encoders"
 
 _WITH_MEDIA = (SINGLE, SMG, VLLM_ROUTER, OURS)
 # Each measure, and the stacks that it applies to.
@@ -30,6 +32,8 @@ MEASURES = {
     "repeated-photo": _WITH_MEDIA,
     "repeated-video": _WITH_MEDIA,
     "beside-videos": (SINGLE, OURS),
+    "encoders": (OURS,),
+    "tiers": (SINGLE, OURS),
     "plan": (OURS,),
     "admission": (OURS,),
     "agreement": (OURS,),
@@ -40,11 +44,12 @@ MEASURES = {
 HEADLINE = ("turn", "screenshots", "text", "streams", "router", "mixes", "goodput")
 # A CPU that computes its model is too slow for these.
 NEED_A_GPUS_PACE = frozenset({"turn", "screenshots", "mixes", "plan", "goodput", "routers"})
+ONLY_PACED = frozenset({"goodput", "routers", "encoders", "tiers"})
 # These measures have their stacks to themselves, since all the stacks together would not fit in memory.
 OF_PLACEMENT = frozenset({"mixes", "goodput", "routers", "plan"})
 # These measures use none of the stacks above, and start whatever they need.
 WITHOUT_MODEL = frozenset({"router", "choosing", "trace"})
-ON_THEIR_OWN = WITHOUT_MODEL | {"overload"}
+ON_THEIR_OWN = WITHOUT_MODEL | {"overload", "encoders", "tiers"}
 
 # All the paced stacks at once would not fit in 24 GB, and would be timed while they page. Each of these groups does.
 _HEAVY = {name for name, stacks in MEASURES.items() if stacks is _WITH_MEDIA} | {"prepared", "beside-videos"}

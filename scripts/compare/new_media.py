@@ -3,7 +3,7 @@
 import random
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import aiohttp
 
@@ -64,6 +64,10 @@ KINDS = {
         Kind("video", "30-second video", lambda: [footage.video()], 1),
     )
 }
+ENCODERS, _PAGES_TOKENS = 3, 8 * 2145
+COSTLY_SECONDS = pace.step_seconds([(0, _PAGES_TOKENS)]) / _PAGES_TOKENS
+"""An encoder's time for a token, if eight pages are to cost it as much as they cost the language model."""
+COSTLY_PAGES = replace(KINDS["pages"], name="costly_pages", requests=2)
 PREPARED = (KINDS["photo"], KINDS["video"])
 
 

@@ -15,7 +15,19 @@ import psutil
 from pdserve.tools.bench.report import number
 from pdserve_engine.process import device
 from scripts.compare import agreement, chunks, goodput, new_media, peers, routers, shares, targets
-from scripts.compare.config import AUTO, BASELINE, DYNAMO, ENGINE, OURS, PLAIN, STACKS, Config
+from scripts.compare.config import (
+    AUTO,
+    BASELINE,
+    DYNAMO,
+    ENCODING,
+    ENGINE,
+    OURS,
+    PLAIN,
+    SINGLE_TIERED,
+    STACKS,
+    TIERED,
+    Config,
+)
 from scripts.compare.mixes import MIXES
 from scripts.compare.overload import CALLERS
 from scripts.compare.samples import Samples
@@ -24,7 +36,7 @@ from scripts.compare.simulated import ROUTERS
 FORMAT, VERSION = "pdserve-compare", 2
 
 _EMULATED = "The engines' times are emulated: Qwen3-8B on an H100. The column `engine` is that GPU's own share."
-_COLUMNS = (ENGINE, BASELINE, *STACKS)
+_COLUMNS = (ENGINE, BASELINE, *STACKS, SINGLE_TIERED, TIERED, ENCODING)
 _PROTOCOLS = {"http": "HTTP", "grpc": "gRPC"}
 _PROMPTS = {"turn": "agent turn", "screenshots": "agent turn with screenshots", "text": "2,000 new tokens"}
 
@@ -97,8 +109,16 @@ _MEDIA = {
     "beside_videos_first_token_ms": "First token, text beside new videos, ms",
     "beside_videos_p90_ms": "First token p90, text beside new videos, ms",
     "beside_videos_video_first_token_ms": "First token of those videos, ms",
+    "costly_pages_first_token_ms": "First token, eight pages with an encoder as costly as the prompt, ms",
 }
-_SIDE_BY_SIDE = (_LATENCY, _STREAMS, _ROUTER, _PLACEMENT, _MEDIA)
+_TIERS = {
+    "agents_new_first_token_ms": "Mean first token, agents' histories when they were new, ms",
+    "agents_first_token_ms": "Mean first token, agents with 4 times the cache, ms",
+    "unique_per_second": "Requests per second where nothing repeats",
+    "unseen_video_first_token_ms": "First token, 30-second video, new, ms",
+    "seen_video_first_token_ms": "First token, that video after a restart, ms",
+}
+_SIDE_BY_SIDE = (_LATENCY, _STREAMS, _ROUTER, _PLACEMENT, _MEDIA, _TIERS)
 _PLOTTED = {
     figure: label
     for table in _SIDE_BY_SIDE
@@ -209,7 +229,7 @@ def plot(samples: Samples, paced: bool, path: Path) -> None:
         stacks = [stack for stack in reversed(_COLUMNS) if samples.rounds(figure, stack)]
         for position, stack in enumerate(stacks):
             rounds, median = samples.rounds(figure, stack), samples.median(figure, stack) or 0
-            axes.barh(position, median, color="#2b7bba" if stack in (OURS, AUTO) else "#b5b5b5")
+            axes.barh(position, median, color="#2b7bba" if stack.startswith(OURS) else "#b5b5b5")
             axes.plot(rounds, [position] * len(rounds), "k.", markersize=4)
             axes.annotate(number(median), (max(rounds), position), (6, 0), textcoords="offset points", va="center")
         axes.set_yticks(range(len(stacks)), stacks)

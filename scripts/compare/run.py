@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import itertools
+import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ from scripts.compare import (
     agreement,
     chunks,
     commands,
+    footage,
     goodput,
     mixes,
     new_media,
@@ -28,10 +30,22 @@ from scripts.compare import (
     routers,
     serving,
     simulated,
+    tiers,
     turns,
 )
 from scripts.compare.commands import Recipe
-from scripts.compare.config import AUTO, ENGINE, MEASURES, OF_PLACEMENT, ON_THEIR_OWN, OURS, PLAIN, Config
+from scripts.compare.config import (
+    AUTO,
+    ENGINE,
+    MEASURES,
+    OF_PLACEMENT,
+    ON_THEIR_OWN,
+    OURS,
+    PLAIN,
+    SINGLE,
+    SINGLE_TIERED,
+    Config,
+)
 from scripts.compare.samples import Samples
 from scripts.compare.serving import Figures
 from scripts.compare.stack import Failed, Stack, running
@@ -99,8 +113,9 @@ class Run:
                 await self._router()
             for group in config.groups(OF_PLACEMENT):
                 await Run(group, self._samples)._placement()
-            if "overload" in config.measures:
-                await self._overload()
+            for name, take in (("overload", self._overload), ("encoders", self._encoders), ("tiers", self._tiers)):
+                if name in config.measures:
+                    await take()
         # A simulation has an event loop of its own, so it needs another thread.
         for _ in range(config.rounds if "choosing" in config.measures else 0):
             self._note(OURS, await asyncio.to_thread(simulated.choosing))
@@ -279,6 +294,48 @@ class Run:
             await serving.warm_up(stack, ["overload"])
             for _ in range(config.rounds):
                 self._note(OURS, await overload.measure(stack))
+
+    async def _start_beside(
+        self, started: contextlib.AsyncExitStack, recipes: Sequence[Recipe], measure: str
+    ) -> list[Stack]:
+        """Each shares what it can with the first."""
+        stacks: list[Stack] = []
+        for recipe in recipes:
+            stacks.append(await self._start(started, recipe, self._logs / measure, next(iter(stacks), None)))
+        for stack in stacks:
+            await serving.warm_up(stack, ["pages"] if measure == "encoders" else [])
+        await self._note_idle(stacks, f"idle_cores:{measure}")
+        return stacks
+
+    async def _encoders(self) -> None:
+        async with contextlib.AsyncExitStack() as started:
+            recipes = commands.encoding(self._config, new_media.ENCODERS, new_media.COSTLY_SECONDS)
+            stacks = await self._start_beside(started, recipes, "encoders")
+            await new_media.COSTLY_PAGES.ask(stacks[-1])  # Every encoder's first item is slower.
+            await self._rounds(stacks, [new_media.COSTLY_PAGES.ask])
+
+    async def _tiers(self) -> None:
+        config, agents = self._config, tiers.Agents.new()
+        async with contextlib.AsyncExitStack() as started:
+            folder = Path(started.enter_context(tempfile.TemporaryDirectory(dir=config.out))).resolve()
+            recipes = commands.tiered(config, folder, tiers.CACHE_TOKENS, tiers.RAM_TOKENS)
+            wanted = [each for each in recipes if (SINGLE if each.name == SINGLE_TIERED else OURS) in config.stacks]
+            stacks = await self._start_beside(started, wanted, "tiers")
+            self._note_engine(tiers.engine())
+            await self._rounds(stacks, [agents.show], 1)
+            await self._rounds(stacks, [agents.ask])
+            await self._rounds([stack for stack in stacks if stack.name != SINGLE_TIERED], [tiers.unique])
+            # Each round has a video of its own. One more is asked about first, to warm the restarted process up.
+            stacks, videos = [s for s in stacks if s.name != OURS], [footage.video() for _ in range(config.rounds + 1)]
+            for stack in stacks:
+                for video in videos:
+                    self._note(stack.name, await tiers.about(stack, "unseen_video", video))
+                await stack.settle()
+            await asyncio.gather(*(stack.restart(stack.recipe.engines[0].name) for stack in stacks))
+            for round_, video in enumerate(videos):
+                for stack in _rotated(stacks, round_):
+                    figures = await self._take(functools.partial(tiers.about, name="seen_video", video=video), stack)
+                    self._note(stack.name, figures if round_ else {})
 
     async def _note_idle(self, stacks: Sequence[Stack], figure: str = "idle_cores") -> None:
         """Notes the cores that each idle stack uses, since the stack that is being measured has to do without them."""

@@ -59,7 +59,7 @@ class Stack:
         waves = [[engine] for engine in recipe.engines] if recipe.starts_in_turn else [list(recipe.engines)]
         for wave in (*waves, [recipe.router] if recipe.router else []):
             for command in wave:
-                if command.name not in self._shared:
+                if command.name not in self.children:
                     self._spawn(command)
             for command in wave:
                 while not await _listens(command.port):
@@ -70,6 +70,11 @@ class Stack:
             if not record.failure:
                 return
             await self._wait(deadline, f"{record.failure.cause}: {record.failure.detail}")
+
+    async def restart(self, name: str) -> None:
+        """Stops one process, and starts it again."""
+        children.stop([self.children.pop(name)], _STOP_SECONDS)
+        await self.start()
 
     def _spawn(self, command: Command) -> None:
         log = self.logs / f"{self.name}-{command.name}.log"

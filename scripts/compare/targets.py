@@ -5,7 +5,21 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from scripts.compare import goodput, new_media
-from scripts.compare.config import AUTO, BASELINE, ENGINE, OURS, PEERS, PLAIN, RUST, SINGLE, SMG, VLLM_ROUTER
+from scripts.compare.config import (
+    AUTO,
+    BASELINE,
+    ENCODING,
+    ENGINE,
+    OURS,
+    PEERS,
+    PLAIN,
+    RUST,
+    SINGLE,
+    SINGLE_TIERED,
+    SMG,
+    TIERED,
+    VLLM_ROUTER,
+)
 from scripts.compare.mixes import MIXES
 from scripts.compare.overload import CALLERS
 from scripts.compare.samples import Samples
@@ -136,6 +150,32 @@ class _Judge:
                 measure = f"First token, prepared {kind.label}, ms"
                 yield from self.beside(measure, f"{kind.name}_first_token_ms", [SINGLE], "at most", 0.1, ours)
 
+    def aids(self) -> Iterator[Verdict]:
+        agents = ("Mean first token of agents, with tiers, ms", "agents_first_token_ms")
+        for stack, measure, figure, other, relation, bound in (
+            (
+                ENCODING,
+                "First token of eight pages, with encoders, ms",
+                "costly_pages_first_token_ms",
+                OURS,
+                "at most",
+                0.7,
+            ),
+            (TIERED, *agents, OURS, "at most", 0.25),
+            (TIERED, *agents, SINGLE_TIERED, "at most", 0.6),
+            (
+                TIERED,
+                "First token, video after a restart, ms",
+                "seen_video_first_token_ms",
+                SINGLE_TIERED,
+                "at most",
+                0.15,
+            ),
+            (TIERED, "Requests per second with tiers, no repeats", "unique_per_second", OURS, "at least", 0.97),
+        ):
+            if ours := self.samples.median(figure, stack):
+                yield from self.beside(measure, figure, [other], relation, bound, ours)
+
     def overload(self) -> Iterator[Verdict]:
         rate, urgent = "Requests per second at 3 times the peak", "First token at top priority, overloaded, ms"
         # The peak is the better of the two loads' medians. The better of each round's two would rise with their noise.
@@ -161,5 +201,5 @@ class _Judge:
 def judge(samples: Samples) -> list[Verdict]:
     """Judges each target whose figures this run has measured."""
     of = _Judge(samples)
-    kinds = (of.turns, of.new_text, of.tokens, of.placement, of.media, of.new_media, of.overload, of.simulated)
+    kinds = [of.turns, of.new_text, of.tokens, of.placement, of.media, of.new_media, of.aids, of.overload, of.simulated]
     return [verdict for kind in kinds for verdict in kind()]

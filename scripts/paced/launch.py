@@ -17,7 +17,6 @@ PDSERVE = (sys.executable, "-m", "scripts.paced")
 """Stands in for the `pdserve` command, for workers."""
 
 _ROOT = Path(__file__).parents[2]
-_TINY_KV_BYTES = 512
 _SMALL = {"count": 999, "width": 64, "height": 64}
 _MEDIA = {"image": _SMALL, "video": _SMALL | {"num_frames": 2}}
 
@@ -25,7 +24,7 @@ ENVIRONMENT = {"PYTHONPATH": str(_ROOT), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 FLAGS = (
     "--worker-cls=scripts.paced.worker.Worker",
     "--dtype=bfloat16",
-    f"--kv-cache-memory-bytes={pace.KV_TOKENS * _TINY_KV_BYTES}",
+    f"--kv-cache-memory-bytes={pace.KV_TOKENS * pace.TINY_KV_BYTES}",
     # The smallest that the CPU takes. A GPU has blocks of 16.
     "--block-size=32",
     # These two are vLLM's defaults on an H100.

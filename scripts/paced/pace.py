@@ -9,10 +9,12 @@ Three published figures set these times:
 3. A 1080p picture of 2,718 tokens takes 126 ms in the engine, for Qwen2.5-VL-7B on one H100. What the language model
    leaves of that is the encoder's. https://github.com/vllm-project/vllm/issues/41267
 
-The two bandwidths are assumptions: 90% of the H100's 3.35 TB/s, and 90% of the link's.
+The bandwidths are assumptions: 90% of the H100's 3.35 TB/s, 90% of the link's, 80% of PCIe 5's 63 GB/s between RAM and
+the GPU, and one NVMe disk of 7 GB/s.
 """
 
-from collections.abc import Iterable
+import os
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 _LAYERS, _HEADS, _KV_HEADS, _HEAD_SIZE = 36, 32, 8, 128
@@ -22,12 +24,17 @@ _NUMBER_BYTES = 2
 _FLOPS, _MEMORY_BYTES_PER_SECOND, _LINK_BYTES_PER_SECOND = 565e12, 3.0e12, 45e9
 # What figure 1 leaves once the weights have been read: kernel launches, norms and sampling.
 _FIXED_SECONDS = 2.3e-3
-_MEDIA_TOKEN_SECONDS = 19e-6
+MEDIA_VARIABLE = "PACED_MEDIA_TOKEN_SECONDS"
+_MEDIA_TOKEN_SECONDS = float(os.environ.get(MEDIA_VARIABLE, "19e-6"))
+BUS_BYTES_PER_SECOND, DISK_BYTES_PER_SECOND = 50e9, 7e9
 
 _KV_BYTES = 2 * _LAYERS * _KV_HEADS * _HEAD_SIZE * _NUMBER_BYTES
 _ATTENTION_FLOP = 4 * _LAYERS * _HEADS * _HEAD_SIZE
 _WEIGHTS_SECONDS = (_LAYER_WEIGHTS + _OUTPUT_WEIGHTS) * _NUMBER_BYTES / _MEMORY_BYTES_PER_SECOND
 
+EMBEDDING_SIZE = _HEADS * _HEAD_SIZE
+TINY_KV_BYTES = 512
+"""What a token's KV really takes, in the tiny model."""
 KV_TOKENS = 360_000
 """The KV that fits in the 53 GB that vLLM has left on an 80 GB card."""
 
@@ -46,8 +53,13 @@ def step_seconds(sequences: Iterable[tuple[int, int]], media_tokens: int = 0) ->
     return _FIXED_SECONDS + max(_WEIGHTS_SECONDS, flop / _FLOPS) + attention + media_tokens * _MEDIA_TOKEN_SECONDS
 
 
-def link_seconds(tokens: int) -> float:
-    return tokens * _KV_BYTES / _LINK_BYTES_PER_SECOND
+def encoder_seconds(media_tokens: int) -> float:
+    """The time of a step that runs the encoder alone."""
+    return _FIXED_SECONDS + media_tokens * _MEDIA_TOKEN_SECONDS
+
+
+def link_seconds(tokens: int, bytes_per_second: float = _LINK_BYTES_PER_SECOND) -> float:
+    return tokens * _KV_BYTES / bytes_per_second
 
 
 @dataclass
@@ -63,16 +75,17 @@ class Timeline:
 
 
 class Link:
-    """Says when the emulated link has carried each load."""
+    """Says when an emulated link, bus or disk has carried each load."""
 
-    def __init__(self) -> None:
+    def __init__(self, bytes_per_second: float = _LINK_BYTES_PER_SECOND) -> None:
+        self._speed = bytes_per_second
         self._timeline = Timeline()
-        self._due: dict[str, float] = {}
+        self._due: dict[Hashable, float] = {}
 
-    def start(self, request_id: str, tokens: int, now: float) -> None:
+    def start(self, load: Hashable, tokens: int, now: float) -> None:
         self._due = {name: due for name, due in self._due.items() if due > now}
         if tokens:
-            self._due[request_id] = self._timeline.book(now, link_seconds(tokens))
+            self._due[load] = self._timeline.book(now, link_seconds(tokens, self._speed))
 
-    def carrying(self, now: float) -> list[str]:
-        return [request_id for request_id, due in self._due.items() if due > now]
+    def carrying(self, now: float) -> list[Hashable]:
+        return [load for load, due in self._due.items() if due > now]

@@ -3,19 +3,23 @@
 It has one rank, and ignores sampling: it gives no logprobs and follows no grammar.
 """
 
+import functools
 import json
 import re
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.forward_context import set_forward_context
-from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput, make_empty_encoder_model_runner_output
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from scripts.paced import pace, scheduling
+from scripts.paced.transfers import Transfers
 
 _WORDS = 4096
 _STRIDE = 7919
@@ -31,7 +35,7 @@ def _word_ids(model: Path) -> list[int]:
 @dataclass(frozen=True, slots=True)
 class _Request:
     prompt_tokens: int
-    media_tokens: list[int]
+    media: Sequence[Any]
     seed: int
     """Makes the answers to different prompts differ."""
 
@@ -39,12 +43,15 @@ class _Request:
 class _Running(AsyncModelRunnerOutput):  # type: ignore[misc]
     """A step that the GPU has yet to finish. The scheduler prepares the next one meanwhile."""
 
-    def __init__(self, output: Any, ends: float) -> None:
+    def __init__(self, output: Any, ends: float, then: Callable[[], None] | None) -> None:
         self._output = output
         self._ends = ends
+        self._then = then
 
     def get_output(self) -> Any:
         time.sleep(max(0, self._ends - time.perf_counter()))
+        if self._then:
+            self._then()
         return self._output
 
 
@@ -58,9 +65,11 @@ class Worker(CPUWorker):  # type: ignore[misc]
         super().__init__(vllm_config, *args, **kwargs)
         self.__words = _word_ids(Path(vllm_config.model_config.tokenizer))
         self.__requests: dict[str, _Request] = {}
-        self.__gpu, self.__link = pace.Timeline(), pace.Link()
+        self.__gpu, self.__transfers = pace.Timeline(), Transfers(vllm_config)
         self.__running: _Running | None = None
-        self.__slowed = False
+        embeddings = vllm_config.ec_transfer_config
+        self.__saves = bool(embeddings and embeddings.is_ec_producer)
+        self.__only_encodes = self.__saves and not embeddings.is_ec_consumer
 
     def execute_model(self, step: Any) -> Any:
         for request_id in step.finished_req_ids:
@@ -70,7 +79,12 @@ class Worker(CPUWorker):  # type: ignore[misc]
         cached = self.__admit(step)
         sequences = {name: (cached[name], new) for name, new in step.num_scheduled_tokens.items()}
         encoded = step.scheduled_encoder_inputs.items()
-        media_tokens = sum(self.__requests[name].media_tokens[item] for name, items in encoded for item in items)
+        items = [self.__requests[name].media[number] for name, numbers in encoded for number in numbers]
+        media_tokens = sum(item.mm_position.length for item in items)
+        save = functools.partial(self.__save, items) if items and self.__saves else None
+        if self.__only_encodes:
+            ends = self.__gpu.book(time.perf_counter(), pace.encoder_seconds(media_tokens))
+            return _Running(make_empty_encoder_model_runner_output(step), ends, save)
         ends = self.__gpu.book(time.perf_counter(), pace.step_seconds(sequences.values(), media_tokens))
         output = ModelRunnerOutput(
             list(sequences),
@@ -78,7 +92,7 @@ class Worker(CPUWorker):  # type: ignore[misc]
             sampled_token_ids=[self.__sample(name, before + new) for name, (before, new) in sequences.items()],
             kv_connector_output=self.__move_kv(step),
         )
-        self.__running = _Running(output, ends)
+        self.__running = _Running(output, ends, save)
         return None
 
     def sample_tokens(self, grammar_output: Any) -> Any:
@@ -89,8 +103,8 @@ class Worker(CPUWorker):  # type: ignore[misc]
         known = step.scheduled_cached_reqs
         cached = dict(zip(known.req_ids, known.num_computed_tokens, strict=True))
         for new in step.scheduled_new_reqs:
-            prompt, media = new.prompt_token_ids, [item.mm_position.length for item in new.mm_features]
-            self.__requests[new.req_id] = _Request(len(prompt), media, sum(prompt[-_SEED_TOKENS:]))
+            prompt = new.prompt_token_ids
+            self.__requests[new.req_id] = _Request(len(prompt), new.mm_features, sum(prompt[-_SEED_TOKENS:]))
             cached[new.req_id] = new.num_computed_tokens
         return cached
 
@@ -101,26 +115,16 @@ class Worker(CPUWorker):  # type: ignore[misc]
         return [self.__words[(request.seed + position * _STRIDE) % len(self.__words)]]
 
     def __move_kv(self, step: Any) -> Any:
-        """Runs the real connector, whose loads are tiny, and books each load on the link."""
-        if step.kv_connector_metadata is None:
+        if (metadata := step.kv_connector_metadata) is None:
             return None
-        if not self.__slowed:
-            self.__slowed = True
-            self.__slow_down(get_kv_transfer_group().connector_worker)
-        for request_id, load in step.kv_connector_metadata.reqs_to_recv.items():
-            tokens = sum(map(len, load.local_block_ids)) * self.cache_config.block_size
-            self.__link.start(request_id, tokens, time.perf_counter())
+        self.__transfers.start(metadata)
+        get_kv_transfer_group().handle_preemptions(metadata)
         with set_forward_context(None, self.vllm_config), self.model_runner.maybe_get_kv_connector_output(step) as kv:
             pass
         return kv
 
-    def __slow_down(self, connector: Any) -> None:
-        """Has NIXL report a transfer as under way until the link would have carried it, whoever asks and when."""
-        real_state = connector.nixl_wrapper.check_xfer_state
-
-        def state(handle: Any) -> Any:
-            found, carried = real_state(handle), self.__link.carrying(time.perf_counter())
-            under_way = any(handle in connector._recving_transfers.get(request_id, ()) for request_id in carried)
-            return "PROC" if found == "DONE" and under_way else found
-
-        connector.nixl_wrapper.check_xfer_state = state
+    def __save(self, items: Sequence[Any]) -> None:
+        """Gives the connector embeddings of the emulated model's size."""
+        for item in items:
+            zeros = torch.zeros(item.mm_position.get_num_embeds(), pace.EMBEDDING_SIZE, dtype=torch.bfloat16)
+            self.model_runner.maybe_save_ec_to_connector({item.identifier: zeros}, item.identifier)

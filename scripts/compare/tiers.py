@@ -1,0 +1,58 @@
+"""KV in RAM and on disk: agents that overflow the GPU's cache, a video after a restart, and what the tiers cost."""
+
+import random
+import statistics
+from dataclasses import dataclass
+
+from pdserve.tools.bench.targets.target import BenchRecord, Body
+from pdserve.tools.bench.workloads.synthetic import Synthetic, words
+from scripts.compare import serving
+from scripts.compare.serving import Figures
+from scripts.compare.stack import Stack
+from scripts.paced import pace
+
+# A quarter of an H100's cache, so that a round without tiers takes a quarter of the time. RAM holds every history.
+CACHE_TOKENS, RAM_TOKENS = 90_000, 540_000
+AGENTS, HISTORY_TOKENS, NEW_TOKENS, ANSWER_TOKENS = 12, 30_000, 200, 8
+_MESSAGES, _FRAME_TOKENS = 50, 5
+_UNIQUE, _REQUESTS, _CALLERS = Synthetic(input_tokens=2000), 96, 16
+
+
+@dataclass(frozen=True)
+class Agents:
+    """Histories that every stack is sent. The agents take turns, so each comes back after all the others."""
+
+    histories: list[list[Body]]
+
+    @classmethod
+    def new(cls) -> "Agents":
+        length, roles = HISTORY_TOKENS // _MESSAGES - _FRAME_TOKENS, ("user", "assistant") * (_MESSAGES // 2)
+        return cls(
+            [[{"role": role, "content": words(length, random.Random())} for role in roles] for _ in range(AGENTS)]
+        )
+
+    async def show(self, stack: Stack) -> Figures:
+        return {"agents_new_first_token_ms": (await self.ask(stack))["agents_first_token_ms"]}
+
+    async def ask(self, stack: Stack) -> Figures:
+        records: list[BenchRecord] = []
+        for history in self.histories:
+            result = {"role": "user", "content": words(NEW_TOKENS - 2 * _FRAME_TOKENS, random.Random())}
+            payload = stack.sender.target.encode({"messages": [*history, result], **stack.options(ANSWER_TOKENS)})
+            records += await stack.sender.at_concurrency([payload], 1)
+        stack.summed_up(records, ANSWER_TOKENS)
+        return {"agents_first_token_ms": 1000 * statistics.fmean(each.chunks[0] - each.sent for each in records)}
+
+
+def engine() -> Figures:
+    seconds = pace.link_seconds(HISTORY_TOKENS, pace.BUS_BYTES_PER_SECOND)
+    return {"agents_first_token_ms": 1000 * (seconds + pace.step_seconds([(HISTORY_TOKENS, NEW_TOKENS)]))}
+
+
+async def unique(stack: Stack) -> Figures:
+    records = await stack.sender.at_concurrency(stack.payloads(_UNIQUE, ANSWER_TOKENS, _REQUESTS), _CALLERS)
+    return {"unique_per_second": stack.summed_up(records, ANSWER_TOKENS).requests_per_second}
+
+
+async def about(stack: Stack, name: str, video: Body) -> Figures:
+    return await serving.one_by_one(stack, name, [stack.question_about(video)])
