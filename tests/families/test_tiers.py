@@ -16,7 +16,7 @@ from tests.support.engines.real import Stack
 from tests.support.engines.tiers import Tiers
 
 # Each cache holds under 4,000 tokens.
-LAYOUTS = {"sliding window": 120, "tensor parallelism 2 to 2": 14}
+LAYOUTS = {"sliding window": 130, "tensor parallelism 2 to 2": 14}
 
 
 @contextlib.contextmanager

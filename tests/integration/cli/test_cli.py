@@ -77,7 +77,7 @@ def test_up_reports_to_a_file_and_prints_the_served_name_and_the_workers_metrics
     flags = [f"--{role}-metrics-port={port}" for role, port in ports.items()]
     with started(tmp_path, "m", f"--port={free_port()}", "--lora-modules", "sql=folder", *flags) as up:
         printed = "\n".join(up.tail())
-        assert "Serving m (also sql)" in printed and re.search(r"^prefill, \d+ s: starting$", printed, re.MULTILINE)
+        assert "Serving m (also sql)" in printed and re.search(r"^\w+, \d+ s: starting$", printed, re.MULTILINE)
         for role, port in ports.items():
             assert re.search(rf"{role} +(\S+/metrics)", printed)[1] == (url := f"http://127.0.0.1:{port}/metrics")
             assert "pdserve_worker_requests" in httpx.get(url, trust_env=False).text

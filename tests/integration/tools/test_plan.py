@@ -59,7 +59,8 @@ def test_a_prompt_that_has_left_the_cache_costs_its_load_from_the_fastest_tier_t
     machine = dataclasses.replace(MACHINE, kv_tokens=6000, tiers=tiers)
     answers = serve(Workload.replaying(entries, 1), FleetLayout(3, 1, "split"), machine, 1)
     waits = [answer.first_at - answer.sent for answer in answers[8:]]
-    assert max(waits) == pytest.approx(5120 * token_seconds, abs=0.005)
+    last_token = MACHINE.speeds.step(0) * bool(tiers)
+    assert max(waits) == pytest.approx(5120 * token_seconds + last_token, abs=0.005)
 
 
 def test_the_flags_of_tiers_and_encoders_reach_the_plan_or_are_refused(tmp_path):

@@ -47,7 +47,8 @@ class Discovery:
     def follow_settings(self) -> None:
         """Call it at the start, and whenever the settings have changed."""
         config, self._roles = self._config(), defaultdict(set)
-        for roles, addresses in (*(({role}, getattr(config, role)) for role in ROLES), (ROLES, config.worker)):
+        given = (({"prefill"}, config.prefill), ({"decode"}, config.decode), ({"encode"}, config.encode))
+        for roles, addresses in (*given, (ROLES, config.worker)):
             for address in addresses:
                 self._roles[net.split(address)] |= roles
         names = [source for source in self._roles if not net.is_address(source[0])]

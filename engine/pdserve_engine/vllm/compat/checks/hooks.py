@@ -79,6 +79,7 @@ _RENDERER = "vllm.renderers.base:BaseRenderer"
 _MESSAGES = "vllm.entrypoints.anthropic.serving:AnthropicServingMessages"
 _RUNNER = "vllm.v1.worker.gpu_model_runner:GPUModelRunner"
 _OFFLOADING = "vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler"
+_EMBEDDINGS = "vllm.distributed.ec_transfer.ec_connector.base"
 _RAM = "vllm.v1.kv_offload.cpu.manager:CPUOffloadingManager"
 _SCORES = "to score a long prompt in slices"
 
@@ -115,6 +116,7 @@ HOOKS: tuple[Symbol | Use, ...] = (
     Symbol(_RAM, "_num_chunks", "to report the RAM tier's size"),
     Symbol(_RAM, "_get_num_free_chunks", "to report the RAM tier's use"),
     Symbol("vllm.v1.kv_offload.tiering.base:SecondaryTierManager", "_primary_kv_view", "to read and write the disk"),
+    Symbol(f"{_EMBEDDINGS}:ECConnectorBase", "_get_connector_metadata", "to give the model an encoder's embeddings"),
     Symbol(_SCHEDULER, "kv_event_publisher", "to publish KV events under vLLM's own names"),
     Symbol(_SCHEDULER, "encoder_cache_mismatch_reqs", "to fail one request from inside a step"),
     Symbol(_SCHEDULER, "finished_recving_kv_req_ids", "to tell which KV loads are done"),
@@ -198,12 +200,22 @@ CPU_HOOKS: tuple[Symbol | Use, ...] = (
     Use("nixl._api:nixl_agent.__init__", "nixlAgent", "to keep an idle worker from spinning"),
     Use(f"{_NIXL_WORKER}.__init__", "sched_setaffinity", "to keep workers from sharing one core"),
 )
+_COPIES, _TIERS_ON_CPU = "vllm.v1.kv_offload.cpu", "to run the KV tiers on a CPU"
+CPU_STREAM_HOOKS = (
+    Symbol(f"{_COPIES}.spec:CPUOffloadingSpec", "_worker", _TIERS_ON_CPU),
+    Symbol(f"{_COPIES}.gpu_worker", "_select_swap_blocks_fn", _TIERS_ON_CPU),
+)
+CPU_RUNTIME_HOOKS = (
+    Symbol(f"{_COPIES}.platforms.factory:DeviceRuntimeFactory", "_registry", _TIERS_ON_CPU),
+    Symbol("vllm.platforms.cpu:CpuPlatform", "_enum", _TIERS_ON_CPU),
+)
 
 
 def check(on: Device) -> None:
     release, advice = installed(), f"install vLLM {SPAN} and its NIXL"
     older = (*FIRST_RUNNER_HOOKS * release.first_runner, *NO_RESOLVER_HOOKS * (not release.effort_resolver))
-    for hook in (*HOOKS, *older, *CPU_HOOKS * (on == "cpu")):
+    on_cpu = (*CPU_HOOKS, *(CPU_RUNTIME_HOOKS if release.device_runtimes else CPU_STREAM_HOOKS))
+    for hook in (*HOOKS, *older, *on_cpu * (on == "cpu")):
         try:
             found = hook.is_in(pkgutil.resolve_name(hook.owner))
         except ImportError as error:

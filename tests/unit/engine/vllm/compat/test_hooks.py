@@ -70,4 +70,4 @@ def test_every_private_name_that_we_take_from_them_is_listed():
         methods = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
         taken |= {n.attr for n in private if n.attr not in ours | (methods - {hook.name for hook in hooks.HOOKS})}
     assert "_try_schedule_encoder_inputs" in taken
-    assert taken <= {hook.name for hook in (*hooks.HOOKS, *hooks.NO_RESOLVER_HOOKS, *hooks.FIRST_RUNNER_HOOKS)}
+    assert taken <= {hook.name for name, listed in vars(hooks).items() if name.endswith("HOOKS") for hook in listed}
