@@ -145,7 +145,7 @@ class Folder:
 
     def _files(self) -> Iterator[tuple[float, int, str]]:
         for shard in self._root.glob("??/"):
-            for entry in os.scandir(shard):
+            for entry in filter(os.DirEntry.is_file, os.scandir(shard)):
                 with contextlib.suppress(FileNotFoundError):
                     yield (found := entry.stat()).st_mtime, _on_disk(found.st_size), entry.path
 
@@ -155,7 +155,8 @@ class Folder:
         used = sum(size for _, size, _ in files)
         while used > most and files:
             _, size, path = files.pop()
-            Path(path).unlink(missing_ok=True)
-            used -= size
+            with contextlib.suppress(PermissionError):  # Another user's file stays, and takes its room.
+                Path(path).unlink(missing_ok=True)
+                used -= size
         os.pwrite(account, used.to_bytes(_COUNT_BYTES), 0)
         return used

@@ -78,6 +78,21 @@ def test_an_adapter_finds_its_own_kv_and_not_that_of_other_weights_under_its_nam
 
 
 @pytest.mark.timeout(1200)
+def test_what_an_encoder_has_made_serves_another_worker_from_the_folder(tmp_path):
+    model, flags = models.qwen3_vl(), (*SMALL_ENGINE, "--kv-offloading-size=0.1", f"--kv-cache-dir={tmp_path}")
+    with Fleet(tmp_path) as fleet:
+        single, encoder = fleet.single_server(model, *SMALL_ENGINE), fleet.worker("encode", model, *SMALL_ENGINE)
+        workers = [fleet.worker(role, model, *flags) for role in ("prefill", "decode")]
+        router = fleet.router(workers[:1], workers[1:], f"--encode={encoder.address}", "--encode-from-pixels=0")
+        tiers = Tiers(Stack(fleet, *(each.wait_ready() for each in (single, *workers, router))), tmp_path)
+        wait_until(lambda: router.metric("pdserve_workers", role="encode"), 200, "the encoder to join")
+        tiers.ask({"messages": interleaved(families.CLIP, "What is it?")})
+        wait_until(lambda: len(tiers.files()) == 2, 20, "an identity and embeddings")
+        tiers.on_decode_alone({"messages": interleaved("And now?", families.CLIP)})
+        assert [each.metric("pdserve_media_processed_total") for each in (encoder, *workers)] == [1, 0, 0]
+
+
+@pytest.mark.timeout(1200)
 def test_other_weights_under_the_same_name_find_nothing(tmp_path):
     model = shutil.copytree(models.qwen3_vl(), tmp_path / "model")
     body = {"messages": interleaved(families.PICTURE, "Say more. " * 200)}

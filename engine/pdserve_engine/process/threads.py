@@ -31,6 +31,11 @@ class Threads:
         self._queue.put((future, work))
         return future
 
+    @property
+    def waiting(self) -> int:
+        """How much of their work has not ended."""
+        return len(self._open)
+
     def note_progress(self) -> None:
         self._progress_at = time.monotonic()
 

@@ -74,6 +74,13 @@ def test_a_damaged_file_is_a_miss(tiers, damage):
     assert first.exists()
 
 
+def test_after_a_reset_a_picture_is_encoded_anew_and_its_files_come_back(tiers):
+    for _ in range(2):
+        tiers.reset()
+        tiers.ask({"messages": interleaved(part("image", picture(8)), "Hello."), "max_tokens": 1})
+        wait_until(lambda: len(tiers.files()) == 2, 10, "an identity and embeddings")
+
+
 def test_a_disk_that_hangs_or_is_gone_holds_no_request_up(tiers):
     tiers.reset()
     tiers.ask({**(body := text("hang")), "max_tokens": 1})

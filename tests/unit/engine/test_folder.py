@@ -103,5 +103,6 @@ def test_clearing_leaves_what_else_is_in_the_users_folder(folder, tmp_path):
     os.makedirs(tmp_path / "ab")
     (theirs := tmp_path / "ab/notes").write_text("mine")
     folder.write(b"key", DATA)
+    os.makedirs(tmp_path / "pdserve-kv/00/stray")
     folder.clear()
     assert theirs.exists() and not (folder.has(b"key") or folder.used())

@@ -297,6 +297,8 @@ class Processing:
             return None
         if self._uuids is not None and not all(each.public_hash for each in made.values()):
             made = {name: each._replace(public_hash=name) for name, each in made.items()}
+        if self._setup.stored:
+            self._setup.stored.keep_embeddings(reply.embeddings)
         return packing.encoded(made, reply.embeddings)
 
     async def _process(self, items: Items, places: Sequence[Place]) -> Processed:

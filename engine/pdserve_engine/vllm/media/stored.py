@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from pdserve_engine import progress
@@ -16,8 +16,11 @@ from pdserve_engine.vllm.media.packing import Identities
 T = TypeVar("T")
 
 _THREADS = 4
+# Embeddings take memory while they wait for the disk.
+_MOST_WAITING = 32
 # How long a request waits for an identity, and for embeddings, which are large.
 _IDENTITY_SECONDS, _EMBEDDINGS_SECONDS = 0.5, 3
+_CLEAR_SECONDS = 20
 
 
 def _name(key: str) -> bytes:
@@ -25,11 +28,12 @@ def _name(key: str) -> bytes:
 
 
 class Stored:
-    """A read that is slow is a miss, and no request waits for a write. The engine writes the embeddings."""
+    """A read that is slow is a miss, and no request waits for a write. The engine writes its own embeddings."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._threads = Threads(_THREADS, "stored")
+        self._threads = Threads(_THREADS, "stored-read")
+        self._writers = Threads(1, "stored-write")
 
     async def _within(self, seconds: float, work: Callable[[], T | None]) -> T | None:
         if not self._threads.is_stuck():
@@ -55,12 +59,25 @@ class Stored:
             with contextlib.suppress(packing.Unpackable):
                 self._folder.write(_name(key), packing.pack(items))
 
-        if not self._threads.is_stuck():
-            self._threads.submit(write)
+        if not self._writers.is_stuck():
+            self._writers.submit(write)
+
+    def keep_embeddings(self, packed: Mapping[str, bytearray | memoryview]) -> None:
+        """Those that have come from an encoder."""
+
+        def write() -> None:
+            for name, data in packed.items():
+                self._folder.write(embeddings.key(name), data)
+
+        if self._writers.waiting < _MOST_WAITING:
+            self._writers.submit(write)
 
     async def clear(self) -> bool:
+        """Returns whether the folder has been emptied in time."""
+        if self._writers.is_stuck():
+            return False
         try:
-            await asyncio.wrap_future(self._threads.submit(self._folder.clear))
-        except OSError:
+            await asyncio.wait_for(asyncio.wrap_future(self._writers.submit(self._folder.clear)), _CLEAR_SECONDS)
+        except OSError:  # A timeout is one too.
             return False
         return True

@@ -46,7 +46,7 @@ class PrefillAids:
         """`plan` has what names the request's KV."""
         fields, call, worker = reading.request.fields, self._call, self._worker
         self._plan, self._options = plan, {name: fields[name] for name in MEDIA_OPTIONS if name in fields}
-        scored = "prompt_logprobs" in fields or fields.get("echo")  # Such a prompt is never read from the cache.
+        scored = fields.get("prompt_logprobs") is not None or fields.get("echo")  # It is never read from the cache.
         early = worker.engine.facts.shares_prefixes and not (scored or call.hint.tier)
         return Aids(self._encode if call.encoders and worker.info.takes_embeddings else None, self if early else None)
 

@@ -1,5 +1,6 @@
 """What the worker's own process may ask of the engine's core, beside vLLM's calls. Runs in the engine's process."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import msgspec
@@ -29,6 +30,9 @@ def _empty_caches(core: Any) -> bool:
     scheduler = core.scheduler
     if (cache := scheduler.kv_cache_manager).usage or not scheduler.reset_prefix_cache():
         cache.evict_blocks(set(range(len(cache.block_pool.blocks))))
+    # Making room for an item as large as all that no request uses evicts all of that from the encoder's cache.
+    unused = (outputs := scheduler.encoder_cache_manager).num_freeable_slots
+    outputs.can_allocate(SimpleNamespace(get_num_encoder_embeds=lambda _: unused), 0, unused, 0)
     return bool(scheduler.reset_connector_cache())
 
 

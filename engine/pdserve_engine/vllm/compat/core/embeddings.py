@@ -5,6 +5,7 @@ out from the first rank, to the worker's own process on an encoder, and otherwis
 """
 
 import functools
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,8 @@ from vllm.platforms import current_platform
 
 from pdserve_engine.folder import Folder
 from pdserve_engine.process.threads import Threads
+
+logger = logging.getLogger(__name__)
 
 FIELD = "pdserve_embeddings"
 
@@ -128,5 +131,7 @@ class Connector(ECConnectorBase):  # type: ignore[misc]
                 self.__socket.send_multipart([mm_hash.encode(), pack(tensor)], copy=False)
             elif self.__folder and not self.__folder.has(key(mm_hash)):
                 self.__folder.write(key(mm_hash), pack(tensor))
+        except Exception:  # Nobody reads this thread's results.
+            logger.exception("an item's embeddings could not be passed on")
         finally:
             self.__waiting.pop(mm_hash, None)

@@ -1,5 +1,6 @@
 """vLLM's offloading connector, which here never holds a request up, and stores only KV that has been computed."""
 
+import logging
 import time
 from collections import Counter
 from typing import Any
@@ -22,6 +23,11 @@ _PATIENCE_SECONDS, _PATIENCE_TOKEN_SECONDS = 1, 50e-6
 _SETTLE_SECONDS = 1
 _TIERS = {"host": "ram", "disk": "disk"}
 _FOLLOW = 0.1
+
+# At its end, vLLM would warn that it cannot remove the name which `regions.unlink` has removed.
+logging.getLogger("vllm.v1.kv_offload.cpu.shared_offload_region").addFilter(
+    lambda record: not (record.exc_info and record.exc_info[0] is FileNotFoundError)
+)
 
 
 # vLLM finds a connector's metrics by this name.
