@@ -11,6 +11,7 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, 
 
 from pdserve_engine.types import Job, Plan, Prompt
 from pdserve_engine.vllm.compat.core import chunks, clocks, continuing, guard
+from pdserve_engine.vllm.compat.core.connector import NixlConnector
 from tests.simulated.engine import TOKEN, Engine, resolve
 from tests.simulated.prefill import BLOCK, handoff, holders_clock  # noqa: F401
 
@@ -97,7 +98,7 @@ def test_an_expired_load_fails_and_is_not_cached_and_an_expired_wait_is_a_preemp
 
 @pytest.mark.parametrize("late", [False, True], ids=["in time", "expired"])
 def test_an_engine_with_one_rank_schedules_a_request_as_soon_as_its_kv_has_arrived(monkeypatch, late):
-    rank = MagicMock(**{"take_loaded.return_value": set()})
+    rank = MagicMock(NixlConnector, **{"take_loaded.return_value": set()})
     monkeypatch.setattr(guard, "has_kv_transfer_group", lambda: True)
     monkeypatch.setattr(guard, "get_kv_transfer_group", lambda: rank)
     decode = engine("decode", 70)

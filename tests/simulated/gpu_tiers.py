@@ -62,7 +62,7 @@ class Tiered(Engine):
 
 @pytest.mark.parametrize("flag", [RAM, f"--kv-transfer-config={json.dumps(PUBLISHED)}"], ids=["flag", "published"])
 def test_an_evicted_prompt_comes_from_ram_under_our_scheduler_and_behind_nixl(flag):
-    engine = Tiered(flag)
+    engine = Tiered(flag, "--block-size=16")
     assert isinstance(engine.scheduler, guard.GuardedAsyncScheduler) and type(engine.nixl).__name__ == "NixlConnector"
     others = [[number] * 900 for number in range(3)]
     assert engine.hits(PROMPT, *others, PROMPT) == {"ram": WHOLE_CHUNKS}

@@ -91,6 +91,7 @@ def test_a_disk_that_hangs_or_is_gone_holds_no_request_up(tiers):
         assert tiers.on_decode_alone(text("meanwhile")) == 0
     finally:
         os.close(os.open(file, os.O_WRONLY | os.O_NONBLOCK))
+        file.unlink(missing_ok=True)
     moved = tiers.folder.rename(tiers.folder.with_name("moved"))
     tiers.folder.write_text("no folder")
     assert tiers.ask({"messages": interleaved(part("image", picture(7)), "Hello. " * 200)}) == 0

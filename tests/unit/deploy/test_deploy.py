@@ -211,10 +211,9 @@ def _with(component, role):
 
 def test_the_tiers_fit_their_volumes():
     shape, pod, args = _with("tiers", "prefill")
-    engine = EngineConfig(role="prefill", model="m", kv_port=args.kv_port, flags=args.engine_flags)
     volumes = {each["name"]: each for each in pod["spec"]["volumes"]}
     claim = shape.one("PersistentVolumeClaim", volumes["kv"]["persistentVolumeClaim"]["claimName"])
-    assert flags.parse(engine, "cuda").args.kv_offloading_size < int(volumes["shm"]["emptyDir"]["sizeLimit"][:-2])
+    assert flags.read(args.engine_flags).args.kv_offloading_size < int(volumes["shm"]["emptyDir"]["sizeLimit"][:-2])
     assert args.kv_cache_dir_size < int(claim["spec"]["resources"]["requests"]["storage"][:-2])
     assert {"name": "kv", "mountPath": "/kv"} in pod["spec"]["containers"][0]["volumeMounts"]
     assert str(args.kv_cache_dir).startswith("/kv/")

@@ -40,6 +40,8 @@ class Release:
     """The engine describes its cache groups with a dataclass, not with a dictionary."""
     lazy_promotions: bool = False
     """A secondary tier asks for a load's place in RAM itself."""
+    compile_factors: bool = False
+    """A config gives what affects its computation, and no longer a hash of that."""
     device_runtimes: bool = False
     """A platform registers how it copies KV to RAM."""
 
@@ -57,7 +59,7 @@ _0_33 = replace(
     marks_cut_responses=True,
     limits_decoded_bytes=True,
 )
-_0_34 = replace(_0_33, series=(0, 34), first_runner=False, early_cache_usage=True)
+_0_34 = replace(_0_33, series=(0, 34), first_runner=False, early_cache_usage=True, compile_factors=True)
 _0_35 = replace(_0_34, series=(0, 35), pipeline_prefill=True, tool_search=True, template_kwargs_by_mode=True)
 _0_36 = replace(
     _0_35,

@@ -2,9 +2,11 @@
 
 import json
 import os
+from typing import Any
 
 import vllm
 from vllm.config import VllmConfig
+from vllm.config.utils import hash_factors
 from vllm.platforms import current_platform
 
 from pdserve_engine.config import EngineConfig
@@ -12,6 +14,7 @@ from pdserve_engine.envelope import digest
 from pdserve_engine.errors import SetupError, unsupported
 from pdserve_engine.folder import Folder
 from pdserve_engine.vllm import weights
+from pdserve_engine.vllm.compat import releases
 from pdserve_engine.vllm.startup import connector_flags
 
 FolderSettings = tuple[str, int, str]
@@ -34,14 +37,21 @@ def check(resolved: VllmConfig, config: EngineConfig) -> None:
         raise unsupported(flag, "it needs weights from a folder or the hub, so that a change of them shows")
 
 
+def _hash(config: Any) -> str:
+    """Covers the settings in one of vLLM's configs that affect what the model computes."""
+    return str(
+        hash_factors(config.compile_factors()) if releases.installed().compile_factors else config.compute_hash()
+    )
+
+
 def _namespace(resolved: VllmConfig) -> str:
     """Names all that changes KV, identities or embeddings, but for what a block's own hash and layout cover."""
     model, cache, drafter = resolved.model_config, resolved.cache_config, weights.of_drafter(resolved)
     media, attention = model.multimodal_config, resolved.attention_config
     parts = [
         (vllm.__version__, current_platform.device_type, current_platform.get_device_capability()),
-        (weights.of_model(resolved).wait(), drafter and drafter.wait(), model.compute_hash()),
-        (cache.cache_dtype, cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype, attention.compute_hash()),
+        (weights.of_model(resolved).wait(), drafter and drafter.wait(), _hash(model)),
+        (cache.cache_dtype, cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype, _hash(attention)),
         media and (media.mm_processor_kwargs, media.media_io_kwargs),
         resolved.lora_config and resolved.lora_config.enable_tower_connector_lora,
         resolved.kv_events_config is not None,  # An identity then has one more hash.

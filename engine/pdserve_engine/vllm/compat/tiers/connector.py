@@ -35,7 +35,7 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):  # type: ig
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         settings, groups = vllm_config.kv_transfer_config.kv_connector_extra_config, kv_cache_config.kv_cache_groups
         if len(groups) == 1 and settings.keys().isdisjoint(("block_size", "blocks_per_chunk")):
-            settings["blocks_per_chunk"] = max(1, _CHUNK_TOKENS // groups[0].kv_cache_spec.block_size)
+            settings["blocks_per_chunk"] = max(1, _CHUNK_TOKENS // vllm_config.cache_config.block_size)
         if current_platform.is_cpu():
             cpu_copies.install()
         super().__init__(vllm_config, role, kv_cache_config)
