@@ -9,7 +9,7 @@ LOCK := $(COMPILE) pyproject.toml --group dev --extra bench
 # Without cached bytecode, every engine would compile another release of vLLM anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test own-engines shared-engines test-slow test-fast test-families test-clients test-operations lint proto docs lock bench chaos vllm-drift
+.PHONY: install demo test own-engines shared-engines scripted-routers scripted-rest test-slow test-fast test-families test-clients test-operations lint proto docs lock bench chaos vllm-drift
 
 install: $(INSTALLED)
 
@@ -35,20 +35,27 @@ ifdef VLLM
 else ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
-	$(MAKE) --jobs=$(if $(filter cuda,$(DEVICE)),1,2) --keep-going --output-sync=target own-engines shared-engines
+	$(MAKE) --jobs=$(if $(filter cuda,$(DEVICE)),1,3) --keep-going --output-sync=target shared-engines scripted-routers scripted-rest
 endif
 
-# The two halves of `make test`. Each leaves a core idle for much of its time. Engines that start on one GPU at
+# The parts of `make test`. Each leaves a core idle for much of its time. Engines that start on one GPU at
 # once misjudge its free memory, so there they take turns.
 PYTEST := $(BIN)/pytest -m "not slow"
 
 own-engines: lint
 	$(PYTEST) tests/e2e/own_engines
-	$(PYTEST) tests/integration
+
+# These mostly wait, but not well while engines start.
+scripted-routers: own-engines
+	$(PYTEST) tests/integration/router
+
+scripted-rest: own-engines
+	$(PYTEST) tests/integration --ignore=tests/integration/router --ignore=tests/integration/tools
 
 shared-engines:
 	$(PYTEST) tests/unit tests/simulated
 	$(PYTEST) tests/e2e/shared_stack tests/e2e/destructive
+	$(PYTEST) tests/integration/tools
 
 test-slow: install
 	$(BIN)/pytest -m slow $(ARGS)
