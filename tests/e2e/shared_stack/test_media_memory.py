@@ -158,15 +158,17 @@ def test_two_keys_that_use_one_id_get_their_own_answers(stack):
 
 def test_photos_of_48_megapixels_are_decoded_two_at_a_time(stack):
     photos = [part("image", encoded(pattern(next(SEEDS), 8000, 6000), "JPEG")) for _ in range(4)]
-    body = {"messages": user("Hi", *photos), "mm_processor_kwargs": {"max_pixels": 256 * 256}, "max_tokens": 1}
+    options = {"mm_processor_kwargs": {"max_pixels": 256 * 256}, "max_tokens": 1}
     seen, growth = set(), peak_growth(stack.prefill.family()[0])
-    with ThreadPoolExecutor(1) as threads:
-        asking = threads.submit(http.ask, stack.router, body)
-        while not wait([asking], 0.05).done:
+    with ThreadPoolExecutor(2) as threads:
+        bodies = [{"messages": user("Hi", *some), **options} for some in (photos[:2], photos[2:])]
+        asking = [threads.submit(http.ask, stack.router, body) for body in bodies]
+        while wait(asking, 0.05).not_done:
             exposed = stack.prefill.get("/metrics")
             states = ({"stage": "decoded", "state": state} for state in ("held", "waiting"))
             seen.add(tuple(sum_of_samples(exposed, PIXELS, labels) for labels in states))
-    assert asking.result()["choices"] and max(held for held, _ in seen) == 96e6 and any(waiting for _, waiting in seen)
+    assert all(each.result()["choices"] for each in asking)
+    assert max(held for held, _ in seen) == 96e6 and any(waiting for _, waiting in seen)
     assert growth() < 1600
     assert stack.prefill.metric(PIXELS) == 0
 
