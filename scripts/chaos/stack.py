@@ -16,7 +16,7 @@ _REAL = {
     "encode": SMALL_ENGINE,
 }
 # So are the tiers. All the workers share the folder.
-_TIERS = ("--kv-offloading-size=0.02", "--kv-cache-dir-size=0.06")
+_TIERS = ("--kv-offloading-size=0.04", "--kv-cache-dir-size=0.08")
 _SCRIPTED = {
     "prefill": ("--engine=scripted", "--num-gpu-blocks-override=10000"),
     "decode": ("--engine=scripted", "--step-ms=4", "--num-gpu-blocks-override=300", "--max-num-seqs=24"),
