@@ -1,7 +1,7 @@
 """Asks the workers which files a caller's media ids name, and tells them when an id has a new file.
 
 Every worker is told, so a lookup asks only a few, however large the fleet is. A worker that one router cannot reach
-misses that router's news without knowing it, so an id's holder and two other workers have to agree.
+misses that router's news without knowing it, so more are asked unless two besides the holder know the id.
 """
 
 import asyncio
