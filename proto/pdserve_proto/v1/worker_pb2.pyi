@@ -226,14 +226,26 @@ class FindMediaResponse(_message.Message):
     def __init__(self, media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ..., told: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ...) -> None: ...
 
 class ForgetMediaRequest(_message.Message):
-    __slots__ = ("caller", "cache_salt", "media")
+    __slots__ = ("caller", "cache_salt", "media", "unreached", "all_holders")
     CALLER_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     MEDIA_FIELD_NUMBER: _ClassVar[int]
+    UNREACHED_FIELD_NUMBER: _ClassVar[int]
+    ALL_HOLDERS_FIELD_NUMBER: _ClassVar[int]
     caller: str
     cache_salt: str
     media: _containers.RepeatedCompositeFieldContainer[NamedMedia]
-    def __init__(self, caller: _Optional[str] = ..., cache_salt: _Optional[str] = ..., media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ...) -> None: ...
+    unreached: Unreached
+    all_holders: bool
+    def __init__(self, caller: _Optional[str] = ..., cache_salt: _Optional[str] = ..., media: _Optional[_Iterable[_Union[NamedMedia, _Mapping]]] = ..., unreached: _Optional[_Union[Unreached, _Mapping]] = ..., all_holders: _Optional[bool] = ...) -> None: ...
+
+class Unreached(_message.Message):
+    __slots__ = ("router_id", "workers")
+    ROUTER_ID_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    router_id: str
+    workers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, router_id: _Optional[str] = ..., workers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ForgetMediaResponse(_message.Message):
     __slots__ = ()
@@ -706,7 +718,7 @@ class WatchStatusRequest(_message.Message):
     def __init__(self, router_id: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., forget_holders: _Optional[bool] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("state", "requests", "running", "waiting", "kv_blocks_used", "engine_silent_seconds", "closing", "backlog", "streams", "speeds", "seen", "cache_resets", "prompt_tokens", "cached_tokens", "holders_seconds", "fetching", "adapters", "uptime_seconds", "tiers", "failing_encoders")
+    __slots__ = ("state", "requests", "running", "waiting", "kv_blocks_used", "engine_silent_seconds", "closing", "backlog", "streams", "speeds", "seen", "cache_resets", "prompt_tokens", "cached_tokens", "holders_seconds", "fetching", "adapters", "uptime_seconds", "tiers", "failing_encoders", "unreached")
     class FailingEncodersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -734,6 +746,7 @@ class WorkerStatus(_message.Message):
     UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TIERS_FIELD_NUMBER: _ClassVar[int]
     FAILING_ENCODERS_FIELD_NUMBER: _ClassVar[int]
+    UNREACHED_FIELD_NUMBER: _ClassVar[int]
     state: WorkerState
     requests: int
     running: int
@@ -754,4 +767,5 @@ class WorkerStatus(_message.Message):
     uptime_seconds: float
     tiers: _containers.RepeatedCompositeFieldContainer[Tier]
     failing_encoders: _containers.ScalarMap[str, str]
-    def __init__(self, state: _Optional[_Union[WorkerState, str]] = ..., requests: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_used: _Optional[int] = ..., engine_silent_seconds: _Optional[float] = ..., closing: _Optional[bool] = ..., backlog: _Optional[_Union[Work, _Mapping]] = ..., streams: _Optional[int] = ..., speeds: _Optional[_Union[Speeds, _Mapping]] = ..., seen: _Optional[_Iterable[_Union[SeenPrompt, _Mapping]]] = ..., cache_resets: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., holders_seconds: _Optional[float] = ..., fetching: _Optional[int] = ..., adapters: _Optional[_Union[AdapterState, _Mapping]] = ..., uptime_seconds: _Optional[float] = ..., tiers: _Optional[_Iterable[_Union[Tier, _Mapping]]] = ..., failing_encoders: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    unreached: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, state: _Optional[_Union[WorkerState, str]] = ..., requests: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_used: _Optional[int] = ..., engine_silent_seconds: _Optional[float] = ..., closing: _Optional[bool] = ..., backlog: _Optional[_Union[Work, _Mapping]] = ..., streams: _Optional[int] = ..., speeds: _Optional[_Union[Speeds, _Mapping]] = ..., seen: _Optional[_Iterable[_Union[SeenPrompt, _Mapping]]] = ..., cache_resets: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., holders_seconds: _Optional[float] = ..., fetching: _Optional[int] = ..., adapters: _Optional[_Union[AdapterState, _Mapping]] = ..., uptime_seconds: _Optional[float] = ..., tiers: _Optional[_Iterable[_Union[Tier, _Mapping]]] = ..., failing_encoders: _Optional[_Mapping[str, str]] = ..., unreached: _Optional[_Iterable[str]] = ...) -> None: ...

@@ -10,7 +10,7 @@ import grpc
 from pdserve.contract.revision import REVISION
 from pdserve.router.fleet.worker_client import WorkerClient
 from pdserve.router.scheduling.view import OVERDUE_SECONDS, FleetView, role_of
-from pdserve.runtime import clock, text
+from pdserve.runtime import text
 from pdserve.transport import net
 from pdserve_engine.process.tasks import Background
 from pdserve_proto.v1 import worker_pb2 as wb
@@ -68,8 +68,6 @@ class Connection:
         """What answers at the address, even if it is left out."""
         self._roles: Set[str] = frozenset()
         self.missed_holders = False
-        self._expected_until = 0.0
-        """Until when a worker whose connection broke may be expected back."""
         """The router has told its workers of a media id, which a worker that joins later has missed."""
         self._timeout = fleet.config.worker_timeout_seconds
         self._borrows = fleet.config.placement == "auto"
@@ -99,18 +97,22 @@ class Connection:
             return f"it is {kind}, but was given as --{min(self._roles)}"
         return "its name no longer leads to it" if len(self.aliases) > 1 else "the router's file no longer names it"
 
-    def tell_holders(self, request: wb.ForgetMediaRequest) -> asyncio.Task[None] | None:
-        """The task ends when the worker has been told, has forgotten all that it was told, or is out of reach."""
-        worker, self.missed_holders = self._watched, True
-        return self._clean_up.spawn(self._tell(worker, request)) if worker and worker.role != "encode" else None
+    @property
+    def misses_news(self) -> bool:
+        """Whether a worker here would not hear of a media id's new file."""
+        return self.role != "encode" and (self.worker is None or self.worker.lost.is_set())
 
-    async def _tell(self, worker: WorkerClient, request: wb.ForgetMediaRequest) -> None:
-        """A worker whose connection has just broken still answers other routers, and forgets only when it is back."""
-        if not worker.lost.is_set():
-            await worker.forget_media(request)
-        if worker.lost.is_set():  # If it is still the one at this address, its loss is news.
-            left = self._timeout if worker is self.worker else self._expected_until - clock.now()
-            await asyncio.wait([worker.comes_back], timeout=max(0, left))
+    @property
+    def worker_names(self) -> list[str]:
+        """What other routers may know the worker here by."""
+        return [self.address, self._watched.id] if self._watched else [self.address]
+
+    def tell_holders(self, request: wb.ForgetMediaRequest) -> asyncio.Task[None] | None:
+        """The task ends when the worker has been told, or is lost."""
+        worker, self.missed_holders = self._watched, True
+        if worker and worker.role != "encode" and not worker.lost.is_set():
+            return self._clean_up.spawn(worker.forget_media(request))
+        return None
 
     async def run(self) -> None:
         refusals = 0
@@ -171,7 +173,6 @@ class Connection:
                     await asyncio.sleep(OVERDUE_SECONDS)
                     return _ENGINE_LOST
             finally:
-                self._expected_until = 0 if silence.done() or worker.gave_notice else clock.now() + self._timeout
                 worker.lose()
                 self._remove(worker)
             ended = (each.result() for each in (statuses, silence) if each.done())

@@ -12,6 +12,7 @@ from pdserve.router.fleet import pairing
 from pdserve.router.fleet.connection import Connection
 from pdserve.router.fleet.discovery import Discovery
 from pdserve.router.fleet.health import Health
+from pdserve.router.fleet.holders import Holders
 from pdserve.router.fleet.worker_client import WorkerClient
 from pdserve.router.scheduling.view import FleetView, GroupKey
 from pdserve.runtime import clock
@@ -59,7 +60,7 @@ class Pool(FleetView[WorkerClient]):
         self.standings = self.health.standings
         self._was_warm = False
         self._open_channel = open_channel
-        self._told_holders = False
+        self.holders = Holders(self.router_id, self.connections)
         self._changed = asyncio.Event()
         self._explained: dict[str, str] = {}
 
@@ -72,6 +73,7 @@ class Pool(FleetView[WorkerClient]):
         self._announce()
 
     async def close(self) -> None:
+        await self.holders.close()
         await self._discovery.close()
 
     def by_role(self) -> list[Connection]:
@@ -96,18 +98,13 @@ class Pool(FleetView[WorkerClient]):
                 return model
         return "" if model else self.models.default()
 
-    def tell_holders(self, request: wb.ForgetMediaRequest) -> list[asyncio.Task[None]]:
-        """Each task ends when one worker has been told, or is sure to forget all that it was told."""
-        self._told_holders = True
-        return [task for connection in self.connections if (task := connection.tell_holders(request))]
-
     def next_change(self) -> asyncio.Event:
         return self._changed
 
     def _connect(self, address: str, name: str | None) -> Connection:
         channel = self._open_channel(address, self.config.worker_tls, name)
         connection = Connection(address, name, channel, self, self.regroup)
-        connection.missed_holders = self._told_holders
+        connection.missed_holders = self.holders.ever_told
         return connection
 
     def regroup(self) -> None:
@@ -133,6 +130,7 @@ class Pool(FleetView[WorkerClient]):
             if (reason := explained[worker.id]) and reason != self._explained.get(worker.id):
                 logger.warning("worker left out", extra={"address": worker.address, "reason": reason})
         self._explained = explained
+        self.holders.follow()
         self.health.follow([*self.pairs(), *((None, worker) for worker in decodes if not self.partners(worker))])
         self._announce()
 

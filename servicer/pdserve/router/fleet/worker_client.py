@@ -49,6 +49,7 @@ class WorkerClient(WorkerView):
         """The router's settings no longer lead to it, so it gets no new requests."""
         self.told_since = math.inf
         """Since when it has known the holders of media ids."""
+        self._reported: wb.Unreached | None = None
         self.adapter_state = wb.AdapterState()
         self.failing_adapters: dict[str, str] = {}
         """Why it has not taken the latest record of a name."""
@@ -63,6 +64,11 @@ class WorkerClient(WorkerView):
     def serving(self) -> bool:
         return self.status.state == wb.WORKER_STATE_SERVING and not self.leaving and not self.lost.is_set()
 
+    @property
+    def misses_news(self) -> bool:
+        """Whether some router has reported that it cannot tell this worker of media ids."""
+        return self.id in self.fleet.unreached or self.address in self.fleet.unreached
+
     def look(self) -> float:
         """Call it often. Returns the time since the last call, which is long only if the router has stalled."""
         now = clock.now()
@@ -74,6 +80,9 @@ class WorkerClient(WorkerView):
     def update(self, status: wb.WorkerStatus) -> None:
         super().update(status)
         self.told_since = self.heard_at - status.holders_seconds
+        self.fleet.unreached.update(dict.fromkeys(status.unreached))
+        if self.misses_news:  # It must have no old file to name when the report is withdrawn, or lost.
+            self._send_later(self._common.ForgetMedia, wb.ForgetMediaRequest(all_holders=True))
         self._engine_alive_at = max(self._confirmed_at, self.heard_at - status.engine_silent_seconds)
         if self.role == "prefill" and self.serving:
             self._prefill_streams.keep_one_open()
@@ -254,6 +263,11 @@ class WorkerClient(WorkerView):
         except ServeError:
             if not self.lost.is_set():
                 self.lose()  # It is told to forget all of its holders when it joins again.
+
+    async def report_unreached(self, report: wb.Unreached) -> None:
+        if report != self._reported and not self.lost.is_set():
+            await self.forget_media(wb.ForgetMediaRequest(unreached=report))
+            self._reported = report
 
     async def decode(
         self,

@@ -1,7 +1,7 @@
 """Asks the workers which files a caller's media ids name, and tells them when an id has a new file.
 
-Every worker is told, so a lookup asks only a few, however large the fleet is. A worker that one router cannot reach
-misses that router's news without knowing it, so more are asked unless two besides the holder know the id.
+Every worker is told, so a lookup asks only a few, however large the fleet is. A router cannot tell or report a worker
+that its settings do not name yet, so more are asked unless two besides the holder know the id.
 """
 
 import asyncio
@@ -51,11 +51,13 @@ class MediaIds:
         """Each id's digest, size and holder. A silent worker is waited for only if the others do not know them all."""
         wanted, patient = [wb.NamedMedia(uuid=uuid) for uuid in uuids], False
         while True:
-            workers, now = self.pool.workers(), time.monotonic()
+            workers, now = [each for each in self.pool.workers() if not each.misses_news], time.monotonic()
             asked = self._best_informed([worker for worker in workers if patient or not worker.overdue(now)])
             seconds = None if patient else _SECOND_OPINION_SECONDS
             replies = await asyncio.gather(*(self.ask(worker, wanted, seconds=seconds) for worker in asked))
             told = await self._with_witnesses(dict(zip(asked, replies, strict=True)), workers)
+            if any(worker.misses_news for worker in workers):  # The report has come meanwhile.
+                continue
             found = {each.uuid: each for each in told}
             disputed = {each.uuid for each in told if each.digest != found[each.uuid].digest}
             if not (missing := [uuid for uuid in uuids if uuid not in found or uuid in disputed]):
@@ -81,6 +83,6 @@ class MediaIds:
         more = await asyncio.gather(*(self.ask(worker, doubted, seconds=_SECOND_OPINION_SECONDS) for worker in others))
         return [*(each for reply in more if reply for each in reply.told), *known]
 
-    def announce(self, media: Iterable[wb.NamedMedia]) -> list[asyncio.Task[None]]:
+    def announce(self, media: Iterable[wb.NamedMedia]) -> asyncio.Task[None]:
         request = wb.ForgetMediaRequest(caller=self.caller, cache_salt=self._cache_salt, media=media)
-        return self.pool.tell_holders(request)
+        return self.pool.holders.tell(request)

@@ -31,7 +31,7 @@ class OwnedMedia:
         self._named: Sequence[wb.NamedMedia] = ()
         self._fetched: list[wb.NamedMedia] = []
         self._was_evicted = self._reached_a_worker = False
-        self._notices: Sequence[asyncio.Task[None]] | None = None
+        self._notice: asyncio.Task[None] | None = None
 
     @contextlib.asynccontextmanager
     async def owned(self, wait_seconds: float) -> AsyncIterator[None]:
@@ -47,8 +47,8 @@ class OwnedMedia:
             self._owned.clear()
             if self._reached_a_worker:
                 self._announce({})
-            if self._notices and not (task and task.cancelling()):
-                await asyncio.wait(self._notices)
+            if self._notice and not (task and task.cancelling()):
+                await asyncio.wait([self._notice])
 
     async def _own_named(self, wait_seconds: float) -> None:
         self._named = named = await self._fleet.locate(self._ids.named)
@@ -117,6 +117,6 @@ class OwnedMedia:
 
         An id that was brought and not given loses its old file, since the caller may take it for given.
         """
-        if self._notices is None and (given or self._ids.brought):
+        if self._notice is None and (given or self._ids.brought):
             latest = {**{uuid: wb.NamedMedia(uuid=uuid) for uuid in self._ids.brought}, **given}
-            self._notices = self._fleet.announce(latest.values())
+            self._notice = self._fleet.announce(latest.values())

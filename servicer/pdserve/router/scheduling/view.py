@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
+from cachetools import TTLCache
 from msgspec.structs import replace
 
 from pdserve.contract.capacity import footprint_of
@@ -209,6 +210,8 @@ class FleetView(ABC, Generic[W]):
         """Decode workers that take only what is under way."""
         self.standings: Mapping[tuple[W | None, W], Standing] = {}
         """The pairs that are not sound. A decode worker that has no partner is paired with None."""
+        self.unreached: TTLCache[str, None] = TTLCache(math.inf, 2 * OVERDUE_SECONDS, clock.now)
+        """The addresses and ids of the workers that miss some router's news of media ids."""
         self.version = 0
         """Grows whenever it may have changed which workers can serve a request."""
         self.on_room: Callable[[], None] = lambda: None

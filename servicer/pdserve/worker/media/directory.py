@@ -2,12 +2,15 @@
 
 A router tells every worker before it ends a request that gave an id a file, and gives up only on a worker that it has
 lost. So a worker forgets everything when it has been silent for too long, and when such a router joins it again.
+Meanwhile the other workers pass on that router's report that it is unreached.
 """
 
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+
+from cachetools import TTLCache
 
 from pdserve.worker.media.files import FileRef, Files, Scope
 from pdserve_proto.v1 import worker_pb2 as wb
@@ -16,6 +19,8 @@ from pdserve_proto.v1 import worker_pb2 as wb
 _MARGIN_SECONDS = 0.25
 # After a freeze, calls that a router gave up on long ago are still to be read. The worker ignores them for this long.
 _THAW_SECONDS = 0.5
+# A router's report of unreached workers outlasts it by this long, so that the router that replaces it hears of them.
+_REPORT_SECONDS = 60
 
 
 class Directory:
@@ -26,6 +31,14 @@ class Directory:
         self._since = time.monotonic()
         self._deadlines: dict[object, float] = {}
         """The time at which each router gives up on this worker, unless it gets another status."""
+        self._reports: TTLCache[str, Sequence[str]] = TTLCache(math.inf, _REPORT_SECONDS)
+
+    @property
+    def unreached(self) -> list[str]:
+        return sorted({worker for workers in self._reports.values() for worker in workers})
+
+    def report(self, unreached: wb.Unreached) -> None:
+        self._reports[unreached.router_id] = list(unreached.workers)
 
     @property
     def seconds(self) -> float:
@@ -59,6 +72,8 @@ class Directory:
 
         def beat() -> None:
             self._forget_if_late()
+            if workers := self._reports.get(request.router_id):
+                self._reports[request.router_id] = workers  # It expires only once this router has gone.
             self._deadlines[beat] = time.monotonic() + (request.timeout_seconds or math.inf) - _MARGIN_SECONDS
 
         if request.forget_holders:

@@ -35,6 +35,10 @@ def find(files: Files, directory: Directory, request: wb.FindMediaRequest) -> wb
 
 def forget(files: Files, directory: Directory, request: wb.ForgetMediaRequest) -> None:
     scope = Scope(request.caller, request.cache_salt)
+    if request.all_holders:
+        directory.forget()
+    if request.HasField("unreached"):
+        directory.report(request.unreached)
     for latest in _bounded(request.media):
         directory.put(scope, latest)
         if files.digest_of(scope, latest.uuid) != latest.digest:

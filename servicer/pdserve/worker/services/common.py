@@ -55,6 +55,7 @@ class StatusServicer:
                         self._directory.forget()
                     status = worker.status(watcher)
                     status.holders_seconds = self._directory.seconds
+                    status.unreached.extend(self._directory.unreached)
                     await context.write(status)
                     await asyncio.sleep(_NEWS_SECONDS)
                     with contextlib.suppress(TimeoutError):

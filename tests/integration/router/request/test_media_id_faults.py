@@ -1,6 +1,7 @@
 """An id names its newest file or is a miss, and a request that has begun owns its files."""
 
 import asyncio
+import contextlib
 import signal
 
 import pytest
@@ -90,20 +91,57 @@ async def test_no_router_takes_an_old_file_from_a_worker_that_only_the_writer_ca
     assert await is_a_miss(cluster)
 
 
-async def test_no_reply_ends_until_a_worker_whose_connection_broke_is_back(cluster):
+@pytest.mark.parametrize("fault", ["refused", "silent"])
+@pytest.mark.parametrize("then", ["nothing", "all who knew end"])
+async def test_no_router_takes_an_old_file_from_all_the_workers_that_the_writer_has_lost(cluster, fault, then):
+    """The reader would ask just these three, and they agree on the old file."""
+    deaf = [await cluster.worker(role) for role in ("prefill", "decode")]
+    reader = await cluster.add_router()
+    await until(lambda: len(reader.serving()) == 2)
+    await until(lambda: all(each.status.holders_seconds > 0.5 for each in reader.router.pool.workers()))
+    deaf.append(holder := await cluster.worker("prefill"))
+    reader.router.reconfigure(cluster.changed(worker=[holder.address]))
+    async with contextlib.AsyncExitStack() as stack:
+        links = [await stack.enter_async_context(Relay(each.address)) for each in deaf]
+        addresses = [each.address for each in links]
+        writer = await cluster.add_router(prefill=[], decode=[], worker=addresses, worker_timeout_seconds=1)
+        await cluster.joined(*deaf)
+        for link in links:
+            link.cut() if fault == "silent" else await link.__aexit__()
+        await until(lambda: not writer.serving())
+        await until(lambda: all(each.status.holders_seconds > 2 for each in reader.router.pool.workers()))
+        others = [await cluster.worker(role) for role in ("prefill", "decode")]
+        for cluster.router in (writer, reader):
+            more = [*cluster.router.router.config.worker, *(each.address for each in others)]
+            cluster.router.router.reconfigure(cluster.changed(worker=more))
+            await cluster.joined(*others)
+        await said(cluster, b"cat", headers=on(holder))
+        cluster.router = writer
+        expected = await said(cluster, b"dog")
+        cluster.router = reader
+        if then == "nothing":
+            assert await said(cluster, None) == expected
+        else:
+            await writer.kill()
+            await cluster.joined(*await restart(cluster, *others))
+            await until(lambda: not reader.router.pool.unreached)
+            assert await is_a_miss(cluster)
+
+
+async def test_a_worker_is_believed_again_once_the_writer_has_it_back(cluster):
     holder, other, decode = [await cluster.worker(role) for role in ("prefill", "prefill", "decode")]
     async with Relay(holder.address) as link:
-        await cluster.add_router(prefill=[link.address, other.address])
+        router = await cluster.add_router(prefill=[link.address, other.address])
         await cluster.joined(holder, other, decode)
-        await said(cluster, b"cat", headers=on(link))
-        link.cut()
-        await link.refuse_for(0)
-        await until(lambda: holder.id not in cluster.router.serving())
-        sending = asyncio.create_task(said(cluster, b"dog"))
-        assert not (await asyncio.wait([sending], timeout=0.5))[0]
-        link.mend()
-        await sending
-        assert holder.id in cluster.router.serving()
+        await link.__aexit__()
+        await said(cluster, b"dog", headers=on(other))
+        assert holder.id in router.router.pool.unreached
+        await link.__aenter__()
+        await until(lambda: not router.router.pool.unreached)
+        await cluster.joined(holder)
+        expected = await said(cluster, b"cat", headers=on(link))
+        await cluster.joined(*await restart(cluster, other, decode))
+        assert await said(cluster, None) == expected
 
 
 async def test_a_worker_that_a_router_had_not_reached_forgets_an_old_file(cluster):
