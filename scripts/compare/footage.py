@@ -1,6 +1,5 @@
 """Video as a camera makes it. `pdserve bench` writes only the frames that a model samples, which decode far faster."""
 
-import base64
 import io
 import random
 from fractions import Fraction
@@ -10,6 +9,7 @@ from PIL import ImageChops
 
 from pdserve.tools.bench.targets.target import Body
 from pdserve.tools.bench.workloads import media
+from scripts import samples
 
 SECONDS, SIZE, FRAMES_PER_SECOND = 30, (1280, 720), 30
 
@@ -34,5 +34,4 @@ def video() -> Body:
                 copy.time_base, copy.duration = Fraction(1, FRAMES_PER_SECOND), 1
                 copy.pts, copy.dts = start + (packet.pts or 0), start + (packet.dts or 0)
                 container.mux(copy)
-    url = f"data:video/mp4;base64,{base64.b64encode(file.getbuffer()).decode()}"
-    return {"type": "video_url", "video_url": {"url": url}}
+    return samples.part("video", file.getvalue(), "video/mp4")

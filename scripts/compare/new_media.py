@@ -9,6 +9,7 @@ import aiohttp
 
 from pdserve.tools.bench.targets.target import Body
 from pdserve.tools.bench.workloads import media
+from scripts import samples
 from scripts.compare import footage, serving
 from scripts.compare.serving import Figures
 from scripts.compare.stack import Failed, Stack
@@ -18,7 +19,7 @@ PHOTO_SIZE = (4000, 3000)
 
 
 def picture(size: media.Size) -> Body:
-    return {"type": "image_url", "image_url": {"url": media.picture(size, random.Random())}}
+    return samples.part("image", media.picture(size, random.Random()))
 
 
 def photo() -> Body:

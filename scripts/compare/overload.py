@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from pdserve.tools.bench.targets.target import BenchRecord
 from pdserve.tools.bench.workloads.synthetic import Synthetic
+from scripts.compare import goodput
 from scripts.compare.serving import Figures
 from scripts.compare.stack import Stack
 
@@ -68,7 +69,6 @@ async def measure(stack: Stack) -> Figures:
     streams = [*ordinary, *urgent]
     for workload, count, tokens in _BURSTS:
         streams += await _closed(stack, stack.payloads(workload, tokens, count), count)
-    gaps = (after - before for record in streams for before, after in itertools.pairwise(record.chunks))
     return {
         **{f"overload_{n}_callers_per_second": rate for n, rate in rates.items()},
         "overload_per_second": _rate([*ordinary, *urgent]),
@@ -76,5 +76,5 @@ async def measure(stack: Stack) -> Figures:
         "overload_urgent_first_token_ms": _first_token_ms(urgent),
         # At the peak, a slot comes free this often.
         "overload_urgent_allowance_ms": 2 * _first_token_ms(unloaded) + 1000 / peak,
-        "overload_longest_pause_ms": 1000 * max(gaps),
+        "overload_longest_pause_ms": 1000 * max(map(goodput.longest_gap, streams)),
     }

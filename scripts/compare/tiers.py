@@ -1,20 +1,20 @@
 """KV in RAM and on disk: agents that overflow the GPU's cache, a video after a restart, and what the tiers cost."""
 
-import random
 import statistics
 from dataclasses import dataclass
 
 from pdserve.tools.bench.targets.target import BenchRecord, Body
-from pdserve.tools.bench.workloads.synthetic import Synthetic, words
-from scripts.compare import serving
+from pdserve.tools.bench.workloads.synthetic import Synthetic
+from scripts.compare import serving, turns
 from scripts.compare.serving import Figures
 from scripts.compare.stack import Stack
 from scripts.paced import pace
 
-# A quarter of an H100's cache, so that a round without tiers takes a quarter of the time. RAM holds every history.
+# The cache is a quarter of an H100's, so that a round without tiers takes a quarter of the time.
+# RAM holds every history.
 CACHE_TOKENS, RAM_TOKENS = 90_000, 540_000
 AGENTS, HISTORY_TOKENS, NEW_TOKENS, ANSWER_TOKENS = 12, 30_000, 200, 8
-_MESSAGES, _FRAME_TOKENS = 50, 5
+_MESSAGES = 50
 _UNIQUE, _REQUESTS, _CALLERS = Synthetic(input_tokens=2000), 96, 16
 
 
@@ -26,10 +26,7 @@ class Agents:
 
     @classmethod
     def new(cls) -> "Agents":
-        length, roles = HISTORY_TOKENS // _MESSAGES - _FRAME_TOKENS, ("user", "assistant") * (_MESSAGES // 2)
-        return cls(
-            [[{"role": role, "content": words(length, random.Random())} for role in roles] for _ in range(AGENTS)]
-        )
+        return cls([turns.text_history(_MESSAGES, HISTORY_TOKENS) for _ in range(AGENTS)])
 
     async def show(self, stack: Stack) -> Figures:
         return {"agents_new_first_token_ms": (await self.ask(stack))["agents_first_token_ms"]}
@@ -37,7 +34,7 @@ class Agents:
     async def ask(self, stack: Stack) -> Figures:
         records: list[BenchRecord] = []
         for history in self.histories:
-            result = {"role": "user", "content": words(NEW_TOKENS - 2 * _FRAME_TOKENS, random.Random())}
+            result = turns.tool_result(NEW_TOKENS)
             payload = stack.sender.target.encode({"messages": [*history, result], **stack.options(ANSWER_TOKENS)})
             records += await stack.sender.at_concurrency([payload], 1)
         stack.summed_up(records, ANSWER_TOKENS)

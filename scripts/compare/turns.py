@@ -1,7 +1,6 @@
 """An agent's turn: a short tool result after a long history that the stack has served."""
 
 import asyncio
-import base64
 import random
 import statistics
 from dataclasses import dataclass
@@ -35,16 +34,23 @@ def _screenshot(rng: random.Random) -> Body:
     draw.rectangle((0, 0, SCREEN[0], 2 * _LINE_PIXELS), fill=tuple(rng.randbytes(3)))
     for top in range(3 * _LINE_PIXELS, SCREEN[1], _LINE_PIXELS):
         draw.text((_LINE_PIXELS, top), words(rng.randrange(4, 32), rng), fill="black", font_size=13)
-    url = f"data:image/png;base64,{base64.b64encode(samples.encoded(image)).decode()}"
-    return {"type": "image_url", "image_url": {"url": url}}
+    return samples.part("image", samples.encoded(image), "image/png")
+
+
+def text_history(messages: int, tokens: int) -> list[Body]:
+    """New messages of the user and the assistant in turn, which come to this many tokens in all."""
+    rng, length = random.Random(), tokens // messages - _FRAME_TOKENS
+    return [{"role": "assistant" if n % 2 else "user", "content": words(length, rng)} for n in range(messages)]
+
+
+def tool_result(tokens: int) -> Body:
+    """A new message that adds this many tokens to a prompt, with the opening of the answer that follows it."""
+    return {"role": "user", "content": words(tokens - 2 * _FRAME_TOKENS, random.Random())}
 
 
 def history(screenshots: int) -> list[Body]:
-    """Messages of the user and the assistant in turn. The screenshots are spread evenly over the user's."""
-    rng, length = random.Random(), HISTORY_TOKENS // MESSAGES - _FRAME_TOKENS
-    messages: list[Body] = [
-        {"role": "assistant" if number % 2 else "user", "content": words(length, rng)} for number in range(MESSAGES)
-    ]
+    """An agent's history, with the screenshots spread evenly over the user's messages."""
+    rng, messages = random.Random(), text_history(MESSAGES, HISTORY_TOKENS)
     for number in range(screenshots):
         message = messages[2 * (number * MESSAGES // 2 // screenshots)]
         message["content"] = [_screenshot(rng), {"type": "text", "text": message["content"]}]
@@ -72,8 +78,7 @@ class Agent:
         target, records = stack.sender.target, []
         payload = target.encode({"messages": self.messages, **stack.options(ANSWER_TOKENS)})
         for _ in range(turns):
-            result = {"role": "user", "content": words(NEW_TOKENS - 2 * _FRAME_TOKENS, random.Random())}
-            payload = target.extended(payload, [target.encode_message(result)])
+            payload = target.extended(payload, [target.encode_message(tool_result(NEW_TOKENS))])
             await asyncio.sleep(TOOL_SECONDS)
             records.append(record := BenchRecord(answer=[]))
             await stack.sender.one(payload, record)
