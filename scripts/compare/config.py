@@ -51,8 +51,10 @@ OF_PLACEMENT = frozenset({"mixes", "goodput", "routers", "plan"})
 WITHOUT_MODEL = frozenset({"router", "choosing", "trace"})
 ON_THEIR_OWN = WITHOUT_MODEL | {"overload", "encoders", "tiers"}
 
-# All the paced stacks at once would not fit in 24 GB, and would be timed while they page. Each of these groups does.
+# The measures of media, which take the most memory.
 _HEAVY = {name for name, stacks in MEASURES.items() if stacks is _WITH_MEDIA} | {"prepared", "beside-videos"}
+# All the paced stacks at once would not fit in 24 GB, and would be timed while they page. Each of these groups fits.
+# A group is some stacks, and the measures that they take together.
 _FITTING = (
     ({SINGLE, RUST, SMG, DYNAMO, OURS}, MEASURES.keys() - _HEAVY - {"screenshots"}),
     ({SINGLE, SMG, DYNAMO, OURS}, {"screenshots"}),

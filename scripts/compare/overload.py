@@ -28,8 +28,8 @@ _BURSTS = (
 
 
 def _payloads(stack: Stack, count: int, priority: int = 0) -> list[bytes]:
-    """Their lengths differ, or every slot would come free in the same step. Urgent ones have the mean length, since it
-    is not known how many will be sent."""
+    """The answers' lengths differ, or every slot would come free in the same step. Urgent requests ask for the mean
+    length, since it is not known how many will be sent."""
     mixed = random.Random(0).sample(_ANSWER_TOKENS, len(_ANSWER_TOKENS))
     lengths = itertools.cycle([round(statistics.mean(mixed))] if priority else mixed)
     bodies = [body | {"max_tokens": next(lengths), "priority": priority} for body in stack.bodies(_PROMPT, 1, count)]

@@ -298,7 +298,7 @@ class Run:
     async def _start_beside(
         self, started: contextlib.AsyncExitStack, recipes: Sequence[Recipe], measure: str
     ) -> list[Stack]:
-        """Each shares what it can with the first."""
+        """Starts these stacks and warms them up. Each shares with the first any process that both have."""
         stacks: list[Stack] = []
         for recipe in recipes:
             stacks.append(await self._start(started, recipe, self._logs / measure, next(iter(stacks), None)))

@@ -150,30 +150,20 @@ class _Judge:
                 measure = f"First token, prepared {kind.label}, ms"
                 yield from self.beside(measure, f"{kind.name}_first_token_ms", [SINGLE], "at most", 0.1, ours)
 
-    def aids(self) -> Iterator[Verdict]:
+    def encoders(self) -> Iterator[Verdict]:
+        measure, figure = "First token of eight pages, with encoders, ms", "costly_pages_first_token_ms"
+        if ours := self.samples.median(figure, ENCODING):
+            yield from self.beside(measure, figure, [OURS], "at most", 0.7, ours)
+
+    def tiers(self) -> Iterator[Verdict]:
         agents = ("Mean first token of agents, with tiers, ms", "agents_first_token_ms")
-        for stack, measure, figure, other, relation, bound in (
-            (
-                ENCODING,
-                "First token of eight pages, with encoders, ms",
-                "costly_pages_first_token_ms",
-                OURS,
-                "at most",
-                0.7,
-            ),
-            (TIERED, *agents, OURS, "at most", 0.25),
-            (TIERED, *agents, SINGLE_TIERED, "at most", 0.6),
-            (
-                TIERED,
-                "First token, video after a restart, ms",
-                "seen_video_first_token_ms",
-                SINGLE_TIERED,
-                "at most",
-                0.15,
-            ),
-            (TIERED, "Requests per second with tiers, no repeats", "unique_per_second", OURS, "at least", 0.97),
+        for measure, figure, other, relation, bound in (
+            (*agents, OURS, "at most", 0.25),
+            (*agents, SINGLE_TIERED, "at most", 0.6),
+            ("First token, video after a restart, ms", "seen_video_first_token_ms", SINGLE_TIERED, "at most", 0.15),
+            ("Requests per second with tiers, no repeats", "unique_per_second", OURS, "at least", 0.97),
         ):
-            if ours := self.samples.median(figure, stack):
+            if ours := self.samples.median(figure, TIERED):
                 yield from self.beside(measure, figure, [other], relation, bound, ours)
 
     def overload(self) -> Iterator[Verdict]:
@@ -201,5 +191,6 @@ class _Judge:
 def judge(samples: Samples) -> list[Verdict]:
     """Judges each target whose figures this run has measured."""
     of = _Judge(samples)
-    kinds = [of.turns, of.new_text, of.tokens, of.placement, of.media, of.new_media, of.aids, of.overload, of.simulated]
+    kinds = [of.turns, of.new_text, of.tokens, of.placement, of.media, of.new_media]
+    kinds += [of.encoders, of.tiers, of.overload, of.simulated]
     return [verdict for kind in kinds for verdict in kind()]

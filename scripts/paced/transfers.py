@@ -34,7 +34,7 @@ class Transfers:
                 self._bus.start(job_id, len(job.dst_spec.block_ids) * self._block_tokens, time.perf_counter())
 
     def _slow_down_nixl(self, connector: Any) -> None:
-        """It holds whoever asks and when."""
+        """Makes NIXL report a load as under way until the emulated link has carried it, whoever asks and when."""
         real_state = connector.nixl_wrapper.check_xfer_state
 
         def state(handle: Any) -> Any:
@@ -60,7 +60,7 @@ def _held_back(finished: Callable[[], Iterable[Any]], carrier: pace.Link) -> Cal
 
 
 def _slow_down_disks() -> None:
-    """vLLM's disk tier and ours alike. It also lets a peer's tiers run on a CPU, as ours do."""
+    """Slows down vLLM's disk tier and ours alike. It also lets a peer's tiers run on a CPU, as ours do."""
     from vllm.v1.kv_offload.tiering.manager import TieringOffloadingManager
 
     from pdserve_engine.vllm.compat.tiers import cpu_copies
