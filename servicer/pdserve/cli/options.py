@@ -174,7 +174,22 @@ def fixed_keys(args: argparse.Namespace, given: Sequence[str]) -> dict[str, keys
     return {key.strip(): keys.Terms()} if key else {}
 
 
+def add_caller_credentials(parser: CommandParser, peer: str = "the router") -> None:
+    add_api_key(parser, "Send the first key in this file.")
+    add_client_tls(parser, "", peer)
+
+
+def caller_key(args: argparse.Namespace) -> str | None:
+    return next(iter(api_keys(args)), None)
+
+
+def url_tls(args: argparse.Namespace) -> Tls | None:
+    """The TLS settings for `--url`. They are refused with a URL that would not use them."""
+    if (tls := client_tls(args)) and not args.url.startswith("https:"):
+        raise SetupError("the TLS flags need a --url that starts with https://")
+    return tls
+
+
 def add_router_client(parser: CommandParser) -> None:
     parser.add("--router", "HOST:PORT", "The router's gRPC address.", address, "127.0.0.1:50051")
-    add_api_key(parser, "Send the first key in this file.")
-    add_client_tls(parser, "", "the router")
+    add_caller_credentials(parser)

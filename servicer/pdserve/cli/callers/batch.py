@@ -43,16 +43,13 @@ def add_arguments(parser: options.CommandParser, command: str) -> None:
     parser.add("--max-retries", "N", text, options.number(int, 0), RETRIES_FOR_MANY)
     parser.add("--timeout", "SECONDS", "A request fails if one attempt takes longer.", options.positive_seconds, 3600)
     parser.add_switch("--retry-failed", "Also send the requests that have failed in an earlier run.")
-    options.add_api_key(parser, "Send the first key in this file.")
-    options.add_client_tls(parser, "", "the router")
+    options.add_caller_credentials(parser)
 
 
 def _config(args: argparse.Namespace) -> batch.BatchConfig:
     if os.path.realpath(args.input_file) in {os.path.realpath(f"{args.output_file}{end}") for end in ("", ".partial")}:
         raise SetupError(f"the results would overwrite {args.input_file}: choose another --output-file")
-    if (tls := options.client_tls(args)) and not args.url.startswith("https:"):
-        raise SetupError("the TLS flags need a --url that starts with https://")
-    target = Target(args.url, next(iter(options.api_keys(args)), None), tls, args.max_retries, args.timeout)
+    target = Target(args.url, options.caller_key(args), options.url_tls(args), args.max_retries, args.timeout)
     return batch.BatchConfig(args.input_file, args.output_file, target, args.concurrency, args.retry_failed)
 
 

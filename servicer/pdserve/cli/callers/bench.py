@@ -81,8 +81,7 @@ def add_arguments(parser: CommandParser, command: str) -> None:
     add("--grpc", "HOST:PORT", "Measure a router's gRPC instead.", options.address)
     add("--api", "NAME", "chat or completions.", str, BenchConfig.api, choices=("chat", "completions"))
     add("--model", "NAME", "The model to ask for. The endpoint's first if not given.", str)
-    options.add_api_key(parser, "Send the first key in this file.")
-    options.add_client_tls(parser, "", "the endpoint")
+    options.add_caller_credentials(parser, "the endpoint")
 
     add("--dataset", "FILE", "Send the requests in this JSONL file instead of synthetic ones.", Path)
     add("--trace", "FILE", "Replay this trace in Mooncake's format, with its times, lengths and prefixes.", Path)
@@ -148,12 +147,8 @@ def _refuse_beside(args: argparse.Namespace, name: str, others: Iterable[str]) -
 
 def _replay(args: argparse.Namespace) -> Replay:
     _refuse_beside(args, "trace", _SET_BY_A_TRACE)
-    entries = trace.read(args.trace)
-    if args.requests and args.requests > len(entries):
-        raise SetupError(f"{args.trace} has {len(entries)} requests: lower --requests")
-    return Replay(
-        path=args.trace, entries=entries[: args.requests], context_tokens=args.context_tokens, too_long=args.too_long
-    )
+    entries = trace.read(args.trace, args.requests)
+    return Replay(path=args.trace, entries=entries, context_tokens=args.context_tokens, too_long=args.too_long)
 
 
 def _workload(args: argparse.Namespace) -> Synthetic | dataset.Dataset | Replay:
@@ -194,15 +189,13 @@ def _steps(args: argparse.Namespace, workload: Synthetic | dataset.Dataset | Rep
 
 def _config(args: argparse.Namespace) -> BenchConfig:
     _refuse_beside(args, "grpc", ["url"])
-    tls, workload = options.client_tls(args), _workload(args)
-    if tls and not args.grpc and not args.url.startswith("https:"):
-        raise SetupError("the TLS flags need a --url that starts with https://")
+    tls, workload = options.client_tls(args) if args.grpc else options.url_tls(args), _workload(args)
     limits = {name: getattr(args, f"goodput_{name}") for name in results.Limits.__struct_fields__}
     return BenchConfig(
         endpoint=args.grpc or args.url,
         grpc=bool(args.grpc),
         api=args.api,
-        api_key=next(iter(options.api_keys(args)), None),
+        api_key=options.caller_key(args),
         tls=tls,
         model=args.model and args.model.encode(errors="replace").decode(),
         workload=workload,

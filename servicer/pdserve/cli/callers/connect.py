@@ -13,9 +13,8 @@ from pdserve_engine.errors import ServeError, SetupError
 
 @contextlib.contextmanager
 def client(args: argparse.Namespace) -> Iterator[Client]:
-    key = next(iter(options.api_keys(args)), None)
     try:
-        with Client(args.router, api_key=key, tls=options.client_tls(args)) as connected:
+        with Client(args.router, api_key=options.caller_key(args), tls=options.client_tls(args)) as connected:
             yield connected
     except Unreachable:
         hint = "start one with `pdserve up`, or check --router and the TLS flags"

@@ -68,8 +68,7 @@ def add_arguments(parser: CommandParser, command: str) -> None:
     add("--requests", "N", text, number(int, 1, _MOST_REQUESTS))
 
     add("--router", "HOST:PORT", "Take the workers' speeds and sizes from this router's gRPC.", options.address)
-    options.add_api_key(parser, "Send the first key in this file.")
-    options.add_client_tls(parser, "", "the router")
+    options.add_caller_credentials(parser)
     add("--model", "NAME", "Which of the router's models, if it has several.", str)
     for name, (text, _) in _SPEEDS.items():
         add(f"{flag_of(name)}-ms", "MS", text, number(float, 0, 1e6))
@@ -97,10 +96,7 @@ def _workload(args: argparse.Namespace) -> Workload:
         return _mix(args)
     if name := next((name for name in _OF_A_MIX if getattr(args, name) is not None), None):
         raise SetupError(f"{flag_of(name)} has no effect with --trace: drop one of them")
-    entries = trace.read(args.trace)
-    if args.requests and args.requests > len(entries):
-        raise SetupError(f"{args.trace} has {len(entries)} requests: lower --requests")
-    return Workload.replaying(entries[: args.requests], args.speed or 1)
+    return Workload.replaying(trace.read(args.trace, args.requests), args.speed or 1)
 
 
 def _mix(args: argparse.Namespace) -> Workload:

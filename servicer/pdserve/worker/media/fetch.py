@@ -56,10 +56,6 @@ class Fetcher:
         self.settings = FetchSettings.from_environment()
         self._downloader = Downloader(policy, self.settings)
 
-    @property
-    def held_bytes(self) -> int:
-        return self.shares.total
-
     async def close(self) -> None:
         await self._downloader.close()
 
@@ -70,7 +66,7 @@ class Fetcher:
         scope: Scope,
         settled: Sequence[tuple[str, LoadedMedia]],
         earlier: Sequence[str],
-        on_loaded: Callable[[Media, LoadedMedia], None] = lambda item, file: None,
+        on_loaded: Callable[[Media, LoadedMedia], None],
     ) -> AsyncIterator[list[LoadedMedia]]:
         """Gives each item's file, whose bytes count as held until the block ends. A repeated source is read once.
 

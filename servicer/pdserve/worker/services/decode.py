@@ -155,9 +155,8 @@ class DecodeServicer:
                 case "start_part":
                     parts.add(call_id, request.start_part)
                 case "ahead":
-                    with contextlib.suppress(
-                        ServeError
-                    ):  # The `start` then fails for want of a plan, and settles its KV.
+                    # If the prompt is refused, its `start` fails for want of a plan, and settles its KV.
+                    with contextlib.suppress(ServeError):
                         ahead[call_id] = self._unpack(request.ahead)
                 case "cancel":
                     if request.cancel:

@@ -39,7 +39,7 @@ class DecodeCall:
         self._arrival_micros = request.arrival_micros or time.time_ns() // 1000
         self._accepted = False
         self._entry: AccountEntry
-        self._processed = MediaTally(worker.metrics.media)
+        self._tally = MediaTally(worker.metrics.media)
 
     async def run(self) -> None:
         request = self._request
@@ -59,7 +59,7 @@ class DecodeCall:
         if prompt.plan.media_digests:
             prompt = await self._with_media(prompt, has_kv=all(handoffs))
         async with self._seated(prompt, continuation.choices, handoffs) as seats:
-            tally = self._processed
+            tally = self._tally
             self._outlet.new_event().accepted.CopyFrom(wb.Accepted(media_processed=tally.count, times=tally.times))
             self._accepted = True
             await self._generate_all(prompt, continuation.choices, handoffs, seats)
@@ -85,7 +85,7 @@ class DecodeCall:
     async def _render(self, expected: Prompt | None = None) -> Prompt:
         # The media's share of the worker's bounds is given back at once. An answer lasts too long to hold it.
         async with AsyncExitStack() as holding:
-            return await self._prompts.render(self._request, holding, self._processed, expected)
+            return await self._prompts.render(self._request, holding, self._tally, expected)
 
     async def _do_both_legs(self) -> None:
         if not self._request.HasField("request"):
@@ -135,7 +135,7 @@ class DecodeCall:
                 with progress.excused(handoff.transfer.seconds), progress.following(self._worker.engine_work):
                     output = await self._wait_for_kv(stream)
             else:
-                new_media = 0 if choice.index else self._processed.count
+                new_media = 0 if choice.index else self._tally.count
                 async with self._worker.computing(self._entry, job.length, new_media) as finish:
                     stream = running.enter_context(closing(await engine.submit(job, None)))
                     finish(output := await stream.next())
@@ -183,7 +183,7 @@ class DecodeCall:
         info = await wire.prompt_info(prompt, first, pipeline)
         if not self._accepted:  # Another choice may have got there meanwhile.
             self._accepted = True
-            plan, tally = self._prompts.pack_plan(prompt), self._processed
+            plan, tally = self._prompts.pack_plan(prompt), self._tally
             accepted = wb.Accepted(
                 media_processed=tally.count, prompt=info, plan=plan, media=tally.files, times=tally.times
             )

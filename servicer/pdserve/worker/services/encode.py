@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from typing import cast
+from typing import cast, get_args
 
 from pdserve.contract import json_text
 from pdserve.contract.load import Load
@@ -53,7 +53,7 @@ class EncodeServicer:
         if differing := [name for name, own in worker.info.pairing.items() if request.pairing.get(name) != own]:
             raise ServeError(Kind.UNAVAILABLE, f"this encoder does not agree with its caller on {min(differing)}")
         options = json_text.parse(request.options_json or b"{}", "options_json")
-        if file.modality not in ("image", "video", "audio") or not (file.digest and (data := file.data)):
+        if file.modality not in get_args(Modality) or not (file.digest and (data := file.data)):
             raise invalid("give the item's modality, digest and data", "media")
         if unknown := options.keys() - MEDIA_OPTIONS:
             raise invalid(f"{min(unknown)[:100]!r} is no option for media", "options_json")

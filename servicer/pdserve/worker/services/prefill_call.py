@@ -42,7 +42,7 @@ class PrefillCall:
         self._request = request
         self._arrival_micros = request.arrival_micros or time.time_ns() // 1000
         self._held = held
-        self._processed = MediaTally(worker.metrics.media)
+        self._tally = MediaTally(worker.metrics.media)
         self._response = wb.PrefillResponse()
         self._identity = b""
         self._send_ahead = send_ahead
@@ -57,14 +57,14 @@ class PrefillCall:
             prompt, choices = await self._prepare(media)
             await self._aids.end()
             # Choices cannot share a hand-off: the first read frees its blocks. They share the prefix cache.
-            room = self._room(prompt, choices)
+            count = self._handoff_count(prompt, choices)
             rest = without_prompt_logprobs(prompt)
-            await together([self._prefill(rest if i else prompt, choice) for i, choice in enumerate(choices[:room])])
-        continuation.choices.extend(choices[room:])
+            await together([self._prefill(rest if i else prompt, choice) for i, choice in enumerate(choices[:count])])
+        continuation.choices.extend(choices[count:])
         self._describe(prompt)
-        response.media_processed, response.media_encoded = self._processed.count, self._aids.encoded
-        response.times.CopyFrom(self._processed.times)
-        response.media.extend(self._processed.files)
+        response.media_processed, response.media_encoded = self._tally.count, self._aids.encoded
+        response.times.CopyFrom(self._tally.times)
+        response.media.extend(self._tally.files)
         if prompt.plan.media_digests and continuation.choices:
             if all(choice.handoff for choice in continuation.choices):
                 continuation.media_identity = self._identity
@@ -77,14 +77,14 @@ class PrefillCall:
     async def _prepare(self, media: contextlib.AsyncExitStack) -> tuple[Prompt, list[wb.OpenChoice]]:
         request = self._request
         if not request.HasField("resume"):
-            prompt = await self._prompts.render(request, media, self._processed, aids=self._aids)
+            prompt = await self._prompts.render(request, media, self._tally, aids=self._aids)
             return prompt, [wb.OpenChoice(index=index) for index in range(prompt.plan.n)]
         prompt = self._prompts.resume(request.resume)
         if prompt.plan.media_digests:
-            prompt = await self._prompts.render(request, media, self._processed, prompt, self._aids)
+            prompt = await self._prompts.render(request, media, self._tally, prompt, self._aids)
         return prompt, [wb.OpenChoice(index=each.index, token_ids=each.token_ids) for each in request.resume.choices]
 
-    def _room(self, prompt: Prompt, choices: list[wb.OpenChoice]) -> int:
+    def _handoff_count(self, prompt: Prompt, choices: list[wb.OpenChoice]) -> int:
         """How many choices get a hand-off. All are held at once, so more than fit would wait for each other.
 
         Decode computes the prompt for the rest.
@@ -118,7 +118,7 @@ class PrefillCall:
         response.continuation.choices.append(choice)
 
     async def _compute(self, job: Job, choice: wb.OpenChoice) -> Prefilled:
-        new_media, before = (0, None) if choice.index else (self._processed.count, self._aids.cached_tokens)
+        new_media, before = (0, None) if choice.index else (self._tally.count, self._aids.cached_tokens)
         async with self._worker.computing(self._entry, job.length, new_media, before is not None) as finish:
             result = await self._engine.prefill(job)
             if result.transfer:
@@ -140,9 +140,8 @@ class PrefillCall:
                 )
             if job.prompt.plan.media_digests:
                 self._identity = self._prompts.build_identity(job.prompt)
-        return await self._prompts.pipeline(job.prompt, choice), job.prompt.plan.kv_digest(
-            job.prompt.token_ids, job.continued
-        )
+        pipeline = await self._prompts.pipeline(job.prompt, choice)
+        return pipeline, job.prompt.plan.kv_digest(job.prompt.token_ids, job.continued)
 
     def _describe(self, prompt: Prompt) -> None:
         if not (continuation := self._response.continuation).plan:

@@ -103,7 +103,7 @@ async def test_media_that_waits_for_the_engine_is_bounded(cluster, monkeypatch):
         request, waiting = chat("Hi", images=[url]), []
         for count in range(1, 41):
             waiting.append(asyncio.create_task(cluster.client.complete(request)))
-            await until(lambda count=count: cluster.prefill.server._fetcher.held_bytes == 100 * count)
+            await until(lambda count=count: cluster.prefill.server._fetcher.shares.total == 100 * count)
         with pytest.raises(ServeError, match="holds its limit of 4,000 media bytes") as caught:
             await cluster.client.complete(request)
         assert caught.value.kind is Kind.OVERLOADED

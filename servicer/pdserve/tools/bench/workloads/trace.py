@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from pdserve.tools.bench.workloads import jsonl
+from pdserve_engine.errors import SetupError
 
 BLOCK_TOKENS = 512
 
@@ -23,10 +24,13 @@ class Entry(Struct, frozen=True):
     """An id for each `BLOCK_TOKENS` of the prompt. Equal ids mean equal blocks. A partial block may have no id."""
 
 
-def read(path: Path) -> list[Entry]:
-    """Returns a trace's requests in order of time, with the first at 0. Raises `SetupError`."""
+def read(path: Path, count: int | None = None) -> list[Entry]:
+    """Returns a trace's requests, or its first `count`, by time and with the first at 0. Raises `SetupError`."""
     entries = sorted(jsonl.read(path, _entry, _EXAMPLE), key=lambda entry: entry.timestamp)
-    return [msgspec.structs.replace(entry, timestamp=entry.timestamp - entries[0].timestamp) for entry in entries]
+    if count and count > len(entries):
+        raise SetupError(f"{path} has {len(entries)} requests: lower --requests")
+    start = entries[0].timestamp
+    return [msgspec.structs.replace(entry, timestamp=entry.timestamp - start) for entry in entries[:count]]
 
 
 def _entry(value: dict[str, Any]) -> Entry:
