@@ -28,8 +28,7 @@ class Turn:
         waiting: list[pb.Part],
         timeout: float | None,
     ) -> None:
-        """Once it is answered, the turn adds its messages to `history` and its media to `sources`, and empties
-        `waiting`, whose media it has."""
+        """An answered turn adds its messages to `history` and its media to `sources`, and empties `waiting`."""
         self._waiting = waiting
         self.is_prepared = False
         self.answer: Answer | None = None

@@ -44,7 +44,7 @@ async def in_tasks(
 def in_threads(
     items: Iterable[T], work: Callable[[T], R], ended: Callable[[T, R], None], concurrency: int, pool: Executor
 ) -> None:
-    """As `in_tasks`. Only `work` runs in the pool, and the caller has to end it after an exception."""
+    """Does what `in_tasks` does, with `work` in the pool. After an exception, the caller has to end that work."""
     waiting, running = iter(items), dict[Future[R], T]()
     finished = queue.SimpleQueue[Future[R]]()
     while True:

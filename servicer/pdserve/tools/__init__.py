@@ -1,1 +1,1 @@
-"""The programs that measure, check and plan a fleet from outside."""
+"""The programs that measure, check and plan a fleet from outside, or send it a batch."""

@@ -1,1 +1,1 @@
-"""The prefill and decode servicers, over any engine."""
+"""Prefill workers, decode workers and encoders, over any engine."""

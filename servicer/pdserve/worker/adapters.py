@@ -25,7 +25,7 @@ class Adapters:
         self._engine = engine
         self._on_change = on_change
         self._used_at = {Adapter(*each): clock.now() for each in self.current.items()}
-        """All the weights that the engine has."""
+        """When each adapter that the engine has was last used."""
         self._records: dict[str, wb.AdapterRecord] = {}
         self._changing = asyncio.Lock()
 
@@ -49,7 +49,7 @@ class Adapters:
         return has
 
     async def hold(self, record: wb.AdapterRecord) -> str:
-        """Returns the digest of the weights."""
+        """Loads the record's weights unless the engine has them, and returns their digest."""
         if self.use(Adapter(record.name, record.weights)):
             return record.weights
         if not record.name or record.name in self._engine.facts.model_names:
@@ -85,7 +85,7 @@ class Adapters:
         self._on_change()
 
     async def drop_unused(self) -> None:
-        """Runs for as long as the worker does."""
+        """Keeps dropping the weights that no name stands for, once no answer has used them for a while."""
         while True:
             await asyncio.sleep(KEPT_SECONDS / _LOOKS)
             with contextlib.suppress(ServeError):  # The engine has died, and the worker is about to exit.

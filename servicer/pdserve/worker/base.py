@@ -46,7 +46,7 @@ class BaseWorker:
             contract_revision=REVISION,
         )
         self.closing = False
-        """A drain is over: not even what is under way is taken."""
+        """Whether a drain is over, so that the worker refuses even the requests that are under way."""
         self.metrics = WorkerMetrics()
         self.metrics.requests.set_function(lambda: self.requests)
         self.account = Account(0)
@@ -60,7 +60,7 @@ class BaseWorker:
 
     @property
     def requests(self) -> int:
-        """The choices that it has taken and not finished."""
+        """The choices that the worker has taken and not finished."""
         return self.account.load.choices
 
     def drain(self) -> None:
@@ -77,7 +77,7 @@ class BaseWorker:
             watcher.on_news()
 
     def check_state(self) -> None:
-        """An engine that stalls or dies says nothing, so call this often."""
+        """Tells routers if the state has changed. Call it often, since an engine that stalls or dies says nothing."""
         if self.state != self._announced:
             self._announce()
 
@@ -101,7 +101,7 @@ class BaseWorker:
         return "" if self.engine.health() == "ok" else self.unready()
 
     def require_open(self, under_way: bool) -> None:
-        """A draining decode worker still takes what is under way, which may have nowhere else to go."""
+        """Raises unless the worker takes calls. A draining decode worker still takes those that are `under_way`."""
         state = self.state
         finishing = under_way and self.info.role == pb.ROLE_DECODE and not self.closing
         if state in _REFUSALS and not (finishing and state == wb.WORKER_STATE_DRAINING):

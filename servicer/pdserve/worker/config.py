@@ -26,6 +26,6 @@ class WorkerConfig:
     allowed_media_domains: Sequence[str] = ()
     media_redirects: bool = True
     max_requests: int | None = None
-    """None: as many as the engine runs at once, and at least `LEAST_MAX_REQUESTS`."""
+    """The most choices taken at once. None means all that the engine runs, and at least `LEAST_MAX_REQUESTS`."""
     grace_seconds: float = 30
     progress_timeout_seconds: float = 30

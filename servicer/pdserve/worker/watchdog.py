@@ -19,7 +19,7 @@ class _Watch:
 
 
 class Watchdog:
-    """It counts its own looks and not the clock, so that a freeze of the whole worker does not pass for a call's."""
+    """Counts its own looks at each call and not seconds, so that a freeze of the whole worker fails no call."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds

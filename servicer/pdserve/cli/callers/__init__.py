@@ -1,1 +1,1 @@
-"""The commands that call a running router or plan a fleet: `chat`, `status`, `check`, `bench` and `plan`."""
+"""The commands that call a running router or plan a fleet: `chat`, `batch`, `status`, `check`, `bench` and `plan`."""

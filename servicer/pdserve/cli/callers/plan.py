@@ -1,4 +1,4 @@
-"""`pdserve plan`."""
+"""`pdserve plan`: turns flags into a workload and a model of a worker, and rates each layout with them."""
 
 import argparse
 import dataclasses
@@ -160,7 +160,7 @@ def _tier(args: argparse.Namespace, name: str, members: Sequence[router_pb2.Memb
 
 
 def _machine(args: argparse.Namespace, workload: Workload) -> Machine:
-    """A flag beats what the fleet reports."""
+    """Builds the model of a worker from the flags, and from what the fleet reports where no flag is given."""
     members, seconds = _members(args), {}
     needed = {"prompt_token", "step", *(["media"] if any(request.media for request in workload.requests) else [])}
     for name, (_, role) in _SPEEDS.items():

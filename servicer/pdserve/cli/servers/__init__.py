@@ -1,1 +1,1 @@
-"""The commands that run one server: `router`, `prefill` and `decode`."""
+"""The commands that run one server: `router`, `prefill`, `decode` and `encode`."""

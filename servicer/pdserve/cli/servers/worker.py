@@ -128,7 +128,7 @@ def _engine_config(args: argparse.Namespace) -> EngineConfig:
 
 
 def _config(args: argparse.Namespace, engine: EngineConfig) -> WorkerConfig:
-    HostPolicy(args.allow_media_host, args.allowed_media_domains)
+    HostPolicy(args.allow_media_host, args.allowed_media_domains)  # Refuses a bad host before the weights load.
     return WorkerConfig(
         engine=engine,
         host=args.host,
@@ -137,7 +137,7 @@ def _config(args: argparse.Namespace, engine: EngineConfig) -> WorkerConfig:
         metrics_port=args.metrics_port,
         supervisor_port=args.data_parallel_supervisor_port,
         tls=(tls := options.server_tls(args)),
-        # Media must not leave in the clear a worker that got it over TLS.
+        # A worker that got media over TLS must not send it on in the clear.
         encoder_tls=(options.client_tls(args, "encoder_") or tls) if args.command == "prefill" else None,
         allowed_media_hosts=args.allow_media_host,
         allowed_media_domains=args.allowed_media_domains,

@@ -1,1 +1,1 @@
-"""`pdserve up`, which runs a router and both workers on one machine."""
+"""`pdserve up`, which runs a router and its workers on one machine."""

@@ -171,7 +171,7 @@ def _names(args: argparse.Namespace) -> list[str]:
 
 
 def _metrics_ports(args: argparse.Namespace) -> dict[str, int]:
-    """Those that the flags give, by the worker's name."""
+    """The metrics ports that the flags give, by the worker's name."""
     first = {role: getattr(args, f"{role}_metrics_port") for role in _ROLES}
     names = {role: [name for name in _names(args) if layout.role_of(name) == role] for role in _ROLES if first[role]}
     return {name: port for role, each in names.items() for port, name in enumerate(each, first[role])}

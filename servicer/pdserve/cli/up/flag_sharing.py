@@ -65,7 +65,7 @@ def worker_arguments(shares: Shares) -> tuple[argparse.Namespace, list[str]]:
 
 
 def for_role(shares: Shares, role: str) -> Sequence[Setting]:
-    """An encoder gets no flag that only the other workers have, and keeps its own limit on requests."""
+    """The settings for one role. An encoder gets only the flags that it has, and keeps its own limit on requests."""
     others = {*_parser("decode").flags} - {*_parser("encode").flags} | {"--max-requests"} if role == "encode" else ()
     return [each for each in shares.workers if each.flag not in others]
 

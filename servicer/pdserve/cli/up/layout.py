@@ -42,7 +42,7 @@ def _flags(settings: Mapping[str, str], demand: Demand) -> list[str]:
 
 
 def worker_names(prefills: int, decodes: int, encoders: int = 0) -> list[str]:
-    """A role's first worker has the role's name, and the others a number after it."""
+    """Names the workers. A role's first has the role's name, and the others a number after it."""
     counts = {"prefill": prefills, "decode": decodes, "encode": encoders}
     return [f"{role}-{n}" if n > 1 else role for role, count in counts.items() for n in range(1, count + 1)]
 

@@ -26,7 +26,7 @@ class BatchConfig:
 
 
 async def run(config: BatchConfig) -> list[Result]:
-    """Returns the first few failures. Whatever it raises, the results so far are kept for the next run."""
+    """Runs the batch, and returns its first few failures. If it raises, the results so far are kept."""
     net.raise_limit()
     ids = input_file.check(config.input)
     with output_file.opened(config.output, ids) as output:

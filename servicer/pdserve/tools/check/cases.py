@@ -68,7 +68,7 @@ class Case:
 
 
 def from_tiers(info: wb.WorkerInfo, tiers: Sequence[wb.Tier]) -> Iterator[Case]:
-    """A tier keeps whole chunks. This length has a few of them, and reaches past a small window."""
+    """A case for each tier. Tiers keep whole chunks, so its prompt has a few, and reaches past a small window."""
     length = 3 * max(_CHUNK_TOKENS, info.kv_block_size) + 5
     return (Case(length, tier=tier.name) for tier in tiers)
 

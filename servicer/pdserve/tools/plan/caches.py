@@ -27,7 +27,7 @@ class Cache:
         self._blocks: OrderedDict[int, None] = OrderedDict()
 
     def has(self, request: PlannedRequest) -> int:
-        """The tokens of the prompt that it would spare."""
+        """How many of the prompt's tokens this cache would save the engine from computing."""
         blocks = request.blocks
         hits = next((place for place, block in enumerate(blocks) if block not in self._blocks), len(blocks))
         return min(hits * BLOCK_TOKENS, request.prompt_tokens - 1)

@@ -19,7 +19,7 @@ HEADROOM = 1.15
 
 # A try has 30 s of load, but no fewer requests than this, and no more than this for each worker.
 _SECONDS, _REQUESTS = 30, 300
-# It always lasts as long as this many answers.
+# A try always lasts at least as long as this many answers take, one after another.
 _ANSWERS = 8
 # Work is piling up if the open requests grow by this share of the arrivals.
 _GROWTH = 0.03
@@ -37,7 +37,7 @@ class Rating(Prediction, frozen=True, kw_only=True):
 
 
 def _piles_up(answers: Sequence[Served]) -> bool:
-    """A fleet can hide an overload for long, in batches that keep growing. So the open requests are counted."""
+    """Whether the open requests keep growing in number. Larger batches can hide that from latencies for long."""
     first, third = answers[0].sent, (answers[-1].sent - answers[0].sent) / 3
 
     def mean_open(since: float) -> float:
@@ -76,7 +76,7 @@ class _Search:
         return int(_piles_up(answers))
 
     def sustains(self, rate: float) -> bool:
-        """Tries other step sizes for as long as the failures point one way."""
+        """Whether some step size sustains this rate. Others are tried for as long as the failures point one way."""
         answer = statistics.fmean(each.output_tokens for each in self.workload.requests) * self.machine.speeds.step(1)
         usual = min(_SECONDS * rate, _REQUESTS * (self.layout.prefill + self.layout.decode))
         sample = self.workload.sample(rate, round(max(_REQUESTS, usual, _ANSWERS * answer * rate)))
@@ -89,7 +89,7 @@ class _Search:
         return not hint
 
     def highest(self, rate: float) -> float:
-        """Steps away from `rate` until the outcome changes, and then halves the interval."""
+        """Finds the highest sustained rate: it steps away from `rate` until the outcome changes, and then bisects."""
         low, high, factor = 0.0, math.inf, _FIRST_FACTOR
         for _ in range(_MOST_TRIES):
             low, high = (rate, high) if self.sustains(rate) else (low, rate)
@@ -135,13 +135,13 @@ def rate(
 
 
 def best(ratings: Sequence[Rating]) -> Rating:
-    """The highest sustained load. Of layouts that tie, the simplest, and then the fastest."""
+    """The layout that sustains the highest load. A tie goes to the simplest, and then to the fastest."""
     most = max(each.sustained_requests_per_second for each in ratings)
     near = [each for each in ratings if each.sustained_requests_per_second >= most * _TIE]
     return min(near, key=lambda each: (_SIMPLEST_FIRST.index(each.placement), each.request_ms.mean))
 
 
 def recommend(ratings: Sequence[Rating], load: float | None) -> Rating | None:
-    """The best of those that have room to spare under this load. Callers that wait for their answers set no `load`."""
+    """The best layout that has `HEADROOM` over the load. `load` is None if callers wait for their answers."""
     safe = [each for each in ratings if each.sustained_requests_per_second > HEADROOM * (load or 0)]
     return best(safe) if safe else None

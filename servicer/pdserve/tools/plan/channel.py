@@ -49,7 +49,7 @@ class _Call(_End):
 
 
 class LocalChannel:
-    """A call that has no handler does nothing."""
+    """Passes each call to the handler of its name. A call that has no handler does nothing."""
 
     def __init__(self, *handlers: Handler) -> None:
         self._handlers = {handler.__name__: handler for handler in handlers}

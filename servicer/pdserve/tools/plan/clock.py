@@ -30,7 +30,7 @@ class _Loop(asyncio.SelectorEventLoop):
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
-    """Time starts at 0, for the loop's timers and for `clock.now`."""
+    """Runs `main` on the virtual clock, which starts at 0 and drives both the loop's timers and `clock.now`."""
     with asyncio.Runner(loop_factory=_Loop) as runner:
         context = contextvars.copy_context()
         context.run(clock.SOURCE.set, runner.get_loop().time)

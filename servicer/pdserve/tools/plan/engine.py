@@ -32,15 +32,15 @@ class Machine:
     kv_tokens: int = 1_000_000
     max_sequences: int = 256
     step_tokens: int = 8192
-    """0: whole prompts."""
+    """The most prompt tokens in one step, or 0 if prompts are computed whole."""
     block_size: int = 16
     footprint: Footprint = _FULL_ATTENTION
     tiers: tuple[Tier, ...] = ()
-    """Fastest first."""
+    """The tiers behind the worker's own cache, the fastest first."""
 
     @property
     def blocks(self) -> int:
-        """`kv_tokens` counts tokens that every group of layers keeps."""
+        """The cache's size in blocks. Each of the `kv_tokens` is kept by every group of layers."""
         return self.kv_tokens // self.block_size * len(self.footprint.groups)
 
 
@@ -67,7 +67,7 @@ class Served:
         return self.request.output_tokens - self.tokens
 
     def add(self, tokens: int, now: float, pace: float = 0) -> None:
-        """The last of them comes now, and the others `pace` apart before it."""
+        """Adds tokens to the answer. The last comes now, and the others `pace` apart before it."""
         start = now - (tokens - 1) * pace
         self.longest_gap = max(self.longest_gap, start - max(self.last_at, self.first_at), pace * (tokens > 1))
         self.tokens += tokens
@@ -78,7 +78,7 @@ class Served:
 class _Job:
     answer: Served
     left: int | None = None
-    """A stream's steps, or a prompt's tokens once it has started."""
+    """The steps that a stream has left, or the tokens that a prompt has left once it has started."""
     seat: Seat | None = None
     chunk_tokens: int = 0
     media: int = 0
@@ -148,7 +148,7 @@ class ModelEngine:
         return job.cached
 
     async def _load(self, request: PlannedRequest) -> int:
-        """Loads take turns, beside the steps. Each tier gives what the faster ones lack."""
+        """Loads a prompt's KV, one prompt at a time and beside the steps. Each tier gives what faster ones lack."""
         reach, seconds = self._cache.has(request), 0.0
         for tier, cache in self._tiers.items():
             more = max(0, cache.has(request) - reach)
@@ -160,7 +160,7 @@ class ModelEngine:
         return reach
 
     async def generate(self, answer: Served, seat: Seat, steps: int) -> None:
-        """If it is cancelled or preempted, the answer keeps the tokens that it has been given."""
+        """Runs a stream for `steps`. If it is cancelled or preempted, the answer keeps the tokens that it has."""
         self._streams[job := _Job(answer, steps, seat)] = None
         self._count(job)
         self._wake()
@@ -208,7 +208,7 @@ class ModelEngine:
             self._stop_after(min(job.left or 0 for job in self._stepping))
 
     def _take_prompts(self) -> Work:
-        """As much as one step computes."""
+        """Takes as much of the waiting prompts as one step computes."""
         most, work = self._machine.step_tokens, Work()
         if self._streams:
             most = max(job.chunk_tokens for job in self._prompts) or most

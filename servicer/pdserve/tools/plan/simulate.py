@@ -75,7 +75,7 @@ def serve(
     routers: int = 1,
     is_enough: Callable[[Served], bool] = lambda _: False,
 ) -> list[Served]:
-    """The answers, in the order in which they were asked for. Each goes to any router, as from a load balancer.
+    """Returns the answers in the requests' order. Each request goes to any router, as from a load balancer.
 
     `is_enough` is given each answer that ends, and may end the run. The open answers are then left as they are.
     """
@@ -143,7 +143,7 @@ async def _serve(
 
 
 async def _ask(router: Router, number: int, answer: Served) -> None:
-    """A request that has timed out in the queue is sent again, and counts from when it was first sent."""
+    """Sends one request, and again if it times out in the queue. Its times count from the first sending."""
     planned = answer.request
     request = pb.GenerateRequest(request_id=str(number), text="?", prompt_cache_key=planned.key.hex())
     summary = PromptSummary(planned.prompt_tokens, 0, planned.media, keyed=bool(planned.key), hashes=planned.hashes)

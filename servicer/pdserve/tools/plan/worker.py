@@ -28,7 +28,7 @@ from pdserve_engine.types import Output, Transfer
 from pdserve_proto.v1 import inference_pb2 as pb
 from pdserve_proto.v1 import worker_pb2 as wb
 
-# Plans and hand-offs only have to be there.
+# The router reads no plan or hand-off, so any bytes will do.
 _OPAQUE = b"modelled"
 
 
@@ -57,7 +57,7 @@ class Shared:
     def __init__(self, machine: Machine, encoders: int) -> None:
         self.caches = {tier: Cache(tier.tokens) for tier in machine.tiers if tier.shared}
         self.encoders = [0.0] * encoders
-        """When each will be free, as a heap."""
+        """When each encoder will be free, as a heap."""
         self._speeds = machine.speeds
 
     async def encode(self, items: int) -> None:
@@ -71,7 +71,7 @@ class Shared:
 
 
 class SimulatedWorker:
-    """A call's `request_id` is its place in `answers`."""
+    """Serves calls over a `ModelEngine`. A call's `request_id` is its place in `answers`."""
 
     def __init__(self, role: Role, machine: Machine, answers: Sequence[Served], shared: Shared) -> None:
         config = WorkerConfig(engine=EngineConfig(role=role, model="", kv_port=0), port=0)

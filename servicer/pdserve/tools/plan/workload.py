@@ -18,10 +18,10 @@ class PlannedRequest:
     """A request's sizes, and what it shares with others."""
 
     prompt_tokens: int
-    """The media's tokens are among them."""
+    """The prompt's length, with its media's tokens."""
     output_tokens: int
     media: int
-    """Items that no other request has."""
+    """How many media items it has. No other request has the same ones."""
     blocks: Sequence[int]
     """A number for each whole block of the prompt."""
     hashes: PrefixHashes
@@ -30,7 +30,7 @@ class PlannedRequest:
 
     @classmethod
     def of(cls, entry: Entry) -> Self:
-        """The router sees it as it sees a completion: as text, with no ends of messages to help."""
+        """Makes a trace's request. The router hashes it as a completion: as text, with no ends of messages."""
         block_bytes, hasher = BLOCK_TOKENS * _BYTES_PER_TOKEN, PrefixHasher(b"", b"")
         digests = (hashlib.shake_128(str(number).encode()).digest(16) for number in entry.hash_ids)
         text = b"".join(digest * (block_bytes // len(digest)) for digest in digests)
@@ -41,7 +41,7 @@ class PlannedRequest:
 
     @classmethod
     def unique(cls, number: int, prompt_tokens: int, output_tokens: int, media: int) -> Self:
-        """It shares nothing with a request of another number."""
+        """Makes a request that shares nothing with one of another number."""
         blocks = range(first := number << 32, first + prompt_tokens // BLOCK_TOKENS)
         hashes = PrefixHashes([PrefixHash(number, prompt_tokens, media)], text_bytes=prompt_tokens)
         return cls(prompt_tokens, output_tokens, media, blocks, hashes)
@@ -55,7 +55,7 @@ class Workload:
     times: Sequence[float] = ()
     callers: int = 0
     is_mix: bool = False
-    """Its requests share nothing, so more of their kind can be made up."""
+    """Whether the requests share nothing, so that more of their kind can be made up."""
 
     @classmethod
     def replaying(cls, entries: Sequence[Entry], speed: float) -> Self:
@@ -76,7 +76,7 @@ class Workload:
         return (len(self.requests) - 1) / span if span else None
 
     def sample(self, rate: float, count: int) -> "Workload":
-        """That many requests, arriving at this mean rate. A trace gives its first ones, and keeps their bursts."""
+        """A workload of `count` requests at this mean rate. A trace gives its first ones, with their bursts."""
         if self.is_mix:
             kinds = enumerate(itertools.islice(itertools.cycle(self.requests), count))
             made = [PlannedRequest.unique(n, each.prompt_tokens, each.output_tokens, each.media) for n, each in kinds]

@@ -18,9 +18,9 @@ class Watcher:
     next_prompt: int = 0
     """The number of the first prompt in the prefix log that it has not been sent."""
     joined_at: int = 0
-    """It is sent its own prompts from before this number too, since it forgets them when it loses the worker."""
+    """The log's end when the router joined. It is sent its own earlier prompts too, having forgotten them."""
     adapter_changes: int = 0
-    """As `AdapterState.changes`, in the last one that it was sent."""
+    """The `changes` of the last `AdapterState` that the router was sent."""
 
 
 class Account:
@@ -89,7 +89,7 @@ class AccountEntry:
         self.set(Load(self.load.choices, self.load.streams, backlog))
 
     def has_kv(self, new_tokens: int) -> None:
-        """The prompt is computed or loaded. Only its first choice counts."""
+        """Notes that the prompt's KV is computed or loaded. Only the first choice to get there counts."""
         if not self._logged:
             self._logged = True
             if self._account.prefixes.add(self.hint, new_tokens):

@@ -2,7 +2,7 @@
 
 from pdserve_engine import limits
 
-# Until a load has been timed: what NIXL reaches between GPUs when it falls back to TCP.
+# This speed is assumed until a load has been timed. NIXL reaches it between GPUs when it falls back to TCP.
 _ASSUMED_BYTES_PER_SECOND = 0.5e9
 # A small load's time is mostly the engine's step, and says little of the link.
 _LEAST_BYTES = 256 * limits.MIB

@@ -34,10 +34,10 @@ class Forecast:
         self._span = handoff_seconds * _SPAN_SHARE
         self._lead = 0.0
         self._sudden_ends: deque[tuple[float, int]] = deque()
-        """When each was, and the blocks that it freed."""
+        """The time of each end that could not be foreseen, and the blocks that it freed."""
 
     def arrived(self, seconds: float) -> None:
-        """A call came this long after its reservation was granted."""
+        """Notes that a call came this long after its reservation was granted."""
         self._lead += (min(seconds, self._span) - self._lead) * (0.25 if self._lead else 1)
 
     def ended(self, choice: Running, now: float, at_length: bool) -> None:

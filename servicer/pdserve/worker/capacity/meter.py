@@ -37,7 +37,7 @@ class _Curve:
         self._means[key] = _followed(self._means.get(key), (size, seconds))
 
     def points(self) -> list[tuple[float, float]]:
-        """By size. Less work never takes longer, so a slow moment is cut down to the next size's time."""
+        """The means, sorted by size. Less work never takes longer, so no time exceeds the next size's."""
         points: list[tuple[float, float]] = []
         for size, seconds in sorted(self._means.values(), reverse=True):
             points.append((size, min(seconds, points[-1][1]) if points else seconds))
@@ -47,11 +47,11 @@ class _Curve:
 class Meter:
     def __init__(self, ranks: int, now: float) -> None:
         self.fetching = 0
-        """The calls that are getting their media's files."""
+        """How many calls are getting their media's files."""
         self._ranks = ranks
         self._prompts, self._steps = _Curve(), _Curve()
         self._with_media: list[float] | None = None
-        """A prompt's tokens, new items and seconds."""
+        """The mean tokens, new items and seconds of recent prompts with media."""
         self._handoff: list[float] | None = None
         self._render: list[float] | None = None
         self._in_engine = self._most_in_engine = 0

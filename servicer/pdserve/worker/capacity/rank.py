@@ -34,7 +34,7 @@ class Seat:
         self._on_end = on_end
 
     def start(self, most_tokens: int) -> None:
-        """The engine has given its first output, so its KV is loaded and counts among the engine's blocks."""
+        """Notes the choice's first output. From then on its KV is loaded, and counts among the engine's blocks."""
         self.most_tokens, self.started_at = most_tokens, clock.now()
         self._on_start(self)
 

@@ -119,7 +119,6 @@ class Downloader:
         await self._checked.close()
 
     async def get(self, address: str, modality: Modality, count: CountBytes, cached: CacheLookup) -> Fetched:
-        # With tenacity this is longer: Retry-After and the last error's message would each need a callback.
         deadline, attempts = time.monotonic() + self._settings.seconds[modality], 0
         while True:
             try:

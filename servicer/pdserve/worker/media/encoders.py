@@ -45,7 +45,7 @@ class Encoders:
         await asyncio.gather(*(channel.close() for channel in self._channels.values()))
 
     async def encode(self, offered: Sequence[wb.Encoder], request: wb.EncodeRequest) -> Encoded | None:
-        """Gives the item to the encoder that has the fewest."""
+        """Gives the item to the encoder with the fewest open items. Returns None if it was not encoded."""
         if not (usable := [each for each in offered if each.address not in self._failing]):
             self.count("failed")
             return None

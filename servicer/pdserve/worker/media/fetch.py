@@ -21,7 +21,7 @@ from pdserve_engine.types import LoadedMedia, Media, Modality
 # Reading this much of a request's media holds the event loop for about 2 ms, and saves a thread's switch for each file.
 _QUICK_BYTES = 4 * limits.MIB
 
-# A worker does not know the routers' key files.
+# A worker does not know the routers' key files, so it shares out its media bytes as if among this many tenants.
 _ASSUMED_TENANTS = 64
 
 

@@ -158,7 +158,7 @@ class Prompts:
         started = time.monotonic()
 
         def named(plan: Plan) -> Plan:
-            """Adds what says whose KV it is, and where it goes."""
+            """Adds the salt and adapter that name the plan's KV, and the affinity and priority that place it."""
             salt = cache_names.private(plan.cache_salt or "", tenant) if (tenant := _tenant(call)) else plan.cache_salt
             affinity = int.from_bytes(affinity_key(request)[:4])
             return replace(plan, cache_salt=salt, adapter=adapter, affinity=affinity, priority=request.priority)
@@ -242,7 +242,7 @@ class Prompts:
 
     @contextlib.contextmanager
     def _lined_up(self) -> Iterator[None]:
-        """vLLM renders on few threads, so a call that is done has brought every later one closer to its turn."""
+        """Counts a finished rendering as progress for every later call, since all wait for vLLM's few threads."""
         self._in_line.append(call := progress.current())
         try:
             yield
@@ -287,7 +287,7 @@ class Prompts:
         return prompt
 
     def resume(self, continuation: wb.Continuation, ahead: Prompt | None = None) -> Prompt:
-        """As `unpack`, and checks the choices too. A prompt that came `ahead` stands in for the continuation's."""
+        """Unpacks a continuation, and checks its choices. A prompt that came `ahead` stands in for its own."""
         if ahead and (continuation.plan or continuation.prompt_token_ids):
             raise invalid("leave out the plan and the prompt's ids, which were sent ahead", "plan")
         prompt = ahead or self.unpack(continuation)

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 class PrefillAids:
-    """It is the call's `Early` too. Its jobs run one at a time, in `tasks`."""
+    """Makes one call's `Aids`, and serves as their `Early`. Its early jobs run one at a time, in `tasks`."""
 
     def __init__(
         self, worker: Worker, encoders: Encoders, call: wb.PrefillRequest, choices: int, arrival: int, tasks: Background
@@ -43,10 +43,11 @@ class PrefillAids:
         self._ended = False
 
     def __call__(self, reading: Reading, plan: Plan) -> Aids:
-        """`plan` has what names the request's KV."""
+        """Chooses the aids for a request. `plan` has the salt and the adapter that name its KV."""
         fields, call, worker = reading.request.fields, self._call, self._worker
         self._plan, self._options = plan, {name: fields[name] for name in MEDIA_OPTIONS if name in fields}
-        scored = fields.get("prompt_logprobs") is not None or fields.get("echo")  # It is never read from the cache.
+        # A prompt that is scored is never read from the cache, so an early start would be wasted.
+        scored = fields.get("prompt_logprobs") is not None or fields.get("echo")
         early = worker.engine.facts.shares_prefixes and not (scored or call.hint.tier)
         return Aids(self._encode if call.encoders and worker.info.takes_embeddings else None, self if early else None)
 
@@ -67,7 +68,7 @@ class PrefillAids:
         return encoded
 
     def is_wanted(self) -> bool:
-        """Beside other requests the engine is not idle, and one more job would only cost them time."""
+        """Whether an early job would find the engine idle. Beside other requests, it would only cost them time."""
         return not self._ended and self._worker.requests <= self._choices
 
     async def compute(self, token_ids: list[int], media: Any) -> None:

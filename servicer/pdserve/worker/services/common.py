@@ -19,7 +19,7 @@ from pdserve_proto.v1 import worker_pb2 as wb
 _HEARTBEAT_SECONDS = 0.5
 # Changes that come this close together are reported as one.
 _NEWS_SECONDS = 0.02
-# A router that freezes must not keep the turn for good.
+# A `Quarantine` call ends after this long, so that a router that freezes does not keep its turn for good.
 _QUARANTINE_SECONDS = 60
 
 
@@ -64,7 +64,7 @@ class StatusServicer:
 
 
 class EncoderServicer(StatusServicer):
-    """An encoder keeps no media, and has no adapters."""
+    """`WorkerService` on an encoder, which keeps no media and has no adapters."""
 
     def __init__(self, worker: BaseWorker) -> None:
         super().__init__(worker, Directory(Files(0)))

@@ -103,8 +103,10 @@ class DecodeCall:
         handoffs: Sequence[Handoff | None],
         seats: Sequence[Seat],
     ) -> None:
-        """A preempted choice is reported last: if it stopped the others, choices that cannot fit in the cache
-        together would never finish."""
+        """Generates every choice, and reports a preemption only once the others have ended.
+
+        If it stopped them, choices that do not fit in the cache together would never finish.
+        """
 
         async def until_preempted(choice: wb.OpenChoice, handoff: Handoff | None, seat: Seat) -> ServeError | None:
             try:

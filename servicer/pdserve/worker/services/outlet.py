@@ -35,7 +35,7 @@ Fill = Callable[[pb.ChoiceDelta, Delta], None]
 
 
 class Outlet:
-    """An engine step gives all of its tokens before it wakes the sender, so each step makes one message at most."""
+    """Gathers one stream's messages. A step gives all its tokens before the sender wakes, so it makes one at most."""
 
     def __init__(self) -> None:
         self.receipts = Receipts()
@@ -156,7 +156,7 @@ class _Joiner:
         self._parts: list[pb.ChoiceDelta] = []
         """The deltas up to the last one that could not be added to a row."""
         self._row: TextDelta | None = None
-        """The deltas after those."""
+        """The deltas after `_parts`, joined."""
         self._count = 0
         self._added_at = 0.0
 
@@ -190,7 +190,7 @@ class _Joiner:
             outlet.hold(self)
 
     def take_row(self) -> TextDelta | None:
-        """Takes all that it has, if that is only text."""
+        """Takes the joined deltas as a row, or returns None if any of them has more than text."""
         if self._parts:
             return None
         row, self._row = self._row, None

@@ -25,7 +25,7 @@ class Precomputer:
         return not self._worker.requests and not self._worker.unready()
 
     async def __call__(self, answered: wb.Continuation) -> int:
-        """Returns how many of the answer's tokens it has cached."""
+        """Caches the answer's KV for as long as the worker is idle, and returns how many tokens it has cached."""
         facts = self._worker.engine.facts
         if self._turn.locked() or not self._is_idle() or not facts.shares_prefixes:
             return 0
@@ -45,7 +45,7 @@ class Precomputer:
         return done
 
     async def _in_steps(self, job: Job) -> int:
-        """Each step ends at a block's edge, since only whole blocks are cached."""
+        """Computes the answer in short steps. Each ends at a block's edge, since only whole blocks are cached."""
         engine, start, done = self._worker.engine, len(job.prompt.token_ids), 0
         block = engine.facts.block_size
         last = min(job.length, engine.facts.max_model_len - 1) // block * block

@@ -33,7 +33,7 @@ class PrefillCall:
         entry: AccountEntry,
         send_ahead: SendAhead | None,
     ) -> None:
-        """It adds the KV that it holds to `held`, whose owner frees it if the call fails."""
+        """The call adds the KV that it holds to `held`, whose owner frees it if the call fails."""
         self._worker = worker
         self._entry = entry
         self._engine = worker.engine

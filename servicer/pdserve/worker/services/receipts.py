@@ -9,8 +9,10 @@ _LATE_SECONDS = 0.05
 
 
 class Receipts:
-    """gRPC would buffer megabytes of steps, which a router could only read one by one, ever further behind. So while
-    receipts come late, each message waits for the last one's receipt, and the tokens are joined meanwhile."""
+    """While receipts come late, each message waits for the last one's receipt, and the tokens are joined meanwhile.
+
+    gRPC alone would buffer megabytes of steps, which a router could only read one by one, ever further behind.
+    """
 
     def __init__(self) -> None:
         self._offered = False
@@ -22,11 +24,11 @@ class Receipts:
         self._answered.set()
 
     def begin(self) -> None:
-        """The router has said that it sends receipts."""
+        """Notes that the router has said that it sends receipts."""
         self._offered = True
 
     def end(self) -> None:
-        """The router can send no more."""
+        """Notes that the router can send no more receipts."""
         self._ended = True
         self._answered.set()
 

@@ -28,7 +28,7 @@ def _logprobs(entry: Logprobs, alternatives: int) -> pb.TokenLogprobs:
 async def prompt_info(
     prompt: Prompt, first: Output, pipeline: Pipeline, token_ids: Sequence[int] = ()
 ) -> pb.PromptInfo:
-    """The prompt's ids are copied far faster from another message's field, which `token_ids` may be."""
+    """Describes a prompt. `token_ids` may be its ids in another message's field, which is far faster to copy."""
     info = pb.PromptInfo(
         token_ids=token_ids or prompt.token_ids,
         echo=prompt.echo,
@@ -46,7 +46,7 @@ async def prompt_info(
 
 
 def fill_delta(target: pb.ChoiceDelta, index: int, delta: Delta, prompt: Prompt, pipeline: Pipeline) -> None:
-    """Runs for every token, so it writes in place and touches only what is set."""
+    """Writes a delta into `target`. It runs for every token, so it touches only the fields that are set."""
     target.token_ids.extend(delta.token_ids)
     target.text = delta.text
     if index:
