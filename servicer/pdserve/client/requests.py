@@ -89,28 +89,28 @@ def with_options(options: Fields) -> pb.GenerateRequest:
     return request
 
 
-def history(system: str | None, messages: Iterable[pb.Message | Fields]) -> list[pb.Message]:
+def history(system: str | None, messages: Iterable[pb.Message | Fields] | None) -> list[pb.Message]:
     with _naming("system"):
         first = [] if system is None else [pb.Message(role="system", parts=[pb.Part(text=system)])]
     with _naming("messages"):
-        return first + [convert.message(each) for each in _listed(messages)]
+        return first + [convert.message(each) for each in _listed(() if messages is None else messages)]
 
 
 def chat(
     text: str | None = None,
     *,
-    images: Sources = (),
-    videos: Sources = (),
-    audio: Sources = (),
+    images: Sources | None = (),
+    videos: Sources | None = (),
+    audio: Sources | None = (),
     system: str | None = None,
-    messages: Iterable[pb.Message | Fields] = (),
+    messages: Iterable[pb.Message | Fields] | None = (),
     tool_results: Fields | None = None,
     **options: Any,
 ) -> pb.GenerateRequest:
     """A chat request: `system`, the earlier `messages`, their `tool_results`, and the user's media and `text`.
 
     Other keywords are the request's options, such as `model`, `max_tokens`, `tools` and `json_schema`. The gRPC guide
-    lists them. One that is None counts as not given.
+    lists them. Any keyword that is None counts as not given.
     """
     request, turns = with_options(options), history(system, messages)
     if tool_results is not None:
@@ -119,7 +119,7 @@ def chat(
     parts = []
     for name, sources in {"images": images, "videos": videos, "audio": audio}.items():
         with _naming(name):
-            parts += convert.media_parts(name.removesuffix("s"), sources)
+            parts += convert.media_parts(name.removesuffix("s"), () if sources is None else sources)
     with _naming("text"):
         parts += [] if text is None else [pb.Part(text=text)]
     if not (parts or turns):

@@ -49,6 +49,11 @@ def test_an_option_reaches_the_worker(options, fields):
     assert to_request(chat("Hi", **options)).fields == {"messages": [{"role": "user", "content": "Hi"}], **fields}
 
 
+@pytest.mark.parametrize("name", ["images", "videos", "audio", "system", "messages", "tool_results", "tools"])
+def test_none_counts_as_not_given(name):
+    assert chat("Hi", **{name: None}) == chat("Hi")
+
+
 def test_every_field_of_a_request_has_a_keyword():
     renamed = {"choice": "choices", "tool_name": "tool_choice", "template_kwargs_json": "chat_template_kwargs"}
     prompts_and_groups = {"text", "token_ids", "chat", "body", "messages", "sampling", "output", "constraint"}
