@@ -6,6 +6,7 @@ import json
 import random
 
 import pytest
+from matplotlib.figure import Figure
 
 from pdserve.cli import main
 from pdserve.contract.speeds import Speeds
@@ -152,6 +153,15 @@ def test_it_recommends_no_layout_that_only_just_keeps_up(tmp_path, capsys):
     found = plan(tmp_path, line)
     assert found["recommended"] is None and found["layouts"][0]["good_requests_per_second"] > 0
     assert "Try --workers 3" in capsys.readouterr().out
+
+
+def test_the_plot_shows_a_load_that_no_layout_sustains(tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: drawn.append(figure))
+    line = f"--workers=2 {STATED} --prompt-tokens=4000 --output-tokens=1 --rate=50 --requests=20 --step-tokens=0"
+    plan(tmp_path, f"{line} --plot={tmp_path}/plan.png")
+    bottom, top = drawn[0].axes[0].get_ylim()
+    assert bottom == 0 and top > 50
 
 
 def test_it_recommends_plain_servers_where_nothing_beats_them(tmp_path):

@@ -80,12 +80,12 @@ def draw(plan: PlanReport, path: Path) -> None:
         axes.axhline(pick(plain), color="gray", linestyle="--", label="plain servers")
         axes.set(title=title, xlabel="prefill workers")
         axes.xaxis.get_major_locator().set_params(integer=True)
+        if axes is figure.axes[0] and plan.offered_requests_per_second:
+            axes.axhline(plan.offered_requests_per_second, color="red", linestyle=":", label="the given load")
         if title.endswith("ms") and min(map(pick, plan.layouts)) > 0:
             axes.set_yscale("log")
         else:
-            axes.set_ylim(bottom=0)
-        if axes is figure.axes[0] and plan.offered_requests_per_second:
-            axes.axhline(plan.offered_requests_per_second, color="red", linestyle=":", label="the given load")
+            axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
         axes.grid(alpha=0.3)
         axes.legend()
     figure.savefig(path, dpi=120)
