@@ -172,11 +172,12 @@ def test_it_recommends_plain_servers_where_nothing_beats_them(tmp_path):
     assert found["recommended"]["placement"] == "plain"
 
 
-def test_a_traces_shared_prefixes_are_cached(tmp_path):
+def test_a_traces_shared_prefixes_are_cached_and_a_short_one_gets_a_warning(tmp_path, capsys):
     lines = [{"timestamp": 1000 * n, "input_length": 1536, "output_length": 2, "hash_ids": [0, 1, n]} for n in (2, 3)]
     (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, lines)))
     found = plan(tmp_path, f"--workers=3 {STATED} --trace={tmp_path}/t.jsonl --speed=2")
     assert [each["cached_share"] for each in found["layouts"]] == pytest.approx([1 / 3] * 5)
+    assert "warning: a trace of under 300 requests" in capsys.readouterr().err
 
 
 async def test_it_takes_speeds_and_sizes_from_a_running_fleet(cluster, tmp_path):

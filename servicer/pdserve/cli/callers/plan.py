@@ -206,6 +206,9 @@ def run(args: argparse.Namespace) -> int:
     longest = max(request.prompt_tokens + request.output_tokens for request in workload.requests)
     if machine.footprint.held(longest) > machine.blocks:
         raise SetupError(f"a request of {longest:,} tokens does not fit in {machine.kv_tokens:,} (--kv-tokens)")
+    if args.trace and len(workload.requests) < capacity.TRY_REQUESTS:
+        problem = f"a trace of under {capacity.TRY_REQUESTS} requests makes the sustained loads come out too high"
+        print(f"pdserve: warning: {problem}", file=sys.stderr)
     # A fleet that computes whole prompts has no step size to tune.
     tune = args.step_tokens is None and bool(machine.step_tokens)
     rate = functools.partial(capacity.rate, workload, machine=machine, limits=limits, routers=args.routers, tune=tune)

@@ -18,7 +18,7 @@ HEADROOM = 1.15
 """A layout that sustains less than this many times the load stands at a cliff."""
 
 # A try has 30 s of load, but no fewer requests than this, and no more than this for each worker.
-_SECONDS, _REQUESTS = 30, 300
+_SECONDS, TRY_REQUESTS = 30, 300
 # A try always lasts at least as long as this many answers take, one after another.
 _ANSWERS = 8
 # Work is piling up if the open requests grow by this share of the arrivals.
@@ -78,8 +78,8 @@ class _Search:
     def sustains(self, rate: float) -> bool:
         """Whether some step size sustains this rate. Others are tried for as long as the failures point one way."""
         answer = statistics.fmean(each.output_tokens for each in self.workload.requests) * self.machine.speeds.step(1)
-        usual = min(_SECONDS * rate, _REQUESTS * (self.layout.prefill + self.layout.decode))
-        sample = self.workload.sample(rate, round(max(_REQUESTS, usual, _ANSWERS * answer * rate)))
+        usual = min(_SECONDS * rate, TRY_REQUESTS * (self.layout.prefill + self.layout.decode))
+        sample = self.workload.sample(rate, round(max(TRY_REQUESTS, usual, _ANSWERS * answer * rate)))
         place = self.sizes.index(self.size)
         way = hint = self._try(sample, self.size)
         while hint and hint == way and 0 <= place + way < len(self.sizes):
