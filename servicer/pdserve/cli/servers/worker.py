@@ -39,8 +39,9 @@ _WITHOUT_KV = {
 }
 _MILLION = 1_000_000
 _FOR_THE_LEADER = (
-    *("port", "data_parallel_supervisor_port", "max_requests", "engine_timeout", "pixel_budget"),
+    *("port", "data_parallel_supervisor_port", "max_requests", "engine_timeout", "progress_timeout", "pixel_budget"),
     *("allow_media_host", "allowed_media_domains", "tls_cert", "tls_key", "tls_client_ca"),
+    *("encoder_tls", "encoder_tls_ca", "encoder_tls_cert", "encoder_tls_key", "encoder_tls_server_name"),
 )
 
 
@@ -176,7 +177,7 @@ def _refuse_unused(args: argparse.Namespace, hosts: Hosts) -> None:
     unused = dict.fromkeys(_FOR_THE_LEADER, "a --headless host serves no requests") if hosts.follows else {}
     if hosts.leader is None:
         unused["follower_port"] = "this worker does not span hosts"
-    refuse_all([refusal(name, why) for name, why in unused.items() if getattr(args, name) != plain.get_default(name)])
+    refuse_all([refusal(name, why) for name, why in unused.items() if vars(args).get(name) != plain.get_default(name)])
 
 
 def preview(args: argparse.Namespace, place: Mapping[str, str] | None = None) -> dry_run.Report:
