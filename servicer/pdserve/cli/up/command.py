@@ -63,13 +63,19 @@ def _dialled(host: str) -> str:
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
 
 
-def is_ready(host: str, port: int) -> bool:
+def _why_unready(host: str, port: int) -> str | None:
+    """Returns None for a server that is ready. Otherwise it returns the server's reason, or "" if none answers."""
     try:
         with contextlib.closing(http.client.HTTPConnection(host, port, timeout=2)) as connection:
             connection.request("GET", "/ready")
-            return connection.getresponse().status == 200
+            response = connection.getresponse()
+            return None if response.status == 200 else line(response.read().decode(errors="replace").strip())
     except (OSError, http.client.HTTPException):
-        return False
+        return ""
+
+
+def is_ready(host: str, port: int) -> bool:
+    return _why_unready(host, port) is None
 
 
 class _Stack:
@@ -100,11 +106,11 @@ class _Stack:
         child, started = next(child for child in self.children if child.name == name), time.monotonic()
         due, stage = 0, "trying the workers" if name == "router" else stages.FIRST
         with self.console.status("") as spinner:
-            while not is_ready(host, self.probes[name]):
+            while (reason := _why_unready(host, self.probes[name])) is not None:
                 self.check()
                 seconds = time.monotonic() - started
                 stage = stages.latest(child.tail(), stage)
-                spinner.update(Text(progress := f"{name}, {seconds:.0f} s: {stage}"))
+                spinner.update(Text(progress := f"{name}, {seconds:.0f} s: {stage}" + f" ({reason})" * bool(reason)))
                 # A pipe or a file shows no spinner.
                 if not self.console.is_interactive and seconds >= due:
                     self.console.print(progress)
