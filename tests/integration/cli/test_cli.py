@@ -29,10 +29,10 @@ def run(*arguments, **keywords):
 
 
 @contextlib.contextmanager
-def started(tmp_path, *flags, **env):
+def started(tmp_path, *flags, under=(), **env):
     grpc_port = free_port()
     command = [*PDSERVE, "up", *flags, "--engine", "scripted", f"--grpc-port={grpc_port}", f"--log-dir={tmp_path}"]
-    child = Child("up", command, tmp_path / "up.log", env)
+    child = Child("up", [*under, *command], tmp_path / "up.log", env)
     try:
         wait_until(lambda: "Ctrl-C stops everything." in child.tail() or not child.alive, 60, "up")
         child.router = f"--router=127.0.0.1:{grpc_port}"
@@ -110,6 +110,12 @@ def test_under_json_every_line_is_json_even_grpcs_own(tmp_path):
     assert taken.returncode == 2 and "change --http-port" in json.loads(taken.stderr)["cause"]
     for name in ("router", "prefill", "decode"):
         assert all(each.keys() >= {"time", "level", "message"} for each in records(name))
+
+
+def test_up_outlives_its_terminal_under_nohup(tmp_path):
+    with started(tmp_path, "m", f"--port={free_port()}", under=["nohup"]) as up:
+        up.process.send_signal(signal.SIGHUP)
+        assert run("status", "--check", up.router).returncode == 0 and up.alive
 
 
 def test_up_stops_when_a_child_dies(up):

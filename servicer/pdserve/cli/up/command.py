@@ -266,7 +266,8 @@ def run(args: argparse.Namespace) -> int:
     except OSError as error:
         raise SetupError(f"cannot make --log-dir {log_dir}: {error.strerror}") from None
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    for number in (signal.SIGINT, signal.SIGTERM, *(() if under_nohup else (signal.SIGHUP,))):
         signal.signal(number, signal.default_int_handler)
     stack = _Stack(log_dir)
     dry_run.show_notes(launch.notes)
