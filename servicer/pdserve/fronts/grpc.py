@@ -60,13 +60,10 @@ class GrpcFront:
             return pb.PrepareResponse(media_ids=summaries[0].ids.in_order, usage=usage)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: rpc.Context) -> pb.TokenizeResponse:
-        async with self._serving(f"{_INFERENCE}/Tokenize", [request.request], "tokenize", context) as (
-            headers,
-            _,
-            share,
-        ):
+        asked = request.request
+        async with self._serving(f"{_INFERENCE}/Tokenize", [asked], "tokenize", context) as (headers, _, share):
             await share.grow(request.ByteSize(), seconds=0)  # gRPC keeps the request, so waiting would save no memory.
-            rendered = await self._router.render(_without_body(request.request), headers)
+            rendered = await self._router.render(_without_body(asked), headers)
             return pb.TokenizeResponse(token_ids=rendered.token_ids, max_model_len=rendered.max_model_len)
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: rpc.Context) -> pb.DetokenizeResponse:

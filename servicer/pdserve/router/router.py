@@ -290,7 +290,7 @@ class Router:
         caller, route = self._caller(headers), llm_d.route(headers, self.pool)
         media = self._media(caller, summary or PromptSummary.of(request), streamed=False)
         async with media.owned(self.config.queue_timeout_seconds):
-            return await rendering.render(request, route, caller, media, self.pool, self.config)
+            return await rendering.render(request, route, caller, media, self.pool)
 
     def _name_default_model(self, requests: Sequence[pb.GenerateRequest]) -> None:
         """The flag may name an adapter, which a worker would not take for its default."""
@@ -298,7 +298,7 @@ class Router:
             request.model = request.model or self.config.default_model
 
     def _media(self, caller: Caller, summary: PromptSummary, streamed: bool) -> OwnedMedia:
-        fleet = MediaIds(self.pool, self.config, caller.name, summary.ids.cache_salt)
+        fleet = MediaIds(self.pool, caller.name, summary.ids.cache_salt)
         return OwnedMedia(summary.ids, fleet, self.copies, streamed)
 
     def _caller(self, headers: Mapping[str, Any], model: str = "") -> Caller:

@@ -5,13 +5,12 @@ that its settings do not name yet, so more are asked unless two besides the hold
 """
 
 import asyncio
-import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from pdserve.router.config import RouterConfig
 from pdserve.router.fleet.pool import Pool
 from pdserve.router.fleet.worker_client import WorkerClient
+from pdserve.runtime import clock
 from pdserve_engine.errors import unknown_media
 from pdserve_proto.v1 import worker_pb2 as wb
 
@@ -23,10 +22,11 @@ _WITNESSES, _MOST_OTHERS = 2, 8
 class MediaIds:
     """The ids of one caller and salt."""
 
-    def __init__(self, pool: Pool, config: RouterConfig, caller: str, cache_salt: str) -> None:
+    def __init__(self, pool: Pool, caller: str, cache_salt: str) -> None:
         self.pool = pool
         self.caller = caller
         self._cache_salt = cache_salt
+        config = pool.config
         # A sidecar's decode worker hears nothing from the other sidecars, which all tell the prefill workers.
         self._roles = ("prefill",) if config.sidecar and (config.prefill or config.worker) else ("prefill", "decode")
 
@@ -51,7 +51,7 @@ class MediaIds:
         """Each id's digest, size and holder. A silent worker is waited for only if the others do not know them all."""
         wanted, patient = [wb.NamedMedia(uuid=uuid) for uuid in uuids], False
         while True:
-            workers, now = [each for each in self.pool.workers() if not each.misses_news], time.monotonic()
+            workers, now = [each for each in self.pool.workers() if not each.misses_news], clock.now()
             asked = self._best_informed([worker for worker in workers if patient or not worker.overdue(now)])
             seconds = None if patient else _SECOND_OPINION_SECONDS
             replies = await asyncio.gather(*(self.ask(worker, wanted, seconds=seconds) for worker in asked))
@@ -73,7 +73,7 @@ class MediaIds:
         told = [(worker, each) for worker, reply in replies.items() if reply for each in reply.told]
         witnesses = Counter(each.uuid for worker, each in told if each.holder != worker.id)
         doubted = [wb.NamedMedia(uuid=uuid) for uuid in {each.uuid for _, each in told} if witnesses[uuid] < _WITNESSES]
-        known, now = [each for _, each in told], time.monotonic()
+        known, now = [each for _, each in told], clock.now()
         if not doubted:
             return known
         others = [

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from pdserve.contract.affinity import affinity_key
 from pdserve.contract.load import Load
-from pdserve.router.config import RouterConfig
 from pdserve.router.fleet.pool import Pool
 from pdserve.router.fleet.worker_client import WorkerClient
 from pdserve.router.request.owned_media import OwnedMedia
@@ -21,9 +20,9 @@ from pdserve_proto.v1 import worker_pb2 as wb
 
 
 async def render(
-    request: pb.GenerateRequest, route: Route, caller: Caller, media: OwnedMedia, pool: Pool, config: RouterConfig
+    request: pb.GenerateRequest, route: Route, caller: Caller, media: OwnedMedia, pool: Pool
 ) -> wb.RenderResponse:
-    retry, key = Retry(config, pool.health), affinity_key(request)
+    retry, key = Retry(pool.config, pool.health), affinity_key(request)
     while True:
         criteria = Criteria(model=request.model, route=route, avoid=frozenset(retry.avoid))
         able = await _workers(criteria, pool)

@@ -75,11 +75,11 @@ class Admission(Generic[W]):
 
     def _enter(self, ticket: _Ticket[W]) -> None:
         asked, queue = ticket.asked, self.queue
-        ahead, caller = asked.resume, asked.caller
-        queue.add(ticket, Place(caller.name, asked.request.priority, caller.own_priority, ahead), ticket.since)
+        caller = asked.caller
+        queue.add(ticket, Place(caller.name, asked.request.priority, caller.own_priority, asked.resume), ticket.since)
         self._waiting[asked.criteria] += 1
         self._dispatch()
-        if not ahead and len(queue) > (limit := self._fleet.config.max_queued):
+        if not asked.resume and len(queue) > (limit := self._fleet.config.max_queued):
             expendable = queue.most_expendable_first(caller.name, limit)
             if last := next((each for each in expendable if not each.asked.caller.admitted), None):
                 problem = f"the queue is at its limit of {limit} requests (--max-queued)"

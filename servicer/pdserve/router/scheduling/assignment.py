@@ -101,7 +101,7 @@ class Assignment(Generic[W]):
         """Prefill has answered, so the rest is decode's."""
         assert self.prefill
         self._leave(self.prefill)
-        self._count(self.decode, streams=True, backlog=self._loads[self.decode].backlog)
+        self._count(self.decode, streams=True)
 
     def loaded(self) -> None:
         """Decode has the prompt's KV, and so has it cached for the next turn."""

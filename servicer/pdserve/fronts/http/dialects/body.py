@@ -61,7 +61,7 @@ class Body:
         """A prefix hasher seeded with the model and the cache salt, since prompts share no KV across those."""
 
         def given(name: str) -> bool:
-            return name in self.fields and self.fields[name] not in (Raw(b"null"), Raw(b"false"))
+            return name in self.fields and self.fields[name] != Raw(b"false")
 
         scored = given("prompt_logprobs") or (given("prompt") and given("echo") and given("logprobs"))
         return PrefixHasher(*(bytes(self.fields.get(name, b"")) for name in ("model", "cache_salt")), scored=scored)
