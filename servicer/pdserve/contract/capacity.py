@@ -23,7 +23,7 @@ class Capacity(Struct, frozen=True, gc=False):
 
     @classmethod
     def needed(cls, footprint: Footprint, choices: int, tokens: int, loads: bool) -> Self:
-        """The room that choices of this length take to start. `loads`: their KV comes from prefill."""
+        """The room that choices of this length take to start. With `loads`, their KV comes from prefill."""
         spare = footprint.spare_tokens
         if loads:
             return cls(choices, choices * footprint.held(tokens, spare), choices * footprint.load_bytes(tokens))

@@ -140,7 +140,7 @@ def _status(error: ServeError, wire: pb.Error) -> status_pb2.Status:
 
 
 def retry_after(error: ServeError) -> int:
-    """In whole seconds, for a header."""
+    """The wait before a retry in whole seconds, for a header."""
     return max(1, math.ceil(error.retry_after_seconds))
 
 

@@ -24,7 +24,7 @@ class Speeds(Struct, frozen=True, gc=False):
     render_seconds: float = 0.05
 
     def updated(self, measured: wb.Speeds) -> Self:
-        """With the figures that a worker has, in place of these."""
+        """These speeds, with each figure that a worker has measured in place of the old one."""
         known = (field.name for field, value in measured.ListFields() if value > 0)
         return replace(self, **{name: getattr(measured, name) for name in known})
 

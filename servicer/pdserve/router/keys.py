@@ -42,7 +42,7 @@ class Key:
     """Stands for a key without revealing it. It is the same on every router, and after every reload."""
 
     name: str
-    """For logs and metrics."""
+    """Names its tenant in logs and metrics."""
     digest: str
     """Names its tenant on the workers. Keys that were given one name have one digest."""
     terms: Terms = Terms()
@@ -108,7 +108,7 @@ class Keys:
         self._fixed = {secret: terms.get(secret, Terms()) for secret in fixed}
         self._file = file
         self._secrets: Iterable[str] = ()
-        """Those of the file, as it was when it last had a whole key at its end."""
+        """The keys of the file, as it was when it last had a whole key at its end."""
         self.tenants = 0
         self.required = bool(self._fixed or file)
         self._watched = Watched(f"{what}s", [file] if file else [], self._load, self._reload)

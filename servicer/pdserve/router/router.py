@@ -159,7 +159,7 @@ class Router:
         return max(LEAST_MAX_REQUESTS, running + self.config.max_queued)
 
     def end_requests(self) -> None:
-        """Fails those that are open, wherever they wait, so that their callers are told why."""
+        """Fails the open requests, wherever they wait, so that their callers are told why."""
         self._grace_over = True
         for task in self._open:
             task.cancel()

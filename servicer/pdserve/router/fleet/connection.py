@@ -55,7 +55,7 @@ class Connection:
     ) -> None:
         """`name` is the DNS name that the address came from."""
         self.role = ""
-        """That of the last worker here, or else the one that the address was given for. Empty if neither is known."""
+        """The last worker's role, or else the role that the address was given for. Empty if neither is known."""
         self.address = address
         self.name = name
         self.aliases = {address, net.join(name, net.split(address)[1]) if name else address}
@@ -146,7 +146,7 @@ class Connection:
         self._problem = problem
 
     async def _connect(self) -> _Problem:
-        """Follows the worker at this address until it is lost, and returns why it was."""
+        """Follows the worker at this address until it is lost, and returns the reason."""
         self.info = info = await self._stub.GetInfo(wb.GetInfoRequest(), timeout=self._timeout)
         self.role = role_of(info)
         if info.contract_revision < REVISION:

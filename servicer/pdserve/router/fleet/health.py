@@ -68,7 +68,7 @@ class Health:
     def __init__(self, warm_up: bool, on_change: Callable[[], None]) -> None:
         """With `warm_up`, a new pair is unproven until its first probe has ended."""
         self.standings: dict[Pair, Standing] = {}
-        """Those of the pairs that are not sound."""
+        """The standings of the pairs that are not sound."""
         self._warm_up = warm_up
         self._on_change = on_change
         self._records: dict[Pair, _PairRecord] = {}
@@ -140,7 +140,7 @@ class Health:
         )
 
     def doubt(self, subject: Subject) -> None:
-        """Probes every pair of these workers, and prefers other pairs meanwhile. A lone pair has nothing to lose to."""
+        """Probes every pair of these workers, and prefers other pairs meanwhile. A fleet's only pair is not probed."""
         if len(self._records) < 2:
             return
         for pair in {pair: None for worker in subject for pair in self._pairs_of.get(worker, ())}:
@@ -150,7 +150,7 @@ class Health:
                 self._start_probing(pair)
 
     def doubt_after(self, seconds: float, subject: Subject) -> asyncio.TimerHandle | None:
-        """For a leg that should have given a token by then. Cancel the timer once it has."""
+        """Doubts the subject once a leg is late with its first token. Cancel the timer when that token comes."""
         return asyncio.get_running_loop().call_later(seconds, self.doubt, subject) if len(self._records) > 1 else None
 
     async def is_at_fault(self, failure: Failure) -> bool:
@@ -165,7 +165,7 @@ class Health:
             strikes.count *= _STRIKES_KEPT
 
     def blame(self, failure: Failure) -> None:
-        """The request of this failure has succeeded on a peer."""
+        """Counts a failure against its subject, since the same request has succeeded on a peer."""
         subject, now = failure.subject, clock.now()
         # A failure from before the subject's last spell out has been dealt with.
         if all(self._records[p].failure or failure.at < self._records[p].back_at for p in self._pairs(subject)):

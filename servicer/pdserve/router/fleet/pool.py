@@ -34,7 +34,7 @@ class Group:
     _partners: dict[tuple[str, bytes], list[WorkerClient]] = field(default_factory=dict)
 
     def partners(self, worker: WorkerClient) -> list[WorkerClient]:
-        """Those of the other role whose KV shape fits. Workers of one role and shape get the same list."""
+        """The workers of the other role whose KV shape fits. Workers of one role and shape get the same list."""
         key = (worker.role, worker.shape)
         if key not in self._partners:
             others = self.decode if worker.role == "prefill" else self.prefill
@@ -108,7 +108,7 @@ class Pool(FleetView[WorkerClient]):
         return connection
 
     def regroup(self) -> None:
-        """Call it whenever it may have changed what some worker serves."""
+        """Rebuilds the groups. Call it whenever what some worker serves may have changed."""
         # A name may lead to one worker by several addresses.
         serving = {m.worker.id: m.worker for m in self.connections if m.worker and m.worker.serving}
         encoders = {m.worker.id: m for m in self.connections if m.worker and m.worker.serving and m.role == "encode"}
@@ -182,7 +182,7 @@ class Pool(FleetView[WorkerClient]):
         return {address: reason for address, reason in reasons.items() if reason}
 
     def _mismatch(self, worker: WorkerClient) -> str:
-        """If workers of the other role exist and none is a partner: how the nearest differs."""
+        """How the nearest worker of the other role differs. Empty if there is none, or if one is a partner."""
         if self.partners(worker) or not (others := self._others(worker)):
             return ""
         if worker.role == "encode":

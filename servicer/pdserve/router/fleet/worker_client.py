@@ -41,18 +41,18 @@ class WorkerClient(WorkerView):
         super().__init__(address, info, fleet, self.decode_stream.send)
         self.lost = asyncio.Event()
         self.comes_back: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        """Once it is lost: whether the same process joins again, as one that only froze does."""
+        """Says of a lost worker whether the same process joins again, as one that only froze does."""
         self.gave_notice = False
         """Its own process said that the engine is lost, so it can still answer the calls that are open."""
         self.choices_when_lost = 0
         self.leaving = False
         """The router's settings no longer lead to it, so it gets no new requests."""
         self.told_since = math.inf
-        """Since when it has known the holders of media ids."""
+        """The time since which the worker has kept all that it was told of media ids."""
         self._reported: wb.Unreached | None = None
         self.adapter_state = wb.AdapterState()
         self.failing_adapters: dict[str, str] = {}
-        """Why it has not taken the latest record of a name."""
+        """For each adapter's name, why the worker has not taken its latest record."""
         self._engine_alive_at, self._confirmed_at = self.heard_at, -math.inf
         self._looked_at, self._stalled_at = self.heard_at, -math.inf
         self._clean_up = clean_up
@@ -88,7 +88,7 @@ class WorkerClient(WorkerView):
             self._prefill_streams.keep_one_open()
 
     def update_adapters(self, state: wb.AdapterState) -> bool:
-        """Returns whether that was news. The router learns of other routers' changes this way."""
+        """Returns whether the state was new. The router learns of other routers' changes this way."""
         if state.changes <= self.adapter_state.changes:
             return False
         self.adapter_state = state
@@ -233,7 +233,7 @@ class WorkerClient(WorkerView):
             return response
 
     async def find_media(self, request: wb.FindMediaRequest, seconds: float | None) -> wb.FindMediaResponse | None:
-        """None if it is lost, or has not answered in time."""
+        """Returns None if the worker is lost, or has not answered in time."""
         try:
             with self._watching(call := self._common.FindMedia(request, timeout=seconds)):
                 response: wb.FindMediaResponse = await call
@@ -250,7 +250,7 @@ class WorkerClient(WorkerView):
             return response.emptied
 
     async def give_adapter(self, record: wb.AdapterRecord, named: bool) -> wb.AdapterResponse:
-        """Has it hold the weights, and if `named` use them for new requests."""
+        """Makes the worker hold the weights. With `named`, the worker also uses them for new requests."""
         method = self._common.SetAdapter if named else self._common.HoldAdapter
         with self._watching(call := method(record, timeout=_ADAPTER_SECONDS)):
             response: wb.AdapterResponse = await call

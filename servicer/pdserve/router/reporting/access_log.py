@@ -35,7 +35,7 @@ class PromptRecord:
 
     @property
     def generated(self) -> int:
-        """Its tokens, those of choices that were cut off included."""
+        """The answer's tokens, including those of choices that were cut off."""
         return self.usage.completion_tokens + sum(map(len, self.open_choices.values()))
 
 

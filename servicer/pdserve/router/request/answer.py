@@ -31,7 +31,7 @@ class AnswerState(PromptRecord):
     ) -> None:
         super().__init__()
         self.request = bodies.heads[number]
-        """It may lack the prompt and the options."""
+        """The fields that the router goes by. The prompt and the options may be left out."""
         self._bodies = bodies
         self.summary = summary
         self.outbox = outbox
@@ -50,7 +50,7 @@ class AnswerState(PromptRecord):
         self.prompt = pb.PromptInfo()
         self.plan = b""
         self.group: GroupKey | None = None
-        """That of the workers which can go on with the plan."""
+        """The group of the workers that can go on with the plan."""
         self.weights = ""
         """The digest of the adapter that the answer began with, if its model is one."""
         self.usage = pb.Usage()
@@ -67,7 +67,7 @@ class AnswerState(PromptRecord):
 
     @property
     def restartable(self) -> bool:
-        """Whether the caller has seen none of it."""
+        """Whether the caller has seen none of the answer."""
         return not self._last_delta or not self.outbox.streamed
 
     @property

@@ -34,7 +34,7 @@ class Attempt:
         self._held: Sequence[pb.ChoiceDelta] = ()
         """Prefill's first tokens, for as long as a long wait might follow them."""
         self._lengths: dict[int, int] = {}
-        """Those of the open choices when decode was called."""
+        """The lengths of the open choices when decode was called."""
         self._has_token = False
 
     @contextlib.contextmanager

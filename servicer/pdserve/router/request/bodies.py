@@ -68,7 +68,7 @@ class _File:
 
 
 async def wait_for_budget(requests: list[pb.GenerateRequest], share: Share, disk: Disk, seconds: float) -> None:
-    """For a request that has already arrived whole. It waits in a file, so the list must be all that refers to it."""
+    """Keeps a request in a file until the budget has room for it. Nothing but the list may refer to the request."""
     if not is_counted(size := requests[0].ByteSize()):
         return
     with contextlib.suppress(ServeError):
@@ -93,7 +93,7 @@ class Bodies:
     """One request's prompts. Only a call to a worker needs one whole, and nothing else may keep it."""
 
     def __init__(self, requests: list[pb.GenerateRequest], share: Share | None, disk: Disk) -> None:
-        """It takes the requests out of the list."""
+        """Takes the requests out of the list, so that the list does not keep them in memory."""
         self._whole, self._share = requests[:], share if share and share.size else None
         requests.clear()
         self.heads = [*map(_head, self._whole)] if self._share else self._whole

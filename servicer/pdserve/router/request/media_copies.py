@@ -31,7 +31,7 @@ class Copy:
 
 
 class Copies:
-    """Their budget is apart from the bodies', where requests that held some and waited for more could deadlock."""
+    """A router's copies. They have their own budget: in the bodies', requests that wait for more could deadlock."""
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget

@@ -16,8 +16,8 @@ from pdserve.runtime import clock
 from pdserve_engine.errors import Kind, ServeError
 
 _BACK_OFF_SECONDS, _LONGEST_BACK_OFF_SECONDS = 0.05, 2.0
-# A request that was on this many workers as they died may be what kills them. A row counts deaths at one stage,
-# since a prompt that kills never gets to its answer.
+# A request that was on this many workers as they died may be what kills them. Deaths in a row are counted for each
+# stage apart, since a prompt that kills never gets to its answer.
 _DEATHS_IN_A_ROW, _DEATHS_IN_ALL = 2, 4
 # A worker that stays frozen for longer than this counts as dead.
 _COMEBACK_SECONDS = 30

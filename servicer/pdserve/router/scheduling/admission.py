@@ -49,7 +49,7 @@ class Admission(Generic[W]):
         self._short_of: dict[Criteria, str] = {}
         """The role that the requests with these criteria wait for."""
         self._missing: dict[Criteria, float] = {}
-        """For criteria that no worker of that role meets: since when."""
+        """The time since which no worker of that role has met these criteria."""
         self._admitted_at: deque[float] = deque(maxlen=_ADMISSIONS_TIMED)
         self._due = False
         self._sweeping: asyncio.Handle | None = None
@@ -120,7 +120,7 @@ class Admission(Generic[W]):
         return min(len(self.queue) * seconds_each, self._fleet.config.queue_timeout_seconds)
 
     def _sweep(self) -> None:
-        """Turns away those that have waited too long."""
+        """Turns away the requests that have waited too long."""
         self._dispatch()
         config, now, retry_after = self._fleet.config, clock.now(), self.expected_wait()
         for ticket in list(self.queue.oldest_first()):

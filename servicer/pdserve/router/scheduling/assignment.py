@@ -13,7 +13,7 @@ from pdserve_proto.v1 import worker_pb2 as wb
 
 
 class Assignment(Generic[W]):
-    """It counts from the moment of the decision, so the next request sees it before any worker has reported it."""
+    """A granted placement. It counts as load at once, so the next request sees it before any worker reports it."""
 
     def __init__(
         self,
@@ -31,7 +31,7 @@ class Assignment(Generic[W]):
         self.prefill, self.decode = prefill, decode = placement.prefill, placement.decode
         self._computes = worker = placement.computes
         self.first_token_seconds = prompt.first_token(worker, clock.now())
-        """As predicted."""
+        """The predicted time to the first token."""
         self._waited_for_room = bool(decode.room.asked and decode.room.asked.granted)
         self.reservation = decode.room.take(room) if decode.role == "decode" else None
         self.quarantine = contextlib.ExitStack() if suspected else None

@@ -26,7 +26,7 @@ class Route:
     tier: str = ""
     resume_after_tokens: int = 0
     prepares: bool = False
-    """It only makes a prompt ready for a later request, which will look for it on prefill."""
+    """The request only makes a prompt ready for a later one, which will look for it on prefill."""
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,9 @@ class Criteria:
     group: GroupKey | None = None
     """Set once the request is under way: it must stay in its group."""
     weights: str = ""
-    """With `group`: the digest of the adapter that it must stay with, if its model is one."""
+    """The digest of the adapter that a request under way must stay with, if its model is one."""
     movable: bool = False
-    """It may start over in another group, if its own cannot serve it."""
+    """The request may start over in another group, if its own cannot serve it."""
     local: bool = False
     """Decode should do both legs."""
     route: Route = Route()
@@ -48,7 +48,7 @@ class Criteria:
     has_media: bool = False
     """Text passes the prompts that wait for their media's turn on prefill."""
     suspected: bool = False
-    """It may be what kills workers, so it waits until it can run apart from other requests."""
+    """The request may be what kills workers, so it waits until it can run apart from others."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Candidates(Generic[W]):
     prefills: Sequence[W] = ()
     """Empty if decode does both legs."""
     shunned: Set[tuple[W | None, W]] = frozenset()
-    """Pairs of those that are not to be used, since others are trusted more."""
+    """The pairs of these workers that are not to be used, since other pairs are trusted more."""
     weights: str = ""
     """The digest of the adapter that all of them hold, if the model is one."""
 

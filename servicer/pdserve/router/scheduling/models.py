@@ -66,7 +66,7 @@ class Models:
 
 
 def _until(earlier: dict[str, float], present: set[str], keep_seconds: float) -> dict[str, float]:
-    """When each name was last present. For those that still are, it is infinity."""
+    """When each name was last present. A name that still is gets infinity."""
     now = clock.now()
     gone = {name: min(until, now) for name, until in earlier.items() if now - until <= keep_seconds}
     return gone | dict.fromkeys(present, math.inf)

@@ -45,7 +45,7 @@ class Wait(enum.Enum):
     ROOM = enum.auto()
     """No decode worker has room for it."""
     TURN = enum.auto()
-    """It would only queue on a worker, so it goes to whichever is free first. Smaller requests may pass it."""
+    """The request would only queue on a worker, so it goes to whichever is free first. Smaller ones may pass it."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Options(Generic[W]):
 
 
 def on_decode(options: Options[W], prompt: PromptEstimate, reason: str, now: float) -> Placement[W] | Wait:
-    """For a request that a flag, a header or a lack of prefill workers keeps on decode."""
+    """Places a request that a flag, a header or a lack of prefill workers keeps on decode."""
     ranked = score.least_loaded_first([worker for worker in options.decodes if options.has_room(worker, False)])
     if not ranked:
         return Wait.ROOM
@@ -91,7 +91,7 @@ def on_decode(options: Options[W], prompt: PromptEstimate, reason: str, now: flo
 
 
 def split(options: Options[W], prompt: PromptEstimate, reason: str, now: float) -> Placement[W] | Wait:
-    """Prefill by its cost, then decode by its load."""
+    """Chooses the prefill worker by its cost, and then the decode worker by its load."""
     return _split(options, options.prefills, score.least_loaded_first(options.decodes), prompt, reason, now)
 
 
@@ -109,7 +109,7 @@ def _split(
 
 
 def auto(options: Options[W], prompt: PromptEstimate, gap: float, now: float) -> Placement[W] | Wait:
-    """Split, unless one worker is predicted to do better within the token gap."""
+    """Splits the legs, unless one worker is predicted to do better within the token gap."""
     gap *= GAP_SHARE
     ranked = score.least_loaded_first(options.decodes)
     able = _sparing_lent_streams(options, prompt, gap, now)

@@ -9,9 +9,9 @@ from pdserve_proto.v1 import inference_pb2 as pb
 
 # Prefixes are hashed at steps of this many bytes, or of this share of the length so far if that is more.
 _LEAST_STEP_BYTES, _STEP_SHARE = 256, 1 / 16
-# No model's context is longer, and hashing more would hold up the router.
+# At most this much text is hashed. No model's context is longer, and hashing more would hold up the router.
 _MOST_BYTES = 4 << 20
-# So are the ends of the first few messages, for a system prompt, and of the last few, for the turn before.
+# The ends of the first few messages are hashed too, for a system prompt, and those of the last few, for the last turn.
 _FIRST_ENDS, _LAST_ENDS = 2, 8
 _VARINT_GOES_ON = bytes(range(128, 256))
 
@@ -38,7 +38,7 @@ class PrefixHashes(NamedTuple):
     """The values of the same prompt as it was before its media was given ids. A later request may come either way."""
 
     def values(self, with_media: bool) -> list[int]:
-        """`with_media`: for a worker that renders the prompt, and so remembers its items."""
+        """All the hashes. Set `with_media` for a worker that renders the prompt, and so remembers its items."""
         media = (*self.aliases, *self.media) if with_media else ()
         return [*media, *(prefix.value for prefix in reversed(self.beginnings))]
 

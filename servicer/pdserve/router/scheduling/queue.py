@@ -51,7 +51,7 @@ class FairQueue(Generic[T]):
         self._served: dict[str, float] = {}
         """The work that each tenant has had since the queue was last empty."""
         self._floor = 0.0
-        """What the last tenant to have a turn had had by then. Nobody counts as less, so a quiet spell saves none."""
+        """The least work of any tenant in line at the last turn. Nobody counts as less, so idling saves up no turns."""
         self._passed_over = 0
 
     def __len__(self) -> int:
@@ -112,8 +112,8 @@ class FairQueue(Generic[T]):
         return iter(self._by_age)
 
     def most_expendable_first(self, newcomer: str, limit: int) -> Iterator[T]:
-        """From the back of the tenant that has the most places, or in a tie the newcomer's. A tenant that is within its
-        share of `limit` loses none."""
+        """The items to drop, from the back of the tenant that has the most places. In a tie, the newcomer's go first.
+        A tenant that is within its share of `limit` loses none."""
         greedy = [tenant for tenant, places in self._places.items() if places > limit // len(self._places)]
         for tenant in sorted(greedy, key=lambda each: (-self._places[each], each != newcomer)):
             for rank in reversed(self._ranks):

@@ -40,7 +40,7 @@ class RoomView:
 
     @property
     def choices(self) -> int:
-        """Those that run on the worker or are reserved there, from all callers."""
+        """The choices that run on the worker or are reserved there, from all callers."""
         return self.capacity.sequences - self.free.sequences + self.unreported.sequences
 
     def size_of(self, request: wb.ReserveRequest) -> Capacity:
@@ -55,7 +55,7 @@ class RoomView:
         return self.free.capped(Capacity(count, count * each, self.free.load_bytes))
 
     def has_room(self, wanted: wb.ReserveRequest, may_assume: bool) -> bool:
-        """Whether `take` may be called. `may_assume`: the last report may stand in for the worker's answer."""
+        """Whether `take` may be called. With `may_assume`, the last report stands in for the worker's answer."""
         size = self.size_of(wanted)
         if self.asked:  # It may have been granted for a smaller request.
             return self.asked.granted and (size - self.asked.size).fits(self.free_for(size) - self.unreported)
@@ -102,7 +102,7 @@ class RoomView:
         return reservation
 
     def close(self, reservation: ReservationHandle, taken_up: bool = False) -> None:
-        """`taken_up`: a decode call has used the reservation, so the worker need not be told."""
+        """Ends a reservation. If a decode call has `taken_up` its room, the worker need not be told."""
         if self._open.pop(reservation.id, None) and not taken_up:
             self._send(wb.DecodeManyRequest(unreserve=reservation.id))
 

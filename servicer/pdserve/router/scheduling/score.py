@@ -39,7 +39,7 @@ class PromptEstimate:
     holders: Set[str] = frozenset()
     """The worker that has most of the media that it names by id."""
     overdue: bool = False
-    """It has waited long in the router's queue."""
+    """The request has waited long in the router's queue."""
     waited: float = 0
     """Its seconds in that queue."""
     stored: Mapping[WorkerView, Sequence[Stored]] = field(default_factory=dict)
@@ -67,7 +67,7 @@ class PromptEstimate:
         return self._tokens_of(self._longest(worker), worker)
 
     def loaded(self, worker: WorkerView) -> float:
-        """Those of them that it would load from a tier."""
+        """The cached tokens that the worker would load from a tier."""
         return self.cached(worker) - self._tokens_of(self.hits.longest.get(worker), worker)
 
     def work(self, worker: WorkerView) -> Work:

@@ -20,14 +20,14 @@ _USUAL_BYTES_PER_TOKEN, _USUAL_ITEM_TOKENS = 4, 1000
 
 class PromptMediaIds(NamedTuple):
     named: tuple[str, ...] = ()
-    """Those that come with no source."""
+    """The ids that come with no source."""
     brought: tuple[str, ...] = ()
     cache_salt: str = ""
     in_order: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, media: Iterable[tuple[str, bool]], cache_salt: str) -> Self:
-        """From each item's uuid, and whether it has a source."""
+        """`media` has each item's uuid, and whether the item has a source."""
         items = [item for item in media if item[0]]
         brought = {uuid: None for uuid, has_source in items if has_source}
         named = {uuid: None for uuid, _ in items if uuid not in brought}

@@ -109,7 +109,7 @@ class WorkerView:
         return not weights or (model, weights) in self.held_adapters
 
     def adapters(self) -> dict[str, str]:
-        """Those that it serves to new requests."""
+        """The adapters that the worker serves to new requests, with the digests of their weights."""
         return {name: weights for name, _ in self.held_adapters if (weights := self.weights(name))}
 
     def overdue(self, now: float) -> bool:
@@ -197,7 +197,7 @@ class FleetView(ABC, Generic[W]):
     def __init__(self, config: RouterConfig) -> None:
         self.router_id = secrets.token_hex(8)
         self.config = config
-        """It is replaced when the router's file is reloaded."""
+        """The settings, which are replaced when the router's file is reloaded."""
         self.models = Models(lambda: self.config)
         self.adapter_records: dict[str, wb.AdapterRecord] = {}
         """The latest record of each name that was loaded or unloaded at run time. It overrides the workers' flags."""
@@ -213,7 +213,7 @@ class FleetView(ABC, Generic[W]):
         self.unreached: TTLCache[str, None] = TTLCache(math.inf, 2 * OVERDUE_SECONDS, clock.now)
         """The addresses and ids of the workers that miss some router's news of media ids."""
         self.version = 0
-        """Grows whenever it may have changed which workers can serve a request."""
+        """Grows whenever the workers that can serve a request may have changed."""
         self.on_room: Callable[[], None] = lambda: None
         """Called when there may be room for a request that had none."""
 

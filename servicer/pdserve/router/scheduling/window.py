@@ -15,7 +15,7 @@ class Window:
     def __init__(self, info: wb.WorkerInfo) -> None:
         self.by_tenant: dict[str, Work] = {}
         self.isolated = False
-        """It is computing a prompt that may kill it, and gets no other until then."""
+        """The worker is computing a prompt that may kill it, and gets no other until then."""
         self._ranks = info.ranks
         self._step_tokens = info.step_tokens
         self._text = Work()
