@@ -187,12 +187,16 @@ class Connection:
     async def _until_silent(self, worker: WorkerClient) -> _Problem:
         """Counts its own looks and not the clock, so that a stall of the router does not pass for the worker's."""
         silent, heard_at = 0.0, worker.heard_at
-        while silent < self._timeout:
+        # Replies wait for notices of media ids, and a link that is cut in one direction still brings statuses.
+        deaf, answered = 0.0, 0
+        while max(silent, deaf) < self._timeout:
             await asyncio.sleep(_LOOK_SECONDS)
             seconds = min(worker.look(), 2 * _LOOK_SECONDS)
             silent = silent + seconds if worker.heard_at == heard_at else 0
-            heard_at = worker.heard_at
-        return _unreachable(f"silent for {self._timeout:g} s")
+            deaf = deaf + seconds if worker.notices_sent > worker.notices_answered == answered else 0
+            heard_at, answered = worker.heard_at, worker.notices_answered
+        how = "silent" if silent >= deaf else "no answer to a call"
+        return _unreachable(f"{how} for {self._timeout:g} s")
 
     async def _watch(self, worker: WorkerClient) -> _Problem:
         """gRPC answers pings for a frozen process, so only these heartbeats show that a worker is alive."""

@@ -5,10 +5,12 @@ router reports it to the other workers, whose statuses carry the report to every
 """
 
 import asyncio
+import math
 from collections.abc import Sequence
 
 from pdserve.router.fleet.connection import Connection
 from pdserve.router.scheduling.view import OVERDUE_SECONDS
+from pdserve.runtime import clock
 from pdserve_engine.process.tasks import Background
 from pdserve_proto.v1 import worker_pb2 as wb
 
@@ -18,8 +20,9 @@ class Holders:
         self.ever_told = False
         self._router_id = router_id
         self._connections = connections
-        self._unreached: dict[Connection, asyncio.Task[None]] = {}
-        """Those that have missed news. Each task ends when the other routers have been warned."""
+        self._unreached: set[Connection] = set()
+        """The connections whose workers have missed news."""
+        self._reported_at = -math.inf
         self._ever_reported = False
         self._reporting = asyncio.Lock()
         self._tasks = Background()
@@ -33,27 +36,29 @@ class Holders:
     async def _until_known(self, telling: Sequence[asyncio.Task[None]]) -> None:
         if telling:
             await asyncio.wait(telling)
-        if missing := [each for each in self._connections if each.misses_news and each not in self._unreached]:
-            self._unreached |= dict.fromkeys(missing, self._tasks.spawn(self._warn()))
-            self._ever_reported = True
+        self._unreached |= self._missing_news()
         if self._unreached:
-            await asyncio.wait(self._unreached.values())
+            await self._report()
+            # By then, each router that is in touch with one of those workers has had a status with the report.
+            await asyncio.sleep(max(0, self._reported_at + OVERDUE_SECONDS - clock.now()))
 
-    async def _warn(self) -> None:
-        await self._report()
-        await asyncio.sleep(OVERDUE_SECONDS)  # Each router then has a newer status, or knows that one is overdue.
+    def _missing_news(self) -> set[Connection]:
+        return {each for each in self._connections if each.misses_news}
 
     async def _report(self) -> None:
+        """Gives the report to each worker that does not have it yet."""
+        self._ever_reported = True
         async with self._reporting:
             names = sorted({name for connection in self._unreached for name in connection.worker_names})
             report = wb.Unreached(router_id=self._router_id, workers=names)
-            workers = [each.worker for each in self._connections if each.worker and each.role != "encode"]
-            await asyncio.gather(*(worker.report_unreached(report) for worker in workers))
+            workers = (each.worker for each in self._connections if each.role != "encode" and not each.misses_news)
+            if behind := [worker for worker in workers if worker and worker.last_report != report]:
+                await asyncio.gather(*(worker.report_unreached(report) for worker in behind))
+                self._reported_at = clock.now()
 
     def follow(self) -> None:
         """Call it when workers have joined or left. One that joins has forgotten its holders, and needs the report."""
-        still = {each for each in self._connections if each.misses_news}
-        self._unreached = {each: warning for each, warning in self._unreached.items() if each in still}
+        self._unreached &= self._missing_news()
         if self._ever_reported:
             self._tasks.spawn(self._report())
 

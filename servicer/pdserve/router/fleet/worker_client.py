@@ -49,7 +49,11 @@ class WorkerClient(WorkerView):
         """The router's settings no longer lead to it, so it gets no new requests."""
         self.told_since = math.inf
         """The time since which the worker has kept all that it was told of media ids."""
-        self._reported: wb.Unreached | None = None
+        self.last_report: wb.Unreached | None = None
+        """What this router has last told the worker of the workers that it cannot reach."""
+        self.notices_sent = self.notices_answered = 0
+        """The counts of `ForgetMedia` calls."""
+        self._forgot_at = -math.inf
         self.adapter_state = wb.AdapterState()
         self.failing_adapters: dict[str, str] = {}
         """For each adapter's name, why the worker has not taken its latest record."""
@@ -65,9 +69,14 @@ class WorkerClient(WorkerView):
         return self.status.state == wb.WORKER_STATE_SERVING and not self.leaving and not self.lost.is_set()
 
     @property
-    def misses_news(self) -> bool:
-        """Whether some router has reported that it cannot tell this worker of media ids."""
-        return self.id in self.fleet.unreached or self.address in self.fleet.unreached
+    def is_reported(self) -> bool:
+        """Whether the worker may name an id's old file, since some router has reported it as unreached.
+
+        A report can be lost with the workers that carry it. So it holds until this router has made the worker forget,
+        after the statuses have stopped repeating it.
+        """
+        reported_at = max(self.fleet.unreached.get(name, -math.inf) for name in (self.id, self.address))
+        return self._forgot_at < reported_at + 2 * OVERDUE_SECONDS
 
     def look(self) -> float:
         """Call it often. Returns the time since the last call, which is long only if the router has stalled."""
@@ -80,9 +89,9 @@ class WorkerClient(WorkerView):
     def update(self, status: wb.WorkerStatus) -> None:
         super().update(status)
         self.told_since = self.heard_at - status.holders_seconds
-        self.fleet.unreached.update(dict.fromkeys(status.unreached))
-        if self.misses_news:  # It must have no old file to name when the report is withdrawn, or lost.
-            self._send_later(self._common.ForgetMedia, wb.ForgetMediaRequest(all_holders=True))
+        self.fleet.unreached.update(dict.fromkeys(status.unreached, self.heard_at))
+        if self.role != "encode" and self.is_reported:
+            self._clean_up.spawn(self._forget_holders())
         self._engine_alive_at = max(self._confirmed_at, self.heard_at - status.engine_silent_seconds)
         if self.role == "prefill" and self.serving:
             self._prefill_streams.keep_one_open()
@@ -257,17 +266,24 @@ class WorkerClient(WorkerView):
             return response
 
     async def forget_media(self, request: wb.ForgetMediaRequest) -> None:
+        """Returns when the worker has answered, or is lost."""
+        self.notices_sent += 1
         try:
             with self._watching(call := self._common.ForgetMedia(request)):
                 await call
+            self.notices_answered += 1
         except ServeError:
             if not self.lost.is_set():
                 self.lose()  # It is told to forget all of its holders when it joins again.
 
+    async def _forget_holders(self) -> None:
+        asked_at = clock.now()
+        await self.forget_media(wb.ForgetMediaRequest(all_holders=True))
+        self._forgot_at = max(self._forgot_at, asked_at)
+
     async def report_unreached(self, report: wb.Unreached) -> None:
-        if report != self._reported and not self.lost.is_set():
-            await self.forget_media(wb.ForgetMediaRequest(unreached=report))
-            self._reported = report
+        await self.forget_media(wb.ForgetMediaRequest(unreached=report))
+        self.last_report = report
 
     async def decode(
         self,

@@ -51,12 +51,12 @@ class MediaIds:
         """Each id's digest, size and holder. A silent worker is waited for only if the others do not know them all."""
         wanted, patient = [wb.NamedMedia(uuid=uuid) for uuid in uuids], False
         while True:
-            workers, now = [each for each in self.pool.workers() if not each.misses_news], clock.now()
+            workers, now = [each for each in self.pool.workers() if not each.is_reported], clock.now()
             asked = self._best_informed([worker for worker in workers if patient or not worker.overdue(now)])
             seconds = None if patient else _SECOND_OPINION_SECONDS
             replies = await asyncio.gather(*(self.ask(worker, wanted, seconds=seconds) for worker in asked))
             told = await self._with_witnesses(dict(zip(asked, replies, strict=True)), workers)
-            if any(worker.misses_news for worker in workers):  # The report has come meanwhile.
+            if any(worker.is_reported for worker in workers):  # The report has come meanwhile.
                 continue
             found = {each.uuid: each for each in told}
             disputed = {each.uuid for each in told if each.digest != found[each.uuid].digest}

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-from cachetools import TTLCache
+from cachetools import LRUCache
 from msgspec.structs import replace
 
 from pdserve.contract.capacity import footprint_of
@@ -36,6 +36,7 @@ OVERDUE_SECONDS = 0.75
 # Once a backlog has taken longer than predicted, this share of the prediction is assumed to be left.
 _LEAST_WAIT_SHARE = 0.2
 _TRUST_STEP, _LEAST_TRUST = 0.1, 0.05
+_MOST_UNREACHED = 16384
 
 
 class Standing(enum.IntEnum):
@@ -210,8 +211,8 @@ class FleetView(ABC, Generic[W]):
         """Decode workers that take only what is under way."""
         self.standings: Mapping[tuple[W | None, W], Standing] = {}
         """The pairs that are not sound. A decode worker that has no partner is paired with None."""
-        self.unreached: TTLCache[str, None] = TTLCache(math.inf, 2 * OVERDUE_SECONDS, clock.now)
-        """The addresses and ids of the workers that miss some router's news of media ids."""
+        self.unreached: LRUCache[str, float] = LRUCache(_MOST_UNREACHED)
+        """For a worker's address or id, when a status last said that the worker misses news of media ids."""
         self.version = 0
         """Grows whenever the workers that can serve a request may have changed."""
         self.on_room: Callable[[], None] = lambda: None

@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from pdserve.client import Kind, ServeError, chat, pb
+from pdserve.router.scheduling.view import OVERDUE_SECONDS
 from pdserve.transport import rpc
 from pdserve.worker.media import media_ids
 from pdserve_engine import limits
@@ -22,6 +23,10 @@ from tests.support.ids import body, forget, on, said
 
 async def is_a_miss(cluster):
     return (await cluster.refusal(body(None)))["media_ids"] == ["a"]
+
+
+def believes_all(router):
+    return not any(worker.is_reported for worker in router.router.pool.workers())
 
 
 async def restart(cluster, *workers):
@@ -124,8 +129,70 @@ async def test_no_router_takes_an_old_file_from_all_the_workers_that_the_writer_
         else:
             await writer.kill()
             await cluster.joined(*await restart(cluster, *others))
-            await until(lambda: not reader.router.pool.unreached)
+            await until(lambda: believes_all(reader))
             assert await is_a_miss(cluster)
+
+
+@pytest.mark.parametrize("link_is", ["paused", "not yet up"])
+async def test_a_router_remembers_a_report_until_the_worker_has_forgotten(cluster, link_is):
+    """The report is gone from every status by the time that the reader hears from the holder."""
+    holder, other, decode = [await cluster.worker(role) for role in ("prefill", "prefill", "decode")]
+    async with Relay(holder.address) as writers_link, Relay(holder.address) as readers_link:
+        writer = await cluster.add_router(prefill=[writers_link.address, other.address])
+        await cluster.joined(holder, other, decode)
+        await said(cluster, b"cat", headers=on(writers_link))
+        if link_is == "not yet up":
+            await readers_link.__aexit__()
+        reader = await cluster.add_router(prefill=[readers_link.address, other.address])
+        await cluster.joined(other, decode, *[holder] * (link_is == "paused"))
+        readers_link.cut()
+        await writers_link.__aexit__()
+        cluster.router = writer
+        await said(cluster, b"dog", headers=on(other))
+        await writer.kill()
+        cluster.router = reader
+        restarted = await restart(cluster, other, decode)
+        await asyncio.sleep(2 * OVERDUE_SECONDS)
+        readers_link.mend()
+        if link_is == "not yet up":
+            await readers_link.__aenter__()
+        await cluster.joined(holder, *restarted)
+        assert await is_a_miss(cluster)
+
+
+async def test_no_reply_ends_until_a_worker_that_has_just_joined_has_passed_the_report_on(cluster):
+    deaf = [await cluster.worker(role) for role in ("prefill", "decode")]
+    await asyncio.sleep(0.3)  # The reader asks the workers that have been listening the longest.
+    deaf.append(holder := await cluster.worker("prefill"))
+    own = [await cluster.worker(role) for role in ("prefill", "decode")]
+    common = await cluster.worker("decode")
+    async with contextlib.AsyncExitStack() as stack:
+        slow, *links = [await stack.enter_async_context(Relay(each.address)) for each in (common, *deaf)]
+        reader = await cluster.add_router(prefill=[], decode=[slow.address], worker=[each.address for each in deaf])
+        await cluster.joined(common, *deaf)
+        await said(cluster, b"cat", headers=on(holder))
+        writer = await cluster.add_router(prefill=[], decode=[], worker=[each.address for each in (*links, *own)])
+        await cluster.joined(*deaf, *own)
+        for link in links:
+            await link.__aexit__()
+        await said(cluster, b"bird", "b", headers=on(own[0]))
+        slow.cut("to client")
+        asyncio.get_running_loop().call_later(OVERDUE_SECONDS * 0.8, slow.mend)
+        writer.router.reconfigure(cluster.changed(decode=[common.address]))
+        await cluster.joined(common)
+        await said(cluster, b"dog")
+        cluster.router = reader
+        assert await is_a_miss(cluster)
+
+
+async def test_a_reply_ends_although_a_worker_still_sends_statuses_and_gets_no_calls(cluster):
+    deaf, other, decode = [await cluster.worker(role) for role in ("prefill", "prefill", "decode")]
+    async with Relay(deaf.address) as link:
+        await cluster.add_router(prefill=[link.address, other.address], worker_timeout_seconds=1)
+        await cluster.joined(deaf, other, decode)
+        link.cut("to server")
+        async with asyncio.timeout(6):
+            await said(cluster, b"dog", headers=on(other))
 
 
 async def test_a_worker_is_believed_again_once_the_writer_has_it_back(cluster):
@@ -137,8 +204,8 @@ async def test_a_worker_is_believed_again_once_the_writer_has_it_back(cluster):
         await said(cluster, b"dog", headers=on(other))
         assert holder.id in router.router.pool.unreached
         await link.__aenter__()
-        await until(lambda: not router.router.pool.unreached)
         await cluster.joined(holder)
+        await until(lambda: believes_all(router))
         expected = await said(cluster, b"cat", headers=on(link))
         await cluster.joined(*await restart(cluster, other, decode))
         assert await said(cluster, None) == expected
