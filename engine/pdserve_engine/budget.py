@@ -17,7 +17,7 @@ class Claimant(NamedTuple):
 
     tenant: str
     holding: contextlib.AsyncExitStack
-    """Is closed once the request no longer needs its processed media."""
+    """A stack that is closed once the request no longer needs its processed media."""
 
 
 CLAIMANT: ContextVar[Claimant | None] = ContextVar("claimant", default=None)
@@ -36,7 +36,7 @@ class Claim:
 
 
 class Budget:
-    """Nobody is refused. The next turn goes to the tenant that holds least, and within a tenant to the oldest claim.
+    """A queue that refuses no claim. It serves the tenant that holds least, and within a tenant the oldest claim.
 
     A claim that is larger than the budget is granted alone. Nothing that is held can be taken back, so a `reserve` is
     kept out of the reach of large claims. A small claim that would have to wait takes from it, up to half per tenant.
@@ -61,7 +61,7 @@ class Budget:
         return sum(claim.amount for claims in self._waiting.values() for claim in claims)
 
     async def take(self, tenant: str, amount: int, work: Progress | None = None) -> Claim:
-        """Waits for its turn. Two callers that held some and waited for more could wait for each other.
+        """Waits for a claim to be granted. A caller must not hold one meanwhile, or two could wait for each other.
 
         `work` is for claims that a hung thread could hold for good. A call that waits then advances only with the work
         of the claims ahead of it. Other claims end with their calls, which are watched themselves.

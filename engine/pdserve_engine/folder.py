@@ -17,7 +17,7 @@ from pathlib import Path
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
-"""It is part of every file's name, so the files of another version are never read, and age out."""
+"""The format's version is part of every file's name, so the files of another version are never read, and age out."""
 
 Buffer = bytes | bytearray | memoryview
 
@@ -40,7 +40,7 @@ def _checksum(path: Path, data: Buffer) -> bytes:
 
 
 class Folder:
-    """Its methods block. Only `prepare` and `clear` raise: to the others, any fault of the disk is a miss."""
+    """The cache's methods block. Only `prepare` and `clear` raise: to the others, any fault of the disk is a miss."""
 
     def __init__(self, path: str, size: int, namespace: str) -> None:
         """Files are found only under the `namespace` that they were written with. All of them share `size`."""
@@ -77,7 +77,7 @@ class Folder:
         return os.path.exists(self._path(key))
 
     def touch(self, key: bytes, used_at: float) -> bool:
-        """Returns whether the file is there."""
+        """Sets the time of a file's last use, and returns whether the file is there."""
         with self._missing_on_failure():
             os.utime(self._path(key), (used_at, used_at))
             return True
@@ -139,7 +139,7 @@ class Folder:
             yield file.fileno()
 
     def _count(self, account: int) -> int:
-        """It is never too low. If the count has been lost, the files are counted again."""
+        """An upper bound on the folder's bytes. If the count has been lost, the files are counted again."""
         count = os.pread(account, _COUNT_BYTES, 0)
         return int.from_bytes(count) if len(count) == _COUNT_BYTES else self._evict(account, self.size)
 

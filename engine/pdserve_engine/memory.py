@@ -63,9 +63,9 @@ class MediaMemory:
         self.processed = Budget(pixels * _PROCESSED_PER_DECODED, pixels * _PROCESSED_PER_DECODED // _RESERVE_PARTS)
         """The pixels of the new items that open requests hold as tensors, whether or not those are remembered."""
         self.on_video: Callable[[str], None] = lambda way: None
-        """Is told, on any thread, whether a video was decoded `sparse` or `whole`."""
+        """A callback that is told, on any thread, whether a video was decoded `sparse` or `whole`."""
         self.on_stored: Callable[[str, bool], None] = lambda kind, found: None
-        """Is told whether the folder had an item's `identity`, or its `embeddings`."""
+        """A callback that is told whether the folder had an item's `identity`, or its `embeddings`."""
         self.identities: Shelf[str, Sized] = Shelf("identities", size)
         self.tensors: Shelf[str, Sized] = Shelf("tensors", size)
         self._making: dict[str, asyncio.Future[Processed | None]] = {}

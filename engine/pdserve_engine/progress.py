@@ -58,7 +58,7 @@ def following(gauge: Callable[[], object]) -> Iterator[None]:
 
 
 def excused(seconds: float = math.inf) -> contextlib.AbstractContextManager[None]:
-    """For a block that has a time limit of its own, such as a download. It counts as advancing for `seconds`."""
+    """Counts the call as advancing for `seconds`, in a block that has a time limit of its own, such as a download."""
     end = time.monotonic() + seconds
     return following(lambda: min(time.monotonic(), end))
 
@@ -78,7 +78,7 @@ _THREADS = _Threads()
 
 
 def waiting() -> contextlib.AbstractContextManager[None]:
-    """For a block that waits for other calls' work on threads. The call advances while any of that does."""
+    """Within the block, the call waits for other calls' work on threads, and advances while any of that does."""
     return following(_THREADS.steps)
 
 

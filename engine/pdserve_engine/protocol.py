@@ -53,14 +53,14 @@ class Early(Protocol):
         """Whether the engine has nothing better to do."""
 
     async def compute(self, token_ids: list[int], media: Any) -> None:
-        """Never fails. If it is cancelled, the work goes on."""
+        """Computes this beginning's KV. It never fails, and the work goes on if the call is cancelled."""
 
 
 class Aids(NamedTuple):
     """What may shorten a rendering. The prompt is the same with them and without."""
 
     encode: Callable[[LoadedMedia, int], Awaitable[Encoded | None]] | None = None
-    """Is given a new item and its count of pixels. Returns None if the renderer is to process the item itself."""
+    """Encodes a new item, given its count of pixels. It returns None if the renderer is to process the item itself."""
     early: Early | None = None
 
 
@@ -130,7 +130,7 @@ class Encoder(Running, Protocol):
     def facts(self) -> ModelFacts: ...
 
     async def encode(self, item: LoadedMedia, options: Mapping[str, Any], on_processed: Callable[[], None]) -> Encoded:
-        """`options` has the request's fields that say how to read and process media."""
+        """Processes and encodes one item. `options` has the request's fields that say how to read and process it."""
 
 
 class Generator(Running, Protocol):
@@ -160,7 +160,7 @@ class Generator(Running, Protocol):
         """Tells a transfer's holder to free it. It is called on the engine that would have loaded the KV."""
 
     async def load_adapter(self, files: AdapterFiles) -> Adapter:
-        """Has the weights that the files hold now, beside any others of that name."""
+        """Loads the weights that the files hold now, and keeps any earlier weights of that name too."""
 
     async def drop_adapter(self, adapter: Adapter) -> bool:
         """Forgets these weights, unless a job is using them. Returns whether it did."""

@@ -24,7 +24,7 @@ class TokenMemory:
         self._pieces: LRUCache[tuple[str, str], tuple[Tokens, int]] = LRUCache(size, lambda entry: entry[1])
         self._lock = threading.Lock()
         self.on_lookup: Callable[[str, int], None] = lambda outcome, tokens: None
-        """Is told how many of a text's tokens were a `hit`, and how many a `miss`."""
+        """A callback that is told how many of a text's tokens were a `hit`, and how many a `miss`."""
 
     def bytes(self) -> float:
         return self._pieces.currsize

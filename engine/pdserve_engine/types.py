@@ -167,11 +167,11 @@ class Job(Struct, frozen=True):
     chunk_tokens: int = 0
     """The prompt tokens that a step may compute while other jobs stream. With 0, the engine's own limit applies."""
     tier: str = ""
-    """For a check: `ram` or `disk`. The job finds its prompt's KV in that tier or nowhere."""
+    """The tier that a check tests: `ram` or `disk`. The job finds its prompt's KV in that tier or nowhere."""
 
     @property
     def token_ids(self) -> list[int]:
-        """It may be the prompt's own list, so it must not be changed."""
+        """The prompt and the answer so far. The list may be the prompt's own, so it must not be changed."""
         return [*self.prompt.token_ids, *self.continued] if self.continued else self.prompt.token_ids
 
     @property

@@ -14,7 +14,7 @@ _STUCK_SECONDS = 2
 
 
 class Threads:
-    """Unlike an executor's, they do not keep their process from exiting, and they tell when they are stuck."""
+    """A pool of threads. Unlike an executor, it does not keep its process from exiting, and tells when it is stuck."""
 
     def __init__(self, count: int, name: str) -> None:
         self.count = count
@@ -33,14 +33,14 @@ class Threads:
 
     @property
     def waiting(self) -> int:
-        """How much of their work has not ended."""
+        """The number of submitted calls that have not ended."""
         return len(self._open)
 
     def note_progress(self) -> None:
         self._progress_at = time.monotonic()
 
     def is_stuck(self) -> bool:
-        """Whether they have had work for a while, and none of it has advanced."""
+        """Whether the threads have had work for a while, and none of it has advanced."""
         return bool(self._open) and time.monotonic() - self._progress_at > _STUCK_SECONDS
 
     def _run(self) -> None:

@@ -60,11 +60,11 @@ def _media_key(part: Mapping[str, Any]) -> str | None:
     kind = part.get("type")
     if kind is None:
         kind = next((key for key in (*_NOT_FILES, *_MODALITIES) if key in part), None)
-    elif not (isinstance(kind, str) and _PART_TYPE.fullmatch(kind)):  # vLLM would log it.
+    elif not (isinstance(kind, str) and _PART_TYPE.fullmatch(kind)):  # vLLM would log the type.
         raise invalid("a message part's type must be a name, such as text or image_url", "messages")
     if kind in _NOT_FILES:
         raise invalid(f"message parts of type {kind} are not supported; send the media itself", "messages")
-    if kind == "input_audio" and kind not in part and "audio_url" in part:  # Responses has it this way.
+    if kind == "input_audio" and kind not in part and "audio_url" in part:  # This is the Responses form.
         return "audio_url"
     return "image_url" if kind == "input_image" else kind if kind in _MODALITIES else None
 
@@ -101,7 +101,7 @@ def take_media(messages: Iterable[Any]) -> list[Media]:
     media: list[Media] = []
     for part in _parts(messages):
         item = read_part(part)
-        # vLLM would take it for the item's hash, so one caller could be given the KV of another's picture.
+        # vLLM would take the uuid for the item's hash, so one caller could be given the KV of another's picture.
         part.pop("uuid", None)
         if item:
             url, modality = f"{MEDIA_SCHEME}{len(media)}", item.modality

@@ -49,7 +49,7 @@ class ScriptedRenderer:
         return READERS[request.dialect](request)
 
     async def encode(self, item: LoadedMedia, on_processed: Callable[[], None]) -> Encoded:
-        """The file stands for its embeddings."""
+        """Encodes an item. Its file stands for its embeddings."""
         await self._pause("media")
         on_processed()
         return Encoded(item.digest.encode(), {item.digest: bytearray(item.data)})

@@ -87,7 +87,7 @@ class Pipeline:
         self._called_tool = False
 
     def feed(self, output: Output) -> Delta:
-        """Tokens after the one that finishes the choice are dropped."""
+        """Turns new tokens into a delta. Tokens after the one that finishes the choice are dropped."""
         delta = Delta()
         before = len(self.token_ids)
         for position, token_id in enumerate(output.token_ids, 1):

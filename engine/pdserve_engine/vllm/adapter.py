@@ -35,7 +35,7 @@ def _engine_input(job: Job, length: int | None, salt: str | None) -> Any:
     if media is None:
         return tokens_input(token_ids, cache_salt=salt)
     built = mm_input(token_ids, media.items, media.hashes, media.placeholders, cache_salt=salt)
-    for modality, number in media.bare:  # Honoured from vLLM 0.35 on.
+    for modality, number in media.bare:  # vLLM reads this key from 0.35 on.
         built.setdefault("mm_metadata_only", {}).setdefault(modality, set()).add(number)
     return built
 

@@ -70,7 +70,7 @@ class VllmEncoder(running.RunningLlm):
             return Encoded(identity, await self._run(engine_input))
 
     async def _run(self, engine_input: Any) -> dict[str, memoryview]:
-        """The items get new names, since vLLM would give nothing back for one that is in its encoder cache."""
+        """Encodes the items under new names, since vLLM would give nothing back for one in its encoder cache."""
         request_id, hashes, loop = uuid.uuid4().hex, engine_input["mm_hashes"], asyncio.get_running_loop()
         renamed = {kind: [f"{request_id} {name}" for name in names] for kind, names in hashes.items()}
         awaited = {name: loop.create_future() for names in renamed.values() for name in names}

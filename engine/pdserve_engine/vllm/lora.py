@@ -26,7 +26,7 @@ _WEIGHTS = (".safetensors", ".bin", ".pt", ".tensors")
 
 
 def _folder(files: AdapterFiles) -> Path:
-    """An adapter from the hub is downloaded here."""
+    """The folder with an adapter's files. An adapter from the hub is downloaded first."""
     if not ((folder := Path(get_adapter_absolute_path(files.path))) / _CONFIG).is_file():
         raise invalid(f"{files.name} has no {_CONFIG} in {folder}", "lora_path")
     return folder

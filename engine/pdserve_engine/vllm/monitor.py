@@ -40,7 +40,7 @@ class _Recorder(StatLoggerBase):  # type: ignore[misc]
 
 
 def _over_ranks(ranks: Sequence[TierLoad]) -> TierLoad:
-    """Each rank has RAM of its own, and they share a folder."""
+    """Adds up one tier's load over the ranks. Each rank has RAM of its own, and they share a folder."""
     first, own = ranks[0], ranks[:1] if ranks[0].id else ranks
     sizes = {name: sum(getattr(each, name) for each in own) for name in ("size_bytes", "size_tokens", "used_bytes")}
     seconds = statistics.fmean([rank.token_seconds for rank in ranks if rank.token_seconds] or [0])
@@ -61,7 +61,7 @@ class Monitor:
         return _Recorder(functools.partial(self._keep, engine_index))
 
     def _keep(self, rank: int, stats: Any) -> None:
-        """Our scheduler reports only the steps that did something."""
+        """Keeps a rank's stats and counts its step. Our scheduler reports only the steps that did something."""
         self._latest[rank] = stats
         self._steps += 1
 

@@ -51,7 +51,7 @@ class RunningLlm:
         self._background = Background()
 
     async def _watch(self) -> None:
-        """Call it once the engine has warmed up."""
+        """Starts to ping the engine and to log its stats. Call it once the engine has warmed up."""
         # Otherwise vLLM reads the environment again for every token.
         envs.enable_envs_cache()
         await self._monitor.read_counts(self._llm)

@@ -62,12 +62,12 @@ _revision = functools.cache(Revision)
 
 
 def of_model(config: Any) -> Revision:
-    """`config` is a `VllmConfig`. The first call starts to read the files, so make it before the engine starts."""
+    """The revision of a `VllmConfig`'s model. The first call starts to read the files, so it precedes the engine."""
     return _revision(config.model_config.model, config.model_config.revision)
 
 
 def of_drafter(config: Any) -> Revision | None:
-    """None unless the engine has a drafter that keeps KV."""
+    """The drafter's revision, or None unless the engine has a drafter that keeps KV."""
     speculative = config.speculative_config
     if not speculative or speculative.method in _DRAFTERS_WITHOUT_KV:
         return None

@@ -130,7 +130,7 @@ class VllmRenderer:
             await self._render(reading, [*first, *later], on_processed, aids)
 
     async def process(self, reading: Reading, item: LoadedMedia, on_processed: Callable[[], None]) -> tuple[Any, Any]:
-        """For an encoder: the engine's input for a request that has one file, and that file's identities."""
+        """Processes an encoder's request, which has one file. Returns the engine's input and the file's identities."""
         with failures.typed():
             async with self._processing(reading, [item], on_processed, answered=True) as media:
                 engine_input = (await self.readers[reading.request.dialect].render(reading)).engine_input

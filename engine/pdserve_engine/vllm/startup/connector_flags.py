@@ -107,7 +107,7 @@ def _add_disk(settings: Json) -> None:
 
 
 def connector_config(given: Any, args: argparse.Namespace, config: EngineConfig, on: Device) -> KVTransferConfig:
-    """`given` is the flag's JSON, which may leave out all that the role settles."""
+    """Builds the engine's connectors. `given` is the flag's JSON, which may leave out all that the role settles."""
     outer, listed = {}, [given := _checked(given)]
     if given.get("kv_connector") == _SEVERAL:
         outer = _merge(_for_role(given, config), {_MODULE: (None, "the worker needs vLLM's own")})

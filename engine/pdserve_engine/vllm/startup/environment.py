@@ -48,7 +48,7 @@ def prepare(config: EngineConfig, on: Device) -> None:
     _set_defaults({CONV_STATE_LAYOUT: "DS", **_AUDIO_LIMITS, **for_device(on)})
     # vLLM would yield to the event loop after every 128 outputs of a step, and each part would become a message.
     _set_defaults({"VLLM_V1_OUTPUT_PROC_CHUNK_SIZE": "1024"})
-    if releases.installed().limits_decoded_bytes:  # It would refuse four large photos, which here wait their turn.
+    if releases.installed().limits_decoded_bytes:  # vLLM would refuse four large photos, which here take turns.
         _set_defaults({"VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES": "0"})
     if is_loopback(config.kv_host):
         _set_defaults(LOOPBACK)

@@ -110,7 +110,7 @@ def read(flags: Sequence[str]) -> Flags:
     parser.allow_negations(name for name, default in plain.items() if default is False)
     with explained("cannot read the engine flags"):
         args = parser.parse_args([*flags])
-        # argparse keeps what a namespace holds unless a flag names it. A list, since some flags append to it.
+        # argparse keeps what a namespace holds unless a flag names it. Some flags append, so this is a list.
         unset: list[Any] = []
         named = vars(parser.parse_args([*flags], argparse.Namespace(**dict.fromkeys(vars(args), unset))))
     if not args.model_tag:

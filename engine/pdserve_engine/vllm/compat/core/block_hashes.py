@@ -26,7 +26,7 @@ COUNTS = {"hit": 0, "miss": 0}
 
 
 def remembering_hasher(block_size: int, hash_function: Any, *rest: Any) -> Callable[[Any], list[bytes]]:
-    """As vLLM's `get_request_block_hasher`. The hasher gives the hashes that a request does not have yet."""
+    """Replaces vLLM's `get_request_block_hasher`. The hasher gives the hashes that a request does not have yet."""
     hash_blocks = get_request_block_hasher(block_size, hash_function, *rest)
     name_spans = get_request_block_hasher(block_size * _SPAN_BLOCKS, sha256, *rest)
     spans: LRUCache[bytes, list[bytes]] = LRUCache(_MOST_SPANS)
@@ -42,7 +42,7 @@ def remembering_hasher(block_size: int, hash_function: Any, *rest: Any) -> Calla
                     break
                 hashes += spans[name]
         known = len(hashes) // _SPAN_BLOCKS
-        every = hashes + hash_blocks(request)  # It goes on from the hashes that the request has.
+        every = hashes + hash_blocks(request)  # vLLM goes on from the hashes that the request has.
         hashes.clear()
         with lock:
             COUNTS["hit"] += known * _SPAN_BLOCKS
@@ -60,6 +60,6 @@ def _adapter_keys(request: Any) -> list[tuple[str, ...]]:
 
 
 def take_over() -> None:
-    """It has to run while the engine's core builds its scheduler, which comes before its hasher."""
+    """Installs our hashing. Call it while the engine's core builds its scheduler, which comes before its hasher."""
     core.get_request_block_hasher = remembering_hasher
     kv_cache_utils._gen_lora_extra_hash_keys = _adapter_keys

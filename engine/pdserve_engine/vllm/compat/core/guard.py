@@ -185,7 +185,7 @@ class GuardedScheduler(Scheduler):  # type: ignore[misc]
         return request.request_id not in self.__failures
 
     def __allocate_if_allowed(self, request: Request, *args: Any, **kwargs: Any) -> Any:
-        """Only here does it show how much of a waiting request is cached, and whether it has anything to load."""
+        """Guards the allocation of blocks, where vLLM first shows what a waiting request has cached or has to load."""
         if (cached := kwargs.get("num_new_computed_tokens")) is not None:
             most_new = (request.sampling_params.extra_args or {}).get(MOST_NEW, math.inf)
             if request.num_tokens - cached > most_new:

@@ -18,13 +18,14 @@ from pdserve_engine.vllm.compat.tiers.disk import DiskTier
 
 # vLLM's scheduler spends Python time on each chunk, and a disk reads large files faster. vLLM's default is one block.
 _CHUNK_TOKENS = 256
-# A request waits for a tier for this long, and this much longer for each token. A GPU would have computed it by then.
+# A request waits for a tier for this long, and this much longer for each token. By then a GPU has computed a prompt.
 _PATIENCE_SECONDS, _PATIENCE_TOKEN_SECONDS = 1, 50e-6
 _SETTLE_SECONDS = 1
 _TIERS = {"host": "ram", "disk": "disk"}
-_FOLLOW = 0.1
+# With each load, a tier's earlier loads lose this share of their weight in its measured speed.
+_DECAY = 0.1
 
-# At its end, vLLM would warn that it cannot remove the name which `regions.unlink` has removed.
+# At shutdown, vLLM would warn that it cannot remove the file that `regions.unlink` has already removed.
 logging.getLogger("vllm.v1.kv_offload.cpu.shared_offload_region").addFilter(
     lambda record: not (record.exc_info and record.exc_info[0] is FileNotFoundError)
 )
@@ -74,7 +75,7 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):  # type: ig
         for request_id in self.__loading.keys() & (connector_output.finished_recving or ()):
             tier, tokens = self.__loading.pop(request_id)
             seconds, before = time.monotonic() - self.__asked_at.pop(request_id), self.__timed.get(tier, (0, 0))
-            self.__timed[tier] = before[0] * (1 - _FOLLOW) + tokens, before[1] * (1 - _FOLLOW) + seconds
+            self.__timed[tier] = before[0] * (1 - _DECAY) + tokens, before[1] * (1 - _DECAY) + seconds
 
     def __finish(self, request: Any) -> None:
         """vLLM takes a request that failed for one whose whole prompt has KV, and would store blocks that have none."""
@@ -93,14 +94,16 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):  # type: ig
         return super().request_finished_all_groups(request, block_ids)
 
     def reset_cache(self) -> bool:
-        """Running requests store no more, since a sliding window has given away blocks that vLLM would store again."""
+        """Empties the tiers. Returns False if a disk hangs, since vLLM's reset would wait for it without a limit."""
         scheduler = self.connector_scheduler
         if not all(disk.settle(_SETTLE_SECONDS) for disk in self.__disks):
             return False
+        # Running requests store no more, since a sliding window has given away blocks that vLLM would store again.
         for status in scheduler._req_status.values():
             status.max_offload_tokens = 0
+        # Before 0.36, vLLM refuses a reset while the jobs that the last one cancelled still wait for a step.
         if releases.installed().lazy_promotions or not scheduler._current_batch_jobs_to_flush:
-            super().reset_cache()  # It is left out if no step has run since the last reset, which vLLM would refuse.
+            super().reset_cache()
         for disk in self.__disks:
             disk.clear()
         return True

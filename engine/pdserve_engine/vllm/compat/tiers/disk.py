@@ -39,7 +39,7 @@ class _Request:
 class _Job:
     transfer: Any
     parts: Sequence[Future[list[bytes]]]
-    """Each gives the keys that it has loaded, or has written."""
+    """Each thread's part of the transfer, which gives the keys that it has loaded or written."""
 
 
 class DiskTier(SecondaryTierManager):  # type: ignore[misc]
@@ -61,13 +61,13 @@ class DiskTier(SecondaryTierManager):  # type: ignore[misc]
         self.__used: deque[int] = deque([self.folder.used()], maxlen=1)
 
     def used_bytes(self) -> int:
-        """As of the last call, since reading the count may block."""
+        """The folder's bytes as of the previous call, since reading the count may block."""
         if not self.__readers.is_stuck():
             self.__readers.submit(lambda: self.__used.append(self.folder.used()))
         return self.__used[0]
 
     def clear(self) -> None:
-        """Starts to empty the folder, which may not be the one that the worker's first host has."""
+        """Starts to empty this rank's folder. The worker's own process empties only the one on its first host."""
         self.__writers.submit(self.folder.clear)
 
     def on_new_request(self, req_context: Any) -> Any:
@@ -160,7 +160,7 @@ class DiskTier(SecondaryTierManager):  # type: ignore[misc]
         wait([part for job in self.__jobs for part in job.parts])
 
     def settle(self, seconds: float) -> bool:
-        """Returns whether all of its jobs have ended within this time, so that `drain_jobs` will not block."""
+        """Returns whether all transfers have ended within this time, so that `drain_jobs` will not block."""
         return not wait([part for job in self.__jobs for part in job.parts], seconds).not_done
 
 

@@ -28,8 +28,8 @@ class _AnyLength(AnyLength, protocol.ChatCompletionRequest):  # type: ignore[mis
     pass
 
 
-def _forgive(fields: dict[str, Any]) -> None:
-    """Mends requests that vLLM would refuse, but that pdserve's first release accepted."""
+def _normalize(fields: dict[str, Any]) -> None:
+    """Fills in or drops the fields for which vLLM would refuse a request whose meaning is clear."""
     if fields.get("tools") == []:
         del fields["tools"]
     if fields.get("continue_final_message"):
@@ -86,11 +86,11 @@ def read_messages(request: Request, kind: Any) -> Reading:
     fields = request.fields
     if not (isinstance(messages := fields.get("messages"), list) and messages):
         raise invalid("messages must be a list of at least one message", "messages")
-    _forgive(fields)
+    _normalize(fields)
     media = take_media(messages)
     for message in messages:
         _rewrite(message)
-    if fields.get("functions"):  # vLLM does not know it, and would answer without them.
+    if fields.get("functions"):  # vLLM does not know this field, and would answer without the functions.
         raise refused("functions", "send tools", "functions")
     for tool in objects(fields.get("tools")):
         if tool.get("type", "function") != "function":

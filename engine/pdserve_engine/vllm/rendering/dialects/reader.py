@@ -142,7 +142,7 @@ def _trips(kind: Any, fields: dict[str, Any]) -> bool:
 
 
 def validate(kind: Any, fields: dict[str, Any]) -> Any:
-    """A long conversation is checked a slice at a time, since pydantic holds the interpreter for a whole call."""
+    """Reads the fields as `kind`. Many messages go a slice at a time, since pydantic blocks all other threads."""
     messages = fields.get("messages")
     if not isinstance(messages, list) or len(messages) <= _QUICK_ITEMS or "messages" not in kind.model_fields:
         body = _checked(kind, fields)

@@ -53,7 +53,7 @@ class ResponsesReader(Reader):
 
     def _read(self, request: Request) -> Reading:
         fields = request.fields
-        if "conversation" in fields:  # vLLM does not know it, and would answer without the earlier turns.
+        if "conversation" in fields:  # vLLM does not know this field, and would leave out the earlier turns.
             raise invalid(f"conversation is not supported: {denied.NO_STORE}", "conversation")
         if fields.get("previous_input_messages") and not self.serving.online.use_harmony:
             raise invalid("previous_input_messages is only for gpt-oss models", "previous_input_messages")
