@@ -41,14 +41,14 @@ class WholeParser:
 
     def __init__(self, inputs: ParserInputs, call_id_seed: str) -> None:
         self._inputs = inputs
-        self._request = request = inputs.request
+        self._request = inputs.request
         self._call_id_seed = call_id_seed
         self._texts: list[str] = []
         self._token_ids: list[int] = []
         self._counter: Any = None
         """The parser that has seen the choice's tokens."""
         # OpenAI reports a plain stop when the caller named the tool.
-        self.reports_tool_calls = isinstance(request.tool_choice, str | None)
+        self.reports_tool_calls = isinstance(inputs.request.tool_choice, str | None)
 
     def feed(self, text: str, token_id: int, finished: bool) -> Parsed:
         self._texts.append(text)

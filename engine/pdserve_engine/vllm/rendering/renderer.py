@@ -56,16 +56,16 @@ class VllmRenderer:
         self.memory = memory
         self.token_memory = TokenMemory()
         self._check = check
+        self._tokenizer = llm.renderer.get_tokenizer()
         quoting.withhold()
         warn_of_missing_packages()
         processor.take_over(llm.renderer, processing.process)
         mistral.take_over(llm.renderer, processing.decode_early)
-        tokenizing.hasten(llm.renderer, PieceTokenizer(llm.renderer.get_tokenizer(), self.token_memory))
+        tokenizing.hasten(llm.renderer, PieceTokenizer(self._tokenizer, self.token_memory))
         preparing.take_over(llm.renderer, load_chat_template(args.chat_template))
         self._config = llm.vllm_config
         self._model = model = llm.model_config
         self._renderer = llm.renderer
-        self._tokenizer = llm.renderer.get_tokenizer()
         self.online = renderers.online_renderer(llm, args)
         fingerprint = build_system_fingerprint(self._config, args.fingerprint_mode, args.fingerprint_value)
         serving = Serving(self.online, args, fingerprint)

@@ -19,7 +19,6 @@ _NIXL, _OFFLOADING, _SEVERAL = "NixlConnector", "OffloadingConnector", "MultiCon
 _SYNONYMS = (("kv_role", "kv_both"), ("kv_connector", "NixlPullConnector"))
 # KV goes through RAM on its way to the disk and back.
 _RAM_FOR_DISK_GIB = 4
-_DISK_TIER = "DiskTier"
 
 Json = dict[str, Any]
 
@@ -102,7 +101,7 @@ def _tiers(others: list[Json], args: argparse.Namespace, config: EngineConfig) -
 def _add_disk(settings: Json) -> None:
     if settings.get("spec_name", "CPUOffloadingSpec") not in ("CPUOffloadingSpec", "TieringOffloadingSpec"):
         raise unsupported("kv_cache_dir", f"it cannot be added to the spec {settings['spec_name']!r}")
-    disk = {"type": _DISK_TIER, "module_path": f"{_COMPAT}.tiers.disk"}
+    disk = {"type": "DiskTier", "module_path": f"{_COMPAT}.tiers.disk"}
     settings |= {"spec_name": "TieringOffloadingSpec", "secondary_tiers": [disk, *settings.get("secondary_tiers", ())]}
 
 

@@ -54,10 +54,10 @@ def prepare(config: EngineConfig, on: Device) -> None:
         _set_defaults(LOOPBACK)
     # torch.compile's cache is keyed by this variable, so our connector takes the port from its own settings.
     os.environ.pop(KV_PORT, None)
+    os.environ[KV_HOST] = config.kv_host
     os.environ.update(
         # vLLM installs ninja, which is not on the path in an environment that was never activated.
         PATH=os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")]),
-        VLLM_NIXL_SIDE_CHANNEL_HOST=config.kv_host,
         # A fork can hang once gRPC's threads exist.
         VLLM_WORKER_MULTIPROC_METHOD="spawn",
         VLLM_MEDIA_CONNECTOR="pdserve",

@@ -151,9 +151,8 @@ def _refused_settings(flags: Flags, role: Role) -> Iterator[tuple[str, str]]:
 
 
 def _replaced(flags: Flags, role: Role) -> dict[str, str]:
-    reasons = refused.REPLACED | {"decode": refused.REPLACED_ON_DECODE, "encode": refused.REPLACED_ON_ENCODE}.get(
-        role, {}
-    )
+    by_role = {"decode": refused.REPLACED_ON_DECODE, "encode": refused.REPLACED_ON_ENCODE}
+    reasons = refused.REPLACED | by_role.get(role, {})
     return {name: reasons[name] for name in sorted(flags.changed & reasons.keys())}
 
 

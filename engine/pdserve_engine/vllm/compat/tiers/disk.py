@@ -35,7 +35,7 @@ class _Request:
     """Whether each chunk is on disk. None while that is being looked up."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Job:
     transfer: Any
     parts: Sequence[Future[list[bytes]]]
@@ -137,7 +137,7 @@ class DiskTier(SecondaryTierManager):  # type: ignore[misc]
 
     def get_finished_jobs(self) -> Iterator[Any]:
         ended = [job for job in self.__jobs if all(part.done() for part in job.parts)]
-        self.__jobs = [job for job in self.__jobs if not any(job is each for each in ended)]
+        self.__jobs = [job for job in self.__jobs if job not in ended]
         return iter(list(map(self.__result, ended)))
 
     def __result(self, job: _Job) -> Any:
@@ -157,9 +157,9 @@ class DiskTier(SecondaryTierManager):  # type: ignore[misc]
         return JobResult(transfer.job_id, not failed, moved if failed else None, **figures)
 
     def drain_jobs(self) -> None:
-        wait([part for job in self.__jobs for part in job.parts])
+        self.settle(None)
 
-    def settle(self, seconds: float) -> bool:
+    def settle(self, seconds: float | None) -> bool:
         """Returns whether all transfers have ended within this time, so that `drain_jobs` will not block."""
         return not wait([part for job in self.__jobs for part in job.parts], seconds).not_done
 

@@ -1,6 +1,7 @@
 """vLLM's flags, and the checks at start."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -10,7 +11,7 @@ from pdserve_engine.errors import SetupError
 from pdserve_engine.process import device
 from pdserve_engine.vllm import launch
 from pdserve_engine.vllm.compat import releases
-from pdserve_engine.vllm.startup import flags
+from pdserve_engine.vllm.startup import connector_flags, flags
 
 
 def config(role, *given):
@@ -122,6 +123,16 @@ def test_nixls_own_options_are_added_to_what_the_role_needs():
     assert connector("prefill").kv_buffer_device == "cuda"
     dotted = parsed("prefill", "--kv-transfer-config.kv_connector_extra_config.num_threads=2").kv_transfer_config
     assert dotted.kv_connector_extra_config["num_threads"] == 2
+
+
+@pytest.mark.parametrize("settings", [{}, {"kv_connector_extra_config": {"cpu_bytes_to_use": 1}}])
+def test_an_offloading_connector_from_the_users_own_module_is_not_taken_for_the_tiers(settings):
+    theirs = {"kv_connector": "OffloadingConnector", "kv_connector_module_path": "mine", **settings}
+    given = {"kv_connector": "MultiConnector", "kv_connector_extra_config": {"connectors": [theirs]}}
+    assert connector_flags.offloading(connector("prefill", **given)) is None
+    with_folder = replace(config("prefill", f"--kv-transfer-config={json.dumps(given)}"), kv_cache_dir="folder")
+    tiers = connector_flags.offloading(flags.parse(with_folder, "cuda").args.kv_transfer_config)
+    assert tiers["secondary_tiers"][0]["type"] == "DiskTier"
 
 
 @pytest.mark.parametrize(
