@@ -35,6 +35,19 @@ def test_the_text_does_not_wait_for_a_video_to_be_processed(stack):
     assert stack.prefill.metric(EARLY) > before + 1024
 
 
+def test_a_prompt_that_follows_its_running_beginning_computes_nothing_twice(stack):
+    same_answer(stack, {"messages": interleaved(part("image", picture(9107)), "Hello.")})
+    names = (EARLY, "vllm:prefix_cache_queries_total", "vllm:prefix_cache_hits_total")
+    before = [stack.prefill.metric(name) for name in names]
+    pages = [part("image", picture(9108 + n, 800, 736)) for n in range(6)]
+    usage = stack.same_reply(Expected.body({"messages": interleaved(*pages, "Well?"), **SHORT}))["usage"]
+    stack.wait_until_idle()
+    early, asked, hit = (stack.prefill.metric(name) - count for name, count in zip(names, before, strict=True))
+    assert early >= 1024 and usage["prompt_tokens_details"]["cached_tokens"] == 0
+    # Each of up to three starts leaves a block that is not full.
+    assert usage["prompt_tokens"] <= asked - hit <= usage["prompt_tokens"] + 3 * 128
+
+
 def test_a_download_that_fails_after_the_start_is_the_callers_error_and_leaves_nothing(stack):
     def fail_late(*_):
         wait_until(lambda: stack.prefill.metric(EARLY) > before, 30, "the beginning to be computed")

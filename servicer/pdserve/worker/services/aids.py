@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 class PrefillAids:
-    """Makes one call's `Aids`, and serves as their `Early`. Its early jobs run one at a time, in `tasks`."""
+    """Makes one call's `Aids`, and serves as their `Early`. Its early jobs run in `tasks`."""
 
     def __init__(
         self, worker: Worker, encoders: Encoders, call: wb.PrefillRequest, choices: int, arrival: int, tasks: Background
@@ -31,15 +31,15 @@ class PrefillAids:
         self.tokens = 0
         self.encoded = 0
         """How many items have come from encoders."""
-        self.cached_tokens: int | None = None
-        """What the engine had of the prompt before it started early. None if it has computed none of it."""
         self._worker = worker
         self._encoders = encoders
         self._call = call
         self._choices = choices
         self._arrival_micros = arrival
         self._tasks = tasks
-        self._turn = asyncio.Lock()
+        self._jobs: list[asyncio.Task[int | None]] = []
+        self._ahead = 0
+        """How many of the jobs have to end before the next one is added."""
         self._ended = False
 
     def __call__(self, reading: Reading, plan: Plan) -> Aids:
@@ -72,28 +72,43 @@ class PrefillAids:
         return not self._ended and self._worker.requests <= self._choices
 
     async def compute(self, token_ids: list[int], media: Any) -> None:
-        await asyncio.wait([self._tasks.spawn(self._compute(Prompt(self._plan, token_ids, media)))])
+        await self._until_turn()
+        if self._ended or (new := len(token_ids) - self.tokens) <= 0:
+            return
+        self.tokens = len(token_ids)
+        self._jobs.append(self._tasks.spawn(self._compute(Prompt(self._plan, token_ids, media))))
+        # Blocks enter the prefix cache as they are scheduled. So a job that takes one step can be followed at once,
+        # and the next one's tensors travel while it runs. A longer one's work might be done twice.
+        step = self._worker.engine.facts.step_tokens
+        self._ahead = len(self._jobs) - (not step or new <= step)
+        await self._until_turn()
 
-    async def _compute(self, prompt: Prompt) -> None:
+    async def _until_turn(self) -> None:
+        while running := [job for job in self._jobs[: self._ahead] if not job.done()]:
+            await asyncio.wait(running)
+
+    async def _compute(self, prompt: Prompt) -> int | None:
+        """Returns how many of its tokens were cached, or None if it has computed no more than a block."""
         worker, length = self._worker, len(prompt.token_ids)
-        async with self._turn:
-            if self._ended or length <= self.tokens:
-                return
-            self.tokens = length
-            try:
-                with tracing.span("early"), progress.following(worker.engine_work):
-                    job = make_job(prompt, wb.OpenChoice(), self._arrival_micros)
-                    with contextlib.closing(await worker.engine.submit(job, None)) as stream:
-                        cached = (await stream.next()).cached_tokens
-            except ServeError as error:  # If it matters, the prompt itself fails in the same way.
-                logger.debug("a prompt's beginning could not be computed early", exc_info=error)
-                return
-            worker.metrics.early.inc(length - cached)
-            if self.cached_tokens is None and length - cached > worker.engine.facts.block_size:
-                self.cached_tokens = cached
+        try:
+            with tracing.span("early"), progress.following(worker.engine_work):
+                job = make_job(prompt, wb.OpenChoice(), self._arrival_micros)
+                with contextlib.closing(await worker.engine.submit(job, None)) as stream:
+                    cached = (await stream.next()).cached_tokens
+        except ServeError as error:  # If it matters, the prompt itself fails in the same way.
+            logger.debug("a prompt's beginning could not be computed early", exc_info=error)
+            return None
+        worker.metrics.early.inc(length - cached)
+        return cached if length - cached > worker.engine.facts.block_size else None
 
     async def end(self) -> None:
-        """Waits for the job that is running, whose work the whole prompt would otherwise do again."""
+        """Waits until the whole prompt would find the jobs' work in the prefix cache."""
         self._ended = True
-        async with self._turn:
-            pass
+        await self._until_turn()
+
+    async def cached_tokens(self) -> int | None:
+        """What the engine had of the prompt before it started early. None if it has computed none of it."""
+        if self._jobs:
+            await asyncio.wait(self._jobs)
+        found = [job.result() for job in self._jobs if not job.exception()]
+        return min((cached for cached in found if cached is not None), default=None)

@@ -118,12 +118,13 @@ class PrefillCall:
         response.continuation.choices.append(choice)
 
     async def _compute(self, job: Job, choice: wb.OpenChoice) -> Prefilled:
-        new_media, before = (0, None) if choice.index else (self._tally.count, self._aids.cached_tokens)
-        async with self._worker.computing(self._entry, job.length, new_media, before is not None) as finish:
+        new_media, begun = (0, False) if choice.index else (self._tally.count, self._aids.tokens > 0)
+        async with self._worker.computing(self._entry, job.length, new_media, begun) as finish:
             result = await self._engine.prefill(job)
             if result.transfer:
                 self._held.append(result.transfer)
-            if before is not None:  # What this request itself has computed is no hit.
+            # What this request itself has computed is no hit.
+            if begun and (before := await self._aids.cached_tokens()) is not None:
                 result.output.created_cache_tokens += max(0, result.output.cached_tokens - before)
                 result.output.cached_tokens = min(before, result.output.cached_tokens)
             finish(result.output)
