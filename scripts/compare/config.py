@@ -59,9 +59,10 @@ _FITTING = (
     ({SINGLE, RUST, SMG, DYNAMO, OURS}, MEASURES.keys() - _HEAVY - {"screenshots"}),
     ({SINGLE, SMG, DYNAMO, OURS}, {"screenshots"}),
     ({RUST}, {"screenshots"}),
-    ({VLLM_ROUTER}, MEASURES.keys() - _HEAVY),
-    (set(_WITH_MEDIA), _HEAVY),
+    ({SINGLE, SMG, OURS}, _HEAVY),
+    ({VLLM_ROUTER}, MEASURES.keys()),
 )
+_STACKS_THAT_FIT = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,9 +92,10 @@ class Config:
     def groups(self, measures: Set[str]) -> list["Config"]:
         """These of the run's measures, split by which stacks are up together."""
         parts: Sequence[tuple[Set[str], Set[str]]] = [(set(STACKS), measures)]
+        too_many = len({*PEERS, OURS}.intersection(self.stacks)) > _STACKS_THAT_FIT
         if self.in_turn:
             parts = [({stack}, measures) for stack in self.stacks]
-        elif self.paced and set(PEERS) <= set(self.stacks) and measures.isdisjoint(OF_PLACEMENT):
+        elif self.paced and too_many and measures.isdisjoint(OF_PLACEMENT):
             parts = _FITTING
         groups = []
         for stacks, some in parts:

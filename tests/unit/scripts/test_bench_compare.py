@@ -180,6 +180,11 @@ def test_the_groups_take_each_measure_once_on_each_of_its_stacks(config, changes
     assert max(len(group.stacks) for group in groups) == (5 if "paced" in changes else 1 if changes else 6)
 
 
+def test_the_four_stacks_that_take_media_are_not_all_up_at_once(config):
+    media = dataclasses.replace(config, paced=True, stacks=MEASURES["video"], measures=["video"])
+    assert [group.stacks for group in media.groups({"video"})] == [["vllm", "smg", "pdserve"], ["vllm-router"]]
+
+
 def test_a_paced_report_says_that_it_is_emulated_and_has_the_engines_column():
     samples = sampled(turn_first_token_ms={"pdserve": [50], "engine": [20]})
     note, _, heading, *_ = report.markdown(samples, paced=True).splitlines()
