@@ -13,6 +13,7 @@ from pdserve_engine.process.device import Device
 from pdserve_engine.vllm.compat.tiers import regions
 
 _COMPAT = "pdserve_engine.vllm.compat"
+_TIERS = f"{_COMPAT}.tiers.connector"
 _FLAG, _EXTRA, _MODULE = "kv_transfer_config", "kv_connector_extra_config", "kv_connector_module_path"
 _NIXL, _OFFLOADING, _SEVERAL = "NixlConnector", "OffloadingConnector", "MultiConnector"
 # vLLM's own examples give these settings. They allow what the role needs, so they are dropped and not refused.
@@ -92,7 +93,7 @@ def _tiers(others: list[Json], args: argparse.Namespace, config: EngineConfig) -
         ram = {"cpu_bytes_to_use": int((gib or _RAM_FOR_DISK_GIB) * (1 << 30))}
         others += (listed := [{"kv_connector": _OFFLOADING, "kv_role": "kv_both", _EXTRA: ram}])
     for each in listed:
-        each |= {_MODULE: f"{_COMPAT}.tiers.connector", _EXTRA: dict(each.get(_EXTRA) or {})}
+        each |= {_MODULE: _TIERS, _EXTRA: dict(each.get(_EXTRA) or {})}
         if config.kv_cache_dir:
             _add_disk(each[_EXTRA])
     return others
@@ -133,4 +134,4 @@ def connectors(config: KVTransferConfig | None) -> list[Json]:
 
 def offloading(config: KVTransferConfig | None) -> Json | None:
     """The settings of vLLM's offloading connector, if the engine has it."""
-    return next((each[_EXTRA] for each in connectors(config) if each["kv_connector"] == _OFFLOADING), None)
+    return next((each[_EXTRA] for each in connectors(config) if each.get(_MODULE) == _TIERS), None)
