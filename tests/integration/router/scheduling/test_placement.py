@@ -31,15 +31,16 @@ def views(cluster):
 
 @pytest.fixture(autouse=True)
 def steady_speeds(monkeypatch):
-    """A busy machine must not change a decision, so workers report no speeds and are never overdue."""
+    """A busy machine must not change a decision, so workers report no speeds, and are never overdue or late."""
     monkeypatch.setattr("pdserve.worker.capacity.meter.Meter.speeds", lambda *_: wb.Speeds())
     monkeypatch.setattr("pdserve.router.scheduling.view.OVERDUE_SECONDS", 60)
+    monkeypatch.setattr("pdserve.router.request.attempt._LATE_SECONDS", 60)
 
 
-async def held(cluster, request, client=None):
+async def held(cluster, request):
     """Sends a request that the first prefill worker to get it never finishes. Returns the task and that worker."""
     before = [worker.state.requests for worker in cluster.prefills]
-    task = asyncio.create_task((client or cluster.client).complete(request))
+    task = asyncio.create_task(cluster.client.complete(request))
     await until(lambda: sum(worker.state.requests for worker in cluster.prefills) > sum(before))
     return task, next(w for w, count in zip(cluster.prefills, before, strict=True) if w.state.requests > count)
 
@@ -97,22 +98,15 @@ async def test_a_reset_makes_every_router_forget_that_workers_cache(cluster):
     assert first_worker(await cluster.client.complete(tokens(1000))) != holder.id
 
 
-async def test_routers_that_choose_at_the_same_moment_do_not_herd(cluster, monkeypatch):
+async def test_a_router_avoids_the_workers_that_have_other_routers_prompts(cluster):
     await cluster.start(prefills=3)
-    clients = [cluster.client]
-    for _ in range(2):
-        await cluster.add_router()
-        await cluster.joined(*cluster.prefills, cluster.decode)
-        clients.append(cluster.client)
-    # No report tells a router of the others' prompts, and all prefer the same worker.
-    monkeypatch.setattr("pdserve.worker.capacity.account.Account.report", lambda *_: None)
-    monkeypatch.setattr(
-        placement.score, "cheapest", lambda workers, *_: min(workers, key=lambda w: w.others.backlog.tokens)
-    )
-    go = asyncio.Event()
+    go, asking = asyncio.Event(), []
     for worker in cluster.prefills:
         worker.at("prefill", go.wait)
-    asking = [await held(cluster, tokens(3000, seed), client) for seed, client in enumerate(clients)]
+    for seed in range(3):
+        await cluster.add_router()
+        await cluster.joined(*cluster.prefills, cluster.decode)
+        asking.append(await held(cluster, tokens(3000, seed)))
     assert [worker.state.requests for worker in cluster.prefills] == [1, 1, 1]
     go.set()
     for task, _ in asking:
