@@ -53,12 +53,11 @@ scripted-routers: own-engines
 	$(PYTEST) tests/integration/router --ignore=tests/integration/router/request
 
 scripted-rest: own-engines
-	$(PYTEST) tests/integration --ignore=tests/integration/router --ignore=tests/integration/tools
+	$(PYTEST) tests/integration --ignore=tests/integration/router
 
 shared-engines:
 	$(PYTEST) tests/unit tests/simulated
 	$(PYTEST) tests/e2e/shared_stack tests/e2e/destructive
-	$(PYTEST) tests/integration/tools
 
 test-slow: install
 	$(BIN)/pytest -m slow $(ARGS)
