@@ -141,12 +141,14 @@ def test_check_passes_and_fails_once_the_window_fix_is_taken_out(stack):
     assert wrong and wrong <= {f"{EDGE} tokens, seeded", f"{EDGE + BLOCK} tokens, seeded"}
 
 
+@pytest.mark.slow
 def test_tensor_parallelism_1_to_2(stack):
     with other_pair(stack, decode=["--tensor-parallel-size=2"]) as (_, decode, router):
         families.main_job(stack, GEMMA, router, decode, BOTH_MODES)
         same_answer(stack, {"prompt": random_ids(EDGE), **families.SEEDED}, router)
 
 
+@pytest.mark.slow
 def test_data_parallelism_2_keeps_a_conversation_on_its_rank(stack):
     with other_pair(stack, prefill=["--data-parallel-size=2"]) as (prefill, _, router):
         families.main_job(stack, GEMMA, router, samplings=BOTH_MODES)
@@ -165,6 +167,7 @@ def test_data_parallelism_2_keeps_a_conversation_on_its_rank(stack):
         wait_until(lambda: not prefill.child.alive, 60, "the worker to exit with its rank")
 
 
+@pytest.mark.slow
 def test_the_async_scheduler_with_preemptions(stack):
     flags = ["--async-scheduling"]
     small = [*flags, "--num-gpu-blocks-override=130"]
@@ -189,6 +192,7 @@ if not ON_CPU:
 
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("family", OWN_ENGINES.values(), ids=OWN_ENGINES)
+@pytest.mark.slow
 def test_a_family_with_the_workers_own_defaults(family, tmp_path):
     with families.started(family, tmp_path) as stack:
         families.main_job(stack, family)

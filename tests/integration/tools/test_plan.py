@@ -148,6 +148,7 @@ def test_it_tries_each_split_says_that_it_predicts_and_draws(tmp_path, capsys):
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_it_recommends_no_layout_that_only_just_keeps_up(tmp_path, capsys):
     line = f"--workers=2 {STATED} --prompt-tokens=4000 --output-tokens=1 --rate=4.6 --requests=20"
     found = plan(tmp_path, line)
@@ -155,6 +156,7 @@ def test_it_recommends_no_layout_that_only_just_keeps_up(tmp_path, capsys):
     assert "Try --workers 3" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_plot_shows_a_load_that_no_layout_sustains(tmp_path, monkeypatch):
     drawn = []
     monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: drawn.append(figure))
@@ -164,6 +166,7 @@ def test_the_plot_shows_a_load_that_no_layout_sustains(tmp_path, monkeypatch):
     assert bottom == 0 and top > 50
 
 
+@pytest.mark.slow
 def test_it_recommends_plain_servers_where_nothing_beats_them(tmp_path):
     found = plan(
         tmp_path,
@@ -180,6 +183,7 @@ def test_a_traces_shared_prefixes_are_cached_and_a_short_one_gets_a_warning(tmp_
     assert "warning: a trace of under 300 requests" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 async def test_it_takes_speeds_and_sizes_from_a_running_fleet(cluster, tmp_path):
     await cluster.start(step_ms=2, engine=["--prompt-token-ms=0.05", "--max-num-seqs=7"])
     line = f"--router={cluster.router.address} --workers=2 --prompt-tokens=9000 --output-tokens=9 --callers=2"

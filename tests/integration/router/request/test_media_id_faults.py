@@ -382,7 +382,12 @@ async def test_an_id_outlives_a_freeze_of_its_holder(cluster, tmp_path):
 
 @pytest.mark.parametrize("workers", [1, 8])
 async def test_a_request_that_names_ids_makes_few_calls_in_any_fleet(cluster, monkeypatch, workers):
-    await cluster.start(prefills=workers, decodes=workers)
+    monkeypatch.setattr("pdserve.router.request.media_ids._SECOND_OPINION_SECONDS", 60)
+    monkeypatch.setattr("pdserve.router.scheduling.view.OVERDUE_SECONDS", 60)
+    for role in ("decode", *["prefill", "decode"] * (workers - 1)):
+        await cluster.worker(role)
+    await asyncio.sleep(1)  # Even on a busy machine, the holder must not seem to have been listening the longest.
+    await cluster.start(1, 0)
     await said(cluster, b"cat", headers=on(cluster.prefills[-1]))
     await cluster.start(0, 0)  # A second router, which has never heard of the id.
     calls = []

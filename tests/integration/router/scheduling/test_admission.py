@@ -287,7 +287,8 @@ async def test_a_resume_goes_first_and_is_not_turned_away(cluster):
     assert order.count("resumed") == 2 and order[-2:] == ["new", "new"]
 
 
-async def test_a_drain_into_a_small_prefill_worker_ends_no_stream(cluster):
+async def test_a_drain_into_a_small_prefill_worker_ends_no_stream(cluster, monkeypatch):
+    monkeypatch.setattr("pdserve.router.request.attempt._LATE_SECONDS", 60)  # Probes would be counted as requests.
     await cluster.worker("prefill", "--step-ms=30", max_requests=8)
     decodes = [await cluster.worker("decode", grace_seconds=0) for _ in range(2)]
     gate = asyncio.Event()
