@@ -29,7 +29,7 @@ class Account:
     def __init__(self, cache_tokens: int) -> None:
         self.load = Load()
         self.prefixes = PrefixLog(cache_tokens)
-        self.watchers: set[Watcher] = set()
+        self.watchers: list[Watcher] = []
         self._by_router: dict[str, Load] = {}
 
     def others(self, router_id: str) -> Load:
@@ -51,7 +51,7 @@ class Account:
     @contextlib.contextmanager
     def watched(self, watcher: Watcher) -> Iterator[None]:
         watcher.joined_at = self.prefixes.end
-        self.watchers.add(watcher)
+        self.watchers.append(watcher)
         try:
             yield
         finally:

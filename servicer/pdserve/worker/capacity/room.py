@@ -83,7 +83,7 @@ class Room:
     def __init__(self, engine: Generator, info: wb.WorkerInfo, handoff_seconds: float) -> None:
         self.promised = Capacity()
         self.draining = False
-        self.watchers: set[Callable[[], None]] = set()
+        self.watchers: dict[Callable[[], None], None] = {}
         """Called when `report` has something new."""
         self._engine = engine
         self._info = info
@@ -96,7 +96,7 @@ class Room:
             Rank(self._rank_capacity, facts.footprint.spare_tokens, handoff_seconds) for _ in range(facts.ranks)
         ]
         self._reservations: dict[str, Reservation] = {}
-        self._asking: set[Reservation] = set()
+        self._asking: dict[Reservation, None] = {}
         self._line: list[_Call] = []
         self._report: wb.Room | None = None
         self._stirred = asyncio.Event()
@@ -124,7 +124,7 @@ class Room:
             self._withdraw(reservation)
             reservation.choices = [each] * choices
             reservation.resume, reservation.priority = request.resume, request.priority
-            self._asking.add(reservation)
+            self._asking[reservation] = None
             if request.begun:
                 self._grant(reservation, self._spread(reservation)[0])
             self._advance()
@@ -146,13 +146,13 @@ class Room:
             self.unreserve(name)
 
     def _grant(self, reservation: Reservation, ranks: Sequence[int]) -> None:
-        self._asking.remove(reservation)
+        del self._asking[reservation]
         self._promise(reservation, ranks)
         reservation.since = clock.now()
         reservation.on_granted()
 
     def _withdraw(self, reservation: Reservation) -> None:
-        self._asking.discard(reservation)
+        self._asking.pop(reservation, None)
         self._take_back(reservation)
 
     def _promise(self, claim: _Claim, ranks: Sequence[int]) -> None:

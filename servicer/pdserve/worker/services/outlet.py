@@ -53,7 +53,7 @@ class Outlet:
 
     def watch(self, room: Room) -> None:
         self._room = room
-        room.watchers.add(self._follow_room)
+        room.watchers[self._follow_room] = None
         self._waiting.set()
 
     def _follow_room(self) -> None:
@@ -97,7 +97,7 @@ class Outlet:
         self._closed = True
         self.receipts.end()
         if self._room:
-            self._room.watchers.discard(self._follow_room)
+            self._room.watchers.pop(self._follow_room, None)
         self._waiting.set()
 
     async def messages(self) -> AsyncIterator[wb.DecodeManyResponse]:
