@@ -1,6 +1,5 @@
 """Draws docs/scaling.png: the load that `pdserve plan` finds for four workers, by the limit on gaps."""
 
-import itertools
 import multiprocessing
 from pathlib import Path
 
@@ -39,8 +38,7 @@ def main() -> None:
     with multiprocessing.get_context("spawn").Pool() as pool:
         for axes, traffic in zip(figure.subplots(1, len(_TRAFFIC), sharey=True), _TRAFFIC, strict=True):
             for layout in _LAYOUTS:
-                found = pool.starmap(_sustained, [(traffic, gap, layout) for gap in _GAPS_MS], chunksize=1)
-                rates = list(itertools.accumulate(found, max))  # What keeps to a tight limit keeps to a looser one.
+                rates = pool.starmap(_sustained, [(traffic, gap, layout) for gap in _GAPS_MS], chunksize=1)
                 axes.plot(list(map(str, _GAPS_MS)), rates, marker="o", label=str(layout))
                 print(f"{traffic}, {layout}: {[round(rate, 1) for rate in rates]}", flush=True)
             axes.set(title=traffic, xlabel="the longest gap allowed between tokens, ms")

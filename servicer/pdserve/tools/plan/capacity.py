@@ -49,51 +49,36 @@ def _piles_up(answers: Sequence[Served]) -> bool:
     return last - middle > _GROWTH * len(answers) / 3 + math.sqrt(middle)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class _Search:
+    """Looks for the highest load that a layout sustains with one step size."""
+
     workload: Workload
     layout: FleetLayout
     machine: Machine
     limits: GoodputLimits
     routers: int
-    sizes: Sequence[int]
-    size: int
-    """The step size that has sustained the most so far."""
-
-    def _try(self, sample: Workload, size: int) -> int:
-        """Returns 0 if the load is sustained, and otherwise whether steps had better be smaller (-1) or larger (1)."""
-        machine, limits = dataclasses.replace(self.machine, step_tokens=size), self.limits
-        allowed, misses = (1 - GOOD_SHARE) * len(sample.requests), list[bool]()
-
-        def has_failed(answer: Served) -> bool:
-            if not limits.met_by(answer):
-                misses.append(1000 * answer.longest_gap > limits.token_gap_ms)
-            return len(misses) > allowed
-
-        answers = serve(sample, self.layout, machine, limits.token_gap_ms / 1000, self.routers, has_failed)
-        if len(misses) > allowed:
-            return -1 if statistics.fmean(misses) > 0.5 else 1
-        return int(_piles_up(answers))
 
     def sustains(self, rate: float) -> bool:
-        """Whether some step size sustains this rate. Others are tried for as long as the failures point one way."""
         answer = statistics.fmean(each.output_tokens for each in self.workload.requests) * self.machine.speeds.step(1)
         usual = min(_SECONDS * rate, TRY_REQUESTS * (self.layout.prefill + self.layout.decode))
         sample = self.workload.sample(rate, round(max(TRY_REQUESTS, usual, _ANSWERS * answer * rate)))
-        place = self.sizes.index(self.size)
-        way = hint = self._try(sample, self.size)
-        while hint and hint == way and 0 <= place + way < len(self.sizes):
-            hint = self._try(sample, self.sizes[place := place + way])
-        if not hint:
-            self.size = self.sizes[place]
-        return not hint
+        may_miss = (1 - GOOD_SHARE) * len(sample.requests)
 
-    def highest(self, rate: float) -> float:
-        """Finds the highest sustained rate: it steps away from `rate` until the outcome changes, and then bisects."""
-        low, high, factor = 0.0, math.inf, _FIRST_FACTOR
+        def has_failed(answer: Served) -> bool:
+            nonlocal may_miss
+            may_miss -= not self.limits.met_by(answer)
+            return may_miss < 0
+
+        answers = serve(sample, self.layout, self.machine, self.limits.token_gap_ms / 1000, self.routers, has_failed)
+        return may_miss >= 0 and not _piles_up(answers)
+
+    def highest(self, rate: float, low: float = 0) -> float:
+        """Steps away from `rate` until the outcome changes, and then bisects. It looks only at rates above `low`."""
+        high, factor = math.inf, _FIRST_FACTOR
         for _ in range(_MOST_TRIES):
             low, high = (rate, high) if self.sustains(rate) else (low, rate)
-            if high < low * _PRECISION:
+            if high <= low * _PRECISION:
                 break
             rate = low * factor if high == math.inf else math.sqrt(low * high) or high / factor
             factor = min(factor**2, _LARGEST_FACTOR)
@@ -101,11 +86,11 @@ class _Search:
 
 
 def _sizes(layout: FleetLayout, machine: Machine, limits: GoodputLimits) -> Sequence[int]:
-    """The step sizes worth trying. A plain server's largest step holds up its streams, so it has to fit the gap."""
+    """The step sizes worth trying, the likeliest first. A plain server's step holds up its streams, and has to fit."""
     if layout.placement == "split":  # Its decode workers compute no prompts.
         return STEP_SIZES[-1:]
     fitting = [n for n in STEP_SIZES if 1000 * machine.speeds.computing(Work(tokens=n)) <= limits.token_gap_ms]
-    return STEP_SIZES if layout.prefill else STEP_SIZES[: len(fitting) or 1]
+    return (STEP_SIZES if layout.prefill else fitting or STEP_SIZES[:1])[::-1]
 
 
 def _rough_rate(workload: Workload, layout: FleetLayout, machine: Machine) -> float:
@@ -127,11 +112,16 @@ def rate(
     routers: int = 1,
     tune: bool = True,
 ) -> Rating:
+    """Each step size has to beat the best so far, so most of them take a single try."""
     sizes = _sizes(layout, machine, limits) if tune else [machine.step_tokens]
-    search = _Search(workload, layout, machine, limits, routers, sizes, sizes[-1])
-    highest = search.highest(_rough_rate(workload, layout, machine))
-    found = predict(workload, layout, dataclasses.replace(machine, step_tokens=search.size), limits, routers)
-    return Rating(**asdict(found), step_tokens=search.size, sustained_requests_per_second=highest)
+    machines = [dataclasses.replace(machine, step_tokens=size) for size in sizes]
+    highest, tuned = 0.0, machines[0]
+    for each in machines:
+        first = highest * _PRECISION or _rough_rate(workload, layout, machine)
+        if (found := _Search(workload, layout, each, limits, routers).highest(first, highest)) > highest:
+            highest, tuned = found, each
+    figures = asdict(predict(workload, layout, tuned, limits, routers))
+    return Rating(**figures, step_tokens=tuned.step_tokens, sustained_requests_per_second=highest)
 
 
 def best(ratings: Sequence[Rating]) -> Rating:
