@@ -1,4 +1,4 @@
-"""vLLM's NIXL connector with the two CPU fixes that a pdserve worker has, and nothing else of ours."""
+"""vLLM's NIXL connector with the CPU fixes that a pdserve worker has, and nothing else of ours."""
 
 from typing import Any
 
@@ -9,5 +9,5 @@ from pdserve_engine.vllm.compat.core.connector import sparing_cores
 
 class NixlConnector(nixl.NixlConnector):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
-        with sparing_cores():
+        with sparing_cores(vllm_config):
             super().__init__(vllm_config, role, kv_cache_config)

@@ -100,7 +100,7 @@ class Stack:
     async def settle(self) -> None:
         """Waits until the stack has finished the work that a measure left behind, which would slow the next stack."""
         deadline = time.monotonic() + _SETTLE_SECONDS
-        while await processes.busy_cores(self.children.values(), 0.2) > 2 * self.idle_cores + _SETTLED_CORES:
+        while await processes.busy_cores(self.children.values(), 0.2) > 1.1 * self.idle_cores + _SETTLED_CORES:
             if time.monotonic() > deadline:
                 raise Failed(f"{self.name} is still busy {_SETTLE_SECONDS} s after its last request")
 

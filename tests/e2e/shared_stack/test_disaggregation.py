@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import uuid
+from pathlib import Path
 
 import grpc
 import pytest
@@ -208,3 +209,16 @@ def test_one_trace_joins_the_three_processes_and_vllm(stack, traces):
     assert root.attributes["gen_ai.response.finish_reasons"] == ["length"]
     (identity,) = [span for span in spans if span.name == "identity"]
     assert identity.events[0]["exception.type"] == "ZeroDivisionError"
+
+
+def test_idle_engines_leave_no_socket_unread(stack):
+    """NIXL's progress thread spins for as long as a peer of its own process does not answer it."""
+    stack.same_tokens({"prompt": "Hello there", **GREEDY})
+    engines = [process for worker in (stack.prefill, stack.decode) for process in worker.family()[1:]]
+
+    def unread():
+        ours = {link.readlink().name for each in engines for link in Path(f"/proc/{each.pid}/fd").iterdir()}
+        sockets = map(str.split, Path("/proc/net/tcp").read_text().splitlines()[1:])
+        return [each for each in sockets if f"socket:[{each[9]}]" in ours and int(each[4].partition(":")[2], 16)]
+
+    wait_until(lambda: not unread(), 10, "every socket to be read")

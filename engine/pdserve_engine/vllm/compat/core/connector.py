@@ -32,10 +32,12 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def sparing_cores() -> Iterator[None]:
+def sparing_cores(vllm_config: Any) -> Iterator[None]:
     """Stops NIXL's spinning and pinning, which each cost a CPU worker a core. CUDA keeps both: RDMA is untested."""
     from nixl import _api
 
+    # NIXL's posting threads read their sockets only during a transfer. The progress thread spins as it waits for them.
+    vllm_config.kv_transfer_config.kv_connector_extra_config.setdefault("num_threads", 0)
     make_agent = _api.nixlBind.nixlAgent
 
     def make_quiet_agent(name: str, config: Any) -> Any:
@@ -53,7 +55,7 @@ class NixlConnector(nixl.NixlConnector):  # type: ignore[misc]
     """Our subclass of vLLM's connector. The scheduler has an instance, and so has each rank."""
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
-        with sparing_cores() if current_platform.is_cpu() else contextlib.nullcontext():
+        with sparing_cores(vllm_config) if current_platform.is_cpu() else contextlib.nullcontext():
             super().__init__(vllm_config, role, kv_cache_config)
         # The requests whose transfers have ended, and of which the scheduler has not been told.
         self.__sent: set[str] = set()
