@@ -9,7 +9,7 @@ LOCK := $(COMPILE) pyproject.toml --group dev --extra bench
 # Without cached bytecode, every engine would compile another release of vLLM anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test own-engines shared-engines scripted-routers scripted-rest test-slow test-fast test-families test-clients test-operations lint proto docs lock bench chaos vllm-drift
+.PHONY: install demo test own-engines shared-engines scripted-fleets scripted-routers scripted-rest test-slow test-fast test-families test-clients test-operations lint proto docs lock bench chaos vllm-drift
 
 install: $(INSTALLED)
 
@@ -35,7 +35,7 @@ ifdef VLLM
 else ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
-	$(MAKE) --jobs=$(if $(filter cuda,$(DEVICE)),1,3) --keep-going --output-sync=target own-engines scripted-routers scripted-rest
+	$(MAKE) --jobs=$(if $(filter cuda,$(DEVICE)),1,4) --keep-going --output-sync=target own-engines scripted-fleets scripted-routers scripted-rest
 endif
 
 # The parts of `make test`. Each leaves a core idle for much of its time. Engines that start on one GPU at
@@ -50,8 +50,11 @@ shared-engines:
 	$(PYTEST) tests/e2e/shared_stack tests/e2e/destructive
 
 # These mostly wait, but not well while engines start.
+scripted-fleets: shared-engines
+	$(PYTEST) tests/integration/router/fleet tests/integration/router/scheduling
+
 scripted-routers: shared-engines
-	$(PYTEST) tests/integration/router
+	$(PYTEST) tests/integration/router --ignore=tests/integration/router/fleet --ignore=tests/integration/router/scheduling
 
 scripted-rest: shared-engines
 	$(PYTEST) tests/integration --ignore=tests/integration/router
