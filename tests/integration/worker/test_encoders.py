@@ -48,6 +48,26 @@ async def test_one_requests_new_items_are_spread_side_by_side_and_a_small_one_st
     assert cluster.router.metric("pdserve_workers", role="encode") == 3
 
 
+async def test_an_idle_prefill_sends_items_in_order_and_a_busy_one_all_at_once(cluster):
+    (encoder,), under_way, done = await start(cluster), [], asyncio.Event()
+
+    async def encode_slowly():
+        await asyncio.sleep(0.05)
+        under_way.append(encoder.state.requests)
+
+    encoder.at("media", encode_slowly, times=6)
+    await ask(cluster, about(*[100] * 6))
+    assert len(under_way) == 6 and max(under_way) < 4  # A call that has been answered may not have ended yet.
+
+    encoder.at("media", done.wait, times=7)
+    other = asyncio.create_task(ask(cluster, about(100)))
+    await until(lambda: encoder.state.requests == 1)
+    many = asyncio.create_task(ask(cluster, about(*[100] * 6)))
+    await until(lambda: encoder.state.requests == 7)
+    done.set()
+    await asyncio.gather(other, many)
+
+
 async def test_what_a_full_encoder_turns_away_stays_on_prefill_and_it_is_asked_again(cluster):
     (encoder,) = await start(cluster, max_requests=1)
     encoder.at("media", lambda: until(lambda: processed(cluster.prefill) == [2]))

@@ -40,7 +40,9 @@ class PrefillAids:
         self._jobs: list[asyncio.Task[int | None]] = []
         self._ahead = 0
         """How many of the jobs have to end before the next one is added."""
-        self._ended = False
+        self._ended = self._may_start = False
+        self._in_order = asyncio.Semaphore(len(call.encoders) + 1)
+        """Items that are all sent at once are all ready at once. In order, the engine can start on the first ones."""
 
     def __call__(self, reading: Reading, plan: Plan) -> Aids:
         """Chooses the aids for a request. `plan` has the salt and the adapter that name its KV."""
@@ -48,7 +50,7 @@ class PrefillAids:
         self._plan, self._options = plan, {name: fields[name] for name in MEDIA_OPTIONS if name in fields}
         # A prompt that is scored is never read from the cache, so an early start would be wasted.
         scored = fields.get("prompt_logprobs") is not None or fields.get("echo")
-        early = worker.engine.facts.shares_prefixes and not (scored or call.hint.tier)
+        self._may_start = early = worker.engine.facts.shares_prefixes and not (scored or call.hint.tier)
         return Aids(self._encode if call.encoders and worker.info.takes_embeddings else None, self if early else None)
 
     async def _encode(self, item: LoadedMedia, pixels: int) -> Encoded | None:
@@ -63,7 +65,8 @@ class PrefillAids:
             pairing=self._worker.info.pairing,
             request_id=call.request.request_id,
         )
-        encoded = await self._encoders.encode(call.encoders, request)
+        async with self._in_order if self._may_start and self.is_wanted() else contextlib.nullcontext():
+            encoded = await self._encoders.encode(call.encoders, request)
         self.encoded += bool(encoded)
         return encoded
 
