@@ -95,9 +95,8 @@ def _as_opencv_would(data: bytes, times: Timeline, media_io: Any, planar: bool) 
         found = [number for number in numbers if number < times.frames]
         require(numbers[0] >= 0 and found, "the loader takes none of its frames")
         extra = [0] * (found[0] > 0)  # The check needs the first frame.
-        return sparse.frames(data, [times.ticks[number] for number in extra + found], planar, check)[
-            len(extra) :
-        ], found
+        frames = sparse.frames(data, [times.ticks[number] for number in extra + found], planar, check)
+        return frames[len(extra) :], found
 
     def counts_rightly(capture: Any) -> bool:
         count, rate = capture.get(cv2.CAP_PROP_FRAME_COUNT), capture.get(cv2.CAP_PROP_FPS)
