@@ -82,8 +82,14 @@ class _BaseClient(Generic[_Channel]):
         return tuple(pairs)
 
 
+def _made(request: pb.GenerateRequest) -> pb.GenerateRequest:
+    if not isinstance(request, pb.GenerateRequest):
+        raise TypeError(f"the request is a {type(request).__name__}: make it with `chat`")
+    return request
+
+
 def _whole(request: pb.GenerateRequest) -> pb.GenerateRequest:
-    (whole := pb.GenerateRequest()).CopyFrom(request)
+    (whole := pb.GenerateRequest()).CopyFrom(_made(request))
     whole.whole = True
     return whole
 
@@ -127,7 +133,7 @@ class AsyncClient(_BaseClient[grpc.aio.Channel]):
     async def generate(
         self, request: pb.GenerateRequest, *, timeout: float | None = None, metadata: Metadata = ()
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
-        headers = self._headers(metadata)
+        request, headers = _made(request), self._headers(metadata)
 
         async def begin(seconds: float | None) -> tuple[Any, pb.GenerateResponse]:
             call = self._stub.Generate(request, timeout=seconds, metadata=headers)
@@ -169,7 +175,7 @@ class AsyncClient(_BaseClient[grpc.aio.Channel]):
     async def prepare(
         self, request: pb.GenerateRequest, *, timeout: float | None = None, metadata: Metadata = ()
     ) -> pb.PrepareResponse:
-        call = _with_timeout(self._stub.Prepare, pb.PrepareRequest(request=request), self._headers(metadata))
+        call = _with_timeout(self._stub.Prepare, pb.PrepareRequest(request=_made(request)), self._headers(metadata))
         reply: pb.PrepareResponse = await self._retried(call, self._retries(timeout))
         return reply
 
@@ -223,7 +229,7 @@ class Client(_BaseClient[grpc.Channel]):
         self, request: pb.GenerateRequest, *, timeout: float | None = None, metadata: Metadata = ()
     ) -> Generator[pb.GenerateResponse, None, None]:
         """Streams the events, and retries only until the first has come. Closing the generator cancels the request."""
-        headers = self._headers(metadata)
+        request, headers = _made(request), self._headers(metadata)
 
         def begin(seconds: float | None) -> tuple[Any, pb.GenerateResponse]:
             call = self._stub.Generate(request, timeout=seconds, metadata=headers)
@@ -270,7 +276,7 @@ class Client(_BaseClient[grpc.Channel]):
         self, request: pb.GenerateRequest, *, timeout: float | None = None, metadata: Metadata = ()
     ) -> pb.PrepareResponse:
         """Has a chat's beginning computed ahead of its question, and returns its media's ids once that is done."""
-        call = _with_timeout(self._stub.Prepare, pb.PrepareRequest(request=request), self._headers(metadata))
+        call = _with_timeout(self._stub.Prepare, pb.PrepareRequest(request=_made(request)), self._headers(metadata))
         reply: pb.PrepareResponse = self._retried(call, self._retries(timeout))
         return reply
 

@@ -57,6 +57,8 @@ def _call(given: Fields) -> pb.ToolCall:
 
 def _media(source: Source) -> pb.Media:
     if isinstance(source, str):
+        if ":" not in source:
+            raise ValueError(f"a string has to be a URL; for a file, give Path({source[:100]!r})")
         return pb.Media(url=source)
     return pb.Media(data=source.read_bytes() if isinstance(source, Path) else source)
 

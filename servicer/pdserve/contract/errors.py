@@ -163,4 +163,6 @@ def from_rpc(error: grpc.RpcError) -> ServeError:
     if typed := dict(tuple(trailers)).get(TRAILER):
         return from_proto(pb.Error.FromString(typed))
     failure = Unreachable if error.code() is StatusCode.UNAVAILABLE else ServeError
-    return failure(_WITHOUT_TRAILER.get(error.code(), Kind.INTERNAL), error.details() or error.code().name)
+    kind = _WITHOUT_TRAILER.get(error.code(), Kind.INTERNAL)
+    problem = "the call did not end within its timeout" if kind is Kind.DEADLINE_EXCEEDED else error.details()
+    return failure(kind, problem or error.code().name)

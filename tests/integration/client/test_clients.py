@@ -142,3 +142,12 @@ async def test_a_continued_message_stays_one_message(pair, caller):
     talk = caller.conversation(pair.router.address, messages=[{"role": "user", "content": "Hi"}])
     await caller.call(talk.ask, messages=[{"role": "assistant", "content": "say: x"}], continue_final_message=True)
     assert [message.parts[0].text for message in talk.messages] == ["Hi", "say: xx"]
+
+
+async def test_text_in_place_of_a_request_is_named(caller):
+    client = caller.client("127.0.0.1:1")
+    for method in (client.complete, client.prepare):
+        with pytest.raises(TypeError, match="is a str: make it with `chat`"):
+            await caller.call(method, "Hi")
+    with pytest.raises(TypeError, match="is a str: make it with `chat`"):
+        await caller.read(client.generate("Hi"), [])

@@ -197,7 +197,8 @@ async def test_a_router_that_stays_away_stops_the_batch_and_fails_no_line(cluste
 
 async def test_a_wrong_url_or_key_stops_the_batch_at_once(cluster, job, nowhere, monkeypatch):
     await cluster.start(api_keys={"one": ""})
-    for url, cause in {nowhere: "cannot reach a router", cluster.router.url: "wants a valid API key"}.items():
+    causes = {nowhere: "cannot reach a router", cluster.router.url: "wants a valid API key"}
+    for url, cause in (causes | {f"http://{cluster.router.address}": "may be the gRPC port"}).items():
         with pytest.raises(SetupError, match=cause):
             await job.run(url, requests=[request("a")])
     assert not job.partial.exists()

@@ -99,6 +99,7 @@ def test_one_file_needs_no_list_and_may_stand_in_a_message(tmp_path):
         ({"messages": [{"role": "user", "content": [{"type": "file"}]}]}, "^messages: .* not 'file'"),
         ({"messages": [called("a", "b")], "tool_results": {"a": 1}}, r"^tool_results: .* calls \['a', 'b'\]"),
         ({"images": [3]}, "^images: "),
+        ({"videos": "a.mp4"}, r"^videos: .* give Path\('a.mp4'\)"),
     ],
 )
 def test_a_mistake_is_named(options, cause):

@@ -107,6 +107,8 @@ class Sender:
                 method, url, data=body, allow_redirects=False, server_hostname=tls.server_name if tls else None
             ) as reply:
                 data = await reply.read()
+        except aiohttp.ClientResponseError:
+            raise Unreachable(Kind.UNAVAILABLE, "the reply is not HTTP/1.1; it may be the gRPC port") from None
         except (aiohttp.ClientError, OSError) as error:
             raise Unreachable(Kind.UNAVAILABLE, line(str(error))[:300] or "the connection broke") from None
         if reply.status == 401:
