@@ -3,7 +3,7 @@
 import argparse
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -46,6 +46,8 @@ class Source:
     parse_again: Callable[[], argparse.Namespace]
     flag_of: Callable[[str], str]
     """Gives the flag of a parsed value's name."""
+    overridden: Set[Setting]
+    """The files' settings that the command line replaces."""
 
 
 def settings(line: Iterable[str]) -> list[Setting]:
@@ -70,14 +72,23 @@ def files(line: Sequence[str]) -> list[Path]:
     return [Path(setting.values[0]) for setting in settings(line) if setting.flag == "--config"]
 
 
+def _stored(line: Sequence[str]) -> Iterator[tuple[Setting, bool]]:
+    """Each setting in the `--config` files, and whether the same flag on the command line overrides it."""
+    named = {setting.flag for setting in settings(line) if "." not in setting.words[0].partition("=")[0]}
+    return ((each, each.flag in named) for file in files(line) for each in settings(_from_file(file)))
+
+
+def overridden(line: Sequence[str]) -> set[Setting]:
+    return {each for each, is_overridden in _stored(line) if is_overridden}
+
+
 def read(line: Sequence[str]) -> tuple[str, list[str]]:
-    """Returns the model, or "", and the flags. A flag on the command line overrides the same one in `--config`."""
+    """Returns the model, or "", and the flags."""
     typed = settings(line)
     configs = [setting.values for setting in typed if setting.flag == "--config"]
     if [] in configs:
         raise SetupError("--config needs a YAML file")
-    named = {setting.flag for setting in typed if "." not in setting.words[0].partition("=")[0]}
-    stored = [each for file, *_ in configs for each in settings(_from_file(Path(file))) if each.flag not in named]
+    stored = [each for each, is_overridden in _stored(line) if not is_overridden]
     # A bare model comes first or after --config's file. Elsewhere it could not be told from a flag's value.
     models = words(each for each in typed if each.flag == "") + [word for file in configs for word in file[1:]]
     models += [value for each in typed if each.flag == "--model" for value in each.values]

@@ -56,7 +56,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     model, flags = launch_line.read(rest)
     if command == "router":
         args = parser.parse_args([model] * bool(model) + flags)
-        args.source = launch_line.Source(launch_line.files(rest), lambda: parse(argv), parser.flag_of)
+        files, overridden = launch_line.files(rest), launch_line.overridden(rest)
+        args.source = launch_line.Source(files, lambda: parse(argv), parser.flag_of, overridden)
         return args
     args, engine_flags = parser.parse_known_args([model, *flags])
     args.engine_flags = engine_flags

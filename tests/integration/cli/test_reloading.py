@@ -13,10 +13,10 @@ from tests.support.cluster import text, until
 
 
 class Running:
-    def __init__(self, fleet, folder, **settings):
+    def __init__(self, fleet, folder, *flags, **settings):
         self.file = folder / "router.yaml"
         self.write(**settings)
-        self.process = fleet.router([], [], f"--config={self.file}")
+        self.process = fleet.router([], [], f"--config={self.file}", *flags)
 
     def write(self, **settings):
         (draft := self.file.with_suffix(".new")).write_text(json.dumps(settings))
@@ -38,8 +38,8 @@ class Running:
 
 @pytest.fixture
 def start(tmp_path):
-    async def router(**settings):
-        running = Running(fleet, tmp_path, **settings)
+    async def router(*flags, **settings):
+        running = Running(fleet, tmp_path, *flags, **settings)
         await asyncio.to_thread(running.process.wait_ready)
         return running
 
@@ -98,7 +98,7 @@ async def test_workers_are_added_drained_and_given_another_role_with_no_failed_r
 
 async def test_a_bad_file_is_refused_whole_and_a_change_that_needs_a_restart_is_named(cluster, start):
     workers = [await cluster.worker(role, "--lora-modules=tuned=1") for role in ("prefill", "decode")]
-    router = await start(worker=addresses(*workers))
+    router = await start("--max-attempts=5", worker=addresses(*workers))
     for settings, cause in (({"max-queued": 1}, "name the workers"), ({"worker": ["x:1"], "nope": 1}, "--nope")):
         router.write(**settings)
         status = await router.status(lambda s, cause=cause: cause in s.config_problem)
@@ -108,6 +108,8 @@ async def test_a_bad_file_is_refused_whole_and_a_change_that_needs_a_restart_is_
     status = await router.status(lambda s: s.default_model == "tuned" and "restart" in s.config_problem)
     assert status.config_problem == "these changes need a restart: --body-budget, --api-key"
     assert "SECRET" not in router.process.child.log.read_text()
+    router.write(worker=addresses(*workers), max_attempts=9)
+    await router.status(lambda s: s.config_problem == "the command line overrides these changes: --max-attempts")
     router.write(worker=addresses(*workers))
     await router.status(lambda s: s.default_model == "m" and not s.config_problem)
 

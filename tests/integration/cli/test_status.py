@@ -53,6 +53,13 @@ async def test_check_takes_a_model(cluster, status):
         await status("--model=m")
 
 
+async def test_two_models_are_no_fault_but_a_default_that_is_not_served_is(cluster, status):
+    for role in ("prefill", "decode"):
+        await cluster.worker(role, model="other")
+    await cluster.start(default_model="typo")
+    assert (await status())[1][5:-1] == ["Requests that name no model go to typo, which cannot be served, so they fail"]
+
+
 async def test_a_worker_that_runs_and_gets_no_requests_is_neither_serving_nor_down(cluster, status):
     used = [await cluster.worker(role) for role in ("prefill", "decode")]
     unpaired, misnamed = await cluster.worker("decode", "--revision=v2"), await cluster.worker("prefill")

@@ -77,6 +77,7 @@ def _tier(tier: wb.Tier, prompt_tokens: int) -> str:
 
 
 def _notes(reply: router_pb2.ListWorkersResponse) -> Iterator[str]:
+    models = {member.address: member.info.model_names[:1] for member in reply.members}
     for member in reply.members:
         if tiers := [_tier(each, member.status.prompt_tokens) for each in member.status.tiers]:
             yield f"{member.address} keeps {', and '.join(tiers)}"
@@ -85,16 +86,19 @@ def _notes(reply: router_pb2.ListWorkersResponse) -> Iterator[str]:
         for name, reason in sorted(member.failing_adapters.items()):
             yield f"{member.address} does not serve the adapter {name}: {reason}"
         if member.left_out:
-            yield f"{member.address} is left out: {member.left_out}"
+            state = "gets no new requests" if _health(member) == "draining" else "is left out"
+            yield f"{member.address} {state}: {member.left_out}"
         elif member.role == pb.ROLE_PREFILL:
             for address, reason in sorted(member.mismatches.items()):
-                yield f"{member.address} is not paired with {address}: {reason}"
+                if models.get(address) == models[member.address]:
+                    yield f"{member.address} is not paired with {address}: {reason}"
             for address, reason in sorted(member.failing_partners.items()):
                 yield f"{member.address} is not used with {address}, since the pair fails and is being probed: {reason}"
     if reply.config_problem:
-        yield f"The router's file is not wholly in force, since {reply.config_problem}"
+        yield f"The router's file is not in force as it is written, since {reply.config_problem}"
     if reply.models and reply.models != [reply.default_model]:
-        yield f"Requests that name no model go to {reply.default_model}"
+        failing = ", which cannot be served, so they fail" * (reply.default_model not in reply.models)
+        yield f"Requests that name no model go to {reply.default_model}{failing}"
     if reply.unready:
         yield f"The router is not ready: {reply.unready}"
     load = f"{reply.open_requests} requests open, {reply.queued} queued"

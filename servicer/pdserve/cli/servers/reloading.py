@@ -26,7 +26,7 @@ class Reloader:
         self._started = started
         self._source: Source = started.source
         self._check = check
-        self._needs_restart = ""
+        self._not_taken = ""
         self._watched = Watched("settings", self._source.files, lambda: started, lambda _: self._parse())
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._hang_up)
 
@@ -47,14 +47,18 @@ class Reloader:
         if is_new:
             self._apply(vars(self._watched.value))
         refused = self._watched.problem and f"the file was refused: {self._watched.problem}"
-        self._router.config_problem = refused or self._needs_restart
+        self._router.config_problem = refused or self._not_taken
 
     def _apply(self, values: dict[str, Any]) -> None:
         router, taken = self._router, {*RELOADED, "log_level", "source"}
         router.reconfigure(dataclasses.replace(router.config, **{name: values[name] for name in RELOADED}))
         logs.set_level(values["log_level"])
         changed = [name for name, old in vars(self._started).items() if name not in taken and values[name] != old]
-        flags = ", ".join(map(self._source.flag_of, changed))
-        self._needs_restart = flags and f"these changes need a restart: {flags}"
-        if flags:
-            logger.warning("some changed settings need a restart", extra={"flags": flags})
+        hidden = sorted({each.flag for each in values["source"].overridden - self._source.overridden})
+        reasons = {
+            "these changes need a restart": ", ".join(map(self._source.flag_of, changed)),
+            "the command line overrides these changes": ", ".join(hidden),
+        }
+        self._not_taken = "; ".join(f"{reason}: {flags}" for reason, flags in reasons.items() if flags)
+        if self._not_taken:
+            logger.warning("some changed settings are not in force", extra={"cause": self._not_taken})
