@@ -235,5 +235,5 @@ async def _stream(reply: Reply, context: rpc.Context) -> None:
                 await writes.write(pb.GenerateResponse(delta=delta))
                 reply.outbox.busy_since = time.monotonic()
             batch = await reply.take()
-        summary = pb.Summary(usage=answer.usage, legs=answer.legs, times=access_log.current().times())
+        summary = pb.Summary(usage=answer.usage, legs=answer.legs, times=access_log.current().times()[1])
         await writes.write(pb.GenerateResponse(summary=summary))

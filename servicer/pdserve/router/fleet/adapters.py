@@ -99,6 +99,8 @@ class Adapters:
             self._pool.regroup()
             await together([self._give(worker, [record]) for worker in self._workers(record.model)])
             if records[name].weights == record.weights:
+                fields = {"adapter": name, "model": record.model, "path": record.path, "weights": record.weights}
+                logger.info("an adapter was loaded" if record.weights else "an adapter was unloaded", extra=fields)
                 return
         raise ServeError(Kind.UNAVAILABLE, f"other routers keep changing the adapter {name!r}")
 

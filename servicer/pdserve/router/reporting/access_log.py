@@ -56,12 +56,15 @@ class RequestRecord:
     """How long it waited for `--body-budget`."""
     answers: Sequence[PromptRecord] = ()
 
-    def times(self) -> dict[str, float]:
-        """The stages of its slowest prompt, and what came before the prompts were known."""
-        times = min((answer.times.read() for answer in self.answers), key=lambda each: each["send_seconds"])
-        times["queue_seconds"] += self.body_wait_seconds
-        times["receive_seconds"] = max(0, time.monotonic() - self.began - sum(times.values()))
-        return times
+    def times(self) -> tuple[float, dict[str, float]]:
+        """Its seconds so far, and their parts: the stages of its slowest prompt, and what came before the prompts."""
+        if not self.answers:
+            return time.monotonic() - self.began, {}
+        parts = min((answer.times.read() for answer in self.answers), key=lambda each: each["send_seconds"])
+        seconds = time.monotonic() - self.began
+        parts["queue_seconds"] += self.body_wait_seconds
+        parts["receive_seconds"] = max(0, seconds - sum(parts.values()))
+        return seconds, parts
 
     def tokens(self) -> dict[str, int]:
         return {
@@ -100,6 +103,7 @@ def logged(config: RouterConfig, method: str, route: str, peer: str) -> Iterator
 
 
 def _fields(record: RequestRecord, peer: str) -> dict[str, Any]:
+    seconds, parts = record.times()
     fields: dict[str, Any] = {
         "status": record.status,
         "outcome": record.outcome,
@@ -107,15 +111,15 @@ def _fields(record: RequestRecord, peer: str) -> dict[str, Any]:
         "key": record.key.name if record.key else "",
         "model": (record.model or "")[:_CALLERS_TEXT],
         "trace_id": record.trace_id,
-        "seconds": round(time.monotonic() - record.began, 4),
+        "seconds": round(seconds, 4),
     }
     if record.first_token_seconds is not None:
         fields["first_token_seconds"] = round(record.first_token_seconds, 4)
-    return fields | _work(record) if record.answers else fields
+    return fields | _work(record, parts) if record.answers else fields
 
 
-def _work(record: RequestRecord) -> dict[str, Any]:
-    """A batch's prompts run side by side, so its counts are sums and its times are the longest."""
+def _work(record: RequestRecord, parts: dict[str, float]) -> dict[str, Any]:
+    """A request's prompts run side by side, so its counts are sums and its times are the longest."""
     answers = record.answers
     legs = [leg for answer in answers for leg in answer.legs]
     resumed = [cause.label for answer in answers for cause in answer.resume_causes]
@@ -125,7 +129,7 @@ def _work(record: RequestRecord) -> dict[str, Any]:
 
     return {
         **{f"{kind}_tokens": count for kind, count in record.tokens().items()},
-        **{name: round(seconds, 4) for name, seconds in record.times().items()},
+        **{name: round(seconds, 4) for name, seconds in parts.items()},
         "prefill_worker": _distinct(leg.address for leg in legs if leg.role == pb.ROLE_PREFILL),
         "decode_worker": _distinct(leg.address for leg in legs if leg.role == pb.ROLE_DECODE),
         "prefill_seconds": seconds_on(pb.ROLE_PREFILL),

@@ -191,3 +191,12 @@ async def test_mistakes_are_named(cluster, admin):
     with pytest.raises(ServeError) as refused:
         await admin.answer()
     assert refused.value.kind is Kind.MODEL_NOT_FOUND
+
+
+async def test_each_change_is_logged(cluster, admin, caplog):
+    caplog.set_level("INFO", routers_adapters.logger.name)
+    await cluster.start(admin_key_file=admin.keys)
+    await admin.load("one")
+    await admin.post("unload")
+    changes = [(each.msg, each.adapter, each.weights) for each in caplog.records if "adapter was" in each.msg]
+    assert changes == [("an adapter was loaded", "a", "one"), ("an adapter was unloaded", "a", "")]
