@@ -49,41 +49,48 @@ def _advice(plan: PlanReport) -> str:
     )
 
 
+def _percent_good(rating: Rating) -> float:
+    return 100 * rating.good_requests_per_second / rating.requests_per_second
+
+
 def show(plan: PlanReport) -> None:
     times = ["First token\np99 ms", "Longest gap\np99 ms", "Request\nmean ms"]
-    rows = new_table(1, "Layout", "Step\ntokens", "Sustains\n/s", "Goodput\n/s", *times)
+    rows = new_table(1, "Layout", "Step\ntokens", "Sustains\n/s", "Goodput\n/s", "Within\nlimits %", *times)
     for each in plan.layouts:
-        rates = (each.sustained_requests_per_second, each.good_requests_per_second)
+        rates = (each.sustained_requests_per_second, each.good_requests_per_second, _percent_good(each))
         values = (*rates, each.first_token_ms.p99, each.longest_gap_ms.p99, each.request_ms.mean)
         rows.add_row(str(each), str(each.step_tokens or "all"), *map(number, values))
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(rows)
-    console.print(f"The last four columns are for the given load.\n\n{_advice(plan)}\n{plan.note}", soft_wrap=True)
+    console.print(f"The last five columns are for the given load.\n\n{_advice(plan)}\n{plan.note}", soft_wrap=True)
 
 
 def draw(plan: PlanReport, path: Path) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogFormatter
 
     figure = Figure(figsize=(10, 7), layout="constrained")
     plain = next(each for each in plan.layouts if not each.prefill)
     figure.suptitle(f"Predicted by simulation, for {plain.decode} workers. Recommended: {plan.recommended or 'none'}")
     panels: dict[str, Callable[[Rating], float]] = {
         "The highest load that it sustains, requests per second": lambda each: each.sustained_requests_per_second,
-        "Goodput under the given load, requests per second": lambda each: each.good_requests_per_second,
+        "Requests within the limits under the given load, %": _percent_good,
         "First token, p99 in ms": lambda each: each.first_token_ms.p99,
         "Longest gap between tokens, p99 in ms": lambda each: each.longest_gap_ms.p99,
     }
     for axes, (title, pick) in zip(figure.subplots(2, 2).flatten(), panels.items(), strict=True):
-        for placement in ("split", "auto"):
+        for placement, marker in (("split", "s"), ("auto", "x")):
             found = [each for each in plan.layouts if each.placement == placement]
-            axes.plot([each.prefill for each in found], [pick(each) for each in found], marker="o", label=placement)
+            axes.plot([each.prefill for each in found], list(map(pick, found)), marker=marker, label=placement)
         axes.axhline(pick(plain), color="gray", linestyle="--", label="plain servers")
         axes.set(title=title, xlabel="prefill workers")
-        axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
         if axes is figure.axes[0] and plan.offered_requests_per_second:
             axes.axhline(plan.offered_requests_per_second, color="red", linestyle=":", label="the given load")
         if title.endswith("ms") and min(map(pick, plan.layouts)) > 0:
             axes.set_yscale("log")
+            axes.yaxis.set_major_formatter("{x:,g}")
+            axes.yaxis.set_minor_formatter(LogFormatter())
         else:
             axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
         axes.grid(alpha=0.3)
