@@ -94,7 +94,8 @@ def _grpc_reference(descriptors: bytes) -> str:
 
 def _flag_row(action: argparse.Action) -> list[str]:
     value = "" if action.nargs == 0 else str(action.metavar or action.dest.upper())
-    usage = " ".join([*action.option_strings[-1:], value]).strip()
+    names = [name for name in action.option_strings[:-1] if not name.startswith("--")] + [*action.option_strings[-1:]]
+    usage = f"{', '.join(names)} {f'[{value}]' if names and action.nargs == '?' else value}".strip()
     return [f"`{usage}`", (action.help or sys.exit(f"{usage} has no help")) % vars(action)]
 
 
