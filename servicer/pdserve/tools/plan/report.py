@@ -55,14 +55,14 @@ def _percent_good(rating: Rating) -> float:
 
 def show(plan: PlanReport) -> None:
     times = ["First token\np99 ms", "Longest gap\np99 ms", "Request\nmean ms"]
-    rows = new_table(1, "Layout", "Step\ntokens", "Sustains\n/s", "Goodput\n/s", "Within\nlimits %", *times)
+    rows = new_table(1, "Layout", "Step\ntokens", "Sustains\n/s", "Within\nlimits %", *times)
     for each in plan.layouts:
-        rates = (each.sustained_requests_per_second, each.good_requests_per_second, _percent_good(each))
+        rates = (each.sustained_requests_per_second, _percent_good(each))
         values = (*rates, each.first_token_ms.p99, each.longest_gap_ms.p99, each.request_ms.mean)
         rows.add_row(str(each), str(each.step_tokens or "all"), *map(number, values))
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(rows)
-    console.print(f"The last five columns are for the given load.\n\n{_advice(plan)}\n{plan.note}", soft_wrap=True)
+    console.print(f"The last four columns are for the given load.\n\n{_advice(plan)}\n{plan.note}", soft_wrap=True)
 
 
 def draw(plan: PlanReport, path: Path) -> None:
