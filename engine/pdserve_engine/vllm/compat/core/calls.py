@@ -33,6 +33,8 @@ def _empty_caches(core: Any) -> bool:
     # Making room for an item as large as all that no request uses evicts all of that from the encoder's cache.
     unused = (outputs := scheduler.encoder_cache_manager).num_freeable_slots
     outputs.can_allocate(SimpleNamespace(get_num_encoder_embeds=lambda _: unused), 0, unused, 0)
+    if not scheduler.has_unfinished_requests():  # The ranks would drop those outputs only with the next step.
+        core.reset_encoder_cache()
     return bool(scheduler.reset_connector_cache())
 
 
