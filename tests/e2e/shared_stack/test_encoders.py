@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from pdserve_engine.vllm.compat import releases
 from scripts import models
 from scripts.processes import wait_until
 from scripts.samples import interleaved, part, picture, video
@@ -14,6 +15,10 @@ from tests.support.engines import families
 from tests.support.engines.families import SHORT, same_answer
 
 PROCESSED = "pdserve_media_processed_total"
+
+pytestmark = pytest.mark.skipif(
+    families.ON_CPU and not releases.installed().first_runner, reason="this release's CPU runner cannot be an encoder"
+)
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from pdserve.client import Client, chat, pb
+from pdserve_engine.vllm.compat import releases
 from scripts.samples import encoded, part, pattern, picture, user, video
 from tests.support import http
 from tests.support.bodies import BASE, CITY, PICTURE, TEXT, TOOLS
@@ -190,10 +191,10 @@ def test_prompt_logprobs(stack, prompt):
 
 @pytest.mark.parametrize("length", [128, 129, 130, 2000])
 def test_a_prompt_is_scored_in_slices(stack, length):
-    """In one piece, 2,000 tokens take the engine over 1 GiB."""
+    """In one piece, 2,000 tokens take the engine over 1 GiB. Later releases have larger slices of their own."""
     growths = [peak_growth(process) for process in stack.prefill.family()]
     stack.same_reply({**BASE, "prompt": list(range(300, 300 + length)), "prompt_logprobs": 0, "max_tokens": 2})
-    assert max(growth() for growth in growths) < 500
+    assert max(growth() for growth in growths) < (500 if releases.installed().first_runner else 800)
 
 
 def test_cached_tokens_are_prefills_own_hits_under_the_same_salt(stack):
