@@ -37,9 +37,9 @@ def main() -> None:
     figure.suptitle(f"The load that {_WORKERS} workers sustain. Simulated, with stated speeds: nothing was measured.")
     with multiprocessing.get_context("spawn").Pool() as pool:
         for axes, traffic in zip(figure.subplots(1, len(_TRAFFIC), sharey=True), _TRAFFIC, strict=True):
-            for layout in _LAYOUTS:
+            for layout, marker in zip(_LAYOUTS, "sox", strict=True):
                 rates = pool.starmap(_sustained, [(traffic, gap, layout) for gap in _GAPS_MS], chunksize=1)
-                axes.plot(list(map(str, _GAPS_MS)), rates, marker="o", label=str(layout))
+                axes.plot(list(map(str, _GAPS_MS)), rates, marker=marker, markersize=8, label=str(layout))
                 print(f"{traffic}, {layout}: {[round(rate, 1) for rate in rates]}", flush=True)
             axes.set(title=traffic, xlabel="the longest gap allowed between tokens, ms")
             axes.grid(alpha=0.3)

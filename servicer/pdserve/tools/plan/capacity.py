@@ -13,6 +13,7 @@ from pdserve.tools.plan.simulate import FleetLayout, GoodputLimits, Prediction, 
 from pdserve.tools.plan.workload import Workload
 
 STEP_SIZES = (128, 256, 512, 1024, 2048, 4096, 8192)
+_LIKELIEST_SIZE = 512
 GOOD_SHARE = 0.9
 HEADROOM = 1.15
 """A layout that sustains less than this many times the load stands at a cliff."""
@@ -90,7 +91,8 @@ def _sizes(layout: FleetLayout, machine: Machine, limits: GoodputLimits) -> Sequ
     if layout.placement == "split":  # Its decode workers compute no prompts.
         return STEP_SIZES[-1:]
     fitting = [n for n in STEP_SIZES if 1000 * machine.speeds.computing(Work(tokens=n)) <= limits.token_gap_ms]
-    return (STEP_SIZES if layout.prefill else fitting or STEP_SIZES[:1])[::-1]
+    sizes = STEP_SIZES if layout.prefill else fitting or STEP_SIZES[:1]
+    return sorted(sizes, key=lambda size: abs(math.log2(size / _LIKELIEST_SIZE)))
 
 
 def _rough_rate(workload: Workload, layout: FleetLayout, machine: Machine) -> float:
