@@ -14,6 +14,7 @@ from opentelemetry import propagate
 
 from pdserve.client import many
 from pdserve.client.answer import Answer
+from pdserve.client.requests import checked
 from pdserve.client.retries import RETRIES_FOR_MANY, RETRIES_FOR_ONE, Deadline, Retries
 from pdserve.contract import errors
 from pdserve.transport import rpc
@@ -30,7 +31,7 @@ Metadata = Mapping[str, str | bytes] | Iterable[tuple[str, str | bytes]]
 _Headers = tuple[tuple[str, str | bytes], ...]
 
 
-def _checked(metadata: Metadata) -> list[tuple[str, str | bytes]]:
+def _checked_metadata(metadata: Metadata) -> list[tuple[str, str | bytes]]:
     given = metadata.items() if isinstance(metadata, Mapping) else metadata
     pairs = [(name.lower(), value) for name, value in given]
     for name, value in pairs:
@@ -60,7 +61,7 @@ class _BaseClient(Generic[_Channel]):
         if max_retries is not None and (not isinstance(max_retries, int) or max_retries < 0):
             raise ValueError("max_retries must be a whole number of at least 0")
         self._key = [("authorization", f"Bearer {api_key}")] if api_key else []
-        self._own = _checked(metadata)
+        self._own = _checked_metadata(metadata)
         self._max_retries = max_retries
         self._address, self._tls = address, tls
         self._channel: _Channel = self._open(address, tls)
@@ -75,21 +76,15 @@ class _BaseClient(Generic[_Channel]):
     def _headers(self, metadata: Metadata) -> _Headers:
         """One call's metadata. Under one name, the call's beats the client's, and both beat the current trace."""
         propagate.inject(trace := dict[str, str]())
-        pairs = _checked(metadata)
+        pairs = _checked_metadata(metadata)
         for weaker in (self._own, self._key, trace.items()):
             taken = {name for name, _ in pairs}
             pairs += [pair for pair in weaker if pair[0] not in taken]
         return tuple(pairs)
 
 
-def _made(request: pb.GenerateRequest) -> pb.GenerateRequest:
-    if not isinstance(request, pb.GenerateRequest):
-        raise TypeError(f"the request is a {type(request).__name__}: make it with `chat`")
-    return request
-
-
 def _whole(request: pb.GenerateRequest) -> pb.GenerateRequest:
-    (whole := pb.GenerateRequest()).CopyFrom(_made(request))
+    (whole := pb.GenerateRequest()).CopyFrom(checked(request))
     whole.whole = True
     return whole
 
@@ -133,7 +128,7 @@ class AsyncClient(_BaseClient[grpc.aio.Channel]):
     async def generate(
         self, request: pb.GenerateRequest, *, timeout: float | None = None, metadata: Metadata = ()
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
-        request, headers = _made(request), self._headers(metadata)
+        request, headers = checked(request), self._headers(metadata)
 
         async def begin(seconds: float | None) -> tuple[Any, pb.GenerateResponse]:
             call = self._stub.Generate(request, timeout=seconds, metadata=headers)
@@ -175,7 +170,7 @@ class AsyncClient(_BaseClient[grpc.aio.Channel]):
     async def prepare(
         self, request: pb.GenerateRequest, *, timeout: float | None = None, metadata: Metadata = ()
     ) -> pb.PrepareResponse:
-        call = _with_timeout(self._stub.Prepare, pb.PrepareRequest(request=_made(request)), self._headers(metadata))
+        call = _with_timeout(self._stub.Prepare, pb.PrepareRequest(request=checked(request)), self._headers(metadata))
         reply: pb.PrepareResponse = await self._retried(call, self._retries(timeout))
         return reply
 
@@ -229,7 +224,7 @@ class Client(_BaseClient[grpc.Channel]):
         self, request: pb.GenerateRequest, *, timeout: float | None = None, metadata: Metadata = ()
     ) -> Generator[pb.GenerateResponse, None, None]:
         """Streams the events, and retries only until the first has come. Closing the generator cancels the request."""
-        request, headers = _made(request), self._headers(metadata)
+        request, headers = checked(request), self._headers(metadata)
 
         def begin(seconds: float | None) -> tuple[Any, pb.GenerateResponse]:
             call = self._stub.Generate(request, timeout=seconds, metadata=headers)
@@ -276,7 +271,7 @@ class Client(_BaseClient[grpc.Channel]):
         self, request: pb.GenerateRequest, *, timeout: float | None = None, metadata: Metadata = ()
     ) -> pb.PrepareResponse:
         """Has a chat's beginning computed ahead of its question, and returns its media's ids once that is done."""
-        call = _with_timeout(self._stub.Prepare, pb.PrepareRequest(request=_made(request)), self._headers(metadata))
+        call = _with_timeout(self._stub.Prepare, pb.PrepareRequest(request=checked(request)), self._headers(metadata))
         reply: pb.PrepareResponse = self._retried(call, self._retries(timeout))
         return reply
 

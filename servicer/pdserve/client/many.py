@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from pdserve.client.answer import Answer
 from pdserve.client.progress import Progress
+from pdserve.client.requests import checked
 from pdserve.contract.errors import Unreachable
 from pdserve_engine.errors import ServeError
 from pdserve_proto.v1 import inference_pb2 as pb
@@ -73,8 +74,7 @@ class Results:
     def to_send(self) -> Iterator[tuple[int, pb.GenerateRequest]]:
         """Once a request has waited for the router in vain, the unsent ones get its error instead of waiting too."""
         for item in enumerate(self._requests):
-            if not isinstance(item[1], pb.GenerateRequest):
-                raise TypeError(f"request {item[0]} is a {type(item[1]).__name__}: make it with `chat`")
+            checked(item[1], f"request {item[0]}")
             if self._router_gone:
                 self.add(item, self._router_gone)
             else:

@@ -89,6 +89,12 @@ def with_options(options: Fields) -> pb.GenerateRequest:
     return request
 
 
+def checked(request: pb.GenerateRequest, what: str = "the request") -> pb.GenerateRequest:
+    if not isinstance(request, pb.GenerateRequest):
+        raise TypeError(f"{what} is a {type(request).__name__}: make it with `chat`")
+    return request
+
+
 def history(system: str | None, messages: Iterable[pb.Message | Fields] | None) -> list[pb.Message]:
     with _naming("system"):
         first = [] if system is None else [pb.Message(role="system", parts=[pb.Part(text=system)])]
