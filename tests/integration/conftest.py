@@ -1,3 +1,4 @@
+import gc
 import math
 
 import pytest
@@ -11,6 +12,9 @@ async def cluster(monkeypatch):
     """With nothing started yet."""
     # The router shares its event loop with the workers and the callers, so the loop's lag is not its own.
     monkeypatch.setattr(lag, "_BEHIND_SECONDS", math.inf)
+    # As in a server. On a busy machine, a scan of the whole test run's objects takes long enough to miss heartbeats.
+    gc.collect()
+    gc.freeze()
     async with Cluster() as empty:
         yield empty
 

@@ -98,7 +98,7 @@ async def test_one_hot_key_spills_over(cluster):
     for worker in cluster.prefills:
         worker.hang("prefill", times=99)
     asking = [asyncio.create_task(cluster.client.complete(text())) for _ in range(40)]
-    await until(lambda: sum(worker.state.requests for worker in cluster.prefills) == 40)
+    await until(lambda: sum(worker.state.requests for worker in cluster.prefills) >= 40)  # Probes may join them.
     assert max(worker.state.requests for worker in cluster.prefills) <= 1.25 * 10 + 5
     for task in asking:
         task.cancel()

@@ -109,7 +109,7 @@ async def test_no_router_takes_an_old_file_from_all_the_workers_that_the_writer_
     async with contextlib.AsyncExitStack() as stack:
         links = [await stack.enter_async_context(Relay(each.address)) for each in deaf]
         addresses = [each.address for each in links]
-        writer = await cluster.add_router(prefill=[], decode=[], worker=addresses, worker_timeout_seconds=1)
+        writer = await cluster.add_router(prefill=[], decode=[], worker=addresses, worker_timeout_seconds=3)
         await cluster.joined(*deaf)
         for link in links:
             link.cut() if fault == "silent" else await link.__aexit__()
