@@ -17,6 +17,6 @@ def choose(out: Path, tokens: int) -> None:
     draft.replace(file(out))
 
 
-def best(scores: Mapping[int, float]) -> int:
-    """The size with the highest score. Of equals it is the smallest, which keeps gaps shortest."""
-    return max(sorted(scores), key=scores.__getitem__)
+def best(scores: Mapping[int, float], noise: float) -> int:
+    """The smallest size whose score is within the share `noise` of the highest. It keeps gaps shortest."""
+    return min(size for size, score in scores.items() if score >= max(scores.values()) * (1 - noise))

@@ -227,6 +227,8 @@ def plot(samples: Samples, paced: bool, path: Path) -> None:
     for index, figure in enumerate(shown, 1):
         axes = page.add_subplot(rows, 2, index)
         stacks = [stack for stack in reversed(_COLUMNS) if samples.rounds(figure, stack)]
+        if "cpu" in figure:  # The engine's figure in that row is GPU time.
+            stacks = [stack for stack in stacks if stack != ENGINE]
         for position, stack in enumerate(stacks):
             rounds, median = samples.rounds(figure, stack), samples.median(figure, stack) or 0
             axes.barh(position, median, color="#2b7bba" if stack.startswith(OURS) else "#b5b5b5")

@@ -216,14 +216,14 @@ class Run:
             for ours in self._taking("routers", stacks):
                 await self._routers(ours)
 
-    async def _try_chunks(self, step: _Step, plain: Stack, figures: Sequence[str]) -> dict[str, int]:
+    async def _try_chunks(self, step: _Step, plain: Stack, figures: Sequence[str], noise: float = 0) -> dict[str, int]:
         """Takes the step once at each chunk size. Returns the best size for each of these figures of rates."""
         tried = {}
         for size in chunks.SIZES:
             chunks.choose(self._config.out, size)
             tried[size] = await self._take(step, plain)
             self._note(PLAIN, {f"{figure}_at_{size}": tried[size][figure] for figure in figures})
-        best = {figure: chunks.best({size: found[figure] for size, found in tried.items()}) for figure in figures}
+        best = {figure: chunks.best({size: tried[size][figure] for size in tried}, noise) for figure in figures}
         self._note(PLAIN, {figure.replace("per_second", "chunk_tokens"): size for figure, size in best.items()})
         return best
 
@@ -242,7 +242,7 @@ class Run:
             for plain in (stack for stack in limits if stack.name == PLAIN):
                 # The rounds have other arrivals than these.
                 step = functools.partial(goodput.measure, goodput.GAPS_MS, config.rounds)
-                sizes = await self._try_chunks(step, plain, list(rates.values()))
+                sizes = await self._try_chunks(step, plain, list(rates.values()), goodput.NOISE)
             for round_ in range(config.rounds):
                 for stack in _rotated(list(limits), round_):
                     # One load serves all the limits for which a stack has the same settings.

@@ -94,6 +94,11 @@ def test_from_the_second_token_a_hand_off_counts_as_a_wait_and_not_as_a_gap():
     assert [goodput.good_per_second([soon, late], 25, skipped) * goodput.SECONDS for skipped in (0, 1)] == [0, 1]
 
 
+def test_a_chunk_size_at_the_limit_does_not_win_goodput_by_a_hair():
+    tried = {256: 16.4, 512: 20.5, 1024: 20.6, 2048: 2.5}
+    assert (chunks.best(tried, goodput.NOISE), chunks.best(tried, 0)) == (512, 1024)
+
+
 def test_four_workers_keep_the_pairs_engines_and_the_router_knows_them_all():
     config = configured("")
     for name, roles in (("vllm-plain", (0, 0)), ("pdserve", (3, 1))):
