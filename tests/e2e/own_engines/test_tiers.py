@@ -1,6 +1,7 @@
 """KV, identities and embeddings in RAM and on disk. `make test-families` has more layouts."""
 
 import os
+import resource
 import signal
 import stat
 from concurrent.futures import ThreadPoolExecutor
@@ -97,6 +98,27 @@ def test_a_disk_that_hangs_or_is_gone_holds_no_request_up(tiers):
     assert tiers.ask({"messages": interleaved(part("image", picture(7)), "Hello. " * 200)}) == 0
     tiers.folder.unlink()
     moved.rename(tiers.folder)
+
+
+def test_a_disk_that_takes_no_more_fails_no_request_and_is_used_again_once_it_does(tiers):
+    tiers.reset()
+    processes = [*tiers.stack.prefill.family(), *tiers.stack.decode.family()]
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        for process in processes:  # Their writes then fail, also those to their logs.
+            process.rlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+        assert tiers.ask(text("full")) == 0
+        assert tiers.ask(about(part("image", picture(9)), "Is there room?")) == 0
+        tiers.push_out(15_000)
+        assert tiers.ask(text("full")) == 0
+        wait_until(lambda: not tiers.files(), 10, "no part of a file to be left")
+    finally:
+        for process in processes:
+            process.rlimit(resource.RLIMIT_FSIZE, limits)
+    tiers.ask(text("room"))
+    tiers.push_out(15_000)
+    with tiers.hits("disk"):
+        assert tiers.ask(text("room")) == WHOLE_CHUNKS
 
 
 def test_a_reset_empties_every_tier_under_traffic_and_stops_no_request(tiers):
