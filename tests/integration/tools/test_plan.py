@@ -233,3 +233,11 @@ MIX = "--prompt-tokens=9 --output-tokens=9"
 def test_bad_flags_are_refused_by_name(tmp_path, line, problem):
     with pytest.raises(SetupError, match=problem):
         plan(tmp_path, f"--workers=4 {line}")
+
+
+def test_a_chance_run_of_arrivals_is_not_taken_for_work_that_piles_up():
+    """Three prefill workers compute at most 35.7 of these prompts a second. A try at 30 has such a run."""
+    kinds = [PlannedRequest.unique(0, 4000, 300, 0), PlannedRequest.unique(1, 200, 300, 0)]
+    machine = Machine(Speeds(0, 4e-5, 0, 0.010, 1e-4, 0.030, 0))
+    rating = capacity.rate(Workload.at_rate(kinds, 30), FleetLayout(3, 5, "split"), machine, GoodputLimits(2000, 100))
+    assert 30 < rating.sustained_requests_per_second < 35.7

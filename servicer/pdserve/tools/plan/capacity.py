@@ -44,10 +44,15 @@ def _piles_up(answers: Sequence[Served]) -> bool:
     def mean_open(since: float) -> float:
         return sum(max(0, min(each.last_at, since + third) - max(each.sent, since)) for each in answers) / third
 
+    def arrivals(since: float) -> int:
+        return max(1, sum(since <= each.sent < since + third for each in answers))
+
     if not third:
         return False
     middle, last = mean_open(first + third), mean_open(first + 2 * third)
-    return last - middle > _GROWTH * len(answers) / 3 + math.sqrt(middle)
+    # If more arrive in the last third by chance, more are open then, even on a layout that keeps up.
+    expected = middle * max(1, arrivals(first + 2 * third) / arrivals(first + third))
+    return last - expected > _GROWTH * len(answers) / 3 + math.sqrt(middle)
 
 
 @dataclasses.dataclass(frozen=True)
