@@ -6,6 +6,7 @@ import gc
 import pytest
 
 from pdserve.client import chat
+from pdserve.worker.prompts.prompts import Prompts
 from pdserve_engine.errors import Kind, ServeError
 from pdserve_engine.types import Prompt
 from tests.support.cluster import text, until
@@ -19,9 +20,9 @@ REQUESTS = {
 }
 
 
-def long_prompts():
+def is_alive(plan):
     gc.collect()
-    return sum(type(each) is Prompt and len(each.token_ids) == len(LONG) for each in gc.get_objects())
+    return any(type(each) is Prompt and each.plan is plan for each in gc.get_objects())
 
 
 def tokens(answer):
@@ -36,13 +37,22 @@ async def test_the_answer_is_that_of_a_prompt_which_came_with_its_handoff(pair, 
     assert len(answer.prompt.token_ids) >= len(LONG) and not any(leg.failure for leg in answer.summary.legs)
 
 
-async def test_decode_has_the_prompt_during_prefill_and_forgets_it_when_the_caller_leaves(pair):
-    before = long_prompts()
-    pair.prefill.hang("prefill")
+async def test_decode_has_the_prompt_during_prefill_and_forgets_it_when_the_caller_leaves(cluster, monkeypatch):
+    unpack, plans = Prompts.unpack, []
+
+    def noting(prompts, continuation):
+        plans.append((prompt := unpack(prompts, continuation)).plan)
+        return prompt
+
+    monkeypatch.setattr(Prompts, "unpack", noting)
+    pair = await cluster.start()
+    computing = pair.prefill.hang("prefill")
     asking = asyncio.create_task(pair.client.complete(REQUESTS["text"]))
-    await until(lambda: long_prompts() == before + 2)
+    await until(lambda: plans and computing.is_set())
+    assert is_alive(*plans)
     asking.cancel()
-    await until(lambda: long_prompts() == before)
+    await until(lambda: not is_alive(*plans))
+    await pair.settled()
 
 
 @pytest.mark.parametrize("turns", range(6))
