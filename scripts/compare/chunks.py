@@ -17,6 +17,6 @@ def choose(out: Path, tokens: int) -> None:
     draft.replace(file(out))
 
 
-def best(scores: Mapping[int, float], noise: float) -> int:
-    """The smallest size whose score is within the share `noise` of the highest. It keeps gaps shortest."""
-    return min(size for size, score in scores.items() if score >= max(scores.values()) * (1 - noise))
+def ranked(scores: Mapping[int, float]) -> list[int]:
+    """The sizes, best first. Of equal ones the smaller comes first, since it keeps gaps shorter."""
+    return sorted(scores, key=lambda size: (-scores[size], size))

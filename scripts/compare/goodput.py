@@ -17,8 +17,8 @@ from scripts.paced import pace
 WORKERS = 4
 SECONDS, EACH_PER_SECOND = 8, 12
 FIRST_TOKEN_MS, GAPS_MS = 1000, (25, 50)
-# Two chunk sizes count as equal if their tries are this close. The larger one misses the limit in more rounds.
-NOISE = 0.05
+# One try is too noisy to choose a chunk size by, so this many of the best run in every round.
+FINALISTS = 2
 # The prompt and the answer's tokens of a long prompt, and of a stream.
 KINDS = ((Synthetic(input_tokens=8000), 32), (Synthetic(input_tokens=400), 200))
 

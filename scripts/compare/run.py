@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import itertools
+import statistics
 import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
@@ -216,45 +217,55 @@ class Run:
             for ours in self._taking("routers", stacks):
                 await self._routers(ours)
 
-    async def _try_chunks(self, step: _Step, plain: Stack, figures: Sequence[str], noise: float = 0) -> dict[str, int]:
-        """Takes the step once at each chunk size. Returns the best size for each of these figures of rates."""
+    async def _try_chunks(self, step: _Step, plain: Stack, figures: Sequence[str]) -> list[list[int]]:
+        """Takes the step once at each chunk size. Ranks the sizes by each of these figures of rates."""
         tried = {}
         for size in chunks.SIZES:
             chunks.choose(self._config.out, size)
             tried[size] = await self._take(step, plain)
             self._note(PLAIN, {f"{figure}_at_{size}": tried[size][figure] for figure in figures})
-        best = {figure: chunks.best({size: tried[size][figure] for size in tried}, noise) for figure in figures}
-        self._note(PLAIN, {figure.replace("per_second", "chunk_tokens"): size for figure, size in best.items()})
-        return best
+        return [chunks.ranked({size: tried[size][figure] for size in tried}) for figure in figures]
 
     async def _mix(self, mix: mixes.Mix, stacks: Sequence[Stack]) -> None:
         self._note_engine(mixes.engine(mix))
-        step, rate = functools.partial(mixes.measure, mix), f"{mix.name}_per_second"
+        step = functools.partial(mixes.measure, mix)
         for plain in (stack for stack in stacks if stack.name == PLAIN):
-            chunks.choose(self._config.out, (await self._try_chunks(step, plain, [rate]))[rate])
+            ((best, *_),) = await self._try_chunks(step, plain, [f"{mix.name}_per_second"])
+            self._note(PLAIN, {f"{mix.name}_chunk_tokens": best})
+            chunks.choose(self._config.out, best)
         await self._rounds(stacks, [step])
 
     async def _goodput(self, pairs: Sequence[Stack]) -> None:
         config, rates = self._config, {gap: f"goodput_{gap}_per_second" for gap in goodput.GAPS_MS}
         self._note_engine(goodput.engine())
+        finals: dict[int, dict[int, list[Figures]]] = {}  # The plain servers' rounds, by limit and by chunk size.
         async with contextlib.AsyncExitStack() as started:
-            limits, sizes = await self._for_goodput(started, pairs), dict[str, int]()
+            limits = await self._for_goodput(started, pairs)
             for plain in (stack for stack in limits if stack.name == PLAIN):
                 # The rounds have other arrivals than these.
                 step = functools.partial(goodput.measure, goodput.GAPS_MS, config.rounds)
-                sizes = await self._try_chunks(step, plain, list(rates.values()), goodput.NOISE)
+                for gap, sizes in zip(rates, await self._try_chunks(step, plain, [*rates.values()]), strict=True):
+                    finals[gap] = {size: [] for size in sizes[: goodput.FINALISTS]}
             for round_ in range(config.rounds):
                 for stack in _rotated(list(limits), round_):
-                    # One load serves all the limits for which a stack has the same settings.
-                    by_size: dict[int, list[int]] = {}
-                    for gap in limits[stack]:
-                        size = sizes[rates[gap]] if stack.name == PLAIN else max(chunks.SIZES)
-                        by_size.setdefault(size, []).append(gap)
-                    for size, gaps in by_size.items():
-                        chunks.choose(config.out, size)
-                        self._note(
-                            stack.name, await self._take(functools.partial(goodput.measure, gaps, round_), stack)
-                        )
+                    step = functools.partial(goodput.measure, limits[stack], round_)
+                    if stack.name == PLAIN:
+                        await self._final_round(step, stack, finals)
+                    else:
+                        self._note(stack.name, await self._take(step, stack))
+        for gap, by_size in finals.items():
+            medians = {size: statistics.median(each[rates[gap]] for each in by_size[size]) for size in by_size}
+            self._note(PLAIN, {f"goodput_{gap}_chunk_tokens": (best := chunks.ranked(medians)[0])})
+            for figures in by_size[best]:
+                self._note(PLAIN, {name: figures[name] for name in figures if name.startswith(f"goodput_{gap}_")})
+
+    async def _final_round(self, step: _Step, plain: Stack, finals: Mapping[int, dict[int, list[Figures]]]) -> None:
+        """Takes the step once at each size that is a finalist for some limit."""
+        for size in sorted({size for by_size in finals.values() for size in by_size}):
+            chunks.choose(self._config.out, size)
+            figures = await self._take(step, plain)
+            for by_size in (each for each in finals.values() if size in each):
+                by_size[size].append(figures)
 
     async def _for_goodput(
         self, started: contextlib.AsyncExitStack, pairs: Sequence[Stack]

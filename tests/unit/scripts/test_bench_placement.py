@@ -15,6 +15,7 @@ from scripts.compare import chunks, commands, goodput, mixes, report, targets
 from scripts.compare.__main__ import parse
 from scripts.compare.run import Run
 from scripts.compare.samples import Samples
+from scripts.compare.stack import Stack
 from scripts.paced import launch
 
 
@@ -94,9 +95,27 @@ def test_from_the_second_token_a_hand_off_counts_as_a_wait_and_not_as_a_gap():
     assert [goodput.good_per_second([soon, late], 25, skipped) * goodput.SECONDS for skipped in (0, 1)] == [0, 1]
 
 
-def test_a_chunk_size_at_the_limit_does_not_win_goodput_by_a_hair():
-    tried = {256: 16.4, 512: 20.5, 1024: 20.6, 2048: 2.5}
-    assert (chunks.best(tried, goodput.NOISE), chunks.best(tried, 0)) == (512, 1024)
+async def test_the_plain_servers_goodput_is_that_of_the_better_finalist_for_each_limit(tmp_path, monkeypatch):
+    config, samples = configured("--measures=goodput --rounds=3", tmp_path), Samples()
+    tries = {25: {256: 9, 512: 8}, 50: {1024: 21, 512: 20}}
+    rounds = {25: {256: 10, 512: 7}, 50: {1024: 15, 512: 22}}
+    plain = Stack(commands.recipe("vllm-plain", config), tmp_path, 1)
+
+    async def measure(gaps, seed, stack):
+        size, rates = int(chunks.file(tmp_path).read_text()), tries if seed == config.rounds else rounds
+        return {f"goodput_{gap}_per_second": rates[gap].get(size, 0) for gap in gaps}
+
+    async def only_plain(*_):
+        return {plain: goodput.GAPS_MS}
+
+    monkeypatch.setattr(goodput, "measure", measure)
+    monkeypatch.setattr(Run, "_for_goodput", only_plain)
+    monkeypatch.setattr(Run, "_take", lambda _, step, stack: step(stack))
+    (tmp_path / "logs").mkdir()
+    await Run(config, samples)._goodput([plain])
+    for gap, size in ((25, 256), (50, 512)):
+        assert samples.rounds(f"goodput_{gap}_chunk_tokens", "vllm-plain") == [size]
+        assert samples.rounds(f"goodput_{gap}_per_second", "vllm-plain") == [rounds[gap][size]] * 3
 
 
 def test_four_workers_keep_the_pairs_engines_and_the_router_knows_them_all():
