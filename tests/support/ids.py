@@ -19,3 +19,22 @@ def on(worker):
 def forget(*workers):
     for worker in workers:
         worker.server.prompts.files.files.clear()
+
+
+async def is_a_miss(cluster):
+    return (await cluster.refusal(body(None)))["media_ids"] == ["a"]
+
+
+def believes_all(router):
+    return not any(worker.is_reported for worker in router.router.pool.workers())
+
+
+async def restart(cluster, *workers):
+    """Returns the new workers, which have the old ones' addresses."""
+    started = []
+    for worker in workers:
+        await worker.kill()
+        role = worker.config.engine.role
+        getattr(cluster, f"{role}s").remove(worker)
+        started.append(await cluster.worker(role, port=worker.config.port))
+    return started

@@ -10,7 +10,7 @@ import grpc
 from pdserve.contract.revision import REVISION
 from pdserve.router.fleet.worker_client import WorkerClient
 from pdserve.router.scheduling.view import OVERDUE_SECONDS, FleetView, role_of
-from pdserve.runtime import text
+from pdserve.runtime import clock, text
 from pdserve.transport import net
 from pdserve_engine.process.tasks import Background
 from pdserve_proto.v1 import worker_pb2 as wb
@@ -24,6 +24,8 @@ _RETRY_SECONDS = 0.1
 _LOOK_SECONDS = 0.1
 # A worker counts as dead after this many refused connections in a row. A single one can follow a freeze.
 _REFUSALS_OF_THE_DEAD = 2
+# gRPC has one code for every failure to connect, so only its text shows this one.
+_NOTHING_LISTENS = "Connection refused"
 _ALIVE = (wb.WORKER_STATE_SERVING, wb.WORKER_STATE_DRAINING)
 
 
@@ -67,6 +69,8 @@ class Connection:
         self.info: wb.WorkerInfo | None = None
         """What answers at the address, even if it is left out."""
         self._roles: Set[str] = frozenset()
+        self._answered_at = clock.now() - OVERDUE_SECONDS
+        """When the address last said what is there. A refused connection says that no worker is."""
         self.missed_holders = False
         """The router has told its workers of a media id, which a worker that joins later has missed."""
         self._timeout = fleet.config.worker_timeout_seconds
@@ -102,6 +106,14 @@ class Connection:
         """Whether a worker here would not hear of a media id's new file."""
         return self.role != "encode" and (self.worker is None or self.worker.lost.is_set())
 
+    def has_answered(self, now: float) -> bool:
+        """Whether the address has just said what is there."""
+        return now - self._answered_at < OVERDUE_SECONDS
+
+    def silent_seconds(self, now: float) -> float:
+        """For how long a worker here may have served other routers without this one hearing from it."""
+        return now - max(self._answered_at, self._watched.heard_at if self._watched else self._answered_at)
+
     @property
     def worker_names(self) -> list[str]:
         """What other routers may know the worker here by."""
@@ -123,6 +135,8 @@ class Connection:
                 except grpc.RpcError as error:
                     problem = _unreachable(error.details())
                     refusals = refusals + 1 if error.code() is grpc.StatusCode.UNAVAILABLE else 0
+                    if _NOTHING_LISTENS in problem.detail:
+                        self._answered_at = clock.now()
                 if problem.summary == _UNREACHABLE:
                     self.info = None
                 if refusals >= _REFUSALS_OF_THE_DEAD:
@@ -148,7 +162,7 @@ class Connection:
     async def _connect(self) -> _Problem:
         """Follows the worker at this address until it is lost, and returns the reason."""
         self.info = info = await self._stub.GetInfo(wb.GetInfoRequest(), timeout=self._timeout)
-        self.role = role_of(info)
+        self.role, self._answered_at = role_of(info), clock.now()
         if info.contract_revision < REVISION:
             self._settle(came_back=False)
             release = text.line(info.version[:40])

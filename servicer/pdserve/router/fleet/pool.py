@@ -60,12 +60,13 @@ class Pool(FleetView[WorkerClient]):
         self.standings = self.health.standings
         self._was_warm = False
         self._open_channel = open_channel
-        self.holders = Holders(self.router_id, self.connections)
+        self.holders = Holders(self, self.connections)
         self._changed = asyncio.Event()
         self._explained: dict[str, str] = {}
 
     def start(self) -> None:
         self._discovery.follow_settings()
+        self.holders.start()
 
     def reconfigure(self, config: RouterConfig) -> None:
         self.config = config

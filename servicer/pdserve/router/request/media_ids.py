@@ -51,6 +51,7 @@ class MediaIds:
         """Each id's digest, size and holder. A silent worker is waited for only if the others do not know them all."""
         wanted, patient = [wb.NamedMedia(uuid=uuid) for uuid in uuids], False
         while True:
+            await self.pool.holders.partition.until_clear()
             workers, now = [each for each in self.pool.workers() if not each.is_reported], clock.now()
             asked = self._best_informed([worker for worker in workers if patient or not worker.overdue(now)])
             seconds = None if patient else _SECOND_OPINION_SECONDS
@@ -83,6 +84,6 @@ class MediaIds:
         more = await asyncio.gather(*(self.ask(worker, doubted, seconds=_SECOND_OPINION_SECONDS) for worker in others))
         return [*(each for reply in more if reply for each in reply.told), *known]
 
-    def announce(self, media: Iterable[wb.NamedMedia]) -> asyncio.Task[None]:
+    def announce(self, media: Iterable[wb.NamedMedia]) -> asyncio.Task[bool]:
         request = wb.ForgetMediaRequest(caller=self.caller, cache_salt=self._cache_salt, media=media)
         return self.pool.holders.tell(request)

@@ -31,7 +31,7 @@ class OwnedMedia:
         self._named: Sequence[wb.NamedMedia] = ()
         self._fetched: list[wb.NamedMedia] = []
         self._was_evicted = self._reached_a_worker = False
-        self._notice: asyncio.Task[None] | None = None
+        self._notice: asyncio.Task[bool] | None = None
 
     @contextlib.asynccontextmanager
     async def owned(self, wait_seconds: float) -> AsyncIterator[None]:
@@ -49,6 +49,8 @@ class OwnedMedia:
                 self._announce({})
             if self._notice and not (task and task.cancelling()):
                 await asyncio.wait([self._notice])
+        if self._notice and not await asyncio.shield(self._notice):
+            await self._fleet.pool.holders.until_heard(wait_seconds)
 
     async def _own_named(self, wait_seconds: float) -> None:
         self._named = named = await self._fleet.locate(self._ids.named)

@@ -18,26 +18,7 @@ from scripts.relay import Relay
 from scripts.samples import part, user
 from tests.support import http
 from tests.support.cluster import until
-from tests.support.ids import body, forget, on, said
-
-
-async def is_a_miss(cluster):
-    return (await cluster.refusal(body(None)))["media_ids"] == ["a"]
-
-
-def believes_all(router):
-    return not any(worker.is_reported for worker in router.router.pool.workers())
-
-
-async def restart(cluster, *workers):
-    """Returns the new workers, which have the old ones' addresses."""
-    started = []
-    for worker in workers:
-        await worker.kill()
-        role = worker.config.engine.role
-        getattr(cluster, f"{role}s").remove(worker)
-        started.append(await cluster.worker(role, port=worker.config.port))
-    return started
+from tests.support.ids import believes_all, body, forget, is_a_miss, on, restart, said
 
 
 async def test_a_frozen_worker_forgets_an_old_file_although_all_who_knew_of_the_new_one_have_restarted(

@@ -1,0 +1,66 @@
+"""Keeps media ids right when the network may have split the fleet into parts that hear nothing of each other.
+
+Silence does not show whether workers are dead or serve another router. So two rules meet. An id gets a new file only
+where a router reaches enough workers to serve, and no router believes an id while that many are silent.
+"""
+
+import asyncio
+import logging
+from collections.abc import Iterable, Sequence
+
+from pdserve.router.fleet.connection import Connection
+from pdserve.router.fleet.worker_client import WorkerClient
+from pdserve.router.scheduling.view import OVERDUE_SECONDS, FleetView
+from pdserve.runtime import clock
+
+logger = logging.getLogger(__name__)
+
+_LOOK_SECONDS = 0.05
+
+
+class Partition:
+    def __init__(self, fleet: FleetView[WorkerClient], connections: Sequence[Connection]) -> None:
+        self._fleet = fleet
+        self._connections = connections
+        self._was_split = False
+
+    def _could_serve(self, connections: Iterable[Connection]) -> bool:
+        """A sidecar does not know the other sidecars' decode workers, so for it a prefill worker is enough."""
+        config, roles = self._fleet.config, [each.role for each in connections]
+        needed = {"prefill"} if config.sidecar else {"decode"} if config.decode_fallback else {"prefill", "decode"}
+        return len(needed.difference(roles)) <= roles.count("")
+
+    def _silent(self, seconds: float) -> list[Connection]:
+        now = clock.now()
+        return [each for each in self._connections if each.role != "encode" and each.silent_seconds(now) >= seconds]
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether workers are silent, and this router has so few left that the other routers would not miss them."""
+        if self._could_serve(each for each in self._connections if not each.misses_news):
+            return False
+        now = clock.now()
+        return any(each.misses_news and not each.has_answered(now) for each in self._connections)
+
+    def _distrust_if_split(self) -> bool:
+        """Treats the workers in reach as reported while the fleet seems split, so that they forget all ids."""
+        lost = [each for each in self._silent(self._fleet.config.worker_timeout_seconds) if each.misses_news]
+        if split := self._could_serve(lost):
+            reached = (each.worker for each in self._connections)
+            self._fleet.unreached.update({worker.id: clock.now() for worker in reached if worker})
+            if not self._was_split:
+                names = {"silent": sorted(each.address for each in lost)}
+                logger.warning("media ids are misses until enough silent workers return or are removed", extra=names)
+        self._was_split = split
+        return split
+
+    async def watch(self) -> None:
+        """The ids are forgotten even if none is asked for, since the other part's news may end with its workers."""
+        while True:
+            self._distrust_if_split()
+            await asyncio.sleep(OVERDUE_SECONDS)
+
+    async def until_clear(self) -> None:
+        """Waits while enough workers to serve have missed a heartbeat, and are neither back nor given up on."""
+        while self._could_serve(self._silent(OVERDUE_SECONDS)) and not self._distrust_if_split():
+            await asyncio.sleep(_LOOK_SECONDS)

@@ -1,0 +1,149 @@
+"""An id names its newest file or is a miss, even if two routers reach no worker in common."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+from scripts.relay import Relay
+from tests.support.cluster import until
+from tests.support.ids import believes_all, body, is_a_miss, on, restart, said
+
+TIMEOUT = 2
+
+
+class Half:
+    """Workers, and a router that reaches the other half's workers over links."""
+
+    def __init__(self, workers):
+        self.workers, self.links = workers, []
+
+    async def add_router(self, cluster, exits, other, **settings):
+        self.links = [await exits.enter_async_context(Relay(each.address)) for each in other]
+        addresses = [each.address for each in (*self.workers, *self.links)]
+        settings = {"prefill": [], "decode": [], "worker": addresses, "worker_timeout_seconds": TIMEOUT, **settings}
+        self.router = await cluster.add_router(**settings)
+        await cluster.joined(*self.workers, *other)
+
+    def cut(self):
+        for link in self.links:
+            link.cut()
+
+    def mend(self):
+        for link in self.links:
+            link.mend()
+
+
+@pytest.fixture
+async def halves(cluster):
+    """Gives a function that starts a reader's half and a writer's, with these roles. The id has its old file."""
+
+    async def start(near=("prefill", "decode"), far=("prefill", "decode"), **settings):
+        reader, writer = [Half([await cluster.worker(role) for role in roles]) for roles in (near, far)]
+        await writer.add_router(cluster, exits, reader.workers, **settings)
+        await reader.add_router(cluster, exits, writer.workers, **settings)
+        await said(cluster, b"cat", headers=on(reader.workers[0]))
+        return reader, writer
+
+    async with contextlib.AsyncExitStack() as exits:
+        yield start
+
+
+async def split_and_write(cluster, reader, writer):
+    reader.cut()
+    writer.cut()
+    cluster.router = writer.router
+    await until(lambda: len(writer.router.serving()) == len(writer.workers))
+    await said(cluster, b"dog")
+    cluster.router = reader.router
+
+
+async def test_neither_half_serves_the_file_that_the_other_has_replaced(cluster, halves):
+    reader, writer = await halves()
+    await split_and_write(cluster, reader, writer)
+    assert await is_a_miss(cluster)
+    assert await said(cluster, b"bird")
+    cluster.router = writer.router
+    assert await is_a_miss(cluster)
+
+
+async def test_a_router_that_has_not_given_up_yet_waits_and_does_not_serve_the_old_file(cluster, halves):
+    reader, writer = await halves()
+    await reader.router.kill()
+    async with contextlib.AsyncExitStack() as exits:
+        await reader.add_router(cluster, exits, writer.workers, worker_timeout_seconds=3 * TIMEOUT)
+        await split_and_write(cluster, reader, writer)
+        assert await is_a_miss(cluster)
+
+
+async def test_a_router_that_starts_in_one_half_does_not_serve_the_old_file(cluster, halves):
+    reader, writer = await halves()
+    await split_and_write(cluster, reader, writer)
+    await reader.router.kill()
+    await cluster.add_router(prefill=[], decode=[], worker=reader.router.router.config.worker)
+    await cluster.joined(*reader.workers)
+    assert await is_a_miss(cluster)
+
+
+async def test_a_decode_worker_that_may_answer_alone_is_a_half(cluster, halves):
+    reader, writer = await halves(far=["decode"], decode_fallback=True)
+    await split_and_write(cluster, reader, writer)
+    assert await is_a_miss(cluster)
+
+
+@pytest.mark.parametrize("other_half", ["returns", "restarts", "is removed"])
+async def test_afterwards_the_old_file_is_forgotten_and_ids_work_again(cluster, halves, other_half):
+    reader, writer = await halves()
+    await split_and_write(cluster, reader, writer)
+    await until(lambda: not believes_all(reader.router))
+    if other_half == "is removed":
+        reader.router.router.reconfigure(cluster.changed(worker=[each.address for each in reader.workers]))
+    else:
+        if other_half == "restarts":
+            await writer.router.kill()
+            writer.workers = await restart(cluster, *writer.workers)
+        reader.mend()
+        writer.mend()
+        await cluster.joined(*writer.workers)
+    await until(lambda: believes_all(reader.router))
+    assert await is_a_miss(cluster)
+    await until(lambda: believes_all(reader.router))
+    assert await said(cluster, b"bird") == await said(cluster, None)
+
+
+@pytest.mark.parametrize("fault", ["a pair ends", "one role is silent"])
+async def test_an_id_outlives_faults_that_leave_no_other_half(cluster, halves, fault):
+    near, far = await halves(far=["prefill", "decode" if fault == "a pair ends" else "prefill"])
+    expected = await said(cluster, None)
+    await far.router.kill()
+    for link in near.links:
+        await link.__aexit__() if fault == "a pair ends" else link.cut()
+    await until(lambda: len(near.router.serving()) == 2)
+    await asyncio.sleep(TIMEOUT)
+    assert await said(cluster, None) == expected
+
+
+@pytest.mark.parametrize("link_is", ["mended", "left cut"])
+async def test_a_sidecar_that_reaches_no_prefill_worker_does_not_give_an_id_a_file(cluster, link_is):
+    """The other sidecars know nothing of its decode worker, so they would not notice the cut."""
+    prefill, own, other = [await cluster.worker(role) for role in ("prefill", "decode", "decode")]
+    reader = await cluster.add_router(sidecar=True, decode=[other.address])
+    await until(lambda: len(reader.serving()) == 2)
+    await said(cluster, b"cat", headers=on(prefill))
+    async with Relay(prefill.address) as link:
+        settings = {"worker_timeout_seconds": TIMEOUT, "queue_timeout_seconds": 60 if link_is == "mended" else 1}
+        writer = await cluster.add_router(sidecar=True, prefill=[link.address], decode=[own.address], **settings)
+        await until(lambda: len(writer.serving()) == 2)
+        link.cut()
+        await until(lambda: len(writer.serving()) == 1)
+        assert await cluster.ask({"prompt": "No id"})
+        if link_is == "left cut":
+            error = await cluster.refusal(body(b"dog"))
+            assert error["code"] == 503 and "too few workers to give a media id" in error["message"]
+            return
+        sending = asyncio.create_task(said(cluster, b"dog"))
+        assert not (await asyncio.wait([sending], timeout=2))[0]
+        link.mend()
+        await sending
+        cluster.router = reader
+        assert await is_a_miss(cluster)
