@@ -20,9 +20,10 @@ _LOOK_SECONDS = 0.05
 
 class Partition:
     def __init__(self, fleet: FleetView[WorkerClient], connections: Sequence[Connection]) -> None:
+        self.is_split = False
+        """Whether the router has given up on enough silent workers to serve another router."""
         self._fleet = fleet
         self._connections = connections
-        self._was_split = False
 
     def _could_serve(self, connections: Iterable[Connection]) -> bool:
         """A sidecar does not know the other sidecars' decode workers, so for it a prefill worker is enough."""
@@ -42,25 +43,26 @@ class Partition:
         now = clock.now()
         return any(each.misses_news and not each.has_answered(now) for each in self._connections)
 
-    def _distrust_if_split(self) -> bool:
-        """Treats the workers in reach as reported while the fleet seems split, so that they forget all ids."""
+    def _look(self) -> None:
         lost = [each for each in self._silent(self._fleet.config.worker_timeout_seconds) if each.misses_news]
-        if split := self._could_serve(lost):
-            reached = (each.worker for each in self._connections)
-            self._fleet.unreached.update({worker.id: clock.now() for worker in reached if worker})
-            if not self._was_split:
-                names = {"silent": sorted(each.address for each in lost)}
-                logger.warning("media ids are misses until enough silent workers return or are removed", extra=names)
-        self._was_split = split
-        return split
+        was_split, self.is_split = self.is_split, self._could_serve(lost)
+        if self.is_split and not was_split:
+            names = {"silent": sorted(each.address for each in lost)}
+            logger.warning("media ids are misses until enough silent workers return or are removed", extra=names)
+        elif was_split and not self.is_split:
+            # The other part's news may have ended with its workers. A report makes every worker forget its ids.
+            self._fleet.unreached.update({each.address: clock.now() for each in self._connections})
 
     async def watch(self) -> None:
-        """The ids are forgotten even if none is asked for, since the other part's news may end with its workers."""
+        """Notices a split during which no id is asked for."""
         while True:
-            self._distrust_if_split()
+            self._look()
             await asyncio.sleep(OVERDUE_SECONDS)
 
-    async def until_clear(self) -> None:
+    async def rules_out_a_split(self) -> bool:
         """Waits while enough workers to serve have missed a heartbeat, and are neither back nor given up on."""
-        while self._could_serve(self._silent(OVERDUE_SECONDS)) and not self._distrust_if_split():
+        while True:
+            self._look()
+            if self.is_split or not self._could_serve(self._silent(OVERDUE_SECONDS)):
+                return not self.is_split
             await asyncio.sleep(_LOOK_SECONDS)

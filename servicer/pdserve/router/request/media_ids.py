@@ -51,7 +51,8 @@ class MediaIds:
         """Each id's digest, size and holder. A silent worker is waited for only if the others do not know them all."""
         wanted, patient = [wb.NamedMedia(uuid=uuid) for uuid in uuids], False
         while True:
-            await self.pool.holders.partition.until_clear()
+            if not await self.pool.holders.partition.rules_out_a_split():
+                raise unknown_media(uuids, "silent workers may have replaced")
             workers, now = [each for each in self.pool.workers() if not each.is_reported], clock.now()
             asked = self._best_informed([worker for worker in workers if patient or not worker.overdue(now)])
             seconds = None if patient else _SECOND_OPINION_SECONDS

@@ -95,7 +95,8 @@ async def test_a_decode_worker_that_may_answer_alone_is_a_half(cluster, halves):
 async def test_afterwards_the_old_file_is_forgotten_and_ids_work_again(cluster, halves, other_half):
     reader, writer = await halves()
     await split_and_write(cluster, reader, writer)
-    await until(lambda: not believes_all(reader.router))
+    partition = reader.router.router.pool.holders.partition
+    await until(lambda: partition.is_split)
     if other_half == "is removed":
         reader.router.router.reconfigure(cluster.changed(worker=[each.address for each in reader.workers]))
     else:
@@ -105,9 +106,11 @@ async def test_afterwards_the_old_file_is_forgotten_and_ids_work_again(cluster, 
         reader.mend()
         writer.mend()
         await cluster.joined(*writer.workers)
-    await until(lambda: believes_all(reader.router))
+    await until(lambda: not partition.is_split and believes_all(reader.router))
     assert await is_a_miss(cluster)
-    await until(lambda: believes_all(reader.router))
+    if other_half == "returns":  # While the other router ends its own doubt, it too makes the workers forget.
+        other = writer.router.router.pool.holders.partition
+        await until(lambda: not other.is_split and believes_all(writer.router) and believes_all(reader.router))
     assert await said(cluster, b"bird") == await said(cluster, None)
 
 
