@@ -1,5 +1,6 @@
 """Addresses and ports."""
 
+import asyncio
 import contextlib
 import functools
 import ipaddress
@@ -34,6 +35,17 @@ def is_address(host: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+async def refuses(address: str, seconds: float) -> bool:
+    """Whether a new connection is refused within this time."""
+    try:
+        async with asyncio.timeout(seconds):
+            _, writer = await asyncio.open_connection(*split(address))
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    writer.close()
+    return False
 
 
 def listen(host: str, port: int) -> socket.socket:

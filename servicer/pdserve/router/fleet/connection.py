@@ -24,8 +24,7 @@ _RETRY_SECONDS = 0.1
 _LOOK_SECONDS = 0.1
 # A worker counts as dead after this many refused connections in a row. A single one can follow a freeze.
 _REFUSALS_OF_THE_DEAD = 2
-# gRPC has one code for every failure to connect, so only its text shows this one.
-_NOTHING_LISTENS = "Connection refused"
+_REFUSAL_SECONDS = 0.4
 _ALIVE = (wb.WORKER_STATE_SERVING, wb.WORKER_STATE_DRAINING)
 
 
@@ -63,14 +62,16 @@ class Connection:
         self.aliases = {address, net.join(name, net.split(address)[1]) if name else address}
         self.worker: WorkerClient | None = None
         self._missing: WorkerClient | None = None
-        self._watched: WorkerClient | None = None
+        self.watched: WorkerClient | None = None
         """The last worker that was asked for its statuses, even if none has come yet."""
         self._problem: _Problem | None = _Problem("not reached yet")
         self.info: wb.WorkerInfo | None = None
         """What answers at the address, even if it is left out."""
         self._roles: Set[str] = frozenset()
-        self._answered_at = clock.now() - OVERDUE_SECONDS
-        """When the address last said what is there. A refused connection says that no worker is."""
+        self.answered_at = self.refused_at = clock.now() - OVERDUE_SECONDS
+        """When the address last said which worker is there, and when it last refused a connection."""
+        self.fell_silent = False
+        """The last worker had missed a heartbeat by the time that it was lost."""
         self.missed_holders = False
         """The router has told its workers of a media id, which a worker that joins later has missed."""
         self._timeout = fleet.config.worker_timeout_seconds
@@ -106,22 +107,14 @@ class Connection:
         """Whether a worker here would not hear of a media id's new file."""
         return self.role != "encode" and (self.worker is None or self.worker.lost.is_set())
 
-    def has_answered(self, now: float) -> bool:
-        """Whether the address has just said what is there."""
-        return now - self._answered_at < OVERDUE_SECONDS
-
-    def silent_seconds(self, now: float) -> float:
-        """For how long a worker here may have served other routers without this one hearing from it."""
-        return now - max(self._answered_at, self._watched.heard_at if self._watched else self._answered_at)
-
     @property
     def worker_names(self) -> list[str]:
         """What other routers may know the worker here by."""
-        return [self.address, self._watched.id] if self._watched else [self.address]
+        return [self.address, self.watched.id] if self.watched else [self.address]
 
     def tell_holders(self, request: wb.ForgetMediaRequest) -> asyncio.Task[None] | None:
         """The task ends when the worker has been told, or is lost."""
-        worker, self.missed_holders = self._watched, True
+        worker, self.missed_holders = self.watched, True
         if worker and worker.role != "encode" and not worker.lost.is_set():
             return self._clean_up.spawn(worker.forget_media(request))
         return None
@@ -135,13 +128,14 @@ class Connection:
                 except grpc.RpcError as error:
                     problem = _unreachable(error.details())
                     refusals = refusals + 1 if error.code() is grpc.StatusCode.UNAVAILABLE else 0
-                    if _NOTHING_LISTENS in problem.detail:
-                        self._answered_at = clock.now()
                 if problem.summary == _UNREACHABLE:
                     self.info = None
                 if refusals >= _REFUSALS_OF_THE_DEAD:
                     self._settle(came_back=False)
                 self._record(problem)
+                # gRPC repeats its last error for as long as its next connection hangs, so it cannot be asked.
+                if problem.summary == _UNREACHABLE and await net.refuses(self.address, _REFUSAL_SECONDS):
+                    self.refused_at = clock.now()
                 await asyncio.sleep(problem.retry_seconds)
         finally:
             self._settle(came_back=False)
@@ -162,7 +156,7 @@ class Connection:
     async def _connect(self) -> _Problem:
         """Follows the worker at this address until it is lost, and returns the reason."""
         self.info = info = await self._stub.GetInfo(wb.GetInfoRequest(), timeout=self._timeout)
-        self.role, self._answered_at = role_of(info), clock.now()
+        self.role, self.answered_at = role_of(info), clock.now()
         if info.contract_revision < REVISION:
             self._settle(came_back=False)
             release = text.line(info.version[:40])
@@ -187,6 +181,7 @@ class Connection:
                     await asyncio.sleep(OVERDUE_SECONDS)
                     return _ENGINE_LOST
             finally:
+                self.fell_silent = worker.overdue(clock.now()) and not worker.gave_notice
                 worker.lose()
                 self._remove(worker)
             ended = (each.result() for each in (statuses, silence) if each.done())
@@ -215,7 +210,7 @@ class Connection:
     async def _watch(self, worker: WorkerClient) -> _Problem:
         """gRPC answers pings for a frozen process, so only these heartbeats show that a worker is alive."""
         # A worker that joins again may have missed news of media ids, from any router.
-        again, self._watched = self._watched is not None and self._watched.id == worker.id, worker
+        again, self.watched = self.watched is not None and self.watched.id == worker.id, worker
         request = wb.WatchStatusRequest(router_id=self._fleet.router_id, timeout_seconds=self._timeout)
         request.forget_holders = again or self.missed_holders
         call = self._stub.WatchStatus(request)

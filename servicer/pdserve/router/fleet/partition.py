@@ -12,10 +12,11 @@ from pdserve.router.fleet.connection import Connection
 from pdserve.router.fleet.worker_client import WorkerClient
 from pdserve.router.scheduling.view import OVERDUE_SECONDS, FleetView
 from pdserve.runtime import clock
+from pdserve_proto.v1 import worker_pb2 as wb
 
 logger = logging.getLogger(__name__)
 
-_LOOK_SECONDS = 0.05
+_WATCH_SECONDS, _LOOK_SECONDS = 0.25, 0.05
 
 
 class Partition:
@@ -24,6 +25,8 @@ class Partition:
         """Whether the router has given up on enough silent workers to serve another router."""
         self._fleet = fleet
         self._connections = connections
+        self._suspects: dict[Connection, WorkerClient] = {}
+        """The workers that have been silent since enough of them were."""
 
     def _could_serve(self, connections: Iterable[Connection]) -> bool:
         """A sidecar does not know the other sidecars' decode workers, so for it a prefill worker is enough."""
@@ -31,38 +34,64 @@ class Partition:
         needed = {"prefill"} if config.sidecar else {"decode"} if config.decode_fallback else {"prefill", "decode"}
         return len(needed.difference(roles)) <= roles.count("")
 
-    def _silent(self, seconds: float) -> list[Connection]:
-        now = clock.now()
-        return [each for each in self._connections if each.role != "encode" and each.silent_seconds(now) >= seconds]
-
     @property
     def is_cut_off(self) -> bool:
         """Whether workers are silent, and this router has so few left that the other routers would not miss them."""
         if self._could_serve(each for each in self._connections if not each.misses_news):
             return False
-        now = clock.now()
-        return any(each.misses_news and not each.has_answered(now) for each in self._connections)
+        lately = clock.now() - OVERDUE_SECONDS
+        return any(each.misses_news and max(each.answered_at, each.refused_at) < lately for each in self._connections)
 
-    def _look(self) -> None:
-        lost = [each for each in self._silent(self._fleet.config.worker_timeout_seconds) if each.misses_news]
-        was_split, self.is_split = self.is_split, self._could_serve(lost)
-        if self.is_split and not was_split:
-            names = {"silent": sorted(each.address for each in lost)}
+    def _silences(self) -> dict[Connection, float]:
+        """The workers that have missed a heartbeat and may still be serving, and for how many seconds."""
+        now, silences = clock.now(), {}
+        for each in self._connections:
+            seconds = now - max(each.answered_at, each.watched.heard_at if each.watched else each.answered_at)
+            if seconds >= OVERDUE_SECONDS and each.role != "encode":
+                silences[each] = min(seconds, now - each.refused_at) if self._may_have_ended(each) else seconds
+        return {each: seconds for each, seconds in silences.items() if seconds >= OVERDUE_SECONDS}
+
+    def _may_have_ended(self, connection: Connection) -> bool:
+        """Whether a refusal at this address shows that no worker is there.
+
+        A firewall also refuses. But then the worker has fallen silent first, or its other routers have gone with it.
+        """
+        if (last := connection.watched) is None or last.status.state != wb.WORKER_STATE_SERVING:
+            return True
+        reached = (each.worker for each in self._connections if each.worker and not each.misses_news)
+        gone = set(last.status.routers).difference(*(worker.status.routers for worker in reached))
+        return not (connection.fell_silent or gone)
+
+    def _look(self) -> bool:
+        """Returns whether the silent workers could be serving another router."""
+        silences, timeout = self._silences(), self._fleet.config.worker_timeout_seconds
+        if not self._could_serve(silences):
+            self._end_doubt()
+            return False
+        self._suspects |= {each: each.watched for each in silences if each.watched}
+        lost = [each for each, seconds in silences.items() if seconds >= timeout and each.misses_news]
+        if not self.is_split and self._could_serve(lost):
+            self.is_split, names = True, {"silent": sorted(each.address for each in lost)}
             logger.warning("media ids are misses until enough silent workers return or are removed", extra=names)
-        elif was_split and not self.is_split:
-            # The other part's news may have ended with its workers. A report makes every worker forget its ids.
-            self._fleet.unreached.update({each.address: clock.now() for each in self._connections})
+        return True
+
+    def _end_doubt(self) -> None:
+        """The other part's news may have ended with its workers. If so, every worker has to forget its ids."""
+        now = clock.now()
+        unheard = [each for each, worker in self._suspects.items() if worker.lost.is_set() or worker.overdue(now)]
+        if self.is_split or self._could_serve(unheard):
+            for each in self._connections:
+                self._fleet.distrust(each.address, now)
+        self.is_split, self._suspects = False, {}
 
     async def watch(self) -> None:
         """Notices a split during which no id is asked for."""
         while True:
             self._look()
-            await asyncio.sleep(OVERDUE_SECONDS)
+            await asyncio.sleep(_WATCH_SECONDS)
 
     async def rules_out_a_split(self) -> bool:
         """Waits while enough workers to serve have missed a heartbeat, and are neither back nor given up on."""
-        while True:
-            self._look()
-            if self.is_split or not self._could_serve(self._silent(OVERDUE_SECONDS)):
-                return not self.is_split
+        while self._look() and not self.is_split:
             await asyncio.sleep(_LOOK_SECONDS)
+        return not self.is_split

@@ -70,13 +70,12 @@ class WorkerClient(WorkerView):
 
     @property
     def is_reported(self) -> bool:
-        """Whether the worker may name an id's old file, since some router has reported it as unreached.
+        """Whether the worker may name an id's old file, since some router has reported it or the fleet was split.
 
         A report can be lost with the workers that carry it. So it holds until this router has made the worker forget,
         after the statuses have stopped repeating it.
         """
-        reported_at = max(self.fleet.unreached.get(name, -math.inf) for name in (self.id, self.address))
-        return self._forgot_at < reported_at + 2 * OVERDUE_SECONDS
+        return any(self._forgot_at < self.fleet.unreached.get(name, -math.inf) for name in (self.id, self.address))
 
     def look(self) -> float:
         """Call it often. Returns the time since the last call, which is long only if the router has stalled."""
@@ -89,7 +88,8 @@ class WorkerClient(WorkerView):
     def update(self, status: wb.WorkerStatus) -> None:
         super().update(status)
         self.told_since = self.heard_at - status.holders_seconds
-        self.fleet.unreached.update(dict.fromkeys(status.unreached, self.heard_at))
+        for name in status.unreached:
+            self.fleet.distrust(name, self.heard_at + 2 * OVERDUE_SECONDS)
         if self.role != "encode" and self.is_reported:
             self._clean_up.spawn(self._forget_holders())
         self._engine_alive_at = max(self._confirmed_at, self.heard_at - status.engine_silent_seconds)

@@ -212,11 +212,14 @@ class FleetView(ABC, Generic[W]):
         self.standings: Mapping[tuple[W | None, W], Standing] = {}
         """The pairs that are not sound. A decode worker that has no partner is paired with None."""
         self.unreached: LRUCache[str, float] = LRUCache(_MOST_UNREACHED)
-        """For a worker's address or id, when a status last said that the worker misses news of media ids."""
+        """For a worker's address or id, the time after which it has to forget its media ids to be believed."""
         self.version = 0
         """Grows whenever the workers that can serve a request may have changed."""
         self.on_room: Callable[[], None] = lambda: None
         """Called when there may be room for a request that had none."""
+
+    def distrust(self, name: str, until: float) -> None:
+        self.unreached[name] = max(until, self.unreached.get(name, until))
 
     @abstractmethod
     def decodes(self, group: GroupKey | None = None) -> Iterable[W]:

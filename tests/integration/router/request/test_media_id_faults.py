@@ -105,8 +105,10 @@ async def test_no_router_takes_an_old_file_from_all_the_workers_that_the_writer_
         cluster.router = writer
         expected = await said(cluster, b"dog")
         cluster.router = reader
-        if then == "nothing":
-            assert await said(cluster, None) == expected
+        if then == "nothing":  # The writer may have made all workers forget, since it had lost a whole pair.
+            async with cluster.post(body(None)) as response:
+                reply = await response.json()
+            assert reply["choices"][0]["message"]["content"] == expected if response.ok else await is_a_miss(cluster)
         else:
             await writer.kill()
             await cluster.joined(*await restart(cluster, *others))

@@ -5,6 +5,7 @@ import contextlib
 
 import pytest
 
+from pdserve.transport import net
 from scripts.relay import Relay
 from tests.support.cluster import until
 from tests.support.ids import believes_all, body, is_a_miss, on, restart, said
@@ -29,6 +30,10 @@ class Half:
         for link in self.links:
             link.cut()
 
+    async def refuse(self):
+        for link in self.links:
+            await link.__aexit__()
+
     def mend(self):
         for link in self.links:
             link.mend()
@@ -42,6 +47,7 @@ async def halves(cluster):
         reader, writer = [Half([await cluster.worker(role) for role in roles]) for roles in (near, far)]
         await writer.add_router(cluster, exits, reader.workers, **settings)
         await reader.add_router(cluster, exits, writer.workers, **settings)
+        await until(lambda: all(len(each.status.routers) == 2 for each in reader.router.router.pool.workers()))
         await said(cluster, b"cat", headers=on(reader.workers[0]))
         return reader, writer
 
@@ -52,6 +58,10 @@ async def halves(cluster):
 async def split_and_write(cluster, reader, writer):
     reader.cut()
     writer.cut()
+    await write(cluster, reader, writer)
+
+
+async def write(cluster, reader, writer):
     cluster.router = writer.router
     await until(lambda: len(writer.router.serving()) == len(writer.workers))
     await said(cluster, b"dog")
@@ -65,6 +75,50 @@ async def test_neither_half_serves_the_file_that_the_other_has_replaced(cluster,
     assert await said(cluster, b"bird")
     cluster.router = writer.router
     assert await is_a_miss(cluster)
+
+
+@pytest.mark.parametrize("first", ["nothing", "silence"])
+async def test_a_firewall_that_refuses_connections_does_not_pass_for_dead_workers(cluster, halves, first):
+    reader, writer = await halves()
+    if first == "silence":  # The reader's workers still see the writer's streams, as behind a firewall that sends ICMP.
+        await split_and_write(cluster, reader, writer)
+        await until(lambda: len(reader.router.serving()) == 2)
+        await reader.refuse()
+        await asyncio.sleep(0.5)
+    else:
+        await reader.refuse()
+        await writer.refuse()
+        await write(cluster, reader, writer)
+    assert await is_a_miss(cluster)
+
+
+async def test_an_earlier_refusal_does_not_hide_a_later_silence(cluster, halves):
+    reader, writer = await halves()
+    await reader.refuse()
+    await until(lambda: len(reader.router.serving()) == 2)
+    await asyncio.sleep(0.5)
+    for link in reader.links:
+        link.cut()
+        await link.__aenter__()
+    await split_and_write(cluster, reader, writer)
+    assert await is_a_miss(cluster)
+
+
+@pytest.mark.parametrize("other_half", ["ends", "is removed"])
+async def test_a_silence_that_ends_before_the_timeout_leaves_no_old_file(cluster, halves, other_half):
+    reader, writer = await halves()
+    await reader.router.kill()
+    async with contextlib.AsyncExitStack() as exits:
+        await reader.add_router(cluster, exits, writer.workers, worker_timeout_seconds=60)
+        await split_and_write(cluster, reader, writer)
+        await writer.router.kill()
+        if other_half == "ends":
+            writer.workers = await restart(cluster, *writer.workers)
+            reader.mend()
+            await cluster.joined(*writer.workers)
+        else:
+            reader.router.router.reconfigure(cluster.changed(worker=[each.address for each in reader.workers]))
+        assert await is_a_miss(cluster)
 
 
 async def test_a_router_that_has_not_given_up_yet_waits_and_does_not_serve_the_old_file(cluster, halves):
@@ -114,15 +168,27 @@ async def test_afterwards_the_old_file_is_forgotten_and_ids_work_again(cluster, 
     assert await said(cluster, b"bird") == await said(cluster, None)
 
 
-@pytest.mark.parametrize("fault", ["a pair ends", "one role is silent"])
-async def test_an_id_outlives_faults_that_leave_no_other_half(cluster, halves, fault):
-    near, far = await halves(far=["prefill", "decode" if fault == "a pair ends" else "prefill"])
+async def test_an_id_outlives_the_silence_of_one_role(cluster, halves):
+    near, _ = await halves(far=["prefill", "prefill"])
     expected = await said(cluster, None)
-    await far.router.kill()
-    for link in near.links:
-        await link.__aexit__() if fault == "a pair ends" else link.cut()
+    near.cut()
     await until(lambda: len(near.router.serving()) == 2)
     await asyncio.sleep(TIMEOUT)
+    assert await said(cluster, None) == expected
+
+
+@pytest.mark.parametrize("routers", [1, 2])
+async def test_an_id_outlives_a_pair_that_has_ended_or_has_not_started(cluster, monkeypatch, routers):
+    monkeypatch.setattr("pdserve.router.scheduling.view.OVERDUE_SECONDS", 60)
+    monkeypatch.setattr("pdserve.router.fleet.partition.OVERDUE_SECONDS", 2)
+    holder, _, *pair = [await cluster.worker(role) for role in ("prefill", "decode") * 2]
+    for _ in range(routers):
+        await cluster.add_router(worker=[f"127.0.0.1:{net.free_port()}" for _ in range(2)], worker_timeout_seconds=3)
+        await cluster.joined(*cluster.prefills, *cluster.decodes)
+    expected = await said(cluster, b"cat", headers=on(holder))
+    for worker in pair:
+        await worker.kill()
+    await asyncio.sleep(4)
     assert await said(cluster, None) == expected
 
 
