@@ -718,7 +718,7 @@ class WatchStatusRequest(_message.Message):
     def __init__(self, router_id: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., forget_holders: _Optional[bool] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("state", "requests", "running", "waiting", "kv_blocks_used", "engine_silent_seconds", "closing", "backlog", "streams", "speeds", "seen", "cache_resets", "prompt_tokens", "cached_tokens", "holders_seconds", "fetching", "adapters", "uptime_seconds", "tiers", "failing_encoders", "unreached", "routers")
+    __slots__ = ("state", "requests", "running", "waiting", "kv_blocks_used", "engine_silent_seconds", "closing", "backlog", "streams", "speeds", "seen", "cache_resets", "prompt_tokens", "cached_tokens", "holders_seconds", "fetching", "adapters", "uptime_seconds", "tiers", "failing_encoders", "unreached")
     class FailingEncodersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -747,7 +747,6 @@ class WorkerStatus(_message.Message):
     TIERS_FIELD_NUMBER: _ClassVar[int]
     FAILING_ENCODERS_FIELD_NUMBER: _ClassVar[int]
     UNREACHED_FIELD_NUMBER: _ClassVar[int]
-    ROUTERS_FIELD_NUMBER: _ClassVar[int]
     state: WorkerState
     requests: int
     running: int
@@ -769,5 +768,4 @@ class WorkerStatus(_message.Message):
     tiers: _containers.RepeatedCompositeFieldContainer[Tier]
     failing_encoders: _containers.ScalarMap[str, str]
     unreached: _containers.RepeatedScalarFieldContainer[str]
-    routers: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, state: _Optional[_Union[WorkerState, str]] = ..., requests: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_used: _Optional[int] = ..., engine_silent_seconds: _Optional[float] = ..., closing: _Optional[bool] = ..., backlog: _Optional[_Union[Work, _Mapping]] = ..., streams: _Optional[int] = ..., speeds: _Optional[_Union[Speeds, _Mapping]] = ..., seen: _Optional[_Iterable[_Union[SeenPrompt, _Mapping]]] = ..., cache_resets: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., holders_seconds: _Optional[float] = ..., fetching: _Optional[int] = ..., adapters: _Optional[_Union[AdapterState, _Mapping]] = ..., uptime_seconds: _Optional[float] = ..., tiers: _Optional[_Iterable[_Union[Tier, _Mapping]]] = ..., failing_encoders: _Optional[_Mapping[str, str]] = ..., unreached: _Optional[_Iterable[str]] = ..., routers: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, state: _Optional[_Union[WorkerState, str]] = ..., requests: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_used: _Optional[int] = ..., engine_silent_seconds: _Optional[float] = ..., closing: _Optional[bool] = ..., backlog: _Optional[_Union[Work, _Mapping]] = ..., streams: _Optional[int] = ..., speeds: _Optional[_Union[Speeds, _Mapping]] = ..., seen: _Optional[_Iterable[_Union[SeenPrompt, _Mapping]]] = ..., cache_resets: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., holders_seconds: _Optional[float] = ..., fetching: _Optional[int] = ..., adapters: _Optional[_Union[AdapterState, _Mapping]] = ..., uptime_seconds: _Optional[float] = ..., tiers: _Optional[_Iterable[_Union[Tier, _Mapping]]] = ..., failing_encoders: _Optional[_Mapping[str, str]] = ..., unreached: _Optional[_Iterable[str]] = ...) -> None: ...

@@ -70,8 +70,6 @@ class Connection:
         self._roles: Set[str] = frozenset()
         self.answered_at = self.refused_at = clock.now() - OVERDUE_SECONDS
         """When the address last said which worker is there, and when it last refused a connection."""
-        self.fell_silent = False
-        """The last worker had missed a heartbeat by the time that it was lost."""
         self.missed_holders = False
         """The router has told its workers of a media id, which a worker that joins later has missed."""
         self._timeout = fleet.config.worker_timeout_seconds
@@ -181,7 +179,6 @@ class Connection:
                     await asyncio.sleep(OVERDUE_SECONDS)
                     return _ENGINE_LOST
             finally:
-                self.fell_silent = worker.overdue(clock.now()) and not worker.gave_notice
                 worker.lose()
                 self._remove(worker)
             ended = (each.result() for each in (statuses, silence) if each.done())

@@ -1,7 +1,8 @@
 """Keeps media ids right when the network may have split the fleet into parts that hear nothing of each other.
 
-Silence does not show whether workers are dead or serve another router. So two rules meet. An id gets a new file only
-where a router reaches enough workers to serve, and no router believes an id while that many are silent.
+Silence does not show whether workers are dead or serve another router, and a refused connection may be a firewall's.
+So two rules meet. An id gets a new file only where a router reaches enough workers to serve, and no router believes an
+id while that many are silent.
 """
 
 import asyncio
@@ -12,7 +13,6 @@ from pdserve.router.fleet.connection import Connection
 from pdserve.router.fleet.worker_client import WorkerClient
 from pdserve.router.scheduling.view import OVERDUE_SECONDS, FleetView
 from pdserve.runtime import clock
-from pdserve_proto.v1 import worker_pb2 as wb
 
 logger = logging.getLogger(__name__)
 
@@ -36,34 +36,28 @@ class Partition:
 
     @property
     def is_cut_off(self) -> bool:
-        """Whether workers are silent, and this router has so few left that the other routers would not miss them."""
+        """Whether workers are silent, and this router has so few left that the other routers would not miss them.
+
+        Here a refusal counts as an answer, so that a sidecar whose prefill workers have ended fails no request.
+        """
         if self._could_serve(each for each in self._connections if not each.misses_news):
             return False
         lately = clock.now() - OVERDUE_SECONDS
         return any(each.misses_news and max(each.answered_at, each.refused_at) < lately for each in self._connections)
 
     def _silences(self) -> dict[Connection, float]:
-        """The workers that have missed a heartbeat and may still be serving, and for how many seconds."""
+        """The workers that have missed a heartbeat, and for how many seconds."""
         now, silences = clock.now(), {}
         for each in self._connections:
             seconds = now - max(each.answered_at, each.watched.heard_at if each.watched else each.answered_at)
             if seconds >= OVERDUE_SECONDS and each.role != "encode":
-                silences[each] = min(seconds, now - each.refused_at) if self._may_have_ended(each) else seconds
-        return {each: seconds for each, seconds in silences.items() if seconds >= OVERDUE_SECONDS}
-
-    def _may_have_ended(self, connection: Connection) -> bool:
-        """Whether a refusal at this address shows that no worker is there.
-
-        A firewall also refuses. But then the worker has fallen silent first, or its other routers have gone with it.
-        """
-        if (last := connection.watched) is None or last.status.state != wb.WORKER_STATE_SERVING:
-            return True
-        reached = (each.worker for each in self._connections if each.worker and not each.misses_news)
-        gone = set(last.status.routers).difference(*(worker.status.routers for worker in reached))
-        return not (connection.fell_silent or gone)
+                silences[each] = seconds
+        return silences
 
     def _look(self) -> bool:
         """Returns whether the silent workers could be serving another router."""
+        if all(each.misses_news or each.role == "encode" for each in self._connections):
+            return False  # There is no worker to believe, and one that returns forgets its ids.
         silences, timeout = self._silences(), self._fleet.config.worker_timeout_seconds
         if not self._could_serve(silences):
             self._end_doubt()

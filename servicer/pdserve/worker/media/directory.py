@@ -8,7 +8,6 @@ Meanwhile the other workers pass on that router's report that it is unreached.
 import contextlib
 import math
 import time
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 
 from cachetools import TTLCache
@@ -28,8 +27,6 @@ class Directory:
     """Maps media ids to their holders. Each entry's key includes `_since`, so changing that forgets them all."""
 
     def __init__(self, files: Files) -> None:
-        self.routers: dict[object, int] = {}
-        """A short name for the router of each stream of statuses."""
         self._names = files.names
         self._since = time.monotonic()
         self._deadlines: dict[object, float] = {}
@@ -81,11 +78,8 @@ class Directory:
 
         if request.forget_holders:
             self.forget()
-        if request.router_id:
-            self.routers[beat] = zlib.crc32(request.router_id.encode())
         try:
             yield beat
         finally:
             self._forget_if_late()
             self._deadlines.pop(beat, None)
-            self.routers.pop(beat, None)

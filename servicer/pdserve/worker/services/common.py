@@ -56,7 +56,6 @@ class StatusServicer:
                     status = worker.status(watcher)
                     status.holders_seconds = self._directory.seconds
                     status.unreached.extend(self._directory.unreached)
-                    status.routers.extend(self._directory.routers.values())
                     await context.write(status)
                     await asyncio.sleep(_NEWS_SECONDS)
                     with contextlib.suppress(TimeoutError):

@@ -47,7 +47,6 @@ async def halves(cluster):
         reader, writer = [Half([await cluster.worker(role) for role in roles]) for roles in (near, far)]
         await writer.add_router(cluster, exits, reader.workers, **settings)
         await reader.add_router(cluster, exits, writer.workers, **settings)
-        await until(lambda: all(len(each.status.routers) == 2 for each in reader.router.router.pool.workers()))
         await said(cluster, b"cat", headers=on(reader.workers[0]))
         return reader, writer
 
@@ -130,12 +129,29 @@ async def test_a_router_that_has_not_given_up_yet_waits_and_does_not_serve_the_o
         assert await is_a_miss(cluster)
 
 
-async def test_a_router_that_starts_in_one_half_does_not_serve_the_old_file(cluster, halves):
+@pytest.mark.parametrize("firewall", ["drops", "refuses"])
+async def test_a_router_that_starts_in_one_half_does_not_serve_the_old_file(cluster, halves, firewall):
     reader, writer = await halves()
-    await split_and_write(cluster, reader, writer)
+    for half in (reader, writer):
+        half.cut() if firewall == "drops" else await half.refuse()
+    await write(cluster, reader, writer)
     await reader.router.kill()
-    await cluster.add_router(prefill=[], decode=[], worker=reader.router.router.config.worker)
+    addresses = reader.router.router.config.worker
+    await cluster.add_router(prefill=[], decode=[], worker=addresses, worker_timeout_seconds=TIMEOUT)
     await cluster.joined(*reader.workers)
+    await asyncio.sleep(0.5)
+    assert await is_a_miss(cluster)
+
+
+async def test_a_pair_that_ended_and_starts_behind_a_firewall_with_a_new_router_is_a_half(cluster, halves):
+    reader, writer = await halves()
+    await writer.router.kill()
+    await asyncio.sleep(1)
+    await reader.refuse()
+    writer.workers = await restart(cluster, *writer.workers)
+    addresses = [*(each.address for each in writer.workers), *(f"127.0.0.1:{net.free_port()}" for _ in range(2))]
+    writer.router = await cluster.add_router(prefill=[], decode=[], worker=addresses)
+    await write(cluster, reader, writer)
     assert await is_a_miss(cluster)
 
 
@@ -177,19 +193,25 @@ async def test_an_id_outlives_the_silence_of_one_role(cluster, halves):
     assert await said(cluster, None) == expected
 
 
-@pytest.mark.parametrize("routers", [1, 2])
-async def test_an_id_outlives_a_pair_that_has_ended_or_has_not_started(cluster, monkeypatch, routers):
-    monkeypatch.setattr("pdserve.router.scheduling.view.OVERDUE_SECONDS", 60)
-    monkeypatch.setattr("pdserve.router.fleet.partition.OVERDUE_SECONDS", 2)
-    holder, _, *pair = [await cluster.worker(role) for role in ("prefill", "decode") * 2]
-    for _ in range(routers):
-        await cluster.add_router(worker=[f"127.0.0.1:{net.free_port()}" for _ in range(2)], worker_timeout_seconds=3)
-        await cluster.joined(*cluster.prefills, *cluster.decodes)
-    expected = await said(cluster, b"cat", headers=on(holder))
-    for worker in pair:
-        await worker.kill()
-    await asyncio.sleep(4)
+async def test_a_router_that_starts_long_before_its_pair_keeps_the_first_ids(cluster):
+    ports = {role: net.free_port() for role in ("prefill", "decode")}
+    addresses = {role: [f"127.0.0.1:{port}"] for role, port in ports.items()}
+    await cluster.add_router(**addresses, worker_timeout_seconds=TIMEOUT)
+    await asyncio.sleep(TIMEOUT)
+    await cluster.joined(*[await cluster.worker(role, port=port) for role, port in ports.items()])
+    expected = await said(cluster, b"cat")
+    await asyncio.sleep(1)
     assert await said(cluster, None) == expected
+
+
+async def test_a_sidecar_whose_prefill_worker_has_ended_answers_a_request_with_an_id(cluster):
+    prefill, _ = [await cluster.worker(role) for role in ("prefill", "decode")]
+    sidecar = await cluster.add_router(sidecar=True, queue_timeout_seconds=10)
+    await until(lambda: len(sidecar.serving()) == 2)
+    await prefill.kill()
+    await until(lambda: len(sidecar.serving()) == 1)
+    await asyncio.sleep(1)
+    assert await said(cluster, b"cat")
 
 
 @pytest.mark.parametrize("link_is", ["mended", "left cut"])
