@@ -52,6 +52,23 @@ def test_an_adapters_answer_is_one_servers_and_not_the_base_models(stack):
     stack.wait_until_idle()
 
 
+def test_requests_that_share_steps_get_only_their_own_weights(stack):
+    def answer(body):
+        return http.ask(stack.router, body)["choices"][0]["token_ids"]
+
+    names = ("tuned", "tiny", "other", "tiny") * 3
+    bodies = [
+        {"prompt": random_ids(300, seed), **GREEDY, "max_tokens": 24, "model": name, "cache_salt": salt()}
+        for seed, name in enumerate(names)
+    ]
+    with ThreadPoolExecutor(len(bodies)) as threads:
+        together = list(threads.map(answer, bodies))
+    for body, tokens in zip(bodies, together, strict=True):
+        stack.check(body, tokens)
+        stack.check(body, answer(body))  # This one finds the KV that the shared steps have cached.
+    stack.wait_until_idle()
+
+
 def test_an_adapter_is_loaded_replaced_in_place_and_unloaded_under_load(stack, folders, tmp_path):
     (keys := tmp_path / "keys").write_text("admin\n")
     folder = tmp_path / "live"

@@ -26,6 +26,8 @@ class Release:
     """At the token limit, a response's last item and last event say "incomplete"."""
     limits_decoded_bytes: bool = False
     """A variable limits the bytes that one request's media decodes to."""
+    masks_cpu_lora: bool = False
+    """The CPU's LoRA kernels leave the base model's tokens alone."""
     early_cache_usage: bool = False
     """The first event of a Messages stream counts the cached tokens."""
     tool_search: bool = False
@@ -58,6 +60,7 @@ _0_33 = replace(
     effort_resolver=True,
     marks_cut_responses=True,
     limits_decoded_bytes=True,
+    masks_cpu_lora=True,
 )
 _0_34 = replace(_0_33, series=(0, 34), first_runner=False, early_cache_usage=True, compile_factors=True)
 _0_35 = replace(_0_34, series=(0, 35), pipeline_prefill=True, tool_search=True, template_kwargs_by_mode=True)

@@ -200,6 +200,12 @@ CPU_HOOKS: tuple[Symbol | Use, ...] = (
     Use("nixl._api:nixl_agent.__init__", "nixlAgent", "to keep an idle worker from spinning"),
     Use(f"{_NIXL_WORKER}.__init__", "sched_setaffinity", "to keep workers from sharing one core"),
 )
+_LORA_OPS, _BASE_TOKENS = "vllm.lora.ops.torch_ops.lora_ops", "to keep adapters from the base model's tokens"
+CPU_LORA_HOOKS = (
+    Use(f"{_LORA_OPS}:sgmv_expand", "bgmv_expand", _BASE_TOKENS),
+    Use(f"{_LORA_OPS}:sgmv_expand_slice", "bgmv_expand_slice", _BASE_TOKENS),
+    Use("vllm.lora.punica_wrapper.punica_cpu:PunicaWrapperCPU.add_lora_logits", "bgmv_expand", _BASE_TOKENS),
+)
 _COPIES, _TIERS_ON_CPU = "vllm.v1.kv_offload.cpu", "to run the KV tiers on a CPU"
 CPU_STREAM_HOOKS = (
     Symbol(f"{_COPIES}.spec:CPUOffloadingSpec", "_worker", _TIERS_ON_CPU),
@@ -214,7 +220,8 @@ CPU_RUNTIME_HOOKS = (
 def check(on: Device) -> None:
     release, advice = installed(), f"install vLLM {SPAN} and its NIXL"
     older = (*FIRST_RUNNER_HOOKS * release.first_runner, *NO_RESOLVER_HOOKS * (not release.effort_resolver))
-    on_cpu = (*CPU_HOOKS, *(CPU_RUNTIME_HOOKS if release.device_runtimes else CPU_STREAM_HOOKS))
+    tiers = CPU_RUNTIME_HOOKS if release.device_runtimes else CPU_STREAM_HOOKS
+    on_cpu = (*CPU_HOOKS, *tiers, *CPU_LORA_HOOKS * (not release.masks_cpu_lora))
     for hook in (*HOOKS, *older, *on_cpu * (on == "cpu")):
         try:
             found = hook.is_in(pkgutil.resolve_name(hook.owner))

@@ -11,7 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import nixl
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.platforms import current_platform
 
-from pdserve_engine.vllm.compat.core import continuing, scoring
+from pdserve_engine.vllm.compat.core import continuing, cpu_lora, scoring
 
 T = TypeVar("T")
 
@@ -69,6 +69,8 @@ class NixlConnector(nixl.NixlConnector):  # type: ignore[misc]
         if self.connector_worker:  # Nothing else of ours runs in every rank's process.
             continuing.teach_runner(vllm_config.model_config)
             scoring.teach_runner()
+            if current_platform.is_cpu() and vllm_config.lora_config:
+                cpu_lora.mend_kernels()
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> Any:
         """Loads exactly as many tokens as prefill computed, where vLLM would guess from the prompt. NIXL lines the two
