@@ -30,6 +30,12 @@ def _tool_choice(value: Any) -> Fields:
     return {"tool_choice": pb.TOOL_CHOICE_NAMED, "tool_name": name}
 
 
+def _logit_bias(value: Any) -> Fields:
+    """OpenAI's form has its token ids as strings."""
+    biases = {int(token) if isinstance(token, str) else token: bias for token, bias in dict(value).items()}
+    return {"sampling": {"logit_bias": biases}}
+
+
 def _same_name(within: str | None, name: str) -> Writer:
     return lambda value: {within: {name: value}} if within else {name: value}
 
@@ -49,6 +55,7 @@ OPTIONS: Mapping[str, Writer] = {
     **{name: _same_name(within, name) for within, names in _SAME_NAMES.items() for name in names},
     "stop": _strings("stop"),
     "bad_words": _strings("bad_words"),
+    "logit_bias": _logit_bias,
     "tools": lambda value: {"chat": {"tools": [convert.tool(each) for each in _listed(value)]}},
     "tool_choice": lambda value: {"chat": _tool_choice(value)},
     "chat_template_kwargs": lambda value: {"chat": {"template_kwargs_json": convert.json_text(value)}},

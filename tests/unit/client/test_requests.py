@@ -32,6 +32,7 @@ def called(*ids):
         ({"max_tokens": 3, "temperature": 0, "seed": None}, {"max_tokens": 3, "temperature": 0}),
         ({"stop": "no", "bad_words": ["a", "b"]}, {"stop": ["no"], "bad_words": ["a", "b"]}),
         ({"logprobs": 0, "logit_bias": {7: -1}}, {"logprobs": True, "top_logprobs": 0, "logit_bias": {"7": -1}}),
+        ({"logit_bias": {"7": -1}}, {"logit_bias": {"7": -1}}),
         ({"tools": [TOOL, WEATHER], "tool_choice": "required"}, {"tools": [TOOL, TOOL], "tool_choice": "required"}),
         ({"tool_choice": "weather"}, {"tool_choice": NAMED}),
         ({"tool_choice": NAMED, "parallel_tool_calls": False}, {"tool_choice": NAMED, "parallel_tool_calls": False}),
