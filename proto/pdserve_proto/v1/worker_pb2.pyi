@@ -252,7 +252,7 @@ class ForgetMediaResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class NamedMedia(_message.Message):
-    __slots__ = ("uuid", "digest", "current", "size", "modality", "frame_list", "data", "holder")
+    __slots__ = ("uuid", "digest", "current", "size", "modality", "frame_list", "data", "holder", "told_number")
     UUID_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     CURRENT_FIELD_NUMBER: _ClassVar[int]
@@ -261,6 +261,7 @@ class NamedMedia(_message.Message):
     FRAME_LIST_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     HOLDER_FIELD_NUMBER: _ClassVar[int]
+    TOLD_NUMBER_FIELD_NUMBER: _ClassVar[int]
     uuid: str
     digest: str
     current: bool
@@ -269,7 +270,8 @@ class NamedMedia(_message.Message):
     frame_list: bool
     data: bytes
     holder: str
-    def __init__(self, uuid: _Optional[str] = ..., digest: _Optional[str] = ..., current: _Optional[bool] = ..., size: _Optional[int] = ..., modality: _Optional[str] = ..., frame_list: _Optional[bool] = ..., data: _Optional[bytes] = ..., holder: _Optional[str] = ...) -> None: ...
+    told_number: int
+    def __init__(self, uuid: _Optional[str] = ..., digest: _Optional[str] = ..., current: _Optional[bool] = ..., size: _Optional[int] = ..., modality: _Optional[str] = ..., frame_list: _Optional[bool] = ..., data: _Optional[bytes] = ..., holder: _Optional[str] = ..., told_number: _Optional[int] = ...) -> None: ...
 
 class RenderRequest(_message.Message):
     __slots__ = ("request", "caller", "named_media", "private_caches")
@@ -718,7 +720,7 @@ class WatchStatusRequest(_message.Message):
     def __init__(self, router_id: _Optional[str] = ..., timeout_seconds: _Optional[float] = ..., forget_holders: _Optional[bool] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("state", "requests", "running", "waiting", "kv_blocks_used", "engine_silent_seconds", "closing", "backlog", "streams", "speeds", "seen", "cache_resets", "prompt_tokens", "cached_tokens", "holders_seconds", "fetching", "adapters", "uptime_seconds", "tiers", "failing_encoders", "unreached")
+    __slots__ = ("state", "requests", "running", "waiting", "kv_blocks_used", "engine_silent_seconds", "closing", "backlog", "streams", "speeds", "seen", "cache_resets", "prompt_tokens", "cached_tokens", "holders_seconds", "fetching", "adapters", "uptime_seconds", "tiers", "failing_encoders", "unreached", "holders_told")
     class FailingEncodersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -747,6 +749,7 @@ class WorkerStatus(_message.Message):
     TIERS_FIELD_NUMBER: _ClassVar[int]
     FAILING_ENCODERS_FIELD_NUMBER: _ClassVar[int]
     UNREACHED_FIELD_NUMBER: _ClassVar[int]
+    HOLDERS_TOLD_FIELD_NUMBER: _ClassVar[int]
     state: WorkerState
     requests: int
     running: int
@@ -768,4 +771,5 @@ class WorkerStatus(_message.Message):
     tiers: _containers.RepeatedCompositeFieldContainer[Tier]
     failing_encoders: _containers.ScalarMap[str, str]
     unreached: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, state: _Optional[_Union[WorkerState, str]] = ..., requests: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_used: _Optional[int] = ..., engine_silent_seconds: _Optional[float] = ..., closing: _Optional[bool] = ..., backlog: _Optional[_Union[Work, _Mapping]] = ..., streams: _Optional[int] = ..., speeds: _Optional[_Union[Speeds, _Mapping]] = ..., seen: _Optional[_Iterable[_Union[SeenPrompt, _Mapping]]] = ..., cache_resets: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., holders_seconds: _Optional[float] = ..., fetching: _Optional[int] = ..., adapters: _Optional[_Union[AdapterState, _Mapping]] = ..., uptime_seconds: _Optional[float] = ..., tiers: _Optional[_Iterable[_Union[Tier, _Mapping]]] = ..., failing_encoders: _Optional[_Mapping[str, str]] = ..., unreached: _Optional[_Iterable[str]] = ...) -> None: ...
+    holders_told: int
+    def __init__(self, state: _Optional[_Union[WorkerState, str]] = ..., requests: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_used: _Optional[int] = ..., engine_silent_seconds: _Optional[float] = ..., closing: _Optional[bool] = ..., backlog: _Optional[_Union[Work, _Mapping]] = ..., streams: _Optional[int] = ..., speeds: _Optional[_Union[Speeds, _Mapping]] = ..., seen: _Optional[_Iterable[_Union[SeenPrompt, _Mapping]]] = ..., cache_resets: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., holders_seconds: _Optional[float] = ..., fetching: _Optional[int] = ..., adapters: _Optional[_Union[AdapterState, _Mapping]] = ..., uptime_seconds: _Optional[float] = ..., tiers: _Optional[_Iterable[_Union[Tier, _Mapping]]] = ..., failing_encoders: _Optional[_Mapping[str, str]] = ..., unreached: _Optional[_Iterable[str]] = ..., holders_told: _Optional[int] = ...) -> None: ...

@@ -106,6 +106,11 @@ class Connection:
         return self.role != "encode" and (self.worker is None or self.worker.lost.is_set())
 
     @property
+    def hears_news(self) -> bool:
+        """Whether a prefill or decode worker is in touch here."""
+        return self.role != "encode" and not self.misses_news
+
+    @property
     def worker_names(self) -> list[str]:
         """What other routers may know the worker here by."""
         return [self.address, self.watched.id] if self.watched else [self.address]

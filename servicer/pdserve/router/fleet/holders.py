@@ -75,7 +75,7 @@ class Holders:
         async with self._reporting:
             names = sorted({name for connection in self._unreached for name in connection.worker_names})
             report = wb.Unreached(router_id=self._router_id, workers=names)
-            workers = (each.worker for each in self._connections if each.role != "encode" and not each.misses_news)
+            workers = (each.worker for each in self._connections if each.hears_news)
             if behind := [worker for worker in workers if worker and worker.last_report != report]:
                 await asyncio.gather(*(worker.report_unreached(report) for worker in behind))
                 self._reported_at = clock.now()

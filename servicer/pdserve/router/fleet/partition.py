@@ -56,7 +56,7 @@ class Partition:
 
     def _look(self) -> bool:
         """Returns whether the silent workers could be serving another router."""
-        if all(each.misses_news or each.role == "encode" for each in self._connections):
+        if not any(each.hears_news for each in self._connections):
             return False  # There is no worker to believe, and one that returns forgets its ids.
         silences, timeout = self._silences(), self._fleet.config.worker_timeout_seconds
         if not self._could_serve(silences):

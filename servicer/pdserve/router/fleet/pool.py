@@ -83,8 +83,8 @@ class Pool(FleetView[WorkerClient]):
 
     def workers(self) -> list[WorkerClient]:
         """The prefill and decode workers that the router is in touch with. Each comes once, whatever its addresses."""
-        present = (connection.worker for connection in self.connections if connection.role != "encode")
-        return [*{worker.id: worker for worker in present if worker and not worker.lost.is_set()}.values()]
+        present = (connection.worker for connection in self.connections if connection.hears_news)
+        return [*{worker.id: worker for worker in present if worker}.values()]
 
     def decodes(self, group: GroupKey | None = None) -> Iterable[WorkerClient]:
         return (worker for key, each in self.groups.items() if group in (None, key) for worker in each.decode)

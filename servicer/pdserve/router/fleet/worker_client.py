@@ -49,6 +49,8 @@ class WorkerClient(WorkerView):
         """The router's settings no longer lead to it, so it gets no new requests."""
         self.told_since = math.inf
         """The time since which the worker has kept all that it was told of media ids."""
+        self._told_before = math.inf
+        """How many holders the worker had been told of by its first status."""
         self.last_report: wb.Unreached | None = None
         """What this router has last told the worker of the workers that it cannot reach."""
         self.notices_sent = self.notices_answered = 0
@@ -77,6 +79,13 @@ class WorkerClient(WorkerView):
         """
         return any(self._forgot_at < self.fleet.unreached.get(name, -math.inf) for name in (self.id, self.address))
 
+    def was_watched_for(self, told: wb.NamedMedia) -> bool:
+        """Whether this router has watched the worker since it was told of this holder.
+
+        If not, a split may have hidden a newer file from the worker, and all who knew of that may have ended.
+        """
+        return told.told_number > self._told_before
+
     def look(self) -> float:
         """Call it often. Returns the time since the last call, which is long only if the router has stalled."""
         now = clock.now()
@@ -88,6 +97,7 @@ class WorkerClient(WorkerView):
     def update(self, status: wb.WorkerStatus) -> None:
         super().update(status)
         self.told_since = self.heard_at - status.holders_seconds
+        self._told_before = min(self._told_before, status.holders_told)
         for name in status.unreached:
             self.fleet.distrust(name, self.heard_at + 2 * OVERDUE_SECONDS)
         if self.role != "encode" and self.is_reported:

@@ -18,6 +18,13 @@ from pdserve_proto.v1 import worker_pb2 as wb
 _SECOND_OPINION_SECONDS = 1
 _WITNESSES, _MOST_OTHERS = 2, 8
 
+_Replies = dict[WorkerClient, wb.FindMediaResponse | None]
+_Told = list[tuple[WorkerClient, wb.NamedMedia]]
+
+
+def _told(replies: _Replies) -> _Told:
+    return [(worker, each) for worker, reply in replies.items() if reply for each in reply.told]
+
 
 class MediaIds:
     """The ids of one caller and salt."""
@@ -60,30 +67,29 @@ class MediaIds:
             told = await self._with_witnesses(dict(zip(asked, replies, strict=True)), workers)
             if any(worker.is_reported for worker in workers):  # The report has come meanwhile.
                 continue
-            found = {each.uuid: each for each in told}
-            disputed = {each.uuid for each in told if each.digest != found[each.uuid].digest}
+            found = {each.uuid: each for worker, each in told if worker.was_watched_for(each)}
+            disputed = {each.uuid for _, each in told if each.digest != found.get(each.uuid, each).digest}
             if not (missing := [uuid for uuid in uuids if uuid not in found or uuid in disputed]):
                 return [found[uuid] for uuid in uuids]
             if all(replies) and asked == self._best_informed(workers):
                 raise unknown_media(missing)
             patient = True
 
-    async def _with_witnesses(
-        self, replies: dict[WorkerClient, wb.FindMediaResponse | None], workers: Sequence[WorkerClient]
-    ) -> list[wb.NamedMedia]:
+    async def _with_witnesses(self, replies: _Replies, workers: Sequence[WorkerClient]) -> _Told:
         """All that these replies tell, and what other workers know of the ids that too few of them have."""
-        told = [(worker, each) for worker, reply in replies.items() if reply for each in reply.told]
-        witnesses = Counter(each.uuid for worker, each in told if each.holder != worker.id)
+        told, now = _told(replies), clock.now()
+        witnesses = Counter(
+            each.uuid for worker, each in told if each.holder != worker.id and worker.was_watched_for(each)
+        )
         doubted = [wb.NamedMedia(uuid=uuid) for uuid in {each.uuid for _, each in told} if witnesses[uuid] < _WITNESSES]
-        known, now = [each for _, each in told], clock.now()
         if not doubted:
-            return known
+            return told
         others = [
             each for each in workers if each not in replies and each.role in self._roles and not each.overdue(now)
         ]
         others = sorted(others, key=lambda worker: worker.told_since)[:_MOST_OTHERS]
         more = await asyncio.gather(*(self.ask(worker, doubted, seconds=_SECOND_OPINION_SECONDS) for worker in others))
-        return [*(each for reply in more if reply for each in reply.told), *known]
+        return [*_told(dict(zip(others, more, strict=True))), *told]
 
     def announce(self, media: Iterable[wb.NamedMedia]) -> asyncio.Task[bool]:
         request = wb.ForgetMediaRequest(caller=self.caller, cache_salt=self._cache_salt, media=media)

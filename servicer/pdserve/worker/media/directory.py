@@ -19,7 +19,7 @@ from pdserve_proto.v1 import worker_pb2 as wb
 _MARGIN_SECONDS = 0.25
 # After a freeze, calls that a router gave up on long ago are still to be read. The worker ignores them for this long.
 _THAW_SECONDS = 0.5
-# A router's report of unreached workers outlasts it by this long, so that the router that replaces it hears of them.
+# A router's report of unreached workers outlasts it by this long, so that routers that are slow to join hear of them.
 _REPORT_SECONDS = 60
 
 
@@ -27,6 +27,8 @@ class Directory:
     """Maps media ids to their holders. Each entry's key includes `_since`, so changing that forgets them all."""
 
     def __init__(self, files: Files) -> None:
+        self.told = 0
+        """Numbers the entries, so that a router can tell which ones came before it."""
         self._names = files.names
         self._since = time.monotonic()
         self._deadlines: dict[object, float] = {}
@@ -51,7 +53,9 @@ class Directory:
     def put(self, scope: Scope, media: wb.NamedMedia) -> None:
         key = self._key(scope, media.uuid)
         if media.holder and self.seconds:
-            self._names.keep(key, FileRef(media.digest, holder=media.holder, file_bytes=media.size))
+            self.told += 1
+            entry = FileRef(media.digest, holder=media.holder, file_bytes=media.size, told_number=self.told)
+            self._names.keep(key, entry)
         else:
             self._names.pop(key, None)
 

@@ -32,6 +32,7 @@ class FileRef(Struct, frozen=True):
     holder: str = ""
     """The worker that was given the file. Set only for an id in the `Directory`."""
     file_bytes: int = 0
+    told_number: int = 0
 
     @property
     def size(self) -> int:

@@ -22,7 +22,8 @@ def find(files: Files, directory: Directory, request: wb.FindMediaRequest) -> wb
     scope, response = Scope(request.caller, request.cache_salt), wb.FindMediaResponse()
     for wanted in {each.uuid or each.digest: each for each in _bounded(request.media)}.values():
         if told := directory.get(scope, wanted.uuid):
-            response.told.add(uuid=wanted.uuid, digest=told.digest, size=told.file_bytes, holder=told.holder)
+            entry = response.told.add(uuid=wanted.uuid, digest=told.digest, size=told.file_bytes, holder=told.holder)
+            entry.told_number = told.told_number
         current = files.digest_of(scope, wanted.uuid)
         if digest := wanted.digest or current:
             found = response.media.add(uuid=wanted.uuid, digest=digest, current=digest == current)

@@ -54,7 +54,7 @@ class StatusServicer:
                     if worker.unhealthy():  # The router leaves it out when it reads this status.
                         self._directory.forget()
                     status = worker.status(watcher)
-                    status.holders_seconds = self._directory.seconds
+                    status.holders_seconds, status.holders_told = self._directory.seconds, self._directory.told
                     status.unreached.extend(self._directory.unreached)
                     await context.write(status)
                     await asyncio.sleep(_NEWS_SECONDS)

@@ -143,6 +143,22 @@ async def test_a_router_that_starts_in_one_half_does_not_serve_the_old_file(clus
     assert await is_a_miss(cluster)
 
 
+@pytest.mark.parametrize("firewall", ["drops", "refuses"])
+@pytest.mark.parametrize("other_half", ["restarts", "is removed"])
+async def test_an_old_file_does_not_outlive_every_router_and_the_other_half(cluster, halves, firewall, other_half):
+    reader, writer = await halves()
+    for half in (reader, writer):
+        half.cut() if firewall == "drops" else await half.refuse()
+    await write(cluster, reader, writer)
+    for half in (reader, writer):
+        await half.router.kill()
+    workers = [*reader.workers, *(await restart(cluster, *writer.workers) if other_half == "restarts" else ())]
+    await cluster.add_router(prefill=[], decode=[], worker=[each.address for each in workers])
+    await cluster.joined(*workers)
+    assert await is_a_miss(cluster)
+    assert await said(cluster, b"bird") == await said(cluster, None)
+
+
 async def test_a_pair_that_ended_and_starts_behind_a_firewall_with_a_new_router_is_a_half(cluster, halves):
     reader, writer = await halves()
     await writer.router.kill()

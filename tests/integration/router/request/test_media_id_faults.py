@@ -245,13 +245,19 @@ async def test_a_sidecar_does_not_trust_its_own_decode_worker_for_an_id(cluster)
     assert await is_a_miss(cluster)
 
 
-async def test_an_id_outlives_its_router_and_the_restart_of_other_workers(cluster):
+async def test_a_new_router_misses_an_earlier_id_and_takes_nothing_from_the_others(cluster):
     await cluster.start(prefills=2)
     holder, other = cluster.prefills
-    expected = await said(cluster, b"cat", headers=on(holder))
-    await cluster.router.kill()
-    await restart(cluster, other, cluster.decode)
-    await cluster.start(prefills=2, decodes=0)
+    first, expected = cluster.router, await said(cluster, b"cat", headers=on(holder))
+    await cluster.joined(*await restart(cluster, other, cluster.decode))
+    second = await cluster.add_router()
+    await until(lambda: len(second.serving()) == 3)
+    assert await is_a_miss(cluster)
+    cluster.router = first
+    assert await said(cluster, None) == expected
+    await said(cluster, b"cat")
+    await first.kill()
+    cluster.router = second
     assert await said(cluster, None) == expected
 
 
@@ -370,9 +376,10 @@ async def test_a_request_that_names_ids_makes_few_calls_in_any_fleet(cluster, mo
     for role in ("decode", *["prefill", "decode"] * (workers - 1)):
         await cluster.worker(role)
     await asyncio.sleep(1)  # Even on a busy machine, the holder must not seem to have been listening the longest.
-    await cluster.start(1, 0)
+    reader = (await cluster.start(1, 0)).router
+    await cluster.start(0, 0)
     await said(cluster, b"cat", headers=on(cluster.prefills[-1]))
-    await cluster.start(0, 0)  # A second router, which has never heard of the id.
+    cluster.router = reader  # It has never heard of the id.
     calls = []
     for name in ("find", "forget"):
         real = getattr(media_ids, name)

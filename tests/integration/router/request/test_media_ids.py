@@ -72,16 +72,15 @@ async def test_an_id_can_be_given_and_used_in_one_request(pair):
 
 
 async def test_ids_are_private_to_a_key_and_a_salt(cluster):
-    await cluster.start(api_keys=["one", "two", "three"])
+    reordered = (await cluster.start(api_keys=["two", "one"])).router
+    await cluster.start(0, 0, api_keys=["one", "two", "three"])
     one, two, three = ({"x-api-key": key} for key in ("one", "two", "three"))
     cat, dog = await said(cluster, b"cat", headers=one), await said(cluster, b"dog", headers=two)
     assert cat != dog
     assert (await said(cluster, None, headers=one), await said(cluster, None, headers=two)) == (cat, dog)
     for request, headers in ((body(None), three), (body(None, cache_salt="s"), one)):
         assert (await cluster.refusal(request, headers=headers))["media_ids"] == ["a"]
-    # Another router has the keys in another order.
-    await cluster.add_router(api_keys=["two", "one"])
-    await cluster.joined(cluster.prefill, cluster.decode)
+    cluster.router = reordered
     assert await said(cluster, None, headers=one) == cat
 
 
