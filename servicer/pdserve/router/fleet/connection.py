@@ -70,6 +70,7 @@ class Connection:
         self._roles: Set[str] = frozenset()
         self.answered_at = self.refused_at = clock.now() - OVERDUE_SECONDS
         """When the address last said which worker is there, and when it last refused a connection."""
+        self._listed_at = clock.now()
         self.missed_holders = False
         """The router has told its workers of a media id, which a worker that joins later has missed."""
         self._timeout = fleet.config.worker_timeout_seconds
@@ -109,6 +110,16 @@ class Connection:
     def hears_news(self) -> bool:
         """Whether a prefill or decode worker is in touch here."""
         return self.role != "encode" and not self.misses_news
+
+    @property
+    def is_joining(self) -> bool:
+        """Whether a worker has answered, and its first status is still to come."""
+        return self.worker is None and self.watched is not None and not self.watched.lost.is_set()
+
+    @property
+    def has_run_throughout(self) -> bool:
+        """Whether the worker here was already running when the router learnt of the address."""
+        return self.worker is not None and self.worker.started_at <= self._listed_at
 
     @property
     def worker_names(self) -> list[str]:

@@ -25,8 +25,8 @@ class Partition:
         """Whether the router has given up on enough silent workers to serve another router."""
         self._fleet = fleet
         self._connections = connections
-        self._suspects: dict[Connection, WorkerClient] = {}
-        """The workers that have been silent since enough of them were."""
+        self._suspects: dict[Connection, WorkerClient | None] = {}
+        """The workers that have been silent since enough of them were. None stands for one that was never reached."""
 
     def _could_serve(self, connections: Iterable[Connection]) -> bool:
         """A sidecar does not know the other sidecars' decode workers, so for it a prefill worker is enough."""
@@ -60,9 +60,11 @@ class Partition:
             return False  # There is no worker to believe, and one that returns forgets its ids.
         silences, timeout = self._silences(), self._fleet.config.worker_timeout_seconds
         if not self._could_serve(silences):
+            if any(each.is_joining for each, worker in self._suspects.items() if worker is None):
+                return True  # Its first status says whether it has restarted.
             self._end_doubt()
             return False
-        self._suspects |= {each: each.watched for each in silences if each.watched}
+        self._suspects = {each: each.watched for each in silences} | self._suspects
         lost = [each for each, seconds in silences.items() if seconds >= timeout and each.misses_news]
         if not self.is_split and self._could_serve(lost):
             self.is_split, names = True, {"silent": sorted(each.address for each in lost)}
@@ -72,7 +74,11 @@ class Partition:
     def _end_doubt(self) -> None:
         """The other part's news may have ended with its workers. If so, every worker has to forget its ids."""
         now = clock.now()
-        unheard = [each for each, worker in self._suspects.items() if worker.lost.is_set() or worker.overdue(now)]
+        unheard = [
+            each
+            for each, worker in self._suspects.items()
+            if (worker.lost.is_set() or worker.overdue(now) if worker else not each.has_run_throughout)
+        ]
         if self.is_split or self._could_serve(unheard):
             for each in self._connections:
                 self._fleet.distrust(each.address, now)

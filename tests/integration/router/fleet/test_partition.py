@@ -159,6 +159,47 @@ async def test_an_old_file_does_not_outlive_every_router_and_the_other_half(clus
     assert await said(cluster, b"bird") == await said(cluster, None)
 
 
+@pytest.mark.parametrize("firewall", ["drops", "refuses"])
+@pytest.mark.parametrize("other_half", ["restarts", "is removed"])
+async def test_an_old_file_does_not_outlive_a_half_that_its_router_never_reached(cluster, halves, firewall, other_half):
+    reader, writer = await halves()
+    for half in (reader, writer):
+        half.cut() if firewall == "drops" else await half.refuse()
+    await reader.router.kill()
+    addresses = reader.router.router.config.worker
+    reader.router = await cluster.add_router(prefill=[], decode=[], worker=addresses, worker_timeout_seconds=60)
+    await cluster.joined(*reader.workers)
+    await said(cluster, b"cat")
+    await write(cluster, reader, writer)
+    await writer.router.kill()
+    if other_half == "restarts":
+        writer.workers = await restart(cluster, *writer.workers)
+        for link in reader.links:
+            link.mend() if firewall == "drops" else await link.__aenter__()
+        await cluster.joined(*writer.workers)
+    else:
+        reader.router.router.reconfigure(cluster.changed(worker=[each.address for each in reader.workers]))
+    assert await is_a_miss(cluster)
+
+
+async def test_a_router_that_is_slow_to_reach_a_running_pair_makes_no_worker_forget(cluster, halves):
+    near, far = await halves()
+    expected = await said(cluster, None)
+    async with Relay(far.workers[0].address) as prefill, Relay(far.workers[1].address) as decode:
+        prefill.cut()
+        decode.cut()
+        addresses = [each.address for each in (*near.workers, prefill, decode)]
+        await cluster.add_router(prefill=[], decode=[], worker=addresses)
+        await cluster.joined(*near.workers)
+        await asyncio.sleep(1)
+        prefill.mend()
+        decode.mend()
+        await cluster.joined(*far.workers)
+        await asyncio.sleep(1)
+        cluster.router = near.router
+        assert await said(cluster, None) == expected
+
+
 async def test_a_pair_that_ended_and_starts_behind_a_firewall_with_a_new_router_is_a_half(cluster, halves):
     reader, writer = await halves()
     await writer.router.kill()
