@@ -1,5 +1,6 @@
 """The blocks and bytes that a choice is charged, against those that real engines hold and move."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
@@ -27,6 +28,10 @@ def test_a_choice_is_charged_what_the_engines_hold_and_move(name, ranks, tmp_pat
         direct = Direct(prefill, decode)
         footprint = footprint_of(direct.decode_info)
         assert len(footprint.groups) > 1 and direct.decode_info.max_sequences == 5 * ranks
+        # A state's block has padding, which does not move. Its size depends on the state's type, and so on the CPU.
+        padded = re.search(r"Padding mamba page size by ([\d.]+)%", decode.child.log.read_text())
+        state = footprint.block_bytes / (1 + float(padded[1]) / 100) if padded else footprint.block_bytes
+        padding = sum(footprint.block_bytes - state for group in footprint.groups if group.state_blocks)
         for length in (40, 223, 224, 700, 1000):
             sampling = {"max_tokens": ANSWER, "temperature": 0, "ignore_eos": True}
             request = pb.GenerateRequest(token_ids={"ids": random_ids(length)}, sampling=sampling, cache_salt=salt())
@@ -42,6 +47,4 @@ def test_a_choice_is_charged_what_the_engines_hold_and_move(name, ranks, tmp_pat
             assert held <= max(seen) <= most
 
             wait_until(lambda: not (prefill.metric(USED) or decode.metric(USED)), 10, "the blocks to be freed")
-            # A state's block has some padding, which does not move.
-            assert 0.8 * response.kv_bytes <= decode.metric(MOVED) - moved <= response.kv_bytes
-            print(name, length, held, max(seen), most, response.kv_bytes, decode.metric(MOVED) - moved)
+            assert decode.metric(MOVED) - moved == pytest.approx(response.kv_bytes - padding, rel=1e-3)
