@@ -1,7 +1,6 @@
-"""Choosing workers by cost, and `--placement auto`."""
+"""`--placement auto`: when both legs run on one worker."""
 
 import asyncio
-import random
 from unittest.mock import AsyncMock
 
 import pytest
@@ -10,108 +9,9 @@ from pdserve.client import Kind, ServeError, chat, pb
 from pdserve.router.scheduling import placement
 from pdserve_proto.v1 import worker_pb2 as wb
 from tests.support.cluster import text, until
+from tests.support.placing import held, placed, tokens, views
 
-
-def tokens(count, seed=0, **sampling):
-    rng = random.Random(seed)
-    return pb.GenerateRequest(token_ids={"ids": [rng.randrange(32, 127) for _ in range(count)]}, sampling=sampling)
-
-
-def placed(answer):
-    return [(leg.placement, leg.placement_reason) for leg in answer.summary.legs]
-
-
-def first_worker(answer):
-    return answer.summary.legs[0].worker_id
-
-
-def views(cluster):
-    return {member.worker.id: member.worker for member in cluster.router.router.pool.connections if member.worker}
-
-
-@pytest.fixture(autouse=True)
-def steady_speeds(monkeypatch):
-    """A busy machine must not change a decision, so workers report no speeds, and are never overdue or late."""
-    monkeypatch.setattr("pdserve.worker.capacity.meter.Meter.speeds", lambda *_: wb.Speeds())
-    monkeypatch.setattr("pdserve.router.scheduling.view.OVERDUE_SECONDS", 60)
-    monkeypatch.setattr("pdserve.router.request.attempt._LATE_SECONDS", 60)
-
-
-async def held(cluster, request):
-    """Sends a request that the first prefill worker to get it never finishes. Returns the task and that worker."""
-    before = [worker.state.requests for worker in cluster.prefills]
-    task = asyncio.create_task(cluster.client.complete(request))
-    await until(lambda: sum(worker.state.requests for worker in cluster.prefills) > sum(before))
-    return task, next(w for w, count in zip(cluster.prefills, before, strict=True) if w.state.requests > count)
-
-
-async def test_load_counts_in_tokens_and_not_in_requests(cluster):
-    await cluster.start(prefills=2)
-    for worker in cluster.prefills:
-        worker.hang("prefill", times=99)
-    long, busy = await held(cluster, tokens(4000))
-    short = [await held(cluster, tokens(20, seed)) for seed in range(4)]
-    assert busy not in [worker for _, worker in short]
-    for task in (long, *(task for task, _ in short)):
-        task.cancel()
-    await cluster.settled()
-
-
-async def test_a_conversation_goes_where_it_is_cached_but_not_across_salts(cluster):
-    await cluster.start(prefills=4)
-    turns = [await cluster.client.complete(tokens(length)) for length in (1000, 1200, 1400, 1600)]
-    assert len(set(map(first_worker, turns))) == 1
-    salted = tokens(1600)
-    salted.cache_salt = "other"
-    assert first_worker(await cluster.client.complete(salted)) != first_worker(turns[0])
-
-
-async def test_a_picture_goes_where_it_has_been_processed_whatever_stands_before_it(cluster):
-    await cluster.start(prefills=4)
-    asked = [chat("What is this?", images=[b"picture"], system=f"Rule {number}.") for number in range(4)]
-    assert len({first_worker(await cluster.client.complete(request)) for request in asked}) == 1
-
-
-async def test_a_system_prompt_that_everyone_shares_spreads_over_the_workers(cluster):
-    await cluster.start(prefills=3)
-    answers = [await cluster.client.complete(text("Rules. " * 300 + f"{n}", max_tokens=1)) for n in range(60)]
-    assert len(set(map(first_worker, answers))) == 3
-    assert sum(not answer.summary.usage.cached_tokens for answer in answers) == 3
-
-
-async def test_a_new_router_learns_from_the_workers_who_has_what(cluster):
-    await cluster.start(prefills=4)
-    before = [first_worker(await cluster.client.complete(tokens(1000, seed))) for seed in range(4)]
-    await cluster.router.kill()
-    await cluster.add_router()
-    await cluster.joined(*cluster.prefills, cluster.decode)
-    order = [2, 0, 0, 3, 1, 1]
-    after = [first_worker(await cluster.client.complete(tokens(1100, seed))) for seed in order]
-    assert after == [before[seed] for seed in order]
-
-
-async def test_a_reset_makes_every_router_forget_that_workers_cache(cluster):
-    await cluster.start(prefills=2)
-    holder = views(cluster)[first_worker(await cluster.client.complete(tokens(1000)))]
-    assert await holder.reset_cache(10)
-    await until(lambda: holder.status.cache_resets)
-    assert first_worker(await cluster.client.complete(tokens(1000))) != holder.id
-
-
-async def test_a_router_avoids_the_workers_that_have_other_routers_prompts(cluster):
-    await cluster.start(prefills=3)
-    go, asking = asyncio.Event(), []
-    for worker in cluster.prefills:
-        worker.at("prefill", go.wait)
-    for seed in range(3):
-        await cluster.add_router()
-        await cluster.joined(*cluster.prefills, cluster.decode)
-        asking.append(await held(cluster, tokens(3000, seed)))
-    assert [worker.state.requests for worker in cluster.prefills] == [1, 1, 1]
-    go.set()
-    for task, _ in asking:
-        assert placed(await task) == [("split", "configured")] * 2
-    await cluster.settled()
+pytestmark = pytest.mark.usefixtures("steady_speeds")
 
 
 async def test_a_short_follow_up_stays_on_decode_and_moves_no_kv(cluster):
