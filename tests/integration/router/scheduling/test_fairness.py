@@ -178,11 +178,14 @@ async def test_keys_that_come_one_after_another_and_take_all_they_can_leave_the_
 
 async def test_batches_that_have_begun_do_not_take_another_keys_places(cluster):
     """Their prompts cannot be turned away any more."""
-    await cluster.start(step_ms=2, engine=["--max-num-seqs=4"], max_queued=8, **KEYS)
-    loud = await flood(cluster, [{"prompt": ["x"] * 200}] * 8)
+    await cluster.start(step_ms=2, engine=["--max-num-seqs=4"], **KEYS)
+    loud = await flood(cluster, [{"prompt": ["x"] * 1000}])
     await until(lambda: cluster.router.queued >= 8 and computed(cluster) > 20)
+    # Under this limit from the start, only a race among several batches could fill the queue.
+    cluster.router.router.reconfigure(cluster.changed(max_queued=8))
     for _ in range(3):
         assert all(await asyncio.gather(*(quiet_hi(cluster) for _ in range(4))))
+    assert cluster.router.queued >= 8
     await stop(loud)
 
 
