@@ -1,12 +1,15 @@
 """Media made on the spot, for the demo, the tests and the chaos run."""
 
 import base64
+import contextlib
 import io
+import os
 import wave
 from typing import Any
 
 import av
 import numpy as np
+import psutil
 from PIL import Image, ImageDraw
 
 
@@ -39,6 +42,15 @@ class Pipe(io.BytesIO):
         return False
 
 
+def start_encoding(file: av.container.OutputContainer) -> None:
+    """As root, the AV1 encoder gives its threads and its caller real-time priority, and never takes it back."""
+    file.start_encoding()
+    for thread in psutil.Process().threads():
+        with contextlib.suppress(ProcessLookupError):
+            if os.sched_getscheduler(thread.id) == os.SCHED_FIFO:
+                os.sched_setscheduler(thread.id, os.SCHED_OTHER, os.sched_param(0))
+
+
 def video(
     seed: int,
     frames: int = 8,
@@ -53,6 +65,7 @@ def video(
     with av.open(buffer, "w", format=container) as file:
         stream: Any = file.add_stream(codec, rate=2)
         stream.width, stream.height = width, height
+        start_encoding(file)
         for number in range(frames):
             file.mux(stream.encode(av.VideoFrame.from_image(pattern(seed * 1000 + number, width, height))))
         file.mux(stream.encode())

@@ -1,14 +1,11 @@
 """Files in the forms that phones, screen recorders and sound editors write."""
 
-import contextlib
 import io
-import os
 from fractions import Fraction
 
 import av
 import numpy as np
 import pillow_heif
-import psutil
 
 from scripts import samples
 
@@ -16,15 +13,6 @@ RATE = 48000
 TONE = (0.3 * np.sin(2 * np.pi * 440 * np.arange(2 * RATE) / RATE)).astype(np.float32)
 # Two seconds of motion, a slide that stands for six, and two more of motion.
 SLIDE = [*range(0, 2001, 100), *range(8000, 10000, 100)]
-
-
-def _start_encoding(file):
-    """As root, the AV1 encoder gives its threads and its caller real-time priority, and never takes it back."""
-    file.start_encoding()
-    for thread in psutil.Process().threads():
-        with contextlib.suppress(ProcessLookupError):
-            if os.sched_getscheduler(thread.id) == os.SCHED_FIFO:
-                os.sched_setscheduler(thread.id, os.SCHED_OTHER, os.sched_param(0))
 
 
 def recording(times, end, container="mp4", codec="libx264", piped=False, sound=0, numbers=None, rate=10):
@@ -37,7 +25,7 @@ def recording(times, end, container="mp4", codec="libx264", piped=False, sound=0
         if codec != "mpeg2video":  # It has only a few fixed rates.
             stream.codec_context.time_base = tick
         audio = file.add_stream("aac", rate=8000, layout="mono") if sound else None
-        _start_encoding(file)
+        samples.start_encoding(file)
         for number, time in [*zip(numbers or range(len(times)), times, strict=True), (0, None)]:
             frame = av.VideoFrame.from_ndarray(np.full((48, 64, 3), 5 * number, np.uint8))
             frame.pts, frame.time_base = time, tick
@@ -78,7 +66,7 @@ def footage(seed, codec, options=None, frames=60, size=(96, 64), layout="yuv420p
         stream.width, stream.height, stream.pix_fmt, stream.thread_count = width, height, layout, 1
         for name, value in (tags or {}).items():
             setattr(stream.codec_context, name, value)
-        _start_encoding(file)
+        samples.start_encoding(file)
         for number in range(frames):
             pixels = scene[:height, 2 * number : 2 * number + width] * (number > 0)  # Many videos open in black.
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels))

@@ -111,8 +111,8 @@ def test_a_broadcast_stream_is_read_from_its_first_frame(container, codec):
 
 
 def test_av1_is_read():
-    times = range(0, 2000, 100)
-    assert_sampled_by_time(load(recording(times, 2000, codec="libsvtav1")), times, 2)
+    frames, _ = load(samples.video(1, 4, codec="libsvtav1"))
+    assert len(frames) == 4 and np.abs(frames[3] - np.asarray(samples.pattern(1003, 128, 96), int)).mean() < 20
 
 
 @pytest.mark.parametrize(("container", "codec"), [("mp4", "mpeg4"), ("webm", "libvpx"), ("avi", "mpeg4")])
