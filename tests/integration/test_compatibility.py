@@ -7,6 +7,7 @@ from pdserve.contract.revision import REVISION
 from tests.support import surface
 from tests.support.cluster import text, until
 from tests.support.paths import DATA, ROOT
+from tests.support.placing import first_worker
 
 NAMES = DATA / "public-names.txt"
 
@@ -35,4 +36,4 @@ async def test_a_router_leaves_out_a_worker_that_is_too_old_and_says_why(cluster
         == "its release, 0.1.0, is too old for this router: upgrade workers before routers"
     )
     for _ in range(4):
-        assert (await cluster.client.complete(text())).summary.legs[0].worker_id == new.id
+        assert first_worker(await cluster.client.complete(text())) == new.id

@@ -1,4 +1,4 @@
-"""Prompts of a known length, and where a scripted cluster has put them."""
+"""Prompts of a known length, and where a router has put them."""
 
 import asyncio
 import random

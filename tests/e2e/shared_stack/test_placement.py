@@ -13,6 +13,7 @@ from pdserve_proto.v1 import worker_pb2 as wb
 from scripts.processes import wait_until
 from scripts.samples import part, picture, user
 from tests.support.engines.real import GREEDY, salt
+from tests.support.placing import placed
 
 SEEDS = itertools.count(200_000)
 SAMPLING = {"temperature": 0, "ignore_eos": True}
@@ -41,10 +42,6 @@ def no_room(direct):
     finally:
         outgoing.put(None)
         call.cancel()
-
-
-def placed(answer):
-    return [(leg.placement, leg.placement_reason) for leg in answer.summary.legs]
 
 
 def ask_about_a_picture(stack, client):

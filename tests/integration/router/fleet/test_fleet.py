@@ -12,6 +12,7 @@ from pdserve.router.fleet import discovery
 from pdserve.router.scheduling import models, score
 from pdserve.transport.net import free_port
 from tests.support.cluster import text, until
+from tests.support.placing import first_worker
 
 SYSTEM = "You are a careful assistant. " * 20
 
@@ -86,7 +87,7 @@ async def test_replicas_agree_on_a_key_and_keys_spread(cluster):
     await cluster.joined(*cluster.prefills, cluster.decode)
 
     async def prefill_for(client, prompt, key):
-        return (await client.complete(pb.GenerateRequest(text=prompt, prompt_cache_key=key))).summary.legs[0].worker_id
+        return first_worker(await client.complete(pb.GenerateRequest(text=prompt, prompt_cache_key=key)))
 
     chosen = [await prefill_for(first, "one", f"key {number}") for number in range(8)]
     assert chosen == [await prefill_for(cluster.client, "two", f"key {number}") for number in range(8)]

@@ -349,3 +349,19 @@ async def test_a_call_with_no_reservation_fails_as_preempted_before_its_handoff_
             await decode.Decode(wb.DecodeRequest(continuation=continuation)).read()
     assert errors.from_rpc(caught.value).kind is Kind.PREEMPTED
     await cluster.settled()
+
+
+async def test_room_that_is_taken_and_freed_between_two_ticks_is_reported_free(cluster):
+    await cluster.start()
+    call = (await cluster.direct())[1].DecodeMany()
+    await call.write(wb.DecodeManyRequest(watch_room=True))
+    await asyncio.sleep(0.1)
+    await call.write(wb.DecodeManyRequest(reserve={"reservation_id": "r", "choices": 1, "tokens": 9}))
+    async with asyncio.timeout(10):
+        while not (message := await call.read()).granted:
+            pass
+        assert message.room.free != message.room.capacity
+        await call.write(wb.DecodeManyRequest(unreserve="r"))
+        while (room := (await call.read()).room).free.sequences != room.capacity.sequences:
+            pass
+    call.cancel()

@@ -7,7 +7,6 @@ import pytest
 
 from pdserve.client import Kind, ServeError, chat, pb
 from pdserve.router.scheduling import placement
-from pdserve_proto.v1 import worker_pb2 as wb
 from tests.support.cluster import text, until
 from tests.support.placing import held, placed, tokens, views
 
@@ -331,19 +330,3 @@ async def test_a_scored_prompt_counts_as_not_cached_over_http_too(cluster, field
     await cluster.ask(body)
     await cluster.ask(body | fields)
     assert cluster.router.metric("pdserve_placements_total", reason="follow_up") == follows
-
-
-async def test_room_that_is_taken_and_freed_between_two_ticks_is_reported_free(cluster):
-    await cluster.start()
-    call = (await cluster.direct())[1].DecodeMany()
-    await call.write(wb.DecodeManyRequest(watch_room=True))
-    await asyncio.sleep(0.1)
-    await call.write(wb.DecodeManyRequest(reserve={"reservation_id": "r", "choices": 1, "tokens": 9}))
-    async with asyncio.timeout(10):
-        while not (message := await call.read()).granted:
-            pass
-        assert message.room.free != message.room.capacity
-        await call.write(wb.DecodeManyRequest(unreserve="r"))
-        while (room := (await call.read()).room).free.sequences != room.capacity.sequences:
-            pass
-    call.cancel()

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from pdserve_engine.types import TierLoad
 from tests.support.cluster import text, until
+from tests.support.placing import first_worker
 
 
 async def with_tier(cluster, tier, port=None):
@@ -19,7 +20,7 @@ async def with_tier(cluster, tier, port=None):
 
 async def places(cluster, prompts):
     replies = [await cluster.client.complete(text(prompt, max_tokens=2)) for prompt in prompts]
-    return [reply.summary.legs[0].worker_id for reply in replies]
+    return [first_worker(reply) for reply in replies]
 
 
 async def start(cluster, *tiers):
