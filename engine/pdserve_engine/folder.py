@@ -117,8 +117,9 @@ class Folder:
                 file.truncate(size)  # An eviction then counts it in full, also if its writer is killed.
             file.writelines((data, _checksum(path, data)))
             file.close()
-            partial.rename(path)
-            return self.touch(key, used_at or time.time())
+            with self._account():  # An eviction would overlook a file that changes its name while it is listed.
+                partial.rename(path)
+                return self.touch(key, used_at or time.time())
         return False
 
     def used(self) -> int:

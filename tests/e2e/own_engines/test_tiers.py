@@ -16,11 +16,17 @@ from tests.support import http
 from tests.support.engines import families
 from tests.support.engines.families import SHORT, random_ids
 from tests.support.engines.real import Stack
-from tests.support.engines.tiers import RAM_FLAG, Tiers
+from tests.support.engines.tiers import RAM_FLAG, Tiers, locked
 
 PROCESSED = "pdserve_media_processed_total"
 SIZE = 24 << 20
 LONG, WHOLE_CHUNKS = 900, 768
+
+
+def point(link, target):
+    """Makes or changes a link in one step, since a worker that finds no folder makes a new one."""
+    (new := link.with_name("new")).symlink_to(target)
+    new.replace(link)
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +34,7 @@ def tiers(tmp_path_factory):
     """Both workers share one folder. Each has a cache of 4,000 tokens, and RAM for twice as many."""
     model, logs = models.qwen3_vl(), tmp_path_factory.mktemp("logs")
     (keys := logs / "keys").write_text("admin\n")
+    point(logs / "kv", tmp_path_factory.mktemp("disk"))
     folder = (f"--kv-cache-dir={logs / 'kv'}", f"--kv-cache-dir-size={SIZE / 2**30}")
     with Fleet(logs) as fleet:
         single = fleet.single_server(model, *SMALL_ENGINE)
@@ -93,11 +100,12 @@ def test_a_disk_that_hangs_or_is_gone_holds_no_request_up(tiers):
     finally:
         os.close(os.open(file, os.O_WRONLY | os.O_NONBLOCK))
         file.unlink(missing_ok=True)
-    moved = tiers.folder.rename(tiers.folder.with_name("moved"))
-    tiers.folder.write_text("no folder")
-    assert tiers.ask({"messages": interleaved(part("image", picture(7)), "Hello. " * 200)}) == 0
-    tiers.folder.unlink()
-    moved.rename(tiers.folder)
+    disk = tiers.folder.readlink()
+    point(tiers.folder, os.devnull)
+    try:
+        assert tiers.ask({"messages": interleaved(part("image", picture(7)), "Hello. " * 200)}) == 0
+    finally:
+        point(tiers.folder, disk)
 
 
 def test_a_disk_that_takes_no_more_fails_no_request_and_is_used_again_once_it_does(tiers):
@@ -140,7 +148,8 @@ def test_the_folder_keeps_to_its_size_and_only_its_owner_can_read_it(tiers):
         http.ask(tiers.stack.router, {"prompt": random_ids(3900, seed), **SHORT, "max_tokens": 1})
         sizes.append(sum(found.st_size for found in tiers.files().values()))
     assert SIZE * 0.8 < max(sizes) <= SIZE
-    modes = {stat.S_IMODE(path.stat().st_mode) for path in (tiers.folder / "pdserve-kv").rglob("*")}
+    with locked(tiers.folder):
+        modes = {stat.S_IMODE(path.stat().st_mode) for path in (tiers.folder / "pdserve-kv").rglob("*")}
     assert modes == {0o600, 0o700}
     assert tiers.stack.prefill.metric("pdserve_kv_tier_bytes", tier="disk", state="used") > SIZE / 2
 

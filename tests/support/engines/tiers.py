@@ -1,6 +1,7 @@
 """What the tests of KV tiers do with a stack whose workers have them."""
 
 import contextlib
+import fcntl
 import functools
 import secrets
 from dataclasses import dataclass
@@ -13,6 +14,14 @@ from tests.support.engines.families import SHORT, random_ids
 from tests.support.engines.real import Stack
 
 RAM_FLAG = f"--kv-offloading-size={8 / 1024}"
+
+
+@contextlib.contextmanager
+def locked(folder):
+    """Holds the folder's lock, as a frozen worker that shares it would. No file is added or evicted meanwhile."""
+    with open(folder / "pdserve-kv/used") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
 
 
 @dataclass
@@ -55,10 +64,12 @@ class Tiers:
         assert reply["success"], reply
 
     def files(self):
+        """The files at one moment. Without the lock, a listing could have both a file and the one that evicted it."""
         found = {}
-        for path in self.folder.glob("*/??/*"):
-            with contextlib.suppress(FileNotFoundError):
-                found[path] = path.stat()
+        with locked(self.folder):
+            for path in self.folder.glob("*/??/*"):
+                with contextlib.suppress(FileNotFoundError):
+                    found[path] = path.stat()
         return found
 
     def chunks(self, count):

@@ -6,7 +6,8 @@ import resource
 import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -66,6 +67,33 @@ def test_the_least_recently_used_go_and_writers_side_by_side_keep_to_the_size(fo
     assert SIZE * 0.8 < taken(tmp_path) <= folder.used() <= SIZE and not folder.has(b"old")
     Folder(str(tmp_path), SIZE // 4, "weights").prepare()
     assert taken(tmp_path) <= SIZE // 4 and not folder.write(b"too large", bytes(SIZE))
+
+
+@pytest.mark.parametrize(("evict", "stays"), [(Folder.clear, False), (Folder.prepare, True)])
+def test_an_eviction_does_not_overlook_a_write_that_ends_meanwhile(folder, tmp_path, monkeypatch, evict, stays):
+    begun, listed, checksum, scandir = threading.Event(), threading.Event(), module._checksum, os.scandir
+
+    def checksum_once_listed(*given):
+        begun.set()
+        listed.wait(10)
+        return checksum(*given)
+
+    def list_and_let_the_write_end(path):
+        if len(os.path.basename(path)) != 2:
+            return scandir(path)
+        entries = list(scandir(path))
+        listed.set()
+        wait([writing], 0.2)
+        return entries
+
+    with ThreadPoolExecutor() as threads, monkeypatch.context() as patch:
+        patch.setattr(module, "_checksum", checksum_once_listed)
+        patch.setattr(os, "scandir", list_and_let_the_write_end)
+        writing = threads.submit(folder.write, b"key", DATA)
+        assert begun.wait(10)
+        evict(folder)
+        assert writing.result() == stays
+    assert folder.has(b"key") == stays and taken(tmp_path) <= folder.used()
 
 
 @pytest.mark.parametrize("count", [b"", b"\xff" * 8, b"abc"])

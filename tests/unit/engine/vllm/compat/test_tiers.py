@@ -1,8 +1,6 @@
 """The tiers' resets on a disk that hangs, and their shared memory at shutdown."""
 
 import asyncio
-import contextlib
-import fcntl
 import logging
 import mmap
 import os
@@ -17,16 +15,9 @@ from pdserve_engine.folder import Folder
 from pdserve_engine.process import threads
 from pdserve_engine.vllm.compat.tiers import connector, disk, regions
 from pdserve_engine.vllm.media import stored
+from tests.support.engines.tiers import locked
 
 SIZE = 1 << 20
-
-
-@contextlib.contextmanager
-def hanging(path):
-    """Holds the folder's lock, as a frozen worker that shares it would."""
-    with open(path / "pdserve-kv/used") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield
 
 
 @pytest.fixture
@@ -39,7 +30,7 @@ def folder(tmp_path):
 async def test_a_reset_gives_up_on_a_folder_that_hangs_and_the_next_one_empties_it(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(threads, "_STUCK_SECONDS", 3600)
     media = stored.Stored(folder)
-    with hanging(tmp_path), monkeypatch.context() as patch:
+    with locked(tmp_path), monkeypatch.context() as patch:
         patch.setattr(stored, "_CLEAR_SECONDS", 0.05)
         assert not await asyncio.wait_for(media.clear(), 10)
     assert await media.clear() and not folder.has(b"key")
@@ -48,7 +39,7 @@ async def test_a_reset_gives_up_on_a_folder_that_hangs_and_the_next_one_empties_
 async def test_a_reset_does_not_queue_behind_a_write_that_is_stuck(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(threads, "_STUCK_SECONDS", -1)
     media = stored.Stored(folder)
-    with hanging(tmp_path):
+    with locked(tmp_path):
         media.keep_embeddings({"picture": bytearray(8)})
         assert not await asyncio.wait_for(media.clear(), stored._CLEAR_SECONDS / 2)
 
@@ -62,7 +53,7 @@ def test_the_tiers_are_not_reset_while_a_write_to_disk_hangs(tmp_path, monkeypat
     tiers.connector_scheduler = MagicMock(_req_status={}, _current_batch_jobs_to_flush=set())
     tiers._OffloadingConnector__disks = [tier]
     request = MagicMock(kv_transfer_params=None, get_offload_key_position=lambda key: 0)
-    with hanging(tmp_path):
+    with locked(tmp_path):
         tier.submit_store(TransferJob(0, [b"chunk"], np.array([0]), False, request))
         assert not tiers.reset_cache() and not tiers.connector_scheduler.reset_cache.called
     tier.drain_jobs()
