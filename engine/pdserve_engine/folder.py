@@ -40,7 +40,7 @@ def _checksum(path: Path, data: Buffer) -> bytes:
 
 
 class Folder:
-    """The cache's methods block. Only `prepare` and `clear` raise: to the others, any fault of the disk is a miss."""
+    """The cache's methods block. Only `prepare` raises: to the others, any fault of the disk is a miss."""
 
     def __init__(self, path: str, size: int, namespace: str) -> None:
         """Files are found only under the `namespace` that they were written with. All of them share `size`."""
@@ -127,9 +127,12 @@ class Folder:
             return min(self.size, int.from_bytes((self._root / "used").read_bytes()))
         return 0
 
-    def clear(self) -> None:
-        with self._account() as account:
+    def clear(self) -> bool:
+        """Returns False if the disk fails."""
+        with self._missing_on_failure(), self._account() as account:
             self._evict(account, 0)
+            return True
+        return False
 
     @contextlib.contextmanager
     def _account(self) -> Iterator[int]:

@@ -295,7 +295,9 @@ class VllmEngine(running.RunningLlm):
 
     async def reset_cache(self) -> bool:
         with failures.typed():
-            return await front.empty_caches(self._llm) and (not self._stored or await self._stored.clear())
+            return await front.empty_caches(self._llm) and (
+                not self._stored or await self._stored.clear(lambda: front.empty_folders(self._llm))
+            )
 
     def load(self) -> EngineLoad:
         return self._monitor.load(self.facts.rank_blocks)

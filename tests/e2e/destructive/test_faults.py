@@ -326,8 +326,9 @@ def test_a_handoff_ages_while_the_prefill_worker_is_frozen(stack, direct):
     """Decode's clock is a lease behind, so by that clock the hand-off is fresh."""
     with ThreadPoolExecutor(1) as thread:
         stack.prefill.signal(signal.SIGSTOP, "engine")
+        before = stack.prefill.metric(rendered := "pdserve_render_seconds_count")
         answering = thread.submit(direct.prefill, tokens(35000, 300))
-        wait_until(lambda: stack.prefill.metric("pdserve_worker_requests"), 20, "the prompt to be taken")
+        wait_until(lambda: stack.prefill.metric(rendered) > before, 20, "the prompt to be rendered")
         time.sleep(0.5)
         with frozen(stack.prefill, "worker"):
             stack.prefill.signal(signal.SIGCONT, "engine")

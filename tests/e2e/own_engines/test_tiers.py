@@ -86,7 +86,7 @@ def test_after_a_reset_a_picture_is_encoded_anew_and_its_files_come_back(tiers):
     for _ in range(2):
         tiers.reset()
         tiers.ask({"messages": interleaved(part("image", picture(8)), "Hello."), "max_tokens": 1})
-        wait_until(lambda: len(tiers.files()) == 2, 10, "an identity and embeddings")
+        tiers.wait_for_files(2, "an identity and embeddings")
 
 
 def test_a_disk_that_hangs_or_is_gone_holds_no_request_up(tiers):
@@ -159,8 +159,8 @@ def test_a_worker_that_is_killed_as_it_writes_comes_back_and_decodes_no_media_th
     tiers.reset()
     for body in (text("kill"), *(about(item, "What is it?") for item in items)):
         tiers.ask(body)
+    tiers.wait_for_files(before := 8, "four chunks, and each item's identity and embeddings")
     with ThreadPoolExecutor() as threads:
-        before = len(tiers.files())
         answer = threads.submit(stack.same_tokens, {"prompt": random_ids(3900, "cut off"), **SHORT})
         wait_until(lambda: len(tiers.files()) > before, 60, "a write")
         stack.prefill.signal(signal.SIGKILL)

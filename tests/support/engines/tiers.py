@@ -72,9 +72,13 @@ class Tiers:
                     found[path] = path.stat()
         return found
 
+    def wait_for_files(self, count, what):
+        """A file that is still being written has a suffix."""
+        wait_until(lambda: [path.suffix for path in self.files()] == [""] * count, 20, what)
+
     def chunks(self, count):
         """The files of the folder's one prompt, first chunk first."""
-        wait_until(lambda: [path.suffix for path in self.files()] == [""] * count, 10, "the chunks to be written")
+        self.wait_for_files(count, "the chunks to be written")
         self.stack.wait_until_idle()
         files = self.files()
         return sorted(files, key=lambda path: -files[path].st_mtime)

@@ -65,6 +65,10 @@ async def empty_caches(llm: AsyncLLM) -> bool:
     return all(await llm.engine_core.call_utility_all_async(calls.EMPTY_CACHES))
 
 
+async def empty_folders(llm: AsyncLLM) -> bool:
+    return all(await llm.engine_core.call_utility_all_async(calls.EMPTY_FOLDER))
+
+
 class CacheGroup(msgspec.Struct, frozen=True):
     """Layers whose KV is managed together."""
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeVar
 
 from pdserve_engine import progress
@@ -72,12 +72,10 @@ class Stored:
         if self._writers.waiting < _MOST_WAITING:
             self._writers.submit(write)
 
-    async def clear(self) -> bool:
-        """Returns whether the folder has been emptied in time."""
-        if self._writers.is_stuck():
-            return False
-        try:
-            await asyncio.wait_for(asyncio.wrap_future(self._writers.submit(self._folder.clear)), _CLEAR_SECONDS)
-        except OSError:  # A timeout is one too.
-            return False
-        return True
+    async def clear(self, on_ranks: Callable[[], Awaitable[bool]]) -> bool:
+        """Returns whether the folder has been emptied in time, here and then on the hosts of the engine's ranks."""
+        if not self._writers.is_stuck():
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_CLEAR_SECONDS):
+                    return await asyncio.wrap_future(self._writers.submit(self._folder.clear)) and await on_ranks()
+        return False

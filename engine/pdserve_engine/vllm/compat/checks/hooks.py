@@ -137,6 +137,7 @@ HOOKS: tuple[Symbol | Use, ...] = (
     Symbol(_CLIENT, "core_engines", "to count the data-parallel ranks"),
     Symbol(_CLIENT, "_send_input", "to abort a finished request on every rank", ("request_type", "request", "engine")),
     Symbol(_CLIENT, "call_utility_all_async", "to ask every rank for its counts", ("method",)),
+    Use("vllm.v1.engine.core:EngineCoreProc._invoke_utility_method", "add_done_callback", "to wait for a disk's reset"),
     Symbol("vllm.v1.engine.core:EngineCore", "get_kv_cache_group_metadata", "to learn what the KV cache keeps"),
     Use(f"{_OUTPUTS}:OutputProcessor.process_outputs", "put", "to take tokens as they come"),
     Symbol(f"{_OUTPUTS}:OutputProcessor", "request_states", "to take tokens without an output around them"),

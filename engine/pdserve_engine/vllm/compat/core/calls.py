@@ -1,5 +1,6 @@
 """What the worker's own process may ask of the engine's core, beside vLLM's calls. Runs in the engine's process."""
 
+from concurrent.futures import Future
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,7 +11,7 @@ from pdserve_engine.types import TierLoad
 from pdserve_engine.vllm.compat.core import block_hashes, connector
 from pdserve_engine.vllm.compat.tiers.connector import OffloadingConnector
 
-REPORT, EMPTY_CACHES = "pdserve_report", "pdserve_empty_caches"
+REPORT, EMPTY_CACHES, EMPTY_FOLDER = "pdserve_report", "pdserve_empty_caches", "pdserve_empty_folder"
 
 
 class Report(msgspec.Struct):
@@ -38,6 +39,12 @@ def _empty_caches(core: Any) -> bool:
     return bool(scheduler.reset_connector_cache())
 
 
+def _empty_folder(core: Any) -> Future[bool]:
+    """vLLM replies once the future is done, and goes on with its steps meanwhile."""
+    return connector.among(core.scheduler.connector, OffloadingConnector)[0].empty_folder()
+
+
 def install() -> None:
     setattr(EngineCore, REPORT, _report)
     setattr(EngineCore, EMPTY_CACHES, _empty_caches)
+    setattr(EngineCore, EMPTY_FOLDER, _empty_folder)

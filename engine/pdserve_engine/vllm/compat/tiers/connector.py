@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import Counter
+from concurrent.futures import Future
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import offloading_connector
@@ -94,7 +95,7 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):  # type: ig
         return super().request_finished_all_groups(request, block_ids)
 
     def reset_cache(self) -> bool:
-        """Empties the tiers. Returns False if a disk hangs, since vLLM's reset would wait for it without a limit."""
+        """Empties the RAM. Returns False if a disk hangs, since vLLM's reset would wait for it without a limit."""
         scheduler = self.connector_scheduler
         if not all(disk.settle(_SETTLE_SECONDS) for disk in self.__disks):
             return False
@@ -104,9 +105,11 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):  # type: ig
         # Before 0.36, vLLM refuses a reset while the jobs that the last one cancelled still wait for a step.
         if releases.installed().lazy_promotions or not scheduler._current_batch_jobs_to_flush:
             super().reset_cache()
-        for disk in self.__disks:
-            disk.clear()
         return True
+
+    def empty_folder(self) -> Future[bool]:
+        (disk,) = self.__disks
+        return disk.clear()
 
     def tiers(self) -> list[TierLoad]:
         if not isinstance(ram := self.__ram, CPUOffloadingManager) or not ram._num_chunks:

@@ -66,9 +66,9 @@ class DiskTier(SecondaryTierManager):  # type: ignore[misc]
             self.__readers.submit(lambda: self.__used.append(self.folder.used()))
         return self.__used[0]
 
-    def clear(self) -> None:
-        """Starts to empty this rank's folder. The worker's own process empties only the one on its first host."""
-        self.__writers.submit(self.folder.clear)
+    def clear(self) -> Future[bool]:
+        """Empties this rank's folder. The worker's own process empties only the one on its first host."""
+        return self.__writers.submit(self.folder.clear)
 
     def on_new_request(self, req_context: Any) -> Any:
         """Asks for all of a request's chunks and not only the new ones, so that those in use are never evicted."""

@@ -4,7 +4,8 @@ import asyncio
 import logging
 import mmap
 import os
-from unittest.mock import MagicMock
+import shutil
+from unittest.mock import AsyncMock, MagicMock
 
 import numpy as np
 import pytest
@@ -13,11 +14,13 @@ from vllm.v1.kv_offload.tiering.base import TransferJob
 
 from pdserve_engine.folder import Folder
 from pdserve_engine.process import threads
+from pdserve_engine.vllm.compat.core import calls
 from pdserve_engine.vllm.compat.tiers import connector, disk, regions
 from pdserve_engine.vllm.media import stored
 from tests.support.engines.tiers import locked
 
 SIZE = 1 << 20
+NO_RANKS = AsyncMock(return_value=True)
 
 
 @pytest.fixture
@@ -32,8 +35,8 @@ async def test_a_reset_gives_up_on_a_folder_that_hangs_and_the_next_one_empties_
     media = stored.Stored(folder)
     with locked(tmp_path), monkeypatch.context() as patch:
         patch.setattr(stored, "_CLEAR_SECONDS", 0.05)
-        assert not await asyncio.wait_for(media.clear(), 10)
-    assert await media.clear() and not folder.has(b"key")
+        assert not await asyncio.wait_for(media.clear(NO_RANKS), 10)
+    assert await media.clear(NO_RANKS) and not folder.has(b"key")
 
 
 async def test_a_reset_does_not_queue_behind_a_write_that_is_stuck(folder, tmp_path, monkeypatch):
@@ -41,17 +44,40 @@ async def test_a_reset_does_not_queue_behind_a_write_that_is_stuck(folder, tmp_p
     media = stored.Stored(folder)
     with locked(tmp_path):
         media.keep_embeddings({"picture": bytearray(8)})
-        assert not await asyncio.wait_for(media.clear(), stored._CLEAR_SECONDS / 2)
+        assert not await asyncio.wait_for(media.clear(NO_RANKS), stored._CLEAR_SECONDS / 2)
+
+
+def rank_with_folder(path):
+    """A rank's connector, and the disk tier under it."""
+    ram, spec = memoryview(np.zeros((2, mmap.PAGESIZE), np.uint8)), MagicMock()
+    tier = disk.DiskTier(folder=(path, SIZE, "model"), offloading_spec=spec, primary_kv_view=ram, tier_type="disk")
+    tiers = object.__new__(connector.OffloadingConnector)
+    tiers.connector_scheduler = MagicMock(_req_status={}, _current_batch_jobs_to_flush=set())
+    tiers._OffloadingConnector__disks = [tier]
+    return tiers, tier
+
+
+async def test_a_reset_succeeds_only_once_a_rank_on_another_host_has_emptied_its_folder(folder, tmp_path):
+    tiers, tier = rank_with_folder(remote := tmp_path / "remote")
+    tier.folder.write(b"key", b"data")
+    core, media = MagicMock(scheduler=MagicMock(connector=tiers)), stored.Stored(folder)
+
+    def on_ranks():
+        return asyncio.wrap_future(calls._empty_folder(core))
+
+    with locked(remote):
+        reset = asyncio.create_task(media.clear(on_ranks))
+        assert not (await asyncio.wait([reset], timeout=0.2))[0]
+    assert await reset and not tier.folder.has(b"key")
+    shutil.rmtree(remote)
+    remote.write_text("no folder")
+    assert not await media.clear(on_ranks)
 
 
 def test_the_tiers_are_not_reset_while_a_write_to_disk_hangs(tmp_path, monkeypatch):
     """vLLM's reset would wait for that write on the scheduler's thread."""
     monkeypatch.setattr(connector, "_SETTLE_SECONDS", 0.05)
-    ram, spec = memoryview(np.zeros((2, mmap.PAGESIZE), np.uint8)), MagicMock()
-    tier = disk.DiskTier(folder=(tmp_path, SIZE, "model"), offloading_spec=spec, primary_kv_view=ram, tier_type="disk")
-    tiers = object.__new__(connector.OffloadingConnector)
-    tiers.connector_scheduler = MagicMock(_req_status={}, _current_batch_jobs_to_flush=set())
-    tiers._OffloadingConnector__disks = [tier]
+    tiers, tier = rank_with_folder(tmp_path)
     request = MagicMock(kv_transfer_params=None, get_offload_key_position=lambda key: 0)
     with locked(tmp_path):
         tier.submit_store(TransferJob(0, [b"chunk"], np.array([0]), False, request))
