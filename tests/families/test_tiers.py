@@ -87,7 +87,7 @@ def test_what_an_encoder_has_made_serves_another_worker_from_the_folder(tmp_path
         tiers = Tiers(Stack(fleet, *(each.wait_ready() for each in (single, *workers, router))), tmp_path)
         wait_until(lambda: router.metric("pdserve_workers", role="encode"), 200, "the encoder to join")
         tiers.ask({"messages": interleaved(families.CLIP, "What is it?")})
-        tiers.wait_for_files(2, "an identity and embeddings")
+        tiers.wait_for_files(2, "an identity and embeddings", seconds=20)
         tiers.on_decode_alone({"messages": interleaved("And now?", families.CLIP)})
         assert [each.metric("pdserve_media_processed_total") for each in (encoder, *workers)] == [1, 0, 0]
 

@@ -72,9 +72,9 @@ class Tiers:
                     found[path] = path.stat()
         return found
 
-    def wait_for_files(self, count, what):
+    def wait_for_files(self, count, what, seconds=10):
         """A file that is still being written has a suffix."""
-        wait_until(lambda: [path.suffix for path in self.files()] == [""] * count, 20, what)
+        wait_until(lambda: [path.suffix for path in self.files()] == [""] * count, seconds, what)
 
     def chunks(self, count):
         """The files of the folder's one prompt, first chunk first."""
